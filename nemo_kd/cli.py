@@ -1,0 +1,34 @@
+"""What every command shares: messages on standard error, and exit statuses."""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from nemo_kd.errors import UserError
+
+
+class Command(Protocol):
+    def __call__(self, argv: Sequence[str] | None = None) -> int: ...
+
+
+def command(body: Callable[[list[str]], int | None]) -> Command:
+    """Make a `main` that returns its exit status, and shows a user's mistake without a traceback."""
+
+    @functools.wraps(body)
+    def main(argv: Sequence[str] | None = None) -> int:
+        logger = logging.getLogger("nemo_kd")
+        logger.handlers = [logging.StreamHandler(sys.stderr)]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            return body(list(sys.argv[1:] if argv is None else argv)) or 0
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return 130
+
+    return main

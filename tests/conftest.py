@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public files that upstream code wrote. They live outside the repository."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the public test files in ../shared/data")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Keeps tests out of the user's own cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NEMO_KD_CACHE", str(folder))
+        yield folder
