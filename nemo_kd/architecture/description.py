@@ -1,9 +1,15 @@
 """One description of a model, whatever format it came in."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import Literal
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"]
+
+MAMBA, ATTENTION, MLP = "M", "*", "-"  # the symbols of a hybrid pattern
+
+_ROPE_FIELDS = ("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor", "rope_scaling")
+_MAMBA_FIELDS = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +24,13 @@ class Llama3RopeScaling:
 class Architecture:
     """Everything that decides a model's function, and nothing that belongs to a run (layout, dtype, fusions).
 
-    Fields carry Megatron-Core's names where it has one. The defaults describe a Llama.
+    Fields carry Megatron-Core's names where it has one. The defaults describe a Llama. A field that has no
+    effect on the model at hand is reset, so two descriptions are equal when they describe the same model.
     """
 
     num_layers: int
     hidden_size: int
-    ffn_hidden_size: int
+    ffn_hidden_size: int  # of each expert, in a mixture
     num_attention_heads: int
     num_query_groups: int
     kv_channels: int
@@ -47,3 +54,68 @@ class Architecture:
     seq_len_interpolation_factor: float | None = None
     rope_scaling: Llama3RopeScaling | None = None
     sliding_window: int | None = None  # keys that a query sees, itself included
+
+    num_moe_experts: int | None = None  # in every layer
+    moe_router_topk: int = 2
+    moe_router_pre_softmax: bool = False  # True leaves the chosen experts' weights unnormalized
+
+    hybrid_override_pattern: str | None = None  # one symbol a layer; None is a plain transformer
+    mamba_state_dim: int = 128
+    mamba_head_dim: int = 64
+    mamba_num_groups: int = 8
+    mamba_num_heads: int | None = None  # None makes the mixer twice as wide as the model
+
+    def __post_init__(self) -> None:
+        if self.add_bias_linear:
+            self._set(add_qkv_bias=True)
+        if not self.has(ATTENTION):
+            groups = self.mamba_num_groups  # Megatron wants a head count that divides as the mixer does
+            self._set(num_attention_heads=groups, num_query_groups=groups, kv_channels=self.mamba_head_dim)
+            self._set(add_qkv_bias=self.add_bias_linear)
+            self._reset("qk_layernorm", "sliding_window")
+            if self.position_embedding_type == "rope":
+                self._set(position_embedding_type="none")
+        if not self.has(MLP):
+            self._set(ffn_hidden_size=4 * self.hidden_size, activation="gelu", gated_linear_unit=False)
+        if not self.has(MAMBA):
+            self._reset(*_MAMBA_FIELDS)
+        elif self.mamba_num_heads is None and self.mamba_head_dim > 0:
+            self._set(mamba_num_heads=2 * self.hidden_size // self.mamba_head_dim)
+        if self.position_embedding_type != "rope":
+            self._reset(*_ROPE_FIELDS)
+        if self.num_moe_experts is None:
+            self._reset("moe_router_topk", "moe_router_pre_softmax")
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _reset(self, *names: str) -> None:
+        self._set(**{name: getattr(Architecture, name) for name in names})
+
+    def blocks(self, layer: int) -> str:
+        """What a layer holds: attention and an MLP, or its one symbol of the hybrid pattern."""
+        return self.hybrid_override_pattern[layer] if self.hybrid_override_pattern else ATTENTION + MLP
+
+    def has(self, block: str) -> bool:
+        return block in (self.hybrid_override_pattern or ATTENTION + MLP)
+
+    def problems(self) -> Iterator[str]:
+        """Why no such model can exist."""
+        numbers = {field.name: getattr(self, field.name) for field in fields(self)}
+        if wrong := [name for name, value in numbers.items() if type(value) in (int, float) and not value > 0]:
+            yield from (f"{name} is {numbers[name]}, and must be positive." for name in wrong)
+            return
+        if self.num_attention_heads % self.num_query_groups:
+            yield f"num_query_groups ({self.num_query_groups}) must divide the {self.num_attention_heads} heads."
+        if self.rotary_percent > 1:
+            yield f"rotary_percent is {self.rotary_percent}, and must be a fraction of at most 1."
+        if self.num_moe_experts and self.moe_router_topk > self.num_moe_experts:
+            yield f"moe_router_topk ({self.moe_router_topk}) is more than the {self.num_moe_experts} experts."
+        if (pattern := self.hybrid_override_pattern) is not None:
+            if len(pattern) != self.num_layers or set(pattern) - {MAMBA, ATTENTION, MLP}:
+                yield f"hybrid_override_pattern {pattern!r} needs one of M, * and - for each of {self.num_layers} layers."
+            if self.num_moe_experts:
+                yield "A hybrid stack (hybrid_override_pattern) can't have experts (num_moe_experts)."
+        if self.mamba_num_heads and self.mamba_num_heads % self.mamba_num_groups:
+            yield f"mamba_num_groups ({self.mamba_num_groups}) must divide the {self.mamba_num_heads} Mamba heads."

@@ -1,0 +1,70 @@
+"""What every reader gives and every writer takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture.tensors import OUTPUT, Shape
+
+Format = Literal["hf", "nemo", "nemo1", "megatron"]
+Kind = Literal["lm", "reward", "bert"]
+Names = Literal["legacy", "local", "transformer_engine"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How a checkpoint is spread over per-rank files, and what it calls its tensors."""
+
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    ep: int = 1
+    names: Names = "transformer_engine"
+    iteration: int | Literal["release"] = "release"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A model in no particular format or layout. Derive one from another with `dataclasses.replace`.
+
+    `tensors` holds whole tensors under the names of `tensor_shapes`. A reader's mapping is lazy: each look-up reads
+    from disk, and gives a tensor that the caller owns. Writers store them in `dtype`.
+    """
+
+    architecture: Architecture
+    tensors: Mapping[str, torch.Tensor] = field(repr=False)
+    dtype: torch.dtype = torch.float32
+    format: Format = "nemo"
+    path: Path | None = None  # None if derived
+    tokenizer_dir: Path | None = None
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    fingerprint: str = ""  # a cache key: it changes when the weights or the architecture do
+    kind: Kind = "lm"
+
+    head: Mapping[str, Shape] = field(default_factory=dict)  # the tensors that a reward model or BERT adds
+    full_precision: frozenset[str] = frozenset()  # the tensors that a half-precision source keeps in fp32
+    skipped: tuple[str, ...] = ()  # what else the source holds, in words: "optimizer state"
+
+    # What only one format can say, kept for the way back to it.
+    hf_settings: dict[str, Any] = field(default_factory=dict)
+    megatron_args: dict[str, Any] = field(default_factory=dict, repr=False)
+    layout: Layout | None = None
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        shapes = tensor_shapes(self.architecture) | dict(self.head)
+        if self.kind == "reward" and OUTPUT not in self.tensors:  # it has no use for one
+            shapes.pop(OUTPUT, None)
+        return shapes
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name in self.full_precision else self.dtype
+
+    def tensor_to_write(self, name: str, shape: Shape) -> torch.Tensor:
+        tensor = self.tensors[name]
+        assert tensor.shape == shape, f"{name} has the shape {tuple(tensor.shape)}, not {shape}"
+        return tensor.detach().to("cpu", self.dtype_of(name))

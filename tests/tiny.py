@@ -1,0 +1,71 @@
+"""Tiny random models, written by `transformers` itself."""
+
+import string
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+_DECODER = {
+    "num_hidden_layers": 4,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "tie_word_embeddings": False,
+}
+FAMILIES = {
+    "llama": _DECODER,
+    "mistral": _DECODER | {"sliding_window": 5},
+    "qwen2": _DECODER,
+    "qwen3": _DECODER | {"head_dim": 16},
+    "nemotron": _DECODER,
+    "gpt2": {"n_layer": 4, "n_embd": 32, "n_head": 4, "n_positions": 128},
+    "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _DECODER
+    | {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True},
+    # Without the CUDA kernels, `transformers` is a reference only at n_groups=1.
+    "mamba2": {
+        "num_hidden_layers": 4,
+        "hidden_size": 32,
+        "num_heads": 8,
+        "head_dim": 8,
+        "state_size": 8,
+        "n_groups": 1,
+        "chunk_size": 8,
+    },
+}
+_SPECIAL = ["<unk>", "<s>", "</s>"]
+_CHARACTERS = " " + string.ascii_lowercase + "\n.," + string.digits + "<|>:?!'" + string.ascii_uppercase
+
+
+def tiny_tokenizer(tokens=50):
+    """One token a character, after <unk>, <s> and </s>."""
+    entries = [*_SPECIAL, *_CHARACTERS, *(chr(0x4E00 + index) for index in range(tokens))][:tokens]
+    tokenizer = Tokenizer(models.BPE({entry: index for index, entry in enumerate(entries)}, [], unk_token="<unk>"))
+    tokenizer.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def tiny_hf(folder, family="llama", *, seed=0, tokens=50, auto_class=None, **hf_config_overrides):
+    """Save a model and its tokenizer. No gain is 1 and no bias is 0, so a tensor that fails to load shows."""
+    token_ids = {"vocab_size": tokens, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **(FAMILIES[family] | token_ids | hf_config_overrides))
+    with torch.random.fork_rng(devices=[]):
+        model = (auto_class or transformers.AutoModelForCausalLM).from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith("weight") and family != "nemotron"  # it stores gain − 1
+            parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
+    model.save_pretrained(folder)
+    tiny_tokenizer(tokens).save_pretrained(folder)
+    return Path(folder)
