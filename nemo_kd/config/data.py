@@ -1,24 +1,84 @@
 """The `data.*` keys."""
 
+import math
+from collections.abc import Iterator
+
 from pydantic import Field, PositiveInt
 
 from nemo_kd.config.section import Section
+from nemo_kd.errors import UserError
+
+Paths = str | list[str | float]
+_VAL_FRACTION = 0.01
 
 
 class DataConfig(Section):
-    path: str | list[str | float] | None = None
-    """The training data."""
-    val_path: str | list[str | float] | None = None
+    path: Paths | None = None
+    """The training data: a file, folder, glob, dataset name or `.bin`/`.idx` prefix; a list; or `[0.7, a, 0.3, b]`."""
+    val_path: Paths | None = None
     """The validation data. Without it, `val_fraction` of the training data is held out."""
-    val_fraction: float = Field(0.01, ge=0, lt=1)
+    val_fraction: float = Field(_VAL_FRACTION, ge=0, lt=1)
     """The share held out for validation; 0 for none."""
     val_max_tokens: PositiveInt = 2_000_000
     """The most tokens that one validation reads."""
     tokenizer: str | None = None
     """`teacher`, `student` or a path. Default: the teacher's for chat data, else the student's."""
+    chat_template: str | None = None
+    """A Jinja file or text, `teacher`, `student`, a tokenizer's path, or `none`. Default: the tokenizer's own."""
+    text_column: str | None = None
+    """The column of plain text. Default: detected."""
+    messages_column: str | None = None
+    """The column of conversations. Default: detected."""
+    prompt_column: str | None = None
+    """The column of prompts, with `completion_column`. Default: detected."""
+    completion_column: str | None = None
+    """The column of answers, with `prompt_column`. Default: detected."""
+    pack: bool = False
+    """Put several examples in one sequence, with no attention between them."""
     seq_length: PositiveInt = 2048
     """Tokens in a sequence."""
     micro_batch_size: PositiveInt = 1
     """Sequences in one forward pass on one rank."""
     global_batch_size: PositiveInt = 32
     """Sequences in one optimizer step."""
+
+    def problems(self) -> Iterator[str]:
+        for key, paths in self.named_paths().items():
+            try:
+                weighted_paths(key, paths)
+            except UserError as error:
+                yield from error.problems
+        if self.val_path is not None and self.val_fraction not in (0, _VAL_FRACTION):
+            yield f"data.val_fraction={self.val_fraction} has no effect beside data.val_path. Set it to 0."
+        if (self.prompt_column is None) != (self.completion_column is None):
+            yield "data.prompt_column and data.completion_column go together. Set both or neither."
+
+    def named_paths(self) -> dict[str, Paths]:
+        """The keys that name data and are set, with their values."""
+        keys = {"data.path": self.path, "data.val_path": self.val_path}
+        return {key: paths for key, paths in keys.items() if paths is not None}
+
+
+def weighted_paths(key: str, paths: Paths) -> list[tuple[float | None, str]]:
+    """Each path with its weight, or with None in a list that has no weights."""
+    items = [paths] if isinstance(paths, str) else paths
+    if not items or any(not str(item).strip() for item in items):
+        raise UserError(f"{key}={paths!r} has an empty path. Name a file, a folder or a dataset.")
+    numbers = [_number(item) for item in items]
+    if len(items) == 1 or all(number is None for number in numbers):
+        return [(None, str(item)) for item in items]
+    weights = [number for number in numbers[::2] if number is not None]
+    if 2 * len(weights) != len(items) or not all(isinstance(item, str) for item in items[1::2]):
+        raise UserError(f"{key}={paths!r} must put a weight before every path, as in [0.7, a, 0.3, b], or before none.")
+    if min(weights) <= 0:
+        raise UserError(f"{key} has the weight {min(weights):g}. Make it positive, or remove it with its path.")
+    return [(weight, str(path)) for weight, path in zip(weights, items[1::2], strict=True)]
+
+
+def _number(item: str | float) -> float | None:
+    # Megatron's own lists hold their weights as strings.
+    try:
+        number = float(item)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None

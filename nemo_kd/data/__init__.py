@@ -1,0 +1,22 @@
+"""From the user's files to training samples.
+
+`sources` finds the files, `readers` yields their rows and `shapes` says what a row means. `encoding` tokenizes them
+once into a `corpus`. `documents` and `examples` cut a corpus into samples, and `order` deals those out.
+"""
+
+from nemo_kd.data.prepare import prepare_data
+from nemo_kd.data.prepared import PreparedData
+from nemo_kd.data.samples import Sample, blank_sample
+from nemo_kd.data.sources import source_problems
+from nemo_kd.data.tokenizer import check_same_vocabulary, load_tokenizer, vocabulary_size
+
+__all__ = [
+    "PreparedData",
+    "Sample",
+    "blank_sample",
+    "check_same_vocabulary",
+    "load_tokenizer",
+    "prepare_data",
+    "source_problems",
+    "vocabulary_size",
+]

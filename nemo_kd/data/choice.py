@@ -1,0 +1,67 @@
+"""Which tokenizer and chat template a run uses."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nemo_kd.config.data import DataConfig
+from nemo_kd.data.corpus import VERSION
+from nemo_kd.data.decoding import check_decoded, open_text
+from nemo_kd.data.tokenizer import check_same_vocabulary, find_tokenizer, load_tokenizer
+from nemo_kd.errors import UserError
+from nemo_kd.files import cached_folder, digest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+ModelTokenizers = Mapping[str, Path | None]
+"""The folders under `teacher` and `student`."""
+
+
+def choose_tokenizer(
+    config: DataConfig, models: ModelTokenizers, chat: bool, cache: Path
+) -> tuple["PreTrainedTokenizerFast", Path] | tuple[None, None]:
+    """The tokenizer with the run's template, and a folder that holds just that."""
+    if config.tokenizer is not None:
+        folders = [_folder("data.tokenizer", config.tokenizer, models)]
+        for model, folder in models.items():
+            if folder and config.tokenizer not in models:
+                check_same_vocabulary(folder, folders[0], names=(f"the {model}", "data.tokenizer"))
+    else:
+        preferred = ("teacher", "student") if chat else ("student", "teacher")
+        folders = [folder for model in preferred if (folder := models[model])]
+    if not folders:
+        if config.chat_template is not None:
+            raise UserError("data.chat_template needs a tokenizer, and no model came with one. Set data.tokenizer.")
+        return None, None
+    tokenizer, folder = load_tokenizer(folders[0]), folders[0]
+    if config.chat_template is None:
+        lacks_template = chat and not tokenizer.chat_template and len(folders) > 1
+        if lacks_template and (other := load_tokenizer(folders[1])).chat_template:
+            return other, folders[1]
+        return tokenizer, folder
+    tokenizer.chat_template = _template(config.chat_template, models)
+    key = digest(VERSION, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template)
+    return tokenizer, cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
+
+
+def _folder(key: str, name: str, models: ModelTokenizers) -> Path:
+    if name not in models:
+        return find_tokenizer(key, name)
+    if (folder := models[name]) is None:
+        raise UserError(f"{key}={name}, but this run has no {name} with a tokenizer. Give a tokenizer's folder.")
+    return folder
+
+
+def _template(name: str, models: ModelTokenizers) -> Any:
+    if name.lower() == "none":
+        return None
+    if "{{" in name or "{%" in name:
+        return name
+    path = Path(name).expanduser()
+    if name not in models and path.is_file() and path.suffix.lower() != ".json":
+        with open_text(path, lambda _: None) as file:
+            return check_decoded(file.read(), path, 1)
+    if template := load_tokenizer(_folder("data.chat_template", name, models)).chat_template:
+        return template
+    raise UserError(f"data.chat_template={name} has no chat template. Give a Jinja file or an instruct model.")

@@ -1,0 +1,49 @@
+"""Samples of plain text: the documents run on, end to end, and are cut every `seq_length` tokens."""
+
+import numpy as np
+
+from nemo_kd.data.corpus import Corpus
+from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
+
+
+class DocumentSamples:
+    """Windows over some runs of a corpus. Neighbours share one token, so that each is predicted exactly once.
+
+    A document's first token is never counted: nothing before it belongs to it.
+    """
+
+    def __init__(
+        self, corpus: Corpus, runs: np.ndarray, seq_length: int, pack: bool, max_tokens: int | None = None
+    ) -> None:
+        self._corpus, self._seq_length, self._pack = corpus, seq_length, pack
+        self._starts = runs[:, 0].copy()
+        self._edges = np.concatenate([[0], np.cumsum(runs[:, 1] - runs[:, 0])])
+        self.tokens = int(self._edges[-1])
+        self._width = min(seq_length, max_tokens or seq_length)
+        self._count = self._windows = -(-max(self.tokens - 1, 0) // self._width)
+        if max_tokens is not None and self.tokens - 1 > max_tokens:
+            self._count = max_tokens // self._width
+            self.tokens = self._count * self._width
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Sample:
+        at = index * self._windows // self._count * self._width
+        end = min(at + self._width + 1, int(self._edges[-1]))
+        offsets = self._corpus.offsets.values
+        parts, boundaries, length = [], [], 0
+        while at < end:
+            run = np.searchsorted(self._edges, at, "right") - 1
+            start = self._starts[run] + at - self._edges[run]
+            size = int(min(end, self._edges[run + 1]) - at)
+            parts.append(self._corpus.tokens.values[start : start + size])
+            low, high = np.searchsorted(offsets, [start + 1, start + size])
+            boundaries += [np.array([length]), offsets[low:high] - start + length]
+            at, length = at + size, length + size
+        tokens = np.concatenate(parts).astype(np.int64)
+        firsts = np.concatenate(boundaries)[1:]
+        labels = tokens[1:].copy()
+        labels[firsts - 1] = UNCOUNTED
+        restarts = firsts[firsts < self._width] if self._pack else None
+        return make_sample(self._seq_length, tokens[: self._width], labels, restarts)

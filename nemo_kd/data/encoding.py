@@ -1,0 +1,185 @@
+"""Tokenizing records into a corpus, on every core and in bounded memory."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
+from nemo_kd.data.corpus import CorpusWriter
+from nemo_kd.data.decoding import is_unicode
+from nemo_kd.data.samples import UNCOUNTED
+from nemo_kd.data.shapes import BadRow, Conversation, Document, Record, Tokenized
+from nemo_kd.errors import UserError
+from nemo_kd.files import digest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_PIECE = 8192
+"""A long document is tokenized in pieces of one to two times this many characters."""
+_BATCH_PER_CORE = 32 * _PIECE
+# Tokenizers don't merge across these places, so the pieces give the ids of the whole. The second is for Chinese,
+# Japanese and other text without spaces.
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=[^\W\d_])")
+_BEFORE_PUNCTUATION = re.compile(r"(?<=[^\W_])(?=[^\w\s'<>|\]])")
+
+
+@dataclass(frozen=True)
+class _Piece:
+    place: str
+    text: str = ""
+    first: bool = True
+    last: bool = True
+    answers: list[Span] | None = None
+    tokenized: Tokenized | None = None
+
+
+class Encoder:
+    """A tokenizer, with the way that it frames a document and a conversation."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
+        from tokenizers import Tokenizer
+
+        self.tokenizer = tokenizer
+        definition = tokenizer.backend_tokenizer.to_str()
+        self._backend = Tokenizer.from_str(definition)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        framed = self._backend.encode("a")
+        self._start = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
+        end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.end = [] if end is None else [end]
+        self._backend.post_processor = None  # it would trim the offsets of white space
+        self.key = digest(definition, self._start, self.end)
+        # SentencePiece puts a space of its own before every piece.
+        self._adds_space = self._ids("a a") != self._ids("a") + self._ids(" a")
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._backend.encode(text).ids)
+
+    @cached_property
+    def format(self) -> ChatFormat | PlainFormat:
+        if not self.tokenizer.chat_template:
+            return PlainFormat(*("".join(map(self._backend.id_to_token, ids)) for ids in (self._start, self.end)))
+        try:
+            return ChatFormat(self.tokenizer)
+        except BadRow as error:
+            raise UserError(f"On a single prompt and answer, {error}") from None
+
+    def document_pieces(self, place: str, document: Document) -> Iterator[_Piece]:
+        text, first = "", True
+        for block in document.blocks:
+            text, at = text + block, 0
+            while len(text) - at > 2 * _PIECE:
+                window = (text, at + _PIECE, at + 2 * _PIECE)
+                gap = _BETWEEN_WORDS.search(*window) or _BEFORE_PUNCTUATION.search(*window)
+                cut = gap.start() if gap else at + 2 * _PIECE
+                yield _Piece(place, text[at:cut], first, last=False)
+                at, first = gap.end() if gap and self._adds_space else cut, False
+            text = text[at:]
+        if text:
+            yield _Piece(place, text, first)
+
+    def conversation_pieces(self, place: str, conversation: Conversation) -> Iterator[_Piece]:
+        if not conversation.messages:
+            return
+        try:
+            text, answers = self.format.render(conversation)
+        except BadRow as error:
+            raise UserError(f"{place}: {error}") from None
+        if not is_unicode(text):
+            raise UserError(f"{place}: the row holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
+        yield _Piece(place, text, answers=answers)
+
+    def encode(self, batch: list[_Piece]) -> list[Any]:
+        needs_offsets = any(piece.answers for piece in batch)
+        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+        try:
+            return list(encode([piece.text for piece in batch]))
+        except Exception as error:  # `tokenizers` raises the bare class
+            raise UserError(f"The tokenizer fails on text at or after {batch[0].place}: {error}") from error
+
+    def write(self, piece: _Piece, encoding: Any, writer: CorpusWriter) -> None:
+        ids = encoding.ids
+        if piece.answers is None:
+            # Text that was formatted elsewhere may spell out its own first and last token.
+            if piece.first and ids[: len(self._start)] != self._start:
+                ids = self._start + ids
+            if piece.last and ids[-1:] != self.end:
+                ids += self.end
+            writer.add(piece.place, np.fromiter(ids, np.int32, len(ids)), ends_row=piece.last)
+            return
+        tokens = np.fromiter(ids, np.int32, len(ids))
+        labels = np.full_like(tokens, UNCOUNTED)
+        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        for start, end in piece.answers:
+            inside = (ends > start) & (starts < end) & (start < end)
+            labels[inside] = tokens[inside]
+        writer.add(piece.place, tokens, labels)
+
+
+def encode_records(records: Iterable[Record], encoder: Encoder | None, writer: CorpusWriter) -> None:
+    """Python reads one batch and writes another while the tokenizer's own threads work on the one between."""
+
+    def write(batch: list[_Piece], encodings: list[Any]) -> None:
+        for piece, encoding in zip(batch, encodings, strict=True):
+            if piece.tokenized:
+                writer.add(piece.place, piece.tokenized.ids, piece.tokenized.labels)
+            else:
+                assert encoder
+                encoder.write(piece, encoding, writer)
+
+    encode = encoder.encode if encoder else list
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        previous: list[_Piece] = []
+        pending = pool.submit(encode, previous)
+        for batch in _batches(_pieces(records, encoder, writer)):
+            following = pool.submit(encode, batch)
+            write(previous, pending.result())
+            previous, pending = batch, following
+        write(previous, pending.result())
+
+
+def _pieces(records: Iterable[Record], encoder: Encoder | None, writer: CorpusWriter) -> Iterator[_Piece]:
+    first: Record | None = None
+    for record in records:
+        place, content = record.place, record.content
+        first = first or record
+        if isinstance(content, Document) != isinstance(first.content, Document):
+            raise UserError(
+                f"{place} is a row of {record.shape}, but {first.place} is one of {first.shape}. "
+                "Keep plain text and examples in separate files, and give data.path a list of them."
+            )
+        writer.manifest.shapes[record.shape] += 1
+        pieces: Iterable[_Piece]
+        if isinstance(content, Tokenized):
+            pieces = [_Piece(place, tokenized=content)] if len(content.ids) else []
+        elif encoder is None:
+            raise UserError(f"{place} is text, and no model came with a tokenizer. Set data.tokenizer to a folder.")
+        elif isinstance(content, Document):
+            pieces = encoder.document_pieces(place, content)
+        else:
+            pieces = encoder.conversation_pieces(place, content)
+        piece = None
+        for piece in pieces:
+            yield piece
+        writer.manifest.empty_rows += piece is None
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += 64 + (len(piece.tokenized.ids) if piece.tokenized else len(piece.text))
+        if size >= _BATCH_PER_CORE * min(cores, 64):
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,128 @@
+"""Samples of whole examples: one each, or several packed together."""
+
+import bisect
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nemo_kd.data.corpus import VERSION, Corpus, MappedArray
+from nemo_kd.data.holdout import held_out_runs
+from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
+from nemo_kd.files import cached_folder, digest
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows of a corpus become samples, and how."""
+
+    seq_length: int
+    pack: bool
+    fraction: float = 0
+    """The share that is held out."""
+    held_out: bool = False
+    """Take that share, rather than the rest."""
+    max_tokens: int | None = None
+
+
+class ExampleSamples:
+    """An example gives at most `seq_length` inputs, and the one token after them as a last label."""
+
+    def __init__(self, corpus: Corpus, selection: Selection, cache: Path) -> None:
+        self._corpus, self._seq_length = corpus, selection.seq_length
+        name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection))}"
+        folder = cached_folder(cache / name, lambda staged: _plan(corpus, selection, staged))
+        self._rows, self._bounds = MappedArray(folder / "rows", "int64"), MappedArray(folder / "bounds", "int64")
+        self.counts: dict[str, int] = json.loads((folder / "counts.json").read_bytes())
+        self.tokens = self.counts["tokens"]
+
+    def __len__(self) -> int:
+        return self.counts["samples"]
+
+    def __getitem__(self, index: int) -> Sample:
+        tokens, labels = [], []
+        for row in self._rows.values[self._bounds.values[index] : self._bounds.values[index + 1]]:
+            start, end = self._corpus.offsets.values[row : row + 2]
+            stop = min(end, start + self._seq_length)
+            tokens.append(self._corpus.tokens.values[start:stop])
+            labels.append(self._corpus.labels.values[start + 1 : min(end, stop + 1)])
+            if stop == end:
+                labels.append(np.array([UNCOUNTED]))
+        restarts = np.cumsum([len(example) for example in tokens])[:-1]
+        return make_sample(self._seq_length, np.concatenate(tokens), np.concatenate(labels), restarts)
+
+
+def _plan(corpus: Corpus, selection: Selection, folder: Path) -> None:
+    lengths = np.diff(corpus.offsets.values)
+    counted, counted_if_whole = _counted_tokens(corpus, selection.seq_length)
+    rows = np.flatnonzero(counted)
+    held_out = np.zeros(len(rows), bool)
+    for start, end in held_out_runs(len(rows), selection.fraction):
+        held_out[start:end] = True
+    rows = rows[held_out == selection.held_out]
+    sizes = np.minimum(lengths, selection.seq_length)
+    if selection.max_tokens is not None:
+        rows = rows[_within(sizes[rows], selection.max_tokens)]
+    samples = best_fit(sizes[rows], selection.seq_length) if selection.pack else np.arange(len(rows))
+    rows[np.argsort(samples, kind="stable")].tofile(folder / "rows")
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(samples))])
+    bounds.tofile(folder / "bounds")
+    counts = {
+        "version": VERSION,
+        "samples": len(bounds) - 1,
+        "rows": len(rows),
+        "tokens": sizes[rows].sum(),
+        "counted": counted[rows].sum(),
+        # These three are of the whole corpus.
+        "truncated": ((lengths > selection.seq_length + 1) & (counted > 0)).sum(),
+        "answer_cut_off": ((counted == 0) & (counted_if_whole > 0)).sum(),
+        "no_answer": (counted_if_whole == 0).sum(),
+    }
+    (folder / "counts.json").write_text(json.dumps({name: int(count) for name, count in counts.items()}))
+
+
+def _counted_tokens(corpus: Corpus, seq_length: int) -> np.ndarray:
+    """[2, rows]: the counted tokens of each row, after truncation and before."""
+    counts = np.zeros((2, len(corpus.offsets.values) - 1), np.int64)
+    for first in range(0, counts.shape[1], _ROWS_AT_ONCE):
+        offsets = corpus.offsets.values[first : first + _ROWS_AT_ONCE + 1]
+        before = np.concatenate([[0], np.cumsum(corpus.labels.values[offsets[0] : offsets[-1]] != UNCOUNTED)])
+        starts, ends = offsets[:-1] - offsets[0], offsets[1:] - offsets[0]
+        starts = np.minimum(starts + 1, ends)  # nothing predicts the first token
+        stops = np.stack([np.minimum(starts + seq_length, ends), ends])
+        counts[:, first : first + _ROWS_AT_ONCE] = before[stops] - before[starts]
+    return counts
+
+
+def _within(sizes: np.ndarray, budget: int) -> np.ndarray:
+    """A fixed choice of rows, from all through the data, whose sizes add up to no more than the budget."""
+    order = np.argsort(np.arange(len(sizes), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    order = order[sizes[order] <= budget]
+    return np.sort(order[np.cumsum(sizes[order]) <= budget])
+
+
+def best_fit(sizes: np.ndarray, capacity: int) -> np.ndarray:
+    """The sample that each example goes in: longest first, each into the fullest sample that has room."""
+    samples = np.empty(len(sizes), np.int64)
+    with_room: dict[int, list[int]] = defaultdict(list)
+    rooms: list[int] = []  # the sorted keys of `with_room` that have a sample
+    count = 0
+    for example in np.argsort(-sizes, kind="stable"):
+        size = int(sizes[example])
+        at = bisect.bisect_left(rooms, size)
+        if at == len(rooms):
+            sample, room, count = count, capacity, count + 1
+        else:
+            room = rooms[at]
+            sample = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[at]
+        samples[example] = sample
+        if not with_room[room - size]:
+            bisect.insort(rooms, room - size)
+        with_room[room - size].append(sample)
+    return samples

@@ -1,0 +1,63 @@
+"""From a source to its corpus, which is built once and then found in the cache."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from nemo_kd.data.corpus import VERSION, Corpus, write_corpus
+from nemo_kd.data.decoding import Progress
+from nemo_kd.data.encoding import Encoder, encode_records
+from nemo_kd.data.huggingface import HubDataset
+from nemo_kd.data.indexed import index_pair
+from nemo_kd.data.readers import arrow_rows, read_rows
+from nemo_kd.data.shapes import Record, Shapes
+from nemo_kd.data.sources import IndexedPair, Source
+from nemo_kd.errors import UserError
+from nemo_kd.files import cached_folder, digest
+
+
+def read_records(source: Source, shapes: Shapes, progress: Progress = lambda _: None) -> Iterator[Record]:
+    if isinstance(source, HubDataset):
+        size, dataset = sum(path.stat().st_size for path in source.paths), source.dataset
+        for place, row in arrow_rows(source.name, dataset.with_format("arrow").iter(256)):
+            progress(size // len(dataset))
+            yield shapes.record(place, row)
+    elif not isinstance(source, IndexedPair):
+        for path in source.paths:
+            for place, row in read_rows(path, progress, shapes.is_header):
+                yield shapes.record(place, row)
+
+
+def load_corpus(source: Source, shapes: Shapes, encoder: Encoder | None, cache: Path) -> Corpus:
+    files = _state(source)
+
+    def build(folder: Path) -> None:
+        size = sum(size for _, size, _ in files)
+        with tqdm(desc=f"Preparing {Path(source.name).name}", total=size, unit="B", unit_scale=True, delay=2) as bar:
+            if isinstance(source, IndexedPair):
+                index_pair(source, folder, bar.update)
+            else:
+                with write_corpus(folder) as writer:
+                    encode_records(read_records(source, shapes, bar.update), encoder, writer)
+        if _state(source) != files:
+            raise UserError(f"{source.name} changed while it was read. Run again once it is complete.")
+
+    settings: list[object] = []
+    if not isinstance(source, IndexedPair):
+        settings.append({key: shape.columns for key, shape in shapes.named.items()})
+        if encoder:
+            settings += [encoder.key, encoder.tokenizer.special_tokens_map, encoder.tokenizer.chat_template]
+    if isinstance(source, HubDataset):
+        settings.append(source.split)
+    try:
+        folder = cached_folder(cache / f"corpus-{digest(VERSION, files, settings)}", build)
+    except OSError as error:
+        raise UserError(
+            f"Can't prepare {source.name} in {cache}: {error}. Check the free space and rights, or set cache_dir."
+        ) from error
+    return Corpus(folder, source.paths[0] if isinstance(source, IndexedPair) else None)
+
+
+def _state(source: Source) -> list[tuple[str, int, int]]:
+    return [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in source.paths]

@@ -1,0 +1,53 @@
+"""The result of preparing data, and how it is shown to the user."""
+
+import itertools
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nemo_kd.data.order import Chain, TrainingSamples
+from nemo_kd.data.tokenizer import load_tokenizer
+
+_SHOWN = 400
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: TrainingSamples
+    val: Chain
+    fingerprint: str
+    """Of the tokens and the settings that shape the samples. The seed, batch sizes and file names have no part."""
+    tokenizer_dir: Path | None
+    """The tokenizer, with the template that training uses."""
+    stop_token_ids: tuple[int, ...]
+    report: tuple[str, ...]
+
+    def summary(self) -> str:
+        """Shapes, counts of rows and tokens, and what was truncated or dropped."""
+        return "\n".join(self.report)
+
+    def example(self) -> str:
+        """The first example of the first training sample, with its counted tokens between ⟦ and ⟧."""
+        sample = self.train[0]
+        counted = np.concatenate([[False], sample["loss_mask"] > 0])
+        ids = np.where(counted, np.concatenate([[0], sample["labels"]]), np.append(sample["tokens"], 0))
+        length = int(np.flatnonzero(counted).max(initial=0)) + 1
+        restarts = np.flatnonzero(sample["position_ids"] == 0)
+        length = min((int(restart) for restart in restarts if counted[:restart].any()), default=length)
+        tokenizer = load_tokenizer(self.tokenizer_dir) if self.tokenizer_dir else None
+        parts = []
+        for counts, group in itertools.groupby(range(length), key=lambda at: counted[at]):
+            run = ids[list(group)].tolist()
+            text = tokenizer.decode(run, clean_up_tokenization_spaces=False) if tokenizer else " ".join(map(str, run))
+            if len(text) > _SHOWN:
+                text = f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
+            parts.append(f"⟦{text}⟧" if counts else text)
+        return "".join(map(_visible, ("" if tokenizer else " ").join(parts)))
+
+
+def _visible(character: str) -> str:
+    """Keeps the data's control characters from acting on the terminal."""
+    is_control = unicodedata.category(character) == "Cc" and character not in "\n\t"
+    return repr(character)[1:-1] if is_control else character

@@ -1,0 +1,154 @@
+"""What each entry of `data.path` stands for: files, a Hugging Face dataset, or Megatron's indexed pairs."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_kd.config.data import DataConfig, weighted_paths
+from nemo_kd.data.huggingface import HubDataset, is_saved_dataset, saved_dataset_files
+from nemo_kd.data.readers import READERS, data_suffix
+from nemo_kd.data.tokenizer import names_hub_repository
+from nemo_kd.errors import UserError, did_you_mean
+
+_INDEXED = (".bin", ".idx")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Files:
+    name: str
+    paths: tuple[Path, ...]
+    skipped: tuple[Path, ...] = ()
+    """Files in the folder that are in no known format."""
+
+
+@dataclass(frozen=True)
+class IndexedPair:
+    name: str
+    prefix: Path
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(Path(f"{self.prefix}{suffix}") for suffix in _INDEXED)
+
+
+Source = Files | IndexedPair | HubDataset
+
+
+def source_problems(config: DataConfig) -> Iterator[str]:
+    """Data that isn't there. Reads no rows and downloads nothing."""
+    for key, paths in config.named_paths().items():
+        try:
+            entries = weighted_paths(key, paths)
+        except UserError as error:
+            yield from error.problems
+            continue
+        for _, name in entries:
+            try:
+                find_sources(key, name)
+            except UserError as error:
+                yield from error.problems
+
+
+def find_sources(key: str, name: str) -> list[Source]:
+    """The sources behind one path. Only `.bin`/`.idx` pairs give more than one."""
+    try:
+        return _find(key, name)
+    except OSError as error:
+        raise UserError(f"{key}: can't read {error.filename or name}: {error.strerror}.") from error
+
+
+def _find(key: str, name: str) -> list[Source]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+    if is_saved_dataset(path):
+        return [Files(name, saved_dataset_files(path))]
+    if not path.is_file() and any(Path(f"{path}{suffix}").is_file() for suffix in _INDEXED):
+        return [_pair(key, path)]
+    if path.is_dir():
+        found = list(_walk(path))
+        _refuse_mixed_splits(key, name, [file.relative_to(path) for file in found if _is_data(file)])
+        return _group(key, name, found)
+    if path.is_file():
+        return [_pair(key, path.with_suffix(""))] if path.suffix in _INDEXED else [Files(name, (path,))]
+    if path.exists():
+        raise UserError(f"{key}={name} is a pipe or a device, which can't be read twice. Save it to a file.")
+    if (dataset := HubDataset.parse(name)) and (name.startswith("hf://") or _is_hub_name(dataset.repository)):
+        return [dataset]
+    if matches := _matches(path):
+        found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+        return _group(key, name, list(dict.fromkeys(found)))
+    if re.search(r"[*?[]", name):
+        raise UserError(f"{key}={name} matches no file. Check the pattern; `**` looks in subfolders.")
+    neighbours = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise UserError(f"{key}={name} doesn't exist.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
+
+
+def _is_hub_name(name: str) -> bool:
+    return names_hub_repository(name) and not _is_data(Path(name))
+
+
+def _is_data(path: Path) -> bool:
+    return data_suffix(path) in READERS or path.suffix in _INDEXED
+
+
+def _matches(pattern: Path) -> list[Path]:
+    # Leading folders that exist are taken literally, brackets and all.
+    root = next(parent for parent in pattern.parents if parent.is_dir()) if pattern.parents else pattern
+    found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return sorted(root / match for match in found)
+
+
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link that leads back up
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__", "~$")) or _NOT_DATA.fullmatch(path.name):
+            continue
+        if is_saved_dataset(path):
+            yield from saved_dataset_files(path)
+        elif path.is_dir():
+            yield from _walk(path, above | {real})
+        else:
+            yield path
+
+
+def _group(key: str, name: str, found: list[Path]) -> list[Source]:
+    if prefixes := dict.fromkeys(path.with_suffix("") for path in found if path.suffix in _INDEXED):
+        if other := next((path for path in found if data_suffix(path) in READERS), None):
+            raise UserError(
+                f"{key}={name} holds both .bin/.idx files and {other.name}, which may be the same data twice. "
+                "Name the ones you want, with a glob such as *.bin or a list."
+            )
+        return [_pair(key, prefix) for prefix in prefixes]
+    known = tuple(path for path in found if _is_data(path))
+    if not known:
+        raise UserError(f"{key}={name} holds no data file. Their names end in {', '.join(READERS)}, or .bin and .idx.")
+    for path in known:
+        path.stat()  # names a link that leads nowhere
+    return [Files(name, known, tuple(path for path in found if not _is_data(path)))]
+
+
+def _pair(key: str, prefix: Path) -> IndexedPair:
+    pair = IndexedPair(str(prefix), prefix)
+    for path in pair.paths:
+        if not path.is_file():
+            raise UserError(f"{key}: {path} doesn't exist. Megatron's data needs the .bin and the .idx side by side.")
+    return pair
+
+
+def _refuse_mixed_splits(key: str, name: str, files: list[Path]) -> None:
+    def split(file: Path, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(str(file)))
+
+    training = [file for file in files if split(file, _TRAINING)]
+    held_out = [file for file in files if split(file, _HELD_OUT) and not split(file, _TRAINING)]
+    if training and held_out:
+        raise UserError(
+            f"{key}={name} holds both {training[0]} and {held_out[0]}, which look like different splits. "
+            f"Choose with a glob, such as {Path(name, '**', '*train*')}, or take them all with {Path(name, '*')}."
+        )
