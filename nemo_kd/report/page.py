@@ -1,0 +1,96 @@
+"""`report.html`: one file, with no script and nothing to fetch."""
+
+import json
+import statistics
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from nemo_kd.errors import UserError
+from nemo_kd.files import write_text
+from nemo_kd.report import charts
+from nemo_kd.report.run import Run, Series, read_run, read_text
+from nemo_kd.report.summary import NO_VALIDATION, summary_rows
+
+_PLAN_VERSION = 1
+_NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds"}
+
+
+def write_report(out_dir: Path) -> Path:
+    """Write `report.html` from the run's `config.yaml`, `metrics.jsonl` and, if there is one, `pruning.json`."""
+    run = read_run(out_dir)
+    last_step = max((max(series) for series in (*run.train.values(), *run.val.values())), default=0)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("nemo_kd.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    page = environment.get_template("page.html").render(
+        name=out_dir.resolve().name,
+        run=run,
+        summary=summary_rows(run),
+        no_validation=NO_VALIDATION,
+        after_step=max(map(max, run.val.values()), default=0),
+        charts=list(_charts(run, last_step)),
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+        throughput=_throughput(run, last_step),
+        plan=_read_plan(out_dir / "pruning.json"),
+    )
+    path = out_dir / "report.html"
+    write_text(path, page.encode(errors="replace").decode())  # a folder's name need not be valid Unicode
+    return path
+
+
+def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
+    # Each column's title. Columns that are not listed follow under their own names.
+    titles = {
+        "loss": "Training objective",
+        "kd_logits": f"Teacher–student {run.divergence}",
+        "lm": "Language-model loss",
+        "top1_agreement": "Top-1 agreement",
+        "kd_hidden": "Hidden-state loss",
+        "grad_norm": "Gradient norm",
+        "lr": "Learning rate",
+    }
+    others = [*run.train, *(key.removeprefix("val_") for key in run.val if key != "val_teacher_lm")]
+    for key in dict.fromkeys([*titles, *others]):
+        lines = {
+            "train": run.train.get(key),
+            "held-out": run.val.get(f"val_{key}"),
+            "teacher": run.val.get("val_teacher_lm") if key == "lm" else None,
+        }
+        if key not in _NOT_DRAWN and (series := {label: values for label, values in lines.items() if values}):
+            yield charts.chart(titles.get(key, key), series, last_step, percent=key == "top1_agreement")
+    if speeds := _speeds(run):
+        yield charts.chart("Tokens per second", {"train": speeds}, last_step)
+
+
+def _speeds(run: Run) -> Series:
+    tokens, seconds = run.train.get("step_tokens", {}), run.train.get("step_seconds", {})
+    return {step: count / seconds[step] for step, count in tokens.items() if seconds.get(step, 0) > 0}
+
+
+def _throughput(run: Run, last_step: int) -> dict[str, str]:
+    figures = {"steps": f"{last_step:,}"}
+    if consumed := run.train.get("consumed_tokens"):
+        figures["tokens"] = charts.number(consumed[max(consumed)])
+    if speeds := _speeds(run):
+        seconds = [run.train["step_seconds"][step] for step in speeds]
+        figures["in training steps"] = str(timedelta(seconds=round(sum(seconds))))
+        figures["seconds a step, median"] = f"{statistics.median(seconds):.3g}"
+        figures["tokens a second, median"] = charts.number(statistics.median(speeds.values()))
+    return figures
+
+
+def _read_plan(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        plan = json.loads(read_text(path))
+    except ValueError:
+        plan = None
+    if not isinstance(plan, dict) or plan.get("version") != _PLAN_VERSION:
+        raise UserError(f"{path} is not a version {_PLAN_VERSION} record of pruning. Remove it to report without it.")
+    return plan

@@ -1,0 +1,75 @@
+"""Reading what a run wrote."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nemo_kd.errors import UserError
+
+Series = dict[int, float]  # by step, in order
+
+
+@dataclass(frozen=True)
+class Run:
+    config_text: str
+    config: Any
+    train: dict[str, Series]  # by column
+    val: dict[str, Series]
+
+    def setting(self, key: str) -> Any:
+        """The value of a dotted key, or None."""
+        value = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    @property
+    def divergence(self) -> str:
+        """What `kd_logits` measures. It is called KL only where it is the plain KL from the teacher."""
+        plain = {"name": "forward_kl", "temperature": 1, "top_k": None, "top_p": None}
+        is_plain = all(self.setting(f"loss.{key}") in (None, value) for key, value in plain.items())
+        return "KL" if is_plain else "divergence"
+
+
+def read_run(out_dir: Path) -> Run:
+    config_text = read_text(out_dir / "config.yaml")
+    try:
+        config = yaml.safe_load(config_text)
+    except yaml.YAMLError as error:
+        raise UserError(f"{out_dir / 'config.yaml'} is not valid YAML. Correct it: {error}") from error
+    rows = _read_rows(out_dir / "metrics.jsonl")
+    return Run(config_text, config, train=_columns(rows["train"]), val=_columns(rows["val"]))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "not UTF-8")
+        raise UserError(f"Can't read {path}: {reason}. A report needs the out_dir as the run wrote it.") from error
+
+
+def _read_rows(path: Path) -> dict[str, dict[int, dict[str, Any]]]:
+    rows: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+    *whole, last = read_text(path).split("\n")
+    for number, line in enumerate([*whole, last], 1):
+        try:
+            row = json.loads(line)
+            rows[row["split"]][int(row["step"])] = row  # a step that a resumed run repeated counts once
+        except (ValueError, TypeError, KeyError) as error:
+            if line.strip() and number <= len(whole):  # a run that was killed may leave its last line unfinished
+                raise UserError(f"{path}, line {number}: not a row with a split and a step. Remove it.") from error
+    return rows
+
+
+def _columns(rows: dict[int, dict[str, Any]]) -> dict[str, Series]:
+    columns: dict[str, Series] = defaultdict(dict)
+    for step in sorted(rows):
+        for key, value in rows[step].items():
+            if key != "step" and type(value) in (int, float):
+                columns[key][step] = value
+    return dict(columns)

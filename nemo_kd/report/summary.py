@@ -1,0 +1,55 @@
+"""The before and after table."""
+
+import math
+from pathlib import Path
+
+from nemo_kd.report.run import Run, read_run
+
+NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val_path or data.val_fraction."
+
+
+def summary_table(out_dir: Path) -> str:
+    """Teacher, student before and student after on the held-out data, as aligned text."""
+    rows = summary_rows(read_run(out_dir))
+    if not rows:
+        return NO_VALIDATION
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
+
+
+def summary_rows(run: Run) -> list[list[str]]:
+    """The header, then a row for each model. Rows and columns that were not measured are left out."""
+    steps = sorted({step for series in run.val.values() for step in series})
+    if not steps:
+        return []
+
+    def student(step: int) -> list[str]:
+        loss, distance, agreement = (
+            run.val.get(key, {}).get(step) for key in ("val_lm", "val_kd_logits", "val_top1_agreement")
+        )
+        return _cells(loss, distance, agreement)
+
+    rows = []
+    if teacher := run.val.get("val_teacher_lm"):
+        rows.append(["teacher", *_cells(teacher[max(teacher)], None, None)])
+    if steps[0] == 0:
+        rows.append(["student before", *student(0)])
+    if steps[-1] > 0:
+        rows.append(["student after", *student(steps[-1])])
+    header = ["", "loss", "perplexity", run.divergence, "top-1 agreement"]
+    columns = [column for column in zip(header, *rows, strict=True) if set(column[1:]) != {"-"}]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _cells(loss: float | None, distance: float | None, agreement: float | None) -> list[str]:
+    return [
+        "-" if loss is None else f"{loss:.3f}",
+        "-" if loss is None else _perplexity(loss),
+        "-" if distance is None else f"{distance:.3f}",
+        "-" if agreement is None else f"{agreement:.1%}",
+    ]
+
+
+def _perplexity(loss: float) -> str:
+    value = math.inf if loss > 700 else math.exp(loss)  # beyond that, exp raises
+    return f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
