@@ -24,7 +24,7 @@ class PruneConfig(Section):
     """Attention heads to keep in each layer. Default: all the heads of the kept groups."""
     num_query_groups: PositiveInt | None = None
     """Key-value groups to keep in each layer. Default: all, or one for each kept head if the source has that."""
-    depth_tokens: PositiveInt = 512
+    depth_tokens: PositiveInt = 384
     """Calibration tokens for choosing layers. The search runs the model many times over them."""
     width_tokens: PositiveInt = 16384
     """Calibration tokens for choosing channels, neurons, heads and groups. The model runs once over them."""
@@ -44,7 +44,7 @@ class PruneConfig(Section):
         """What `arch` becomes. Raises `UserError` for sizes that can't be cut from it."""
         if not self.requested:
             return arch
-        if getattr(arch, "num_moe_experts", None) or getattr(arch, "hybrid_override_pattern", None):
+        if arch.num_moe_experts or arch.hybrid_override_pattern:
             raise UserError(
                 "Only dense transformers can be pruned, and this model has experts or Mamba layers. "
                 "Distil into a smaller model of the family instead (student.path)."

@@ -1,0 +1,63 @@
+"""Training samples as calibration text: whole documents, with no padding."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_kd.errors import UserError
+
+Sample = Mapping[str, np.ndarray]
+
+_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Documents laid end to end. Attention stays inside each, and its positions start at 0."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    counted: Tensor  # [tokens], whether training has a loss there
+    lengths: list[int]
+
+
+def calibration_batches(
+    samples: Iterable[Sample], tokens: int, device: torch.device, window: int | None = None
+) -> list[Batch]:
+    """At most `tokens` tokens from the first samples, and at most `window` of them from any one document."""
+    groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
+    room = 0
+    for ids, counted in _documents(samples):
+        # The end of a document, since its start may be a prompt that every document shares.
+        length = min(len(ids), tokens, window or tokens)
+        if length > room:
+            groups.append([])
+            room = _BATCH_TOKENS
+        groups[-1].append((ids[-length:], counted[-length:]))
+        room -= length
+        tokens -= length
+        if not tokens:
+            break
+    if not groups:
+        raise UserError("The calibration data has no counted token. Give data with text or answers in it.")
+    return [
+        Batch(
+            tokens=torch.from_numpy(np.concatenate([ids for ids, _ in group]).astype(np.int64)).to(device),
+            positions=torch.cat([torch.arange(len(ids)) for ids, _ in group]).to(device),
+            counted=torch.from_numpy(np.concatenate([counted for _, counted in group])).to(device),
+            lengths=[len(ids) for ids, _ in group],
+        )
+        for group in groups
+    ]
+
+
+def _documents(samples: Iterable[Sample]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for sample in samples:
+        starts = np.flatnonzero(sample["position_ids"] == 0)
+        for ids, mask in zip(np.split(sample["tokens"], starts), np.split(sample["loss_mask"], starts), strict=True):
+            if mask.any():
+                end = np.flatnonzero(mask)[-1] + 1  # what follows is padding, or affects no loss
+                yield ids[:end], mask[:end] > 0

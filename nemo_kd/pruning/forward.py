@@ -1,0 +1,138 @@
+"""A dense transformer in plain torch, in pieces, so that only one piece's weights are in memory at a time.
+
+Everything is fp32: bf16 products are hundreds of times slower on many CPUs, and rankings shouldn't hang on rounding.
+States are [tokens, hidden].
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.errors import UserError
+from nemo_kd.pruning.calibration import Batch
+
+Observer = Callable[[str, Tensor, Tensor], None]
+"""Called with the name of each linear module, its input and its weight."""
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+}
+
+
+class Piece:
+    """Some of a model's modules. Each weight is read on first use and freed with the piece."""
+
+    def __init__(
+        self, arch: Architecture, tensors: Mapping[str, Tensor], device: torch.device, observe: Observer | None = None
+    ) -> None:
+        self.arch, self._tensors, self._device, self._observe = arch, tensors, device, observe
+        self._loaded: dict[str, Tensor | None] = {}
+
+    def embed(self, batch: Batch) -> Tensor:
+        state = self._weight("embedding.word_embeddings")[batch.tokens]
+        if self.arch.position_embedding_type == "learned_absolute":
+            state += self._weight("embedding.position_embeddings")[batch.positions]
+        return state
+
+    def layer(self, index: int, state: Tensor, batch: Batch) -> Tensor:
+        layer = f"decoder.layers.{index}"
+        state = state + self._attention(f"{layer}.self_attention", self._norm(f"{layer}.input_layernorm", state), batch)
+        return state + self._mlp(f"{layer}.mlp", self._norm(f"{layer}.pre_mlp_layernorm", state))
+
+    def final_norm(self, state: Tensor) -> Tensor:
+        return self._norm("decoder.final_layernorm", state)
+
+    def output_weight(self) -> Tensor:
+        tied = self.arch.share_embeddings_and_output_weights
+        return self._weight("embedding.word_embeddings" if tied else "output_layer")
+
+    def _load(self, name: str) -> Tensor | None:
+        if name not in self._loaded:
+            self._loaded[name] = self._tensors[name].to(self._device).float() if name in self._tensors else None
+        return self._loaded[name]
+
+    def _weight(self, module: str) -> Tensor:
+        weight = self._load(f"{module}.weight")
+        assert weight is not None, module
+        return weight
+
+    def _linear(self, module: str, x: Tensor) -> Tensor:
+        if self._observe:
+            self._observe(module, x, self._weight(module))
+        return F.linear(x, self._weight(module), self._load(f"{module}.bias"))
+
+    def _norm(self, module: str, x: Tensor) -> Tensor:
+        normalize = F.rms_norm if self.arch.normalization == "RMSNorm" else F.layer_norm
+        x = normalize(x, [x.shape[-1]], eps=self.arch.layernorm_epsilon)
+        x = x * (self._weight(module) + self.arch.layernorm_zero_centered_gamma)
+        bias = self._load(f"{module}.bias")
+        return x if bias is None else x + bias
+
+    def _mlp(self, module: str, x: Tensor) -> Tensor:
+        activation = _ACTIVATIONS[self.arch.activation]
+        x = self._linear(f"{module}.linear_fc1", x)
+        if self.arch.gated_linear_unit:
+            gate, up = x.chunk(2, dim=-1)
+            return self._linear(f"{module}.linear_fc2", activation(gate) * up)
+        return self._linear(f"{module}.linear_fc2", activation(x))
+
+    def _attention(self, module: str, x: Tensor, batch: Batch) -> Tensor:
+        arch = self.arch
+        # Each group holds its queries, its key and its value.
+        qkv = self._linear(f"{module}.linear_qkv", x).view(len(x), arch.num_query_groups, -1, arch.kv_channels)
+        query, key, value = qkv[:, :, :-2].flatten(1, 2), qkv[:, :, -2], qkv[:, :, -1]  # [tokens, heads, channels]
+        if arch.qk_layernorm:
+            query, key = self._norm(f"{module}.q_layernorm", query), self._norm(f"{module}.k_layernorm", key)
+        if arch.position_embedding_type == "rope":
+            angles = batch.positions[:, None, None] * _frequencies(arch).to(x.device)
+            query, key = (_rotate(part, angles, arch.rotary_interleaved) for part in (query, key))
+        documents = zip(query.split(batch.lengths), key.split(batch.lengths), value.split(batch.lengths), strict=True)
+        context = torch.cat([_attend(*document, window=arch.sliding_window) for document in documents])
+        return self._linear(f"{module}.linear_proj", context.flatten(1))
+
+
+def require_finite(state: Tensor) -> Tensor:
+    if not state.isfinite().all():
+        raise UserError("The model to prune computes NaN or infinity on the calibration data. Use another checkpoint.")
+    return state
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, *, window: int | None) -> Tensor:
+    length, heads, _ = query.shape
+    mask = None
+    if window is not None and window < length:
+        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    # Repeated here, as `enable_gqa` would take a GPU off its memory-efficient fp32 kernel.
+    key, value = (part.repeat_interleave(heads // part.shape[1], dim=1) for part in (key, value))
+    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)[0].transpose(0, 1)
+
+
+@functools.cache
+def _frequencies(arch: Architecture) -> Tensor:
+    width = int(arch.kv_channels * arch.rotary_percent)
+    frequencies = arch.rotary_base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+    if scaling := arch.rope_scaling:
+        # Short waves are kept, long ones are stretched, and those between are blended.
+        turns = scaling.original_length * frequencies / (2 * math.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    return (frequencies / (arch.seq_len_interpolation_factor or 1)).float()
+
+
+def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    half = angles.shape[-1]
+    turning, rest = x[..., : 2 * half], x[..., 2 * half :]
+    a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    # Interleaved channels come out in another order, but the same for queries and keys, so scores are unchanged.
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

@@ -1,0 +1,103 @@
+"""From a model and calibration data to a smaller model."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.config.prune import AXES, WIDTH_AXES, PruneConfig
+from nemo_kd.errors import UserError
+from nemo_kd.files import cached_folder, digest
+from nemo_kd.pruning.calibration import Sample
+from nemo_kd.pruning.cut import CutTensors
+from nemo_kd.pruning.depth import choose_removals
+from nemo_kd.pruning.plan import VERSION, Plan, Removal, Width
+from nemo_kd.pruning.width import choose_width
+
+if TYPE_CHECKING:
+    from nemo_kd.checkpoints import Model
+    from nemo_kd.data import PreparedData
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pruned:
+    model: Model
+    kept: dict[str, Any]  # a `Plan` as JSON values
+
+
+def prune(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> Pruned:
+    """Cut `model` to the sizes in `config`, measuring on the first of `samples`, which may be read twice."""
+    return _apply(model, config, _make_plan(model, config, samples))
+
+
+def pruned_student(model: Model, config: PruneConfig, data: PreparedData, cache_dir: Path) -> Pruned:
+    """`prune` on the training data. The choice is cached, so that every rank and restart gets the same student."""
+
+    def build(folder: Path) -> None:
+        (folder / "plan.json").write_text(_make_plan(model, config, _OneEpoch(data)).model_dump_json())
+
+    order = [data.train.sample_id(position) for position in range(64)]  # the fingerprint leaves out the seed
+    key = digest(VERSION, model.fingerprint, config.model_dump(), data.fingerprint, order)
+    folder = cached_folder(cache_dir / "pruning" / key, build)
+    try:
+        plan = Plan.model_validate_json((folder / "plan.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"The cached pruning in {folder} is damaged. Delete that folder and run again.") from error
+    return _apply(model, config, plan)
+
+
+@dataclass(frozen=True)
+class _OneEpoch:
+    data: PreparedData
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self.data.train[index] for index in range(self.data.train.epoch_size))
+
+
+@torch.no_grad()
+def _make_plan(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> Plan:
+    if model.kind != "lm":
+        raise UserError(f"{model.path} is a {model.kind} model. Only causal language models can be pruned.")
+    arch, target = model.architecture, config.pruned_architecture(model.architecture)
+    before, after = _sizes(arch), _sizes(target)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if changes := [f"{axis} {before[axis]} -> {after[axis]}" for axis in AXES if before[axis] != after[axis]]:
+        logger.info("Pruning on %s: %s", device, ", ".join(changes))
+
+    removals: list[Removal] = []
+    if count := arch.num_layers - target.num_layers:
+        removals = choose_removals(arch, model.tensors, count, samples, config.depth_tokens, device)
+    layers = sorted(set(range(arch.num_layers)) - {removal.layer for removal in removals})
+    width = Width()
+    if any(before[axis] != after[axis] for axis in WIDTH_AXES):
+        width = choose_width(arch, model.tensors, target, layers, samples, config.width_tokens, device)
+    torch.cuda.empty_cache()  # training ranks are about to need the device
+    return Plan(before=before, after=after, layers=layers, removals=removals, width=width)
+
+
+def _sizes(arch: Architecture) -> dict[str, int]:
+    parameters = sum(map(math.prod, tensor_shapes(arch).values()))
+    return {**{axis: getattr(arch, axis) for axis in AXES}, "parameters": parameters}
+
+
+def _apply(model: Model, config: PruneConfig, plan: Plan) -> Pruned:
+    tensors = CutTensors(model.architecture, model.tensors, plan.layers, plan.width)
+    student = replace(
+        model,
+        architecture=config.pruned_architecture(model.architecture),
+        tensors=tensors,
+        full_precision=frozenset(name for name in tensors if tensors.source_name(name) in model.full_precision),
+        path=None,
+        layout=None,  # the new sizes need not divide as the source's did
+        fingerprint=digest(VERSION, model.fingerprint, plan.layers, plan.width.model_dump()),
+    )
+    return Pruned(student, plan.model_dump(mode="json"))
