@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from nemo_kd.errors import UserError
+from nemo_kd.errors import RunError, UserError
 
 
 class Command(Protocol):
@@ -24,9 +24,9 @@ def command(body: Callable[[list[str]], int | None]) -> Command:
         logger.propagate = False
         try:
             return body(list(sys.argv[1:] if argv is None else argv)) or 0
-        except UserError as error:
+        except (UserError, RunError) as error:
             print(f"error: {error}", file=sys.stderr)
-            return 2
+            return 2 if isinstance(error, UserError) else 1
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return 130

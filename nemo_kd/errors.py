@@ -1,4 +1,4 @@
-"""The one error class for a user's mistake."""
+"""Errors that are shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -18,6 +18,10 @@ class UserError(ValueError):
         if len(self.problems) == 1:
             return self.problems[0]
         return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
+
+
+class RunError(RuntimeError):
+    """A run that was set up correctly failed. Commands print why, and exit with status 1."""
 
 
 def refuse(problems: Iterable[str]) -> None:

@@ -1,0 +1,214 @@
+"""Both output layers and the losses on them, a chunk of tokens at a time, so that full logits never exist."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_kd.errors import UserError
+from nemo_kd.losses.divergences import Divergence, ForwardKL
+from nemo_kd.losses.vocabulary import ABSENT, Shard
+
+# Logits in a chunk: enough for matrix products to run at full speed.
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+_LEAST_CHUNK_TOKENS = 128
+
+
+class Head(NamedTuple):
+    """Logits that have not been multiplied out."""
+
+    hidden: Tensor  # [tokens, width]
+    weight: Tensor  # [this rank's share of the vocabulary, width]
+
+
+@dataclass(frozen=True)
+class LogitLoss:
+    """How the student's predictions are compared with the teacher's."""
+
+    divergence: Divergence = field(default_factory=ForwardKL)
+    temperature: float = 1.0
+    scale_by_t2: bool = True
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.temperature <= 0:
+            raise UserError(f"temperature={self.temperature} must be above 0.")
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"top_k={self.top_k} must be at least 1.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UserError(f"top_p={self.top_p} must be above 0, and at most 1.")
+
+
+class HeadSums(NamedTuple):
+    """Sums over the tokens; 0 for a term that was not computed. Only `loss` has a gradient."""
+
+    loss: Tensor
+    kd_logits: Tensor
+    lm: Tensor
+    teacher_lm: Tensor
+    top1_agreement: Tensor
+
+
+def fused_head(
+    student: Head,
+    teacher: Head | None = None,
+    labels: Tensor | None = None,
+    *,
+    loss: LogitLoss | None = None,
+    kd_weight: Tensor | float = 1.0,
+    lm_weight: Tensor | float = 1.0,
+    vocab_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    score_teacher: bool = False,
+    chunk_tokens: int | None = None,
+) -> HeadSums:
+    """`kd_weight * kd_logits + lm_weight * lm`, summed over the given tokens: pass only those that count.
+
+    `kd_logits` needs `teacher`, and `lm` needs `labels`. `score_teacher` adds `teacher_lm` and `top1_agreement`.
+    Rows of the weights from `vocab_size` on are padding, and take no part. With a `group`, each rank holds an equal
+    share of both weights; all get the same sums, and the gradients of `student.hidden` add up to the whole.
+    """
+    columns = student.weight.size(0)
+    shard = Shard(columns, vocab_size or columns * (group.size() if group else 1), group)
+    if teacher is not None and teacher.weight.size(0) != columns and shard.group:
+        raise UserError("Split over ranks, the teacher's output layer needs as many rows as the student's.")
+    budget = _CHUNK_LOGITS.get(student.hidden.device.type, _CHUNK_LOGITS["cuda"])
+    chunk_tokens = chunk_tokens or max(budget // columns // 64 * 64, _LEAST_CHUNK_TOKENS)
+    work = _Work(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher, chunk_tokens, torch.is_grad_enabled())
+    total, sums = _FusedHead.apply(*student, teacher, labels, work)
+    return HeadSums(total, *sums)
+
+
+@dataclass(frozen=True)
+class _Work:
+    loss: LogitLoss
+    shard: Shard
+    kd_weight: Tensor | float
+    lm_weight: Tensor | float
+    score_teacher: bool
+    chunk_tokens: int
+    with_gradient: bool
+
+    def chunk(self, student: Tensor, teacher: Tensor | None, labels: Tensor | None, sums: Tensor) -> Tensor | None:
+        """Add to `sums`, and return the gradient by the student's logits. Both sets of logits are overwritten."""
+        shard, temperature = self.shard, self.loss.temperature
+        kd_logits, lm, teacher_lm, agreement = sums
+        gradient = None
+        shard.log_softmax_(student)
+        if labels is not None:
+            lm -= shard.pick(student, labels).sum()
+        if teacher is not None:
+            if self.score_teacher:
+                agreement += (shard.argmax(student) == shard.argmax(teacher)).sum()
+            if self.score_teacher and labels is not None:
+                teacher_lm -= shard.pick(shard.log_softmax_(teacher), labels).sum()
+            log_t = shard.log_softmax_(teacher if temperature == 1 else teacher.div_(temperature))
+            log_s = student if temperature == 1 else shard.log_softmax_(student / temperature)
+            divergence, slopes = self._divergence(log_t, log_s)
+            scale = temperature**2 if self.loss.scale_by_t2 else 1.0
+            kd_logits += scale * divergence
+            if self.with_gradient:
+                # Through the softmax: dD/dz = (slope - s * Σ slope) / T.
+                s = torch.exp(log_s, out=log_t)
+                gradient = slopes.addcmul_(s, shard.reduce(slopes.sum(-1, keepdim=True)), value=-1)
+                gradient *= self.kd_weight * (scale / temperature)
+        if labels is not None and self.with_gradient:
+            column, here = shard.locate(labels)
+            lm_gradient = student.exp_().scatter_add_(-1, column, -here.to(student.dtype)).mul_(self.lm_weight)
+            gradient = lm_gradient if gradient is None else gradient.add_(lm_gradient)
+        return gradient
+
+    def _divergence(self, log_t: Tensor, log_s: Tensor) -> tuple[Tensor, Tensor]:
+        """The divergence summed over the chunk, and its derivative by this rank's `log_s`."""
+        shard, divergence = self.shard, self.loss.divergence
+        kept = self._top_entries(log_t)
+        if kept is None:
+            sums, slopes = divergence.sums_and_slopes(log_t, log_s)
+            return shard.reduce(sums.sum()), slopes
+
+        other_s = log_s.masked_fill(kept, ABSENT)
+        rest_t, rest_s = shard.logsumexp(log_t.masked_fill(kept, ABSENT)), shard.logsumexp(other_s)
+        rest_sums, rest_slopes = divergence.sums_and_slopes(rest_t, rest_s)
+        sums, slopes = divergence.sums_and_slopes(log_t.where(kept, ABSENT), log_s.where(kept, ABSENT))
+        # An entry of the bucket takes the bucket's slope in proportion to its share of the student's mass there.
+        shares = other_s.sub_(rest_s).exp_()
+        return shard.reduce(sums.sum()) + rest_sums.sum(), slopes.where(kept, shares.mul_(rest_slopes))
+
+    def _top_entries(self, log_t: Tensor) -> Tensor | None:
+        """Entries tied with the last one kept are kept too, so that no layout has to break a tie."""
+        top_k, top_p = self.loss.top_k, self.loss.top_p or 1.0
+        if top_k is None and top_p == 1:
+            return None
+        ranked = self.shard.largest(log_t, top_k)
+        if top_p == 1:
+            return log_t >= ranked[:, -1:]
+        last = (ranked.exp().cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.size(-1) - 1)
+        return log_t >= ranked.gather(-1, last)
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """A matrix product with at least fp32 output: rounded to bf16, close logits would differ mostly by noise."""
+    if left.dtype.itemsize >= 4:
+        return torch.mm(left, right, out=out)
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(left.float(), right.float(), out=out)
+
+
+def _logits(head: Head, rows: slice, shard: Shard, buffer: Tensor) -> Tensor:
+    hidden = head.hidden[rows]
+    # Alone, a rank can leave the padding out. In a group, all shards keep one width.
+    weight = head.weight if shard.group else head.weight[: shard.real]
+    logits = _product(hidden, weight.T, out=buffer[: len(hidden)])
+    logits[:, shard.real :] = ABSENT
+    return logits
+
+
+class _FusedHead(torch.autograd.Function):
+    """Makes the gradients with the loss, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, teacher: Head | None, labels: Tensor | None, work: _Work
+    ) -> tuple[Tensor, Tensor]:
+        shard, real = work.shard, work.shard.real
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        sums = hidden.new_zeros(4, dtype=torch.float64)
+        shape = (min(len(hidden), work.chunk_tokens), shard.columns if shard.group else real)
+        student_buffer, teacher_buffer = (hidden.new_empty(shape, dtype=dtype) for _ in range(2))
+        wanted = [work.with_gradient and needed for needed in ctx.needs_input_grad]
+        hidden_gradient = torch.zeros_like(hidden) if wanted[0] else None
+        weight_gradient = torch.zeros_like(weight, dtype=dtype) if wanted[1] else None
+
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), work.chunk_tokens):
+                rows = slice(start, start + work.chunk_tokens)
+                gradient = work.chunk(
+                    _logits(Head(hidden, weight), rows, shard, student_buffer),
+                    None if teacher is None else _logits(teacher, rows, shard, teacher_buffer),
+                    None if labels is None else labels[rows],
+                    sums,
+                )
+                if gradient is None:
+                    continue
+                gradient = gradient[:, :real].to(hidden.dtype)
+                if hidden_gradient is not None:
+                    hidden_gradient[rows] = _product(gradient, weight[:real])
+                if weight_gradient is not None and weight.dtype == dtype:
+                    weight_gradient[:real].addmm_(gradient.T, hidden[rows])
+                elif weight_gradient is not None:
+                    weight_gradient[:real] += _product(gradient.T, hidden[rows])
+
+        ctx.save_for_backward(hidden_gradient, weight_gradient)
+        sums = sums.to(dtype)
+        ctx.mark_non_differentiable(sums)
+        return work.kd_weight * sums[0] + work.lm_weight * sums[1], sums
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # In place, as the weight's gradient is as large as the weight. Autograd refuses a second backward pass.
+        return *(None if saved is None else saved.mul_(scale) for saved in ctx.saved_tensors), None, None, None

@@ -1,0 +1,115 @@
+"""Lets NeMo and Megatron-Core, which ask for CUDA by name, run on a CPU.
+
+Apart from `_run_eagerly`, a patch only changes a call that would raise without a GPU, or one that Megatron makes.
+"""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+CPU = torch.device("cpu")
+
+
+def install() -> None:
+    _place_on_cpu()
+    _skip_streams()
+    _use_cpu_generator()
+    _pass_type_checks()
+    _run_eagerly()
+
+
+def _replace(owner: object, **attributes: object) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    return None
+
+
+def _itself(value: object, *args: object, **kwargs: object) -> object:
+    return value
+
+
+def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+    def place(value: object) -> object:
+        return CPU if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+    @functools.wraps(function)
+    def call(*args: object, **kwargs: object) -> Any:
+        kwargs.pop("pin_memory", None)
+        if "device" in kwargs:
+            kwargs["device"] = place(kwargs["device"])
+        return function(*map(place, args), **kwargs)
+
+    return call
+
+
+def _place_on_cpu() -> None:
+    """Schedules, optimizers and loggers make tensors with `device="cuda"`, or pin them."""
+    from nemo.lightning.io import pl as checkpoint_io
+
+    factories = ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like")
+    _replace(torch, **{name: _redirected(getattr(torch, name)) for name in factories})
+    _replace(torch.Tensor, to=_redirected(torch.Tensor.to), cuda=_itself, pin_memory=_itself)
+    _replace(torch.nn.Module, cuda=_itself)
+    _replace(torch.cuda, current_device=lambda: CPU, set_device=_nothing)
+    _replace(checkpoint_io, _fix_tensors_device=_itself)  # asserts that CUDA is initialized
+
+
+class _Idle:
+    """A stream or an event. A CPU runs in order, so there is never anything to wait for."""
+
+    __init__ = record = record_event = synchronize = wait = wait_event = wait_stream = _nothing
+
+
+def _skip_streams() -> None:
+    _replace(
+        torch.cuda,
+        Stream=_Idle,
+        Event=_Idle,
+        current_stream=_Idle,
+        stream=contextlib.nullcontext,
+        synchronize=_nothing,
+        is_current_stream_capturing=lambda: False,
+    )
+    _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
+
+
+def _use_cpu_generator() -> None:
+    """Megatron forks CUDA's generator so that dropout differs between shards and repeats under recompute."""
+    from megatron.core.tensor_parallel import random
+
+    def get_state(*args: object, **kwargs: object) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    def set_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
+        torch.set_rng_state(state)
+
+    _replace(torch.cuda, manual_seed=torch.default_generator.manual_seed, get_rng_state=get_state)
+    _replace(random, _get_cuda_rng_state=get_state, _set_cuda_rng_state=set_state)
+    # Each fork would warn that it moved the CPU's generator.
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)
+
+
+def _pass_type_checks() -> None:
+    """Megatron's optimizers compare `tensor.type()` with "torch.cuda.FloatTensor" and the like."""
+    real_type = torch.Tensor.type
+
+    def type_for_caller(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(self, *args, **kwargs)
+        if isinstance(result, str) and sys._getframe(1).f_globals.get("__name__", "").startswith("megatron."):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    _replace(torch.Tensor, type=type_for_caller)
+
+
+def _run_eagerly() -> None:
+    """Megatron compiles small functions, which on a CPU takes a C++ compiler and half a minute."""
+    torch.compiler.set_stance("force_eager")

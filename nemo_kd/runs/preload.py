@@ -1,0 +1,19 @@
+"""Imported by the fork server, so that all ranks share one import of NeMo, which takes 20 seconds."""
+
+import os
+import signal
+import tempfile
+
+# Slurm signals every process of a job, and the ranks need the server while they save. It ends with its parent.
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+with tempfile.TemporaryFile() as _output:
+    os.dup2(_output.fileno(), 1)
+    os.dup2(_output.fileno(), 2)
+    try:
+        import nemo_kd.training.fit  # noqa: F401
+    except Exception as error:  # the rank imports it again, and reports the error
+        print(error, flush=True)
+    _output.seek(0)
+    IMPORT_NOISE = _output.read()

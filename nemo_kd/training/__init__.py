@@ -1,0 +1,1 @@
+"""The LightningModule, its teacher, the pipeline payload and the callbacks."""
