@@ -24,7 +24,7 @@ class PruneConfig(Section):
     """Attention heads to keep in each layer. Default: all the heads of the kept groups."""
     num_query_groups: PositiveInt | None = None
     """Key-value groups to keep in each layer. Default: all, or one for each kept head if the source has that."""
-    depth_tokens: PositiveInt = 384
+    depth_tokens: PositiveInt = 256
     """Calibration tokens for choosing layers. The search runs the model many times over them."""
     width_tokens: PositiveInt = 16384
     """Calibration tokens for choosing channels, neurons, heads and groups. The model runs once over them."""
