@@ -12,13 +12,27 @@ from nemo_kd.errors import UserError
 from nemo_kd.pruning.plan import Plan, Removal, Width
 from nemo_kd.report import charts, summary_table, write_report
 
-BEFORE = dict(split="val", step=0, val_lm=6.0, val_teacher_lm=3.0, val_kd_logits=2.5, val_top1_agreement=0.125)
-AFTER = dict(split="val", step=2, val_lm=4.0, val_teacher_lm=3.0, val_kd_logits=0.75, val_top1_agreement=0.5)
+BEFORE = {
+    "split": "val",
+    "step": 0,
+    "val_lm": 6.0,
+    "val_teacher_lm": 3.0,
+    "val_kd_logits": 2.5,
+    "val_top1_agreement": 0.125,
+}
+AFTER = {
+    "split": "val",
+    "step": 2,
+    "val_lm": 4.0,
+    "val_teacher_lm": 3.0,
+    "val_kd_logits": 0.75,
+    "val_top1_agreement": 0.5,
+}
 
 
 def train(step, **values):
-    row = dict(split="train", step=step, loss=1 / step, kd_logits=1 / step, grad_norm=2.0, lr=3e-4)
-    return row | dict(step_tokens=500, consumed_tokens=500 * step, step_seconds=2.0) | values
+    row = {"split": "train", "step": step, "loss": 1 / step, "kd_logits": 1 / step, "grad_norm": 2.0, "lr": 3e-4}
+    return row | {"step_tokens": 500, "consumed_tokens": 500 * step, "step_seconds": 2.0} | values
 
 
 def write_run(folder, rows, config=None):
@@ -47,7 +61,7 @@ class Page(HTMLParser):
 
 
 def test_table_compares_teacher_and_student(tmp_path):
-    write_run(tmp_path, [BEFORE, train(1), AFTER | dict(step=1, val_lm=5.0), train(2), AFTER])
+    write_run(tmp_path, [BEFORE, train(1), AFTER | {"step": 1, "val_lm": 5.0}, train(2), AFTER])
     assert summary_table(tmp_path) == (
         "                 loss  perplexity     KL  top-1 agreement\n"
         "teacher         3.000        20.1      -                -\n"
@@ -58,7 +72,7 @@ def test_table_compares_teacher_and_student(tmp_path):
 
 
 def test_table_without_a_teacher_or_without_validation(tmp_path):
-    write_run(tmp_path, [dict(split="val", step=0, val_lm=1000.0), dict(split="val", step=1, val_lm=0.0)])
+    write_run(tmp_path, [{"split": "val", "step": 0, "val_lm": 1000.0}, {"split": "val", "step": 1, "val_lm": 0.0}])
     assert cells(tmp_path) == [
         ["loss", "perplexity"],
         ["student before", "1000.000", "inf"],
@@ -120,7 +134,7 @@ def test_very_short_runs(tmp_path, steps):
 
 def test_a_long_run_is_small_and_keeps_its_spike_and_its_nan(tmp_path):
     rows = [train(step) for step in range(1, 100_001)]
-    rows[54_320] |= dict(grad_norm=800.0, loss=math.nan)
+    rows[54_320] |= {"grad_norm": 800.0, "loss": math.nan}
     page = Page(write_run(tmp_path, rows))
     assert len(page.source) < 150_000
     assert "800" in page.texts["text"]
@@ -141,8 +155,8 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
 
 def test_pruning_is_shown(tmp_path):
     plan = Plan(
-        before=dict(num_layers=3, num_attention_heads=2, parameters=2000),
-        after=dict(num_layers=2, num_attention_heads=1, parameters=1500),
+        before={"num_layers": 3, "num_attention_heads": 2, "parameters": 2000},
+        after={"num_layers": 2, "num_attention_heads": 1, "parameters": 1500},
         layers=[0, 2],
         removals=[Removal(layer=1, kl=0.25)],
         width=Width(heads={0: [1], 2: [0]}),
@@ -154,7 +168,7 @@ def test_pruning_is_shown(tmp_path):
 
 
 def test_repeated_steps_and_an_unfinished_line(tmp_path):
-    write_run(tmp_path, [BEFORE, AFTER | dict(val_lm=9.0), AFTER])
+    write_run(tmp_path, [BEFORE, AFTER | {"val_lm": 9.0}, AFTER])
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"split": "val", "st')
     assert cells(tmp_path)[-1][1] == "4.000"

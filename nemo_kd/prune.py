@@ -1,0 +1,142 @@
+"""Cut a student from a larger model, by importance measured on calibration data."""
+
+import argparse
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from nemo_kd.cli import command
+from nemo_kd.config.data import DataConfig
+from nemo_kd.config.prune import AXES, PruneConfig
+from nemo_kd.errors import UserError, refuse
+from nemo_kd.files import cached_folder, default_cache_dir, digest, write_text
+
+logger = logging.getLogger("nemo_kd.prune")
+
+_FLAGS = {f"student.prune.{key}": f"--{key.replace('_', '-')}" for key in PruneConfig.model_fields} | {
+    "data.path": "--data",
+    "data.seq_length": "--seq-length",
+    "data.tokenizer": "--tokenizer",
+}
+
+
+@command
+def main(argv: list[str]) -> None:
+    args = _parser().parse_args(argv)
+    config = PruneConfig(**{key: getattr(args, key) for key in PruneConfig.model_fields})
+    with _keys_as_flags():
+        refuse(_problems(args, config))
+        _prune(args, config)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nemo-kd prune", description=__doc__)
+    parser.add_argument("source", metavar="SRC", help="A Hugging Face id, or a checkpoint in any format.")
+    parser.add_argument("destination", metavar="DST", type=_path, help="A new or empty folder.")
+    for key, field in PruneConfig.model_fields.items():
+        text = f"{field.description} Default: {field.default}." if field.default else field.description
+        parser.add_argument(_FLAGS[f"student.prune.{key}"], type=_size, default=field.default, metavar="N", help=text)
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        metavar="PATH",
+        help="Calibration data, in any form that training takes. Default: the prose of Python's own help.",
+    )
+    parser.add_argument(
+        "--seq-length",
+        type=_size,
+        default=DataConfig().seq_length,
+        metavar="N",
+        help="Tokens in a calibration sequence. Default: %(default)s.",
+    )
+    parser.add_argument("--tokenizer", metavar="PATH", help="For a checkpoint that has none.")
+    parser.add_argument(
+        "--to",
+        choices=["hf", "nemo", "megatron"],
+        help="Default: hf, or nemo if no Hugging Face class holds the result.",
+    )
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
+    return int(text)
+
+
+@contextmanager
+def _keys_as_flags() -> Iterator[None]:
+    """The checks are shared with `train`, and name its keys."""
+    keys = re.compile(rf"(?<![\w./])({'|'.join(map(re.escape, _FLAGS))})\b")
+    try:
+        yield
+    except UserError as error:
+        raise UserError(*(keys.sub(lambda key: _FLAGS[key[0]], problem) for problem in error.problems)) from error
+
+
+def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[str]:
+    if not config.requested:
+        yield f"No size is given. Set any of {', '.join(f'student.prune.{axis}' for axis in AXES)}."
+    yield from config.problems()
+    if args.destination.exists() and (not args.destination.is_dir() or any(args.destination.iterdir())):
+        yield f"{args.destination} already exists. Name a new or empty folder."
+
+
+def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
+    # Imported here, so that --help and a mistyped flag don't wait for torch.
+    from nemo_kd import checkpoints
+    from nemo_kd.data import prepare_data
+    from nemo_kd.pruning import pruned_student
+
+    model = checkpoints.open_model(args.source, tokenizer=args.tokenizer)
+    fits_hf = checkpoints.has_hf_class(config.pruned_architecture(model.architecture))
+    if args.to == "hf" and not fits_hf:
+        raise UserError(
+            "No Hugging Face class holds the result. Use --to nemo or, for a family that ties the width to the "
+            f"heads (GPT-2), make --hidden-size {model.architecture.kv_channels} times --num-attention-heads."
+        )
+    if not args.data and not model.tokenizer_dir:
+        raise UserError(f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data.")
+
+    cache_dir = default_cache_dir()
+    data = prepare_data(
+        DataConfig(path=args.data or str(_default_text(cache_dir)), seq_length=args.seq_length, val_fraction=0),
+        teacher_tokenizer=model.tokenizer_dir,
+        student_tokenizer=model.tokenizer_dir,
+        vocab_size=model.architecture.vocab_size,
+        cache_dir=cache_dir,
+        seed=0,
+    )
+    pruned = pruned_student(model, config, data, cache_dir)
+
+    output_format = args.to or ("hf" if fits_hf else "nemo")
+    if output_format == "megatron":
+        checkpoints.write_megatron(pruned.model, args.destination, checkpoints.Layout())
+    else:
+        (checkpoints.write_hf if output_format == "hf" else checkpoints.write_nemo)(pruned.model, args.destination)
+    write_text(args.destination / "pruning.json", json.dumps(pruned.kept))
+
+    for name, before in pruned.kept["before"].items():
+        if before != (after := pruned.kept["after"][name]):
+            print(f"{name}: {before:,} -> {after:,}")
+    print(f"Wrote {args.destination} ({output_format}). Distil it before use, as student.path.")
+
+
+def _default_text(cache_dir: Path) -> Path:
+    logger.warning("No --data: calibrating on the prose of Python's help. Text from your own domain chooses better.")
+    text = "\n\n".join(topics.values())
+    folder = cached_folder(cache_dir / "pruning" / digest(text), lambda folder: write_text(folder / "help.txt", text))
+    return folder / "help.txt"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
