@@ -1,5 +1,23 @@
 """One reader and one writer for each checkpoint format."""
 
-from nemo_kd.checkpoints.model import Model
+from nemo_kd.architecture.families import has_hf_class
+from nemo_kd.checkpoints.formats.hf import write_hf
+from nemo_kd.checkpoints.formats.megatron_writer import write_megatron
+from nemo_kd.checkpoints.formats.nemo2 import sharded_weights, write_nemo
+from nemo_kd.checkpoints.formats.nemo_context import write_nemo_context
+from nemo_kd.checkpoints.model import Layout, Model
+from nemo_kd.checkpoints.opening import open_model
+from nemo_kd.checkpoints.storage.chunked import check_pickles
 
-__all__ = ["Model"]
+__all__ = [
+    "Layout",
+    "Model",
+    "check_pickles",
+    "has_hf_class",
+    "open_model",
+    "sharded_weights",
+    "write_hf",
+    "write_megatron",
+    "write_nemo",
+    "write_nemo_context",
+]

@@ -1,0 +1,26 @@
+"""The Hugging Face families. To add one, write its file and list it here."""
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.gpt2 import GPT2
+from nemo_kd.architecture.families.llama import LLAMA
+from nemo_kd.architecture.families.mamba2 import MAMBA2
+from nemo_kd.architecture.families.mistral import MISTRAL
+from nemo_kd.architecture.families.mixtral import MIXTRAL
+from nemo_kd.architecture.families.nemotron import NEMOTRON
+from nemo_kd.architecture.families.qwen2 import QWEN2
+from nemo_kd.architecture.families.qwen3 import QWEN3
+from nemo_kd.architecture.families.qwen3_moe import QWEN3_MOE
+
+FAMILIES = {
+    family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, NEMOTRON, GPT2, MIXTRAL, QWEN3_MOE, MAMBA2)
+}
+
+
+def nearest_family(arch: Architecture, preferred: str | None = None) -> Family:
+    """The family that would lose the fewest settings. It holds the architecture if it loses none."""
+    return min(FAMILIES.values(), key=lambda family: (len(family.differences(arch)), family.model_type != preferred))
+
+
+def has_hf_class(arch: Architecture) -> bool:
+    return not nearest_family(arch).differences(arch)

@@ -1,0 +1,66 @@
+"""GPT-2: LayerNorm, biases and learned positions."""
+
+from typing import Any
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, Family
+from nemo_kd.architecture.settings import Fields, Settings
+
+
+def read_config(config: Settings) -> Fields:
+    config.require("n_layer", "n_embd", "n_head", "vocab_size")
+    config.allow_only(
+        {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+    )
+    return {
+        "num_layers": config.integer("n_layer"),
+        "hidden_size": config.integer("n_embd"),
+        "ffn_hidden_size": config.integer("n_inner", 4 * config.integer("n_embd")),
+        "num_attention_heads": config.integer("n_head"),
+        "vocab_size": config.integer("vocab_size"),
+        "max_positions": config.integer("n_positions", 1024),
+        "normalization": "LayerNorm",
+        "layernorm_epsilon": config.number("layer_norm_epsilon", 1e-5),
+        "activation": config.choice("activation_function", ACTIVATIONS, "gelu_new"),
+        "gated_linear_unit": False,
+        "add_bias_linear": True,
+        "share_embeddings_and_output_weights": config.flag("tie_word_embeddings", True),
+        "position_embedding_type": "learned_absolute",
+    }
+
+
+def write_config(arch: Architecture) -> dict[str, Any]:
+    return {
+        "n_layer": arch.num_layers,
+        "n_embd": arch.hidden_size,
+        "n_inner": arch.ffn_hidden_size,
+        "n_head": arch.num_attention_heads,
+        "vocab_size": arch.vocab_size,
+        "n_positions": arch.max_positions,
+        "layer_norm_epsilon": arch.layernorm_epsilon,
+        "activation_function": ACTIVATION_NAMES[arch.activation],
+        "tie_word_embeddings": arch.share_embeddings_and_output_weights,
+    }
+
+
+GPT2 = Family(
+    model_type="gpt2",
+    class_prefix="GPT2",
+    language_model_suffix="LMHeadModel",
+    read_config=read_config,
+    write_config=write_config,
+    base_prefix="transformer.",
+    transposed=True,
+    modules={
+        "embedding.word_embeddings": ("transformer.wte",),
+        "embedding.position_embeddings": ("transformer.wpe",),
+        "decoder.layers.{}.input_layernorm": ("transformer.h.{}.ln_1",),
+        "decoder.layers.{}.self_attention.linear_qkv": ("transformer.h.{}.attn.c_attn",),
+        "decoder.layers.{}.self_attention.linear_proj": ("transformer.h.{}.attn.c_proj",),
+        "decoder.layers.{}.pre_mlp_layernorm": ("transformer.h.{}.ln_2",),
+        "decoder.layers.{}.mlp.linear_fc1": ("transformer.h.{}.mlp.c_fc",),
+        "decoder.layers.{}.mlp.linear_fc2": ("transformer.h.{}.mlp.c_proj",),
+        "decoder.final_layernorm": ("transformer.ln_f",),
+        "output_layer": ("lm_head",),
+    },
+)

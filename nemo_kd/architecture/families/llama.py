@@ -1,0 +1,115 @@
+"""Llama, and what the families that descend from it share."""
+
+from typing import Any
+
+from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
+from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, Family
+from nemo_kd.architecture.settings import Fields, Settings, given
+
+_OURS, _THEIRS = "decoder.layers.{}.", "model.layers.{}."
+
+
+def in_each_layer(modules: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    return {_OURS + ours: tuple(_THEIRS + name for name in theirs) for ours, theirs in modules.items()}
+
+
+MODULES = {
+    "embedding.word_embeddings": ("model.embed_tokens",),
+    "decoder.final_layernorm": ("model.norm",),
+    "output_layer": ("lm_head",),
+} | in_each_layer(
+    {
+        "input_layernorm": ("input_layernorm",),
+        "self_attention.linear_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "self_attention.linear_proj": ("self_attn.o_proj",),
+        "pre_mlp_layernorm": ("post_attention_layernorm",),
+        "mlp.linear_fc1": ("mlp.gate_proj", "mlp.up_proj"),
+        "mlp.linear_fc2": ("mlp.down_proj",),
+    }
+)
+
+
+def read_decoder(config: Settings) -> Fields:
+    config.require("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+    return given(
+        num_layers=config.integer("num_hidden_layers"),
+        hidden_size=config.integer("hidden_size"),
+        ffn_hidden_size=config.integer("intermediate_size"),
+        num_attention_heads=config.integer("num_attention_heads"),
+        num_query_groups=config.integer("num_key_value_heads"),
+        kv_channels=config.integer("head_dim"),
+        vocab_size=config.integer("vocab_size"),
+        max_positions=config.integer("max_position_embeddings", 2048),
+        layernorm_epsilon=config.number("rms_norm_eps", 1e-6),
+        activation=config.choice("hidden_act", ACTIVATIONS, "silu"),
+        share_embeddings_and_output_weights=config.flag("tie_word_embeddings", False),
+    )
+
+
+def read_rope(config: Settings, default_base: float = 10000.0) -> Fields:
+    rope = config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling")
+    fields = {"rotary_base": rope.number("rope_theta", config.number("rope_theta", default_base))}
+    kinds = {kind: kind for kind in ("default", "linear", "llama3")}
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", kinds, "default")
+    if kind == "linear":
+        rope.require("factor")
+        fields["seq_len_interpolation_factor"] = rope.number("factor")
+    if kind == "llama3":
+        rope.require("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        fields["rope_scaling"] = Llama3RopeScaling(
+            factor=rope.number("factor"),
+            low_freq_factor=rope.number("low_freq_factor"),
+            high_freq_factor=rope.number("high_freq_factor"),
+            original_length=rope.integer("original_max_position_embeddings"),
+        )
+    return fields
+
+
+def read_bias(config: Settings) -> Fields:
+    if config.flag("attention_bias", False) != config.flag("mlp_bias", False):
+        raise config.error("attention_bias", "Megatron has biases in all linear layers or none: mlp_bias must match.")
+    return {"add_bias_linear": config.flag("mlp_bias", False)}
+
+
+def write_decoder(arch: Architecture) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": arch.num_layers,
+        "hidden_size": arch.hidden_size,
+        "intermediate_size": arch.ffn_hidden_size,
+        "num_attention_heads": arch.num_attention_heads,
+        "num_key_value_heads": arch.num_query_groups,
+        "head_dim": arch.kv_channels,
+        "vocab_size": arch.vocab_size,
+        "max_position_embeddings": arch.max_positions,
+        "rms_norm_eps": arch.layernorm_epsilon,
+        "hidden_act": ACTIVATION_NAMES[arch.activation],
+        "tie_word_embeddings": arch.share_embeddings_and_output_weights,
+    }
+
+
+def write_rope(arch: Architecture) -> dict[str, Any]:
+    scaling = None
+    if arch.rope_scaling:
+        scaling = {
+            "rope_type": "llama3",
+            "factor": arch.rope_scaling.factor,
+            "low_freq_factor": arch.rope_scaling.low_freq_factor,
+            "high_freq_factor": arch.rope_scaling.high_freq_factor,
+            "original_max_position_embeddings": arch.rope_scaling.original_length,
+        }
+    elif arch.seq_len_interpolation_factor:
+        scaling = {"rope_type": "linear", "factor": float(arch.seq_len_interpolation_factor)}
+    return {"rope_theta": arch.rotary_base, "rope_scaling": scaling}
+
+
+def write_bias(arch: Architecture) -> dict[str, Any]:
+    return {"attention_bias": arch.add_bias_linear, "mlp_bias": arch.add_bias_linear}
+
+
+LLAMA = Family(
+    model_type="llama",
+    class_prefix="Llama",
+    read_config=lambda config: read_decoder(config) | read_rope(config) | read_bias(config),
+    write_config=lambda arch: write_decoder(arch) | write_rope(arch) | write_bias(arch),
+    modules=MODULES,
+)

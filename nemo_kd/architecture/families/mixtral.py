@@ -1,0 +1,41 @@
+"""Mixtral: a Mistral whose MLPs are mixtures of experts."""
+
+from typing import Any
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.families import llama, mistral
+from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.settings import Fields, Settings
+
+_EXPERT = "block_sparse_moe.experts.{}."
+
+
+def read_config(config: Settings) -> Fields:
+    own = {
+        "layernorm_epsilon": config.number("rms_norm_eps", 1e-5),
+        "sliding_window": config.integer("sliding_window"),
+        "num_moe_experts": config.integer("num_local_experts", 8),
+        "moe_router_topk": config.integer("num_experts_per_tok", 2),
+    }
+    return llama.read_decoder(config) | llama.read_rope(config, default_base=1e6) | own
+
+
+def write_config(arch: Architecture) -> dict[str, Any]:
+    experts = {"num_local_experts": arch.num_moe_experts, "num_experts_per_tok": arch.moe_router_topk}
+    return mistral.write_config(arch) | experts
+
+
+MIXTRAL = Family(
+    model_type="mixtral",
+    class_prefix="Mixtral",
+    read_config=read_config,
+    write_config=write_config,
+    modules=llama.MODULES
+    | llama.in_each_layer(
+        {
+            "mlp.router": ("block_sparse_moe.gate",),
+            "mlp.experts.local_experts.{}.linear_fc1": (_EXPERT + "w1", _EXPERT + "w3"),
+            "mlp.experts.local_experts.{}.linear_fc2": (_EXPERT + "w2",),
+        }
+    ),
+)

@@ -1,0 +1,36 @@
+"""Nemotron: LayerNorm that stores its gain minus one, squared ReLU without a gate, and partial RoPE."""
+
+from typing import Any
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.families import llama
+from nemo_kd.architecture.families.family import ACTIVATIONS, Family
+from nemo_kd.architecture.settings import Fields, Settings
+
+
+def read_config(config: Settings) -> Fields:
+    config.allow_only({"rope_scaling": None})
+    own = {
+        "normalization": "LayerNorm",
+        "layernorm_zero_centered_gamma": True,
+        "layernorm_epsilon": config.number("norm_eps", 1e-5),
+        "activation": config.choice("hidden_act", ACTIVATIONS, "relu2"),
+        "gated_linear_unit": False,
+        "rotary_percent": config.number("partial_rotary_factor", 0.5),
+    }
+    return llama.read_decoder(config) | llama.read_rope(config) | llama.read_bias(config) | own
+
+
+def write_config(arch: Architecture) -> dict[str, Any]:
+    config = llama.write_decoder(arch) | llama.write_bias(arch)
+    config["norm_eps"] = config.pop("rms_norm_eps")
+    return config | {"rope_theta": arch.rotary_base, "partial_rotary_factor": arch.rotary_percent}
+
+
+NEMOTRON = Family(
+    model_type="nemotron",
+    class_prefix="Nemotron",
+    read_config=read_config,
+    write_config=write_config,
+    modules=llama.MODULES | llama.in_each_layer({"mlp.linear_fc1": ("mlp.up_proj",)}),
+)

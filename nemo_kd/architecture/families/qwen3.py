@@ -1,0 +1,20 @@
+"""Qwen3: a Llama with a norm on each head's queries and keys."""
+
+from nemo_kd.architecture.families import llama, qwen2
+from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.settings import Fields, Settings
+
+MODULES = llama.MODULES | llama.in_each_layer(
+    {"self_attention.q_layernorm": ("self_attn.q_norm",), "self_attention.k_layernorm": ("self_attn.k_norm",)}
+)
+
+
+def read_config(config: Settings) -> Fields:
+    config.allow_only({"attention_bias": False})
+    own = {"qk_layernorm": True, "kv_channels": config.integer("head_dim", 128)}
+    return llama.read_decoder(config) | llama.read_rope(config) | qwen2.read_window(config) | own
+
+
+QWEN3 = Family(
+    model_type="qwen3", class_prefix="Qwen3", read_config=read_config, write_config=qwen2.write_config, modules=MODULES
+)

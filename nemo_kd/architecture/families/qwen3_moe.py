@@ -1,0 +1,48 @@
+"""Qwen3-MoE: a Qwen3 whose MLPs are mixtures of experts."""
+
+from typing import Any
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.families import llama, qwen2, qwen3
+from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.settings import Fields, Settings
+
+_EXPERT = "mlp.experts.{}."
+
+
+def read_config(config: Settings) -> Fields:
+    config.allow_only({"attention_bias": False, "decoder_sparse_step": 1, "mlp_only_layers": []})
+    own = {
+        "qk_layernorm": True,
+        "sliding_window": config.integer("sliding_window") if config.flag("use_sliding_window") else None,
+        "ffn_hidden_size": config.integer("moe_intermediate_size", 768),
+        "num_moe_experts": config.integer("num_experts", 128),
+        "moe_router_topk": config.integer("num_experts_per_tok", 8),
+        "moe_router_pre_softmax": not config.flag("norm_topk_prob", False),
+    }
+    return llama.read_decoder(config) | llama.read_rope(config) | own
+
+
+def write_config(arch: Architecture) -> dict[str, Any]:
+    return qwen2.write_config(arch) | {
+        "moe_intermediate_size": arch.ffn_hidden_size,
+        "num_experts": arch.num_moe_experts,
+        "num_experts_per_tok": arch.moe_router_topk,
+        "norm_topk_prob": not arch.moe_router_pre_softmax,
+    }
+
+
+QWEN3_MOE = Family(
+    model_type="qwen3_moe",
+    class_prefix="Qwen3Moe",
+    read_config=read_config,
+    write_config=write_config,
+    modules=qwen3.MODULES
+    | llama.in_each_layer(
+        {
+            "mlp.router": ("mlp.gate",),
+            "mlp.experts.local_experts.{}.linear_fc1": (_EXPERT + "gate_proj", _EXPERT + "up_proj"),
+            "mlp.experts.local_experts.{}.linear_fc2": (_EXPERT + "down_proj",),
+        }
+    ),
+)

@@ -1,0 +1,89 @@
+"""Typed access to the settings in someone's file, with errors that name the file and the key."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.errors import UserError, refuse
+
+T = TypeVar("T")
+
+# Some or all of the fields of an Architecture. A field that the source doesn't give is absent.
+Fields = dict[str, Any]
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Settings:
+    """A key that is null counts as absent."""
+
+    def __init__(self, values: object, where: object) -> None:
+        if not isinstance(values, Mapping):
+            raise UserError(f"{where} should hold keys and values, and holds {values!r:.60}.")
+        self.values: Mapping[str, Any] = values
+        self.where = where
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def section(self, key: str) -> "Settings":
+        return Settings(self.get(key, {}), f"{self.where} ({key})")
+
+    def number(self, key: str, default: float | None = None) -> Any:
+        if (value := self.get(key)) is None:
+            return default
+        try:
+            if not isinstance(value, bool) and math.isfinite(number := float(value)):  # YAML reads 1e-5 as text
+                return number
+        except (TypeError, ValueError):
+            pass
+        raise self.error(key, "It must be a number.")
+
+    def integer(self, key: str, default: int | None = None) -> Any:
+        if (number := self.number(key)) is None:
+            return default
+        if not number.is_integer():
+            raise self.error(key, "It must be a whole number.")
+        return int(number)
+
+    def flag(self, key: str, default: bool | None = None) -> Any:
+        return self.choice(key, _FLAGS) if key in self else default
+
+    def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
+        word = str(self.get(key, default)).strip().lower()
+        if word not in choices:
+            raise self.error(key, f"The supported values are {', '.join(choices)}.")
+        return choices[word]
+
+    def require(self, *keys: str) -> None:
+        if missing := [key for key in keys if key not in self]:
+            raise UserError(f"{self.where} lacks {', '.join(missing)}. Add {'them' if missing[1:] else 'it'}.")
+
+    def allow_only(self, neutral: Mapping[str, object]) -> None:
+        """Refuse each of these keys that is set to anything but its neutral value."""
+        refuse(
+            f"{self.where} has {key}={self.get(key)!r:.80}. That changes what the model computes, and isn't supported."
+            for key, value in neutral.items()
+            if key in self and self.get(key) != value and str(self.get(key)).lower() != str(value).lower()
+        )
+
+    def error(self, key: str, advice: str) -> UserError:
+        return UserError(f"{self.where} has {key}={self.get(key)!r:.80}. {advice}")
+
+
+def given(**fields: Any) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def build(fields: Fields, where: object) -> Architecture:
+    """Make a checked Architecture. Unless the fields say otherwise, heads are ungrouped and fill the width."""
+    heads = fields["num_attention_heads"]
+    usual: Fields = {"num_query_groups": heads, "kv_channels": fields["hidden_size"] // max(heads, 1)}
+    arch = Architecture(**(usual | fields))
+    refuse(f"{where}: {problem}" for problem in arch.problems())
+    return arch

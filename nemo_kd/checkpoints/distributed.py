@@ -1,0 +1,103 @@
+"""Where each tensor lies in a distributed checkpoint, which NeMo 1, NeMo 2 and Megatron-LM all write."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.tensors import Shape, sections
+from nemo_kd.checkpoints.assemble import Shards
+from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.names import is_weight, to_local, to_transformer_engine, without_wrappers
+from nemo_kd.checkpoints.storage.chunked import Piece, read_chunked, write_torch_dist
+from nemo_kd.checkpoints.storage.stored import Files, Stored, damaged
+
+NEMO_PREFIX = "module."
+
+_MAMBA_PARTS = ("z", "x", "B", "C", "dt")  # Megatron stores each part of a fused Mamba tensor under its own key
+_HAS_EXTRA_STATE = re.compile(r"(.*\.(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj))\.weight$")
+
+
+def read_distributed(files: Files) -> tuple[dict[str, list[Shards]], tuple[str, ...]]:
+    """The model's tensors, and in words what else is there."""
+    chunked, objects = read_chunked(files)
+    tensors: dict[str, list[Shards]] = {}
+    parts: dict[str, dict[str, Stored]] = {}
+    for key, tensor in chunked.items():
+        if not is_weight(name := without_wrappers(key)):
+            continue
+        if not tensor.is_whole():
+            raise damaged(files.where, f"a shard of {key} is missing")
+        name, layers = re.subn(r"\.layers\.(?!\d)", ".layers.{}.", name.replace("{", "{{").replace("}", "}}"))
+        name, experts = re.subn(r"\.experts\.experts\.", ".experts.local_experts.{}.", name)
+        for index, stored in tensor.unstack(min(layers + experts, len(tensor.shape))).items():
+            local = to_local(name.format(*index, "", ""))
+            fused, _, part = local.rpartition(".")
+            if part in _MAMBA_PARTS and fused.endswith(("weight", "bias")):
+                parts.setdefault(fused, {})[part] = stored
+            else:
+                tensors.setdefault(local, []).append([stored])
+    for name, found in parts.items():
+        ordered = [found[part] for part in _MAMBA_PARTS if part in found]
+        shape = (sum(part.shape[0] for part in ordered), *ordered[0].shape[1:])
+        tensors[name] = [[Stored(shape, ordered[0].dtype, partial(_concatenate, ordered))]]
+    has_optimizer = any(key.startswith("optimizer.") for key in [*chunked, *objects])
+    return tensors, ("optimizer state",) if has_optimizer else ()
+
+
+def _concatenate(parts: list[Stored]) -> torch.Tensor:
+    return torch.cat([part.load() for part in parts])
+
+
+def write_distributed(model: Model, tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> None:
+    arch = model.architecture
+
+    def pieces() -> Iterator[Piece]:
+        for name, tensor in tensors:
+            keys, index, stack = _place(arch, name)
+            if parts := _stored_parts(arch, name):
+                for part, rows in zip(parts, tensor.split(list(parts.values())), strict=True):
+                    yield Piece([f"{key}.{part}" for key in keys], index, stack, rows)
+            else:
+                yield Piece(keys, index, stack, tensor)
+            del tensor  # before the next is read
+
+    extra_states = []
+    for name in model.shapes:
+        if owner := _HAS_EXTRA_STATE.match(name):
+            keys, index, stack = _place(arch, f"{owner[1]}._extra_state")
+            extra_states.append(f"{keys[0]}/shard_{'.'.join(map(str, index)) or 0}_{'.'.join(map(str, stack)) or 1}")
+    common = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": "2.4.0", "state_dict": {}}
+    write_torch_dist(folder, pieces(), extra_states, common)
+
+
+def has_nemo_keys(model: Model, files: Files) -> bool:
+    """Whether Megatron finds each of the model's tensors here, under the key that NeMo gives it."""
+    present = read_chunked(files)[0]
+    return all(
+        key + suffix in present
+        for name in model.shapes
+        for key in _place(model.architecture, name)[0][:1]
+        for suffix in [f".{part}" for part in _stored_parts(model.architecture, name)] or [""]
+    )
+
+
+def _stored_parts(arch: Architecture, name: str) -> dict[str, int]:
+    return sections(arch, name) if ".mixer." in name else {}
+
+
+def _place(arch: Architecture, name: str) -> tuple[list[str], Shape, Shape]:
+    """A tensor's keys, its index in the stack that each key names, and that stack's extent.
+
+    The norm before a router has two keys, since the local spec and Transformer Engine's look for different ones.
+    """
+    spellings = [to_transformer_engine(name, has_experts=has) for has in (arch.num_moe_experts is not None, False)]
+    keys = [NEMO_PREFIX + spelling for spelling in dict.fromkeys(spellings)]
+    if arch.hybrid_override_pattern:  # its layers differ, and so are not stacked
+        return keys, (), ()
+    index = tuple(int(number) for number in re.findall(r"\.(\d+)\.", name))
+    keys = [re.sub(r"\.\d+\.", ".", key).replace("local_experts", "experts") for key in keys]
+    return keys, index, (arch.num_layers, arch.num_moe_experts or 1)[: len(index)]

@@ -1,0 +1,243 @@
+"""Hugging Face folders, with safetensors or `.bin` weights."""
+
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture.families import FAMILIES, Family, nearest_family
+from nemo_kd.architecture.settings import Settings, build
+from nemo_kd.architecture.tensors import OUTPUT, Shape, sections
+from nemo_kd.checkpoints import hub, tokenizer
+from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
+from nemo_kd.checkpoints.heads import LINEAR_HEAD
+from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors, write_safetensors
+from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
+from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.checkpoints.storage.torch_file import read_torch_file
+from nemo_kd.checkpoints.writing import stream
+from nemo_kd.errors import UserError, refuse
+from nemo_kd.files import staged_folder
+
+logger = logging.getLogger(__name__)
+
+_CLASSIFIER = "ForSequenceClassification"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type")
+_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|kd_projections")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class _Fusion:
+    """How one of Megatron's tensors is made from Hugging Face's: `groups` times, a share of each part's rows."""
+
+    shapes: dict[str, Shape]
+    rows: list[int]
+    groups: int
+    transposed: bool
+
+    @classmethod
+    def of(cls, family: Family, arch: Architecture, name: str, shape: Shape) -> "_Fusion":
+        module, _, leaf = name.rpartition(".")
+        patterns = (family.modules | {"rm_head": ("score",)})[re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)]
+        names = [f"{pattern.format(*re.findall(r'[.]([0-9]+)(?=[.])', module))}.{leaf}" for pattern in patterns]
+        rows, groups = list(sections(arch, name).values()) if names[1:] else [shape[0]], 1
+        if module.endswith("linear_qkv"):
+            groups = arch.num_query_groups
+            rows = [heads * arch.kv_channels for heads in (arch.num_attention_heads, groups, groups)]
+        transposed = family.transposed and len(shape) == 2 and ".layers." in name
+        parts = [(size, *shape[1:]) for size in rows] if names[1:] else [shape]
+        shapes = {name: part[::-1] if transposed else part for name, part in zip(names, parts, strict=True)}
+        return cls(shapes, rows, groups, transposed)
+
+    def _views(self, fused: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return fused.unflatten(0, (self.groups, -1)).split([size // self.groups for size in self.rows], dim=1)
+
+    def join(self, shape: Shape, sources: list[Stored]) -> torch.Tensor:
+        parts = (source.load().T if self.transposed else source.load() for source in sources)
+        if len(self.rows) == 1:
+            return next(parts).contiguous()
+        fused = torch.empty(shape, dtype=sources[0].dtype, device="cpu")
+        for view, part in zip(self._views(fused), parts if sources[1:] else next(parts).split(self.rows), strict=True):
+            view.copy_(part.unflatten(0, (self.groups, -1)))
+        return fused
+
+    def split(self, fused: torch.Tensor) -> list[torch.Tensor]:
+        parts = [view.flatten(0, 1) for view in self._views(fused)]
+        if len(parts) > len(self.shapes):
+            parts = [torch.cat(parts)]
+        return [part.T if self.transposed else part for part in parts]
+
+
+def download(name: str) -> Path:
+    """Fetch one kind of weights, and only once the config has shown that we can use them."""
+    folder = hub.download(name, ["config.json", "generation_config.json", *tokenizer.FILES], "model")
+    _family(read_json(folder / "config.json"))
+    for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
+        if _weights_file(folder := hub.download(name, patterns, "model")):
+            break
+    return folder
+
+
+def locate(path: Path) -> Path | None:
+    return path if (path / "config.json").is_file() else None
+
+
+def read(folder: Path) -> Found:
+    config = read_json(folder / "config.json")
+    family = _family(config)
+    arch = build(family.read_config(config), config.where)
+    stored, files = _read_weights(folder)
+    if not any(name.startswith(family.base_prefix) for name in stored):
+        stored = {
+            name if name.startswith(("lm_head.", "score.")) else family.base_prefix + name: tensor
+            for name, tensor in stored.items()
+        }
+    shapes = tensor_shapes(arch)
+    if "lm_head.weight" in stored:  # if it is tied, it is checked as a copy
+        shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)
+    if _CLASSIFIER in str(config.get("architectures")):
+        shapes[LINEAR_HEAD] = (stored["score.weight"].shape[0] if "score.weight" in stored else 1, arch.hidden_size)
+        if "lm_head.weight" not in stored:
+            shapes.pop(OUTPUT, None)
+    fusions = {name: _Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
+    expected = {name: shape for fusion in fusions.values() for name, shape in fusion.shapes.items()}
+    refuse(name_problems(folder, expected, stored))
+    misfits = (
+        f"{folder}: {name} has the shape {list(stored[name].shape)}, and config.json makes it {list(shape)}."
+        for name, shape in expected.items()
+        if stored[name].shape != shape
+    )
+    refuse(itertools.islice(misfits, 8))
+
+    tensors: dict[str, list[Shards]] = {}
+    for name, fusion in fusions.items():
+        sources = [stored[source] for source in fusion.shapes]
+        tensors[name] = [[Stored(shapes[name], sources[0].dtype, partial(fusion.join, shapes[name], sources))]]
+    generation = folder / "generation_config.json"
+    return Found(
+        format="hf",
+        path=folder,
+        tensors=tensors,
+        settings=asdict(arch) | {"rope_scaling": arch.rope_scaling},
+        files=files,
+        tokenizer=folder if tokenizer.has_tokenizer(folder) else None,
+        generation_config=dict(read_json(generation).values) if generation.is_file() else {},
+        hf_settings={key: config.values[key] for key in _KEPT_SETTINGS if key in config.values},
+    )
+
+
+def _family(config: Settings) -> Family:
+    config.require("model_type")
+    config.allow_only({"quantization_config": None})
+    return config.choice("model_type", FAMILIES)
+
+
+def _weights_file(folder: Path) -> Path | None:
+    candidates = (folder / f"{name}{suffix}" for name in _WEIGHTS for suffix in ("", ".index.json"))
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def _read_weights(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
+    if (first := _weights_file(folder)) is None:
+        raise UserError(f"{folder} has no weights: no {' or '.join(_WEIGHTS)}, and no index of their shards.")
+    names = [first.name]
+    if first.suffix == ".json":
+        names = sorted({str(name) for name in read_json(first).section("weight_map").values.values()})
+        refuse(f"{first} lists {name}, which is outside its folder." for name in names if Path(name).name != name)
+    files = [Span.of(folder / name) for name in names]
+    tensors = {}
+    for file in files:
+        content = read_safetensors(file) if file.path.suffix == ".safetensors" else read_torch_file(file)
+        if not isinstance(content, dict) or not all(isinstance(tensor, Stored) for tensor in content.values()):
+            raise damaged(file, "it holds more than tensors")
+        tensors |= {name: tensor for name, tensor in content.items() if not _BUFFERS.search(name)}
+    return tensors, files
+
+
+def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> None:
+    """Write a folder for `transformers`, replacing any that is there."""
+    arch, shapes = model.architecture, model.shapes
+    family = _family_for(model)
+    if model.kind == "reward":
+        shapes.pop("rm_head.bias", None)  # it is zero
+        if shapes.pop(OUTPUT, None):
+            logger.info(f"The output layer is left out: a {family.class_prefix}{_CLASSIFIER} has none.")
+    fusions = {name: _Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
+    sizes = {name: math.prod(shape) * model.dtype_of(name).itemsize for name, shape in shapes.items()}
+    shards: list[list[str]] = [[]]
+    room = shard_bytes
+    for name, size in sizes.items():
+        if size > room and shards[-1]:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= size
+    tensors = stream(model, shapes)
+
+    def parts(count: int) -> Iterator[torch.Tensor]:
+        for name, tensor in itertools.islice(tensors, count):
+            yield from fusions[name].split(tensor)
+            del tensor  # before the next is read
+
+    with staged_folder(Path(folder)) as staged:
+        index = {}
+        for number, names in enumerate(shards, 1):
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+            entries = {
+                key: (part, model.dtype_of(name)) for name in names for key, part in fusions[name].shapes.items()
+            }
+            write_safetensors(staged / file, entries, parts(len(names)))
+            index |= dict.fromkeys(entries, file)
+        next(tensors, None)  # completes the progress bar
+        if shards[1:]:
+            content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
+            write_json(staged / "model.safetensors.index.json", content)
+        write_json(staged / "config.json", _config(model, family))
+        if model.generation_config:
+            write_json(staged / "generation_config.json", model.generation_config)
+        if model.tokenizer_dir:
+            tokenizer.copy_tokenizer(model.tokenizer_dir, staged)
+
+
+def _family_for(model: Model) -> Family:
+    arch = model.architecture
+    if model.kind == "bert":
+        raise UserError("Megatron's BERT converts only between Megatron layouts. Use --to megatron.")
+    family = nearest_family(arch, model.hf_settings.get("model_type"))
+    if lost := family.differences(arch):
+        settings = ", ".join(f"{name}={getattr(arch, name)}" for name in lost)
+        raise UserError(
+            f"No Hugging Face class holds this architecture: the nearest, {family.class_prefix}, can't have "
+            f"{settings}. Convert it to nemo or megatron instead."
+        )
+    if model.kind == "reward":
+        has_bias = "rm_head.bias" in model.head and bool(model.tensors["rm_head.bias"].any())
+        if LINEAR_HEAD not in model.head or has_bias or not family.has_classifier:
+            raise UserError(
+                f"Hugging Face's {family.class_prefix} can't hold this reward head ({', '.join(model.head)}): a "
+                f"...{_CLASSIFIER} has one linear layer without a bias. Convert it to nemo or megatron, "
+                "or give --drop-head to keep only the language model."
+            )
+    return family
+
+
+def _config(model: Model, family: Family) -> dict[str, object]:
+    dtype = str(model.dtype).removeprefix("torch.")
+    # Without these a family's default ids would apply, which belong to another tokenizer.
+    config = {key: model.generation_config.get(key) for key in _TOKEN_IDS} | model.hf_settings
+    suffix = family.language_model_suffix
+    if model.kind == "reward":
+        suffix = _CLASSIFIER
+        config.setdefault("id2label", {str(n): f"LABEL_{n}" for n in range(model.head[LINEAR_HEAD][0])})
+    own = {"architectures": [family.class_prefix + suffix], "model_type": family.model_type}
+    return config | own | {"dtype": dtype, "torch_dtype": dtype} | family.write_config(model.architecture)

@@ -1,0 +1,75 @@
+"""NeMo 2 checkpoints: `context/` describes the model, and `weights/` is a distributed checkpoint."""
+
+from pathlib import Path
+
+from nemo_kd.architecture.dialects import nemo2
+from nemo_kd.architecture.resolve import DEFAULTS
+from nemo_kd.checkpoints.assemble import Found
+from nemo_kd.checkpoints.distributed import has_nemo_keys, read_distributed, write_distributed
+from nemo_kd.checkpoints.formats.model_config import apply_model_config
+from nemo_kd.checkpoints.formats.nemo_context import ARTIFACTS, read_model_object, write_nemo_context
+from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.storage.chunked import check_pickles
+from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.checkpoints.storage.text import read_json
+from nemo_kd.checkpoints.storage.torch_file import read_torch_file
+from nemo_kd.checkpoints.writing import read_notes, stream
+from nemo_kd.errors import UserError
+from nemo_kd.files import cached_folder, digest, staged_folder
+
+_CACHE_VERSION = 1
+
+
+def locate(path: Path) -> Path | None:
+    has_context = (path / "context/io.json").is_file() or (path / "context/model.yaml").is_file()
+    return path if has_context or (path / "weights/metadata.json").is_file() else None
+
+
+def read(folder: Path) -> Found:
+    context, files = folder / "context", Files.of(folder / "weights")
+    tensors, skipped = read_distributed(files)
+    if "common.pt" in files:
+        read_torch_file(files["common.pt"])
+    found = Found(format="nemo", path=folder, tensors=tensors, settings={}, files=[*files.values()], skipped=skipped)
+    if context.is_dir():
+        described = read_model_object(context)
+        found.settings = DEFAULTS | nemo2.read_config(described.section("config"))
+        tokenizer = described.section("tokenizer")
+        if name := tokenizer.get("pretrained_model_name", tokenizer.get("model_path")):
+            beside = context / Path(str(name)).name
+            found.tokenizer = beside if beside.exists() else str(name)
+        if (generation := context / ARTIFACTS / "generation_config.json").is_file():
+            found.generation_config = dict(read_json(generation).values)
+        read_notes(found, context)
+    apply_model_config(found, folder, folder / "weights")
+    return found
+
+
+def write_nemo(model: Model, folder: Path) -> None:
+    """Write a NeMo 2 checkpoint, replacing any that is there."""
+    if model.kind == "bert":
+        raise UserError("Megatron's BERT converts only between Megatron layouts. Use --to megatron.")
+    with staged_folder(Path(folder)) as staged:
+        _fill(model, staged)
+
+
+def sharded_weights(model: Model, cache_dir: Path) -> Path:
+    """A NeMo 2 checkpoint of the model that is safe to give to Megatron: the source, or a copy made once."""
+    if model.format == "nemo" and model.path and _loads_as_it_is(model, model.path / "weights"):
+        return model.path
+    assert model.fingerprint, "a derived model needs a fingerprint of its own"
+    key = digest(_CACHE_VERSION, model.fingerprint, model.architecture, model.dtype)
+    return cached_folder(Path(cache_dir) / "weights" / key, lambda folder: _fill(model, folder))
+
+
+def _loads_as_it_is(model: Model, weights: Path) -> bool:
+    try:
+        check_pickles(weights)
+    except UserError:  # our own reader runs nothing, and its copy has no such pickle
+        return False
+    return has_nemo_keys(model, Files.of(weights))
+
+
+def _fill(model: Model, folder: Path) -> None:
+    write_nemo_context(model, folder / "context")
+    write_distributed(model, stream(model), folder / "weights")

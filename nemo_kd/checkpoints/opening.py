@@ -1,0 +1,102 @@
+"""From any name of a model to a Model."""
+
+import logging
+import os
+from pathlib import Path
+from types import ModuleType
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.resolve import resolve
+from nemo_kd.architecture.tensors import EMBEDDING
+from nemo_kd.checkpoints.assemble import Found, assemble
+from nemo_kd.checkpoints.formats import hf, megatron, nemo1, nemo2
+from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.tokenizer import count_tokens, tokenizer_folder
+from nemo_kd.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_FORMATS = (nemo2, nemo1, megatron, hf)
+_INNER_FOLDERS = ("weights", "context", "nemo_tokenizer", "artifacts", "model_weights", "mp_rank_*", "tp_rank_*")
+
+
+def open_model(
+    name: str | Path,
+    *,
+    tokenizer: str | Path | None = None,
+    fallback: Architecture | None = None,
+    vocab_size: int | None = None,
+) -> Model:
+    """Open a model from its headers, and refuse it if a tensor is missing, extra, cut off or of the wrong shape.
+
+    `tokenizer` replaces the model's own. `fallback` gives the settings that the checkpoint doesn't. `vocab_size`
+    tells the real rows from padding, where neither the checkpoint nor a tokenizer does.
+    """
+    try:
+        reader, location = _locate(_as_path(str(name)))
+        found: Found = reader.read(location)
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename or name}: {error.strerror or error}.") from error
+    tokenizer_dir = tokenizer_folder(tokenizer) if tokenizer else _own_tokenizer(found)
+    shapes = found.shapes()
+    rows = next(iter(shapes.get(EMBEDDING, ())), 0)
+    tokens = None
+    if tokenizer_dir and (tokenizer or "vocab_size" not in found.settings):
+        tokens = count_tokens(tokenizer_dir)
+    for count, source in ((tokens, f"The tokenizer {tokenizer or tokenizer_dir}"), (vocab_size, "--true-vocab-size")):
+        if count and count > rows > 0:
+            raise UserError(f"{source} has {count:,} tokens, and the embedding of {name} only {rows:,} rows.")
+    if size := vocab_size or max(found.settings.get("vocab_size", 0), tokens or 0):
+        found.settings["vocab_size"] = size
+    return assemble(found, resolve(found.settings, shapes, fallback, found.path), tokenizer_dir)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return any(reader.locate(folder) for reader in _FORMATS)
+
+
+def _own_tokenizer(found: Found) -> Path | None:
+    try:
+        return tokenizer_folder(found.tokenizer) if found.tokenizer else None
+    except UserError as error:  # the weights are of use without it
+        logger.warning(f"{found.path} is opened without the tokenizer that it names. {error}")
+        return None
+
+
+def _as_path(name: str) -> Path:
+    scheme, _, rest = name.partition("://") if name.startswith(("hf://", "nemo://")) else ("", "", name)
+    if not rest.strip():
+        raise UserError("The model's name is empty. Give a path or a Hugging Face id.")
+    if (path := Path(rest).expanduser()).exists():
+        return Path(os.path.abspath(path))  # noqa: PTH100  resolving would follow a hub snapshot's links to its blobs
+    if scheme != "nemo":
+        return hf.download(rest)
+    home = Path(os.environ.get("NEMO_HOME", "~/.cache/nemo")).expanduser()
+    path = Path(os.environ.get("NEMO_MODELS_CACHE", home / "models")) / rest
+    if not path.exists():
+        raise UserError(f"{name} means {path}, which doesn't exist. Set NEMO_MODELS_CACHE, or use hf://{rest}.")
+    return path
+
+
+def _locate(path: Path) -> tuple[ModuleType, Path]:
+    """Look at the path, then at the checkpoint that it is a part of, then at those that it holds."""
+    candidates = [path]
+    while candidates[-1].is_file() or any(candidates[-1].match(pattern) for pattern in _INNER_FOLDERS):
+        candidates.append(candidates[-1].parent)
+    if path.is_dir():
+        for pattern in ("checkpoints/step_*", "step_*", "iter_*", "release", "hf"):
+            candidates += sorted((inner for inner in path.glob(pattern) if inner.is_dir()), reverse=True)[:1]
+        if len(archives := list(path.glob("*.nemo"))) == 1:
+            candidates += archives
+    for candidate in candidates:
+        for reader in _FORMATS:
+            if location := reader.locate(candidate):
+                return reader, location
+    if (path / ".metadata").is_file():  # NeMo's weights without the rest
+        return megatron, path
+    if (path / "config.yaml").is_file():
+        raise UserError(f"The run in {path} has saved no checkpoint yet.")
+    raise UserError(
+        f"{path} is not a checkpoint. Expected config.json (Hugging Face), context/ and weights/ (NeMo 2), a .nemo "
+        f"archive or model_weights (NeMo 1), {megatron.TRACKER} (Megatron-LM), or the out_dir of a run."
+    )

@@ -1,0 +1,168 @@
+"""Megatron's distributed checkpoints, `torch_dist` and the older `zarr`: global tensors stored in chunks."""
+
+import itertools
+import math
+import pickle
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nemo_kd.architecture.tensors import Shape
+from nemo_kd.checkpoints.storage.stored import Files, Span, Stored, damaged
+from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.checkpoints.storage.torch_file import read_pickle, read_torch_file
+from nemo_kd.errors import UserError
+
+_ZARR_DTYPES = {"<f4": torch.float32, "<f2": torch.float16, "<f8": torch.float64, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    offsets: Shape
+    shape: Shape
+    span: Span
+    raw: bool = False  # bare values, not a `torch.save` file
+
+
+@dataclass(frozen=True)
+class Chunked:
+    shape: Shape
+    dtype: torch.dtype
+    chunks: Sequence[Chunk]
+
+    def is_whole(self) -> bool:
+        return sum(math.prod(chunk.shape) for chunk in self.chunks) == math.prod(self.shape)
+
+    def unstack(self, axes: int) -> dict[Shape, Stored]:
+        """The tensor at each index of the leading axes, on which Megatron stacks layers and experts."""
+        groups: dict[Shape, list[Chunk]] = {}
+        for chunk in self.chunks:
+            ranges = (range(chunk.offsets[axis], chunk.offsets[axis] + chunk.shape[axis]) for axis in range(axes))
+            for index in itertools.product(*ranges):
+                groups.setdefault(index, []).append(chunk)
+        shape = self.shape[axes:]
+        return {
+            index: Stored(shape, self.dtype, partial(_gather, index, shape, self.dtype, chunks))
+            for index, chunks in groups.items()
+        }
+
+
+def _gather(index: Shape, shape: Shape, dtype: torch.dtype, chunks: list[Chunk]) -> torch.Tensor:
+    def read(chunk: Chunk) -> torch.Tensor:
+        stored = Stored.at(chunk.span, dtype, chunk.shape) if chunk.raw else read_torch_file(chunk.span, strict=True)
+        if not isinstance(stored, Stored) or math.prod(stored.shape) != math.prod(chunk.shape):
+            raise damaged(chunk.span, "a chunk is not what its index says")
+        within = tuple(position - offset for position, offset in zip(index, chunk.offsets, strict=False))
+        return stored.load().view(chunk.shape)[within]
+
+    if len(chunks) == 1:
+        return read(chunks[0])
+    whole = torch.empty(shape, dtype=dtype, device="cpu")
+    for chunk in chunks:
+        region = [slice(offset, offset + size) for offset, size in zip(chunk.offsets, chunk.shape, strict=True)]
+        whole[tuple(region[len(index) :])] = read(chunk)
+    return whole
+
+
+def read_chunked(files: Files) -> tuple[dict[str, Chunked], dict[str, Span]]:
+    """The tensors, and the pickled objects, by key."""
+    if "metadata.json" in files and read_json(files["metadata.json"]).get("sharded_backend") == "zarr":
+        return _read_zarr(files), {}
+    metadata = read_pickle(files[".metadata"])
+    try:
+        return _read_torch_dist(metadata.state, files)
+    except (AttributeError, KeyError, TypeError, IndexError) as error:
+        raise damaged(files[".metadata"], repr(error)) from error
+
+
+def _read_torch_dist(metadata: dict[str, Any], files: Files) -> tuple[dict[str, Chunked], dict[str, Span]]:
+    spans = {}
+    for index, info in metadata["storage_data"].items():
+        span = files[info.state["relative_path"]].part(info.state["offset"], info.state["length"])
+        spans[index.state["fqn"], index.state.get("offset")] = span
+    tensors, objects = {}, {}
+    for key, entry in metadata["state_dict_metadata"].items():
+        if entry.name.endswith("BytesStorageMetadata"):
+            objects[key] = spans[key, None]
+            continue
+        places = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
+        properties = entry.state["properties"].state
+        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        chunks = [Chunk(offsets, sizes, spans[key, offsets]) for offsets, sizes in places]
+        tensors[key] = Chunked(entry.state["size"], dtype, chunks)
+    return tensors, objects
+
+
+def _read_zarr(files: Files) -> dict[str, Chunked]:
+    tensors = {}
+    for key in [name.removesuffix("/.zarray") for name in files if name.endswith("/.zarray")]:
+        array = read_json(files[f"{key}/.zarray"])
+        array.require("shape", "chunks")
+        array.allow_only({"compressor": None, "filters": None, "order": "C"})
+        shape, step, dtype = tuple(array.get("shape")), tuple(array.get("chunks")), array.choice("dtype", _ZARR_DTYPES)
+        chunks = []
+        for cell in itertools.product(*(range(total // size) for total, size in zip(shape, step, strict=True))):
+            span = files[f"{key}/{'.'.join(map(str, cell)) or 0}"].part(0, math.prod(step) * dtype.itemsize)
+            chunks.append(Chunk(tuple(at * size for at, size in zip(cell, step, strict=True)), step, span, raw=True))
+        tensors[key] = Chunked(shape, dtype, chunks)
+    return tensors
+
+
+def check_pickles(weights_folder: Path) -> None:
+    """Refuse a distributed checkpoint unless every pickle that Megatron's loader would run passes the allow-list."""
+    files = Files.of(Path(weights_folder))
+    if read_json(files["metadata.json"]).get("sharded_backend") != "torch_dist":
+        raise UserError(f"{weights_folder} is not a torch_dist checkpoint. Run `nemo-kd convert --to nemo` on it.")
+    read_torch_file(files["common.pt"], strict=True)
+    tensors, objects = read_chunked(files)
+    for span in [*objects.values(), *(chunk.span for tensor in tensors.values() for chunk in tensor.chunks)]:
+        read_torch_file(span, strict=True)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor, and its place in the global tensor that is stored under each of `keys`."""
+
+    keys: Sequence[str]
+    index: Shape
+    stack: Shape
+    tensor: torch.Tensor
+
+
+def write_torch_dist(folder: Path, pieces: Iterable[Piece], empty_objects: Iterable[str], common: object) -> None:
+    """Write without a process group, and with one tensor in memory, which torch's own writer can't."""
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as md
+
+    entries: dict[str, Any] = {}
+    places = {}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "__0_0.distcp").open("wb") as file:
+
+        def append(content: object) -> Any:
+            start = file.tell()
+            torch.save(content, file)
+            return filesystem._StorageInfo("__0_0.distcp", start, file.tell() - start)
+
+        for piece in pieces:
+            tensor = piece.tensor.contiguous().view(*[1] * len(piece.index), *piece.tensor.shape)
+            if tensor.untyped_storage().nbytes() != tensor.nbytes:  # torch.save stores all that lies under a view
+                tensor = tensor.clone()
+            offsets, place = torch.Size([*piece.index, *[0] * piece.tensor.ndim]), append(tensor)
+            for key in piece.keys:
+                size = torch.Size([*piece.stack, *piece.tensor.shape])
+                entry = entries.setdefault(key, md.TensorStorageMetadata(md.TensorProperties(tensor.dtype), size, []))
+                entry.chunks.append(md.ChunkStorageMetadata(offsets, tensor.shape))
+                places[md.MetadataIndex(key, offsets)] = place
+            del piece, tensor  # before the next is read
+        nothing = append([None])
+        for key in empty_objects:
+            entries[key], places[md.MetadataIndex(key)] = md.BytesStorageMetadata(), nothing
+    (folder / ".metadata").write_bytes(pickle.dumps(md.Metadata(entries, storage_data=places)))
+    torch.save(common, folder / "common.pt")
+    backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
+    write_json(folder / "metadata.json", backends | {f"{name}_version": 1 for name in backends})

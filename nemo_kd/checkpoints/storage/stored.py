@@ -1,0 +1,143 @@
+"""A tensor whose shape and type are known and whose bytes have not been read."""
+
+import io
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nemo_kd.architecture.tensors import Shape
+from nemo_kd.errors import UserError
+
+
+def damaged(file: object, detail: object) -> UserError:
+    return UserError(f"{file} is cut off or damaged ({detail}). Copy or download it again.")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A file, or a stretch of one: a member of an archive, an entry in a shard."""
+
+    path: Path
+    start: int
+    size: int
+    label: str
+
+    def __str__(self) -> str:
+        return self.label
+
+    @classmethod
+    def of(cls, path: Path) -> "Span":
+        try:
+            return cls(path, 0, path.stat().st_size, str(path))
+        except OSError as error:
+            raise UserError(f"Can't read {path}: {error.strerror}. Copy or download the checkpoint again.") from error
+
+    def part(self, offset: int, size: int) -> "Span":
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise damaged(self, f"it has {self.size:,} bytes and needs {offset + size:,}")
+        return Span(self.path, self.start + offset, size, self.label)
+
+    def open(self) -> io.BufferedReader:
+        try:
+            return io.BufferedReader(_Window(self.path.open("rb", buffering=0), self.start, self.size))
+        except OSError as error:
+            raise UserError(f"Can't read {self}: {error.strerror}.") from error
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)]) or 0
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class Files(dict[str, Span]):
+    """The files of a checkpoint by relative name, whether they lie in a folder or in an archive."""
+
+    def __init__(self, where: object, spans: Mapping[str, Span]) -> None:
+        super().__init__(spans)
+        self.where = where
+
+    def __missing__(self, name: str) -> Span:
+        raise UserError(f"{self.where}/{name} is missing. Copy or download the checkpoint again.")
+
+    @classmethod
+    def of(cls, folder: Path) -> "Files":
+        found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        return cls(folder, {path.relative_to(folder).as_posix(): Span.of(path) for path in found})
+
+    def under(self, folder: str) -> "Files":
+        inside = {name[len(folder) + 1 :]: span for name, span in self.items() if name.startswith(f"{folder}/")}
+        return Files(f"{self.where}/{folder}", inside)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    shape: Shape
+    dtype: torch.dtype
+    load: Callable[[], torch.Tensor]  # a `partial` of a module's function, so that a Model can be pickled
+
+    @classmethod
+    def at(cls, span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None = None) -> "Stored":
+        """The tensor that begins where `span` does."""
+        count = math.prod(shape)
+        if stride is not None and count:
+            count = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        return cls(tuple(shape), dtype, partial(_read, span.part(0, count * dtype.itemsize), dtype, shape, stride))
+
+
+def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None) -> torch.Tensor:
+    data = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+    with span.open() as stream:
+        if stream.readinto(data.numpy().data) != span.size:
+            raise damaged(span, "it ended early")
+    values = data.view(dtype)
+    return values.view(*shape or [()]) if stride is None else values.as_strided(shape, stride).contiguous()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+class LazyTensors(Mapping[str, torch.Tensor]):
+    def __init__(self, stored: Mapping[str, Stored]) -> None:
+        self._stored = stored
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._stored[name].load()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
