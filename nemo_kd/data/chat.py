@@ -100,20 +100,19 @@ class ChatFormat:
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         tagged = bool(_GENERATION_TAG.search(template))
         text, spans = self._render(messages, tools, tags=tagged)
-        if tagged and len(spans) != len(turns):
-            if any(messages[turn].get("weight") == 0 for turn in turns):
-                raise BadRow(
-                    "some answers aren't to count, but the chat template doesn't have one {% generation %} block for "
-                    "each answer. Set data.chat_template to one without the tags."
-                )
-            return text, [self._through_tagged_ending(text, span) for span in spans]
         if tagged:
             spans = [self._through_tagged_ending(text, span) for span in spans]
-        else:
-            spans = self._verbatim_answers(text, messages, tools, turns) or [
-                self._rewritten_answer(text, messages, tools, turn) for turn in turns
-            ]
-            spans = [self._through_ending(text, span) for span in spans]
+            if len(spans) != len(turns):
+                if any(messages[turn].get("weight") == 0 for turn in turns):
+                    raise BadRow(
+                        "some answers aren't to count, but the chat template doesn't have one {% generation %} block "
+                        "for each answer. Set data.chat_template to one without the tags."
+                    )
+                return text, spans
+        elif not (spans := self._verbatim_answers(text, messages, tools, turns)):
+            for turn in turns:
+                call = self._tool_call(text, messages[: turn + 1], tools, spans[-1][1] if spans else 0)
+                spans.append(call or self._rewritten_answer(text, messages, tools, turn))
         return text, [span for span, turn in zip(spans, turns, strict=True) if _counts(messages[turn])]
 
     def _through_ending(self, text: str, span: Span) -> Span:
@@ -140,6 +139,8 @@ class ChatFormat:
 
     def _verbatim_answers(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span]:
         """The usual case, in one more rendering: the template copies each answer, perhaps trimmed. Else empty."""
+        if any("tool_calls" in message for message in messages):
+            return []
         around = self._around(messages, tools, turns)
         if len(around) != len(turns) + 1:
             return []
@@ -150,8 +151,17 @@ class ChatFormat:
                 spans.append((len(rebuilt), len(rebuilt) + len(answer)))
                 rebuilt += answer + after
             if rebuilt == text:
-                return spans
+                return [self._through_ending(text, span) for span in spans]
         return []
+
+    def _tool_call(self, text: str, messages: list[Message], tools: Any, after: int) -> Span | None:
+        """The last message's tool call, measured before its result: templates refuse a result with no call."""
+        if "tool_calls" not in messages[-1]:
+            return None
+        so_far = self._render(messages, tools)[0]
+        start, end = self._rewritten_answer(so_far, messages, tools, len(messages) - 1)
+        found = start if text.startswith(so_far[:end]) else text.find(so_far[start:end], after)
+        return (found, found + end - start) if found >= 0 and start < end else None
 
     def _rewritten_answer(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
         """For tool calls and reasoning: whatever changes in the text when this turn is replaced."""
@@ -165,4 +175,4 @@ class ChatFormat:
             bare, prompt = (self._render(messages[:turn], tools, prompt=prompt)[0] for prompt in (False, True))
             if prompt != bare and text.startswith(prompt):
                 start = min(start, len(prompt))
-        return start, end
+        return self._through_ending(text, (start, end))

@@ -27,7 +27,7 @@ _BATCH_PER_CORE = 32 * _PIECE
 # Tokenizers don't merge across these places, so the pieces give the ids of the whole. The second is for Chinese,
 # Japanese and other text without spaces.
 _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=[^\W\d_])")
-_BEFORE_PUNCTUATION = re.compile(r"(?<=[^\W_])(?=[^\w\s'<>|\]])")
+_BEFORE_PUNCTUATION = re.compile(r"(?<=[^\W_])(?=[,.;\n\u3001\u3002\uff0c])")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From a source to its corpus, which is built once and then found in the cache."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def load_corpus(source: Source, shapes: Shapes, encoder: Encoder | None, cache: 
 
     def build(folder: Path) -> None:
         size = sum(size for _, size, _ in files)
-        with tqdm(desc=f"Preparing {Path(source.name).name}", total=size, unit="B", unit_scale=True, delay=2) as bar:
+        name, seconds = f"Preparing {Path(source.name).name}", 0.5 if sys.stderr.isatty() else 30
+        with tqdm(desc=name, total=size, unit="B", unit_scale=True, delay=seconds, mininterval=seconds) as bar:
             if isinstance(source, IndexedPair):
                 index_pair(source, folder, bar.update)
             else:

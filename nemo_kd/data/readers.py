@@ -126,11 +126,17 @@ def _read_json(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[
     """JSON lines, an array, or indented objects one after another, under either extension."""
     with open_text(path, progress) as file:
         stream = _JsonStream(file, path)
+        arrays = 0
         while stream.peek():
             if not stream.take("["):
                 yield stream.row()
                 stream.take(",")
                 continue
+            arrays += 1
+            if arrays > 1 and stream.peek() == '"':
+                raise UserError(
+                    f"{stream.place}: the row is a list of strings. Make it an object, to name its columns."
+                )
             while not stream.take("]"):
                 yield stream.row()
                 if not stream.take(",") and stream.peek() != "]":
@@ -154,7 +160,12 @@ def _read_table(path: Path, progress: Progress, is_header: IsHeader) -> Iterator
         if not "".join(top).strip():
             return
         skipped, delimiter = _find_header(top, "\t,;|" if data_suffix(path) == ".tsv" else ",;\t|", is_header)
-        table = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in top[skipped]
+        if delimiter not in top[skipped]:
+            delimiter = "\x1f"  # in a table of one column, commas are text
+        table = csv.reader(
+            itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        )
         header: list[str] = []
         while True:
             place = f"{path}, line {skipped + table.line_num + 1}"
@@ -183,7 +194,7 @@ def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[
     """The header's line, past any title, and the delimiter that makes it one."""
     for number, line in enumerate(top):
         for delimiter in delimiters:
-            if is_header(next(csv.reader([line], delimiter=delimiter))):
+            if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
                 return number, delimiter
     number = next(number for number, line in enumerate(top) if line.strip())
     return number, max(delimiters, key=top[number].count)
