@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--seq-length",
         type=_size,
-        default=DataConfig().seq_length,
+        default=DataConfig.model_fields["seq_length"].default,
         metavar="N",
         help="Tokens in a calibration sequence. Default: %(default)s.",
     )

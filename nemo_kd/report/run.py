@@ -30,7 +30,8 @@ class Run:
     @property
     def divergence(self) -> str:
         """What `kd_logits` measures. It is called KL only where it is the plain KL from the teacher."""
-        plain = {"name": "forward_kl", "temperature": 1, "top_k": None, "top_p": None}
+        unset = dict.fromkeys(["top_k", "top_p", "layers", "target", "_target_"])
+        plain = {"name": "forward_kl", "temperature": 1, **unset}
         is_plain = all(self.setting(f"loss.{key}") in (None, value) for key, value in plain.items())
         return "KL" if is_plain else "divergence"
 

@@ -82,7 +82,9 @@ def test_table_without_a_teacher_or_without_validation(tmp_path):
     assert "data.val_path" in Page(tmp_path).source
 
 
-@pytest.mark.parametrize("loss", [{"name": "jsd"}, {"name": "forward_kl", "temperature": 2.0}, {"top_k": 8}])
+@pytest.mark.parametrize(
+    "loss", [{"name": "jsd"}, {"name": "forward_kl", "temperature": 2.0}, {"top_k": 8}, {"_target_": "a.B"}]
+)
 def test_another_divergence_is_not_called_kl(tmp_path, loss):
     write_run(tmp_path, [BEFORE, AFTER], {"loss": loss})
     assert cells(tmp_path)[0][2] == "divergence"

@@ -1,0 +1,35 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.pruning import CUTS, MODEL, truncated
+from nemo_kd.checkpoints import open_model
+from nemo_kd.config.prune import PruneConfig
+from nemo_kd.data import load_tokenizer
+from nemo_kd.pruning import prune
+from tests.pruning.helpers import our_logits, sample
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.fixture(scope="module")
+def model():
+    return open_model(MODEL)
+
+
+@pytest.fixture(scope="module")
+def ids(model, shared_data):
+    text = (shared_data / "wikitext-2-valid.txt").read_text(encoding="utf-8")[:30_000]
+    return load_tokenizer(model.tokenizer_dir).encode(text)
+
+
+@pytest.mark.parametrize(("axis", "size"), (CUTS | {"num_layers": 29}).items())
+def test_importance_starts_lower_than_truncation(model, ids, axis, size):
+    """The benchmark's comparison, on few enough tokens and removals for a test."""
+    config = PruneConfig(**{axis: size}, depth_tokens=16, width_tokens=128)
+    held_out = ids[-129:]
+
+    def loss(student):
+        return F.cross_entropy(our_logits(student, [sample(held_out[:-1])]), torch.tensor(held_out[1:]))
+
+    assert loss(prune(model, config, [sample(ids[:1000])]).model) < loss(truncated(model, config))
