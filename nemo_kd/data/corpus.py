@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,11 +28,16 @@ class MappedArray:
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedArray, (self.path, self.dtype)
 
-    @cached_property
+    @property
     def values(self) -> np.ndarray:
-        if not self.path.stat().st_size:
-            return np.empty(0, self.dtype)
-        return np.memmap(self.path, self.dtype, mode="r").view(np.ndarray)
+        return _map(self)
+
+
+@lru_cache(maxsize=128)  # each map holds a file descriptor, and a blend can have thousands of shards
+def _map(array: MappedArray) -> np.ndarray:
+    if not array.path.stat().st_size:
+        return np.empty(0, array.dtype)
+    return np.memmap(array.path, array.dtype, mode="r").view(np.ndarray)
 
 
 @dataclass

@@ -136,7 +136,8 @@ def encode_records(records: Iterable[Record], encoder: Encoder | None, writer: C
                 encoder.write(piece, encoding, writer)
 
     encode = encoder.encode if encoder else list
-    with ThreadPoolExecutor(max_workers=1) as pool:
+    # With two calls in flight, the cores stay busy while one of them waits for the interpreter.
+    with ThreadPoolExecutor(max_workers=2) as pool:
         previous: list[_Piece] = []
         pending = pool.submit(encode, previous)
         for batch in _batches(_pieces(records, encoder, writer)):

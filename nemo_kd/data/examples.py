@@ -13,7 +13,7 @@ from nemo_kd.data.holdout import held_out_runs
 from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
 from nemo_kd.files import cached_folder, digest
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class TrainingSamples:
 
     def __init__(self, groups: Sequence[Samples], weights: Sequence[float], seed: int, fingerprint: str) -> None:
         self._samples = Chain(groups)
-        self._seed = seed
+        self.seed = seed
         exact = [Fraction(str(weight)) for weight in weights]
         remaining = list(itertools.accumulate(reversed(exact)))[::-1]
         self._shares = [(weight / rest).as_integer_ratio() for weight, rest in zip(exact, remaining, strict=True)]
@@ -58,7 +58,7 @@ class TrainingSamples:
         group, drawn = self._draw(operator.index(position))
         start, end = self._samples.starts[group : group + 2]
         epoch, index = divmod(drawn, end - start)
-        return start + shuffled(index, end - start, f"{self._seed} {group} {epoch}")
+        return start + shuffled(index, end - start, f"{self.seed} {group} {epoch}")
 
     def _draw(self, position: int) -> tuple[int, int]:
         """The group at a position, and how many it gave before. Each takes its share of what the earlier ones leave."""

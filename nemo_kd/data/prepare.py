@@ -92,7 +92,7 @@ def prepare_data(
         val=Chain(val),
         fingerprint=digest(train_fingerprint, contents(validation), weights, config.val_max_tokens),
         tokenizer_dir=tokenizer_dir,
-        stop_token_ids=_stop_token_ids(encoder, chat),
+        stop_token_ids=_stop_token_ids(encoder, chat or config.chat_template is not None),
         report=tuple(dict.fromkeys(report)) if training == validation else tuple(report),
     )
 

@@ -192,10 +192,14 @@ def _read_table(path: Path, progress: Progress, is_header: IsHeader) -> Iterator
 
 def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[int, str]:
     """The header's line, past any title, and the delimiter that makes it one."""
+    widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(top):
         for delimiter in delimiters:
-            if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
+            cells = [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if cell]
+            # Below a line that is as wide, this is a row that happens to hold a word such as "text".
+            if is_header(cells) and widest[delimiter] < max(len(cells), 2):
                 return number, delimiter
+            widest[delimiter] = max(widest[delimiter], len(cells))
     number = next(number for number, line in enumerate(top) if line.strip())
     return number, max(delimiters, key=top[number].count)
 

@@ -8,8 +8,6 @@ SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "
 SPECIAL += ["[INST]", "[/INST]", "[TOOL_CALLS]"]
 WORDS = ["the", "a", "lobster", "mill", "café", "sails", "runs", "of", "blue", "1914", "it's", "(red)", "sea.", "oil,"]
 WORDS += ["engine\n", "日本語。", "two  spaces\n\n"]
-    " "
-)
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"

@@ -197,6 +197,11 @@ def test_the_export_carries_the_template_and_its_stop_token(prepare, tokenizer, 
     assert "1 row of input/output" in data.summary()
 
 
+def test_no_template_in_training_means_none_in_the_export(prepare, tmp_path):
+    data = prepare(jsonl(tmp_path / "a.jsonl", [SHAPES["output"]]), chat_template="none")
+    assert load_tokenizer(data.tokenizer_dir).chat_template is None
+
+
 def test_chat_takes_the_teachers_tokenizer_and_text_the_students(prepare, tokenizer_dir, tmp_path):
     base = save_tokenizer(tmp_path / "base", chat_template=None)
     chat, text = jsonl(tmp_path / "a.jsonl", [SHAPES["output"]]), jsonl(tmp_path / "b.jsonl", [{"text": "a"}])

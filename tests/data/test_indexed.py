@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -45,3 +47,12 @@ def test_a_cut_off_file_is_named(prepare, tmp_path, suffix, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(UserError, match=f"web{suffix} (has|is cut off)"):
         prepare(tmp_path / "web", teacher=None)
+
+
+def test_many_shards_hold_few_files_open(prepare, tmp_path):
+    for index in range(300):
+        write_pair(tmp_path / f"{index:03}", documents=[[[0, index]]])
+    before = len(list(Path("/dev/fd").iterdir()))
+    data = prepare(tmp_path / "*.bin", teacher=None)
+    assert counted(by_id(data)) == list(range(300))
+    assert len(list(Path("/dev/fd").iterdir())) < before + 200

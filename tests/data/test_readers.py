@@ -111,6 +111,7 @@ BROKEN = {
     "latin.txt": ("a\nb\né".encode("cp1252"), "line 3: the byte 0xe9 is not UTF-8"),
     "cells.csv": (b'id,text\n1,"a\nb"\n2,c,d\n', "line 4: the row has 3 cells"),
     "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', "line 3: the row's quotes"),
+    "unknown.csv": (b"body,kind\na,text\nb,code\n", "line 2: the columns .*body.* no known shape"),
     "twice.csv": (b"text,text\na,b\n", "line 1: two columns"),
     "cut.jsonl.gz": (gzip.compress(GOOD * 100)[:-12], "cut off"),
     "cut.jsonl.zst": (SAVED["a.jsonl.zst"][:-12], "cut off"),
