@@ -17,7 +17,7 @@ class DataConfig(Section):
     """The training data: a file, folder, glob, dataset name or `.bin`/`.idx` prefix; a list; or `[0.7, a, 0.3, b]`."""
     val_path: Paths | None = None
     """The validation data. Without it, `val_fraction` of the training data is held out."""
-    val_fraction: float = Field(_VAL_FRACTION, ge=0, lt=1)
+    val_fraction: float = Field(default=_VAL_FRACTION, ge=0, lt=1)
     """The share held out for validation; 0 for none."""
     val_max_tokens: PositiveInt = 2_000_000
     """The most tokens that one validation reads."""
