@@ -65,7 +65,9 @@ def cached_folder(folder: Path, build: Callable[[Path], object]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_name(f".{folder.name}.lock")).acquire()
     except OSError as error:
-        raise UserError(f"Can't write to {folder.parent}: {error.strerror}. Set cache_dir to another folder.") from error
+        raise UserError(
+            f"Can't write to {folder.parent}: {error.strerror}. Set cache_dir to another folder."
+        ) from error
     with lock:
         if not folder.is_dir():
             for abandoned in folder.parent.glob(f".{folder.name}.*.partial"):

@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# For tiny models, threads only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

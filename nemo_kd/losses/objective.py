@@ -18,4 +18,6 @@ class Objective:
     @property
     def tapped(self) -> list[tuple[str, str]]:
         """The student and teacher layers whose outputs the loss reads."""
-        return [(pair.student, pair.teacher) for pair in self.pairs] + ([self.logit_layers] if self.logit_layers else [])
+        return [(pair.student, pair.teacher) for pair in self.pairs] + (
+            [self.logit_layers] if self.logit_layers else []
+        )

@@ -1,5 +1,6 @@
 """Which of a job's ranks this process starts, and how they find the others."""
 
+import math
 import os
 import re
 import shutil
@@ -20,6 +21,12 @@ class Placement:
     def alone(cls, devices: int) -> "Placement":
         return cls(devices=devices, ranks=range(devices))
 
+    @classmethod
+    def planned(cls, devices: int | None, num_nodes: int | None, least: int) -> "Placement":
+        """The job that the config describes, with at least `least` ranks unless it says otherwise."""
+        devices = devices or math.ceil(least / (num_nodes or 1))
+        return cls(devices=devices, num_nodes=num_nodes or 1, ranks=range(devices))
+
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
@@ -37,7 +44,7 @@ class Placement:
         return {name: str(number) for name, number in numbers.items()} | self.address
 
 
-def find_placement(devices: int | None, num_nodes: int | None) -> Placement:
+def find_placement(devices: int | None, num_nodes: int | None, least: int) -> Placement:
     """From `trainer.devices` and `trainer.num_nodes`, and from `torchrun` or `srun` if one started this process."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -49,7 +56,7 @@ def find_placement(devices: int | None, num_nodes: int | None) -> Placement:
     elif (num_nodes or 1) > 1:
         raise UserError(f"trainer.num_nodes={num_nodes} needs a launcher: use `nemo-kd launch`, srun or torchrun.")
     else:
-        return Placement.alone(devices or 1)
+        return Placement.alone(devices or least)
 
     devices = devices or tasks // nodes
     if (num_nodes or nodes) != nodes or tasks not in (nodes, nodes * devices):

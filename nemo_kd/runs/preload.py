@@ -1,5 +1,6 @@
 """Imported by the fork server, so that all ranks share one import of NeMo, which takes 20 seconds."""
 
+import gc
 import os
 import signal
 import tempfile
@@ -17,3 +18,5 @@ with tempfile.TemporaryFile() as _output:
         print(error, flush=True)
     _output.seek(0)
     IMPORT_NOISE = _output.read()
+
+gc.freeze()  # else each collection in a rank walks these objects, and so copies their pages

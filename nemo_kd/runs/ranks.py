@@ -82,7 +82,9 @@ class Ranks:
                 for index in self.placement.ranks:
                     ours, theirs = context.Pipe()
                     rank = Rank(index, self.placement, store, theirs)
-                    process = context.Process(target=_main, args=(rank, self._environment(index), self._log(index), call))
+                    process = context.Process(
+                        target=_main, args=(rank, self._environment(index), self._log(index), call)
+                    )
                     process.start()
                     theirs.close()
                     processes[index], self._pipes[ours] = process, index

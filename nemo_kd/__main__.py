@@ -1,0 +1,34 @@
+"""`nemo-kd NAME ...` runs `python -m nemo_kd.NAME ...`."""
+
+import importlib
+import sys
+from importlib import metadata
+
+from nemo_kd.errors import did_you_mean
+
+COMMANDS = {
+    "train": "Distil a teacher into a student. With no arguments, the demo.",
+    "prepare": "Download, tokenize, prune and convert ahead of a job.",
+    "convert": "Change a checkpoint's format or parallel layout.",
+    "prune": "Cut a student from a teacher.",
+    "describe": "Show a model's format, architecture and layer names.",
+    "selftest": "Check loss and gradients in every layout that this machine allows.",
+}
+
+
+def main() -> int:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in COMMANDS:
+        return importlib.import_module(f"nemo_kd.{name}").main(arguments)
+    if name == "--version":
+        print(metadata.version("nemo-kd"))
+    elif name in ("-h", "--help"):
+        print("usage: nemo-kd COMMAND [--help] ...\n", *(f"  {n:10}{job}" for n, job in COMMANDS.items()), sep="\n")
+    else:
+        print(f"error: {name} is not a command.{did_you_mean(name, COMMANDS)} `--help` lists them.", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

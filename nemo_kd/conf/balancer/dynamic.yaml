@@ -1,0 +1,3 @@
+name: dynamic
+hidden_weight: null
+kd_loss_scale: null

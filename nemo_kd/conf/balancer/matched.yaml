@@ -1,0 +1,3 @@
+name: matched
+alpha: null
+hidden_weight: null

@@ -1,0 +1,2 @@
+name: static
+kd_loss_scale: null

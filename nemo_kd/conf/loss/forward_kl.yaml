@@ -1,0 +1,3 @@
+name: forward_kl
+beta: null
+_target_: null

@@ -1,0 +1,3 @@
+name: jsd
+beta: null
+_target_: null

@@ -1,0 +1,3 @@
+name: reverse_kl
+beta: null
+_target_: null

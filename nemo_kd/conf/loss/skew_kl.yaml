@@ -1,0 +1,3 @@
+name: skew_kl
+beta: null
+_target_: null

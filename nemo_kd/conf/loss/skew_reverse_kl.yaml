@@ -1,0 +1,3 @@
+name: skew_reverse_kl
+beta: null
+_target_: null

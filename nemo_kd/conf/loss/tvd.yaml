@@ -1,0 +1,3 @@
+name: tvd
+beta: null
+_target_: null

@@ -1,0 +1,2 @@
+name: final
+layers: null

@@ -1,0 +1,2 @@
+name: minitron
+layers: null

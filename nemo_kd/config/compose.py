@@ -1,0 +1,128 @@
+"""From a command line to plain values.
+
+Each layer overrides those before it: the defaults, the recipe, the user's config file, the `distill_file`, groups
+chosen on the command line, and keys given there.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_kd.config.distill_file import read_distill_file
+from nemo_kd.config.section import Section
+from nemo_kd.config.yaml_file import read_yaml_text
+from nemo_kd.errors import UserError, did_you_mean, refuse
+
+_CONF = Path(__file__).parents[1] / "conf"
+_MODEL_KEYS = ("teacher.path", "student.path")
+_USERS_FILE = "nemo_kd_users_file"
+
+
+def group_options(config_dir: Path | None) -> dict[str, list[str]]:
+    """Each config group with its options, ours and the user's."""
+    groups: dict[str, set[str]] = {}
+    for root in filter(None, (_CONF, config_dir)):
+        for file in root.glob("[!.]*/*.yaml"):
+            groups.setdefault(file.parent.name, set()).add(file.stem)
+    return {group: sorted(options) for group, options in groups.items()}
+
+
+def compose(
+    schema: type[Section],
+    overrides: Mapping[str, Any],
+    *,
+    deleted: Sequence[str] = (),
+    config_dir: Path | None = None,
+    config_file: Path | None = None,
+) -> tuple[dict[str, Any], list[str]]:
+    """The values, with interpolations resolved, and the mistakes found on the way."""
+    options = group_options(config_dir)
+    is_group = {key: key in options and isinstance(value, str | None) for key, value in overrides.items()}
+    chosen = {key: value for key, value in overrides.items() if is_group[key] and value is not None}
+    keys = {key: value for key, value in overrides.items() if not is_group[key]}
+    problems = [
+        f"{group}={option} doesn't exist.{did_you_mean(option, options[group])} "
+        f"Choose from {', '.join(options[group])}."
+        for group, option in chosen.items()
+        if option not in options[group]
+    ]
+    refuse(problems if chosen.get("recipe") not in (None, *options["recipe"]) else [])  # too much would seem missing
+    chosen = {group: option for group, option in chosen.items() if option in options[group]}
+    defaults = schema().model_dump(mode="json", by_alias=True)
+
+    try:
+        with _search_path(config_dir, config_file, chosen) as search_path:
+            layers = (
+                _with_hydra(chosen, search_path, bool(config_file)) if chosen or config_file else OmegaConf.create()
+            )
+            named = (key in keys or OmegaConf.select(layers, key) for key in _MODEL_KEYS)
+            if not any(named) and "recipe" not in overrides and not config_file:
+                layers = _with_hydra(chosen | {"recipe": "demo"}, search_path, has_file=False)
+        config = OmegaConf.create(defaults)
+        config.merge_with(layers)
+        if distill_file := keys.pop("distill_file", config.get("distill_file")):
+            config.distill_file = None  # it lives on in the groups
+            try:
+                groups = read_distill_file(distill_file)
+                config.merge_with({name: groups[name] for name in groups if name == "loss" or name not in chosen})
+            except UserError as error:
+                problems += error.problems
+        for key, value in keys.items():
+            OmegaConf.update(config, key, value, merge=isinstance(value, dict))
+        for key in deleted:
+            OmegaConf.update(config, key, OmegaConf.select(OmegaConf.create(defaults), key), merge=False)
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(*problems, f"The config can't be composed: {_first_lines(error)}") from error
+    return values, problems
+
+
+def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> DictConfig:
+    ours = sorted(
+        group.name for group in _CONF.iterdir() if group.is_dir() and group.name not in ("recipe", "__pycache__")
+    )
+    # Groups come after the recipe and the file, and are empty until chosen: else either would beat the command line.
+    layers = [{"recipe": None}, *[_USERS_FILE] * has_file, *({group: None} for group in ours)]
+    ConfigStore.instance().store(
+        "nemo_kd_run", {"defaults": [*layers, "_self_"], "hydra": {"searchpath": [f"file://{search_path}"]}}
+    )
+    choices = [f"{'' if group in ('recipe', *ours) else '+'}{group}='{option}'" for group, option in chosen.items()]
+    with hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
+        config = hydra.compose("nemo_kd_run", choices)
+    OmegaConf.set_struct(config, False)  # validation reports unknown keys, all together
+    return config
+
+
+@contextmanager
+def _search_path(config_dir: Path | None, config_file: Path | None, chosen: Mapping[str, str]) -> Iterator[Path]:
+    """A copy of the user's files as Hydra needs them: in UTF-8, with no byte-order mark to hide `# @package`."""
+    files = {f"{_USERS_FILE}.yaml": config_file} if config_file else {}
+    if config_dir is not None:
+        found = [*config_dir.glob("*.yaml"), *config_dir.glob("[!.]*/*.yaml")]
+        files |= {str(file.relative_to(config_dir)): file for file in found}
+    used = {f"{_USERS_FILE}.yaml", *(f"{group}/{option}.yaml" for group, option in chosen.items())}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, file in files.items():
+            try:
+                text = read_yaml_text(file)
+            except UserError:
+                if name in used:
+                    raise
+                continue
+            Path(scratch, name).parent.mkdir(exist_ok=True)
+            Path(scratch, name).write_text(text, encoding="utf-8")
+        yield Path(scratch)
+
+
+def _first_lines(error: Exception) -> str:
+    return " ".join(
+        str(error).split("Config search path")[0].split("reference_type")[0].split("object_type")[0].split()
+    )

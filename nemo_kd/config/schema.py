@@ -1,0 +1,198 @@
+"""The keys of a run. `data`, `student.prune`, `optim` and the objective's have files of their own."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+
+from nemo_kd.config.data import DataConfig
+from nemo_kd.config.objective import LossConfig, ObjectiveConfig
+from nemo_kd.config.optim import OptimConfig
+from nemo_kd.config.prune import PruneConfig
+from nemo_kd.config.section import Section
+from nemo_kd.files import default_cache_dir
+
+_PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
+_INPUTS = {
+    "teacher": ("path", "tokenizer"),
+    "student": ("path", "tokenizer"),
+    "data": ("path", "val_path", "tokenizer", "chat_template"),
+}
+
+
+def _absolute(name: Any) -> Any:
+    """Whatever names nothing on disk, like a Hugging Face id or a weight, stays as it is."""
+    if isinstance(name, list):
+        return [_absolute(item) for item in name]
+    if not isinstance(name, str) or name in ("teacher", "student", "none") or "{%" in name or "{{" in name:
+        return name
+    path = os.path.expanduser(name)  # noqa: PTH111
+    on_disk = os.path.lexists(path) or os.path.lexists(f"{path}.idx") or next(glob.iglob(path, recursive=True), None)  # noqa: PTH207
+    return str(Path(path).absolute()) if on_disk else name
+
+
+class TeacherConfig(Section):
+    path: str | None = None
+    """A Hugging Face id, or a checkpoint in any format."""
+    tokenizer: str | None = None
+    """A tokenizer, if the checkpoint has none."""
+
+
+class StudentConfig(Section):
+    path: str | None = None
+    """The starting weights. Default: cut from the teacher by `student.prune.*`."""
+    tokenizer: str | None = None
+    """A tokenizer, if the checkpoint has none."""
+    prune: PruneConfig = PruneConfig()
+    hidden_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout after the embedding, each attention and each MLP."""
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on attention weights."""
+
+
+class ParallelConfig(Section):
+    tp: PositiveInt = 1
+    """Ranks that split each layer."""
+    pp: PositiveInt = 1
+    """Pipeline stages. Neither model's depth needs to divide by it."""
+    vpp: PositiveInt | None = None
+    """Interleaved chunks on each stage."""
+    cp: PositiveInt = 1
+    """Ranks that split each sequence."""
+    sp: bool = False
+    """Split norms and residuals along the sequence too, over the `tp` ranks."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute in the backward pass: nothing, the student's attention and MLPs, or its whole layers."""
+    overlap_grad_reduce: bool = True
+    """With several data-parallel ranks, reduce gradients during the backward pass."""
+    overlap_param_gather: bool = True
+    """With several data-parallel ranks, gather the updated weights during the next forward pass."""
+    bucket_size: PositiveInt | None = None
+    """Parameters in each overlapped transfer. Default: Megatron's 40 million."""
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tp * self.pp * self.cp
+
+    @property
+    def interleaved(self) -> bool:
+        return (self.vpp or 1) > 1
+
+    def problems(self) -> Iterator[str]:
+        if self.sp and self.tp == 1:
+            yield "parallel.sp=true needs parallel.tp above 1. Raise that, or remove this."
+        if self.interleaved and self.pp == 1:
+            yield f"parallel.vpp={self.vpp} needs parallel.pp above 1. Raise that, or remove this."
+        if self.bucket_size and not self.overlap_grad_reduce:
+            yield f"parallel.bucket_size={self.bucket_size} needs parallel.overlap_grad_reduce=true."
+
+
+class TrainerConfig(Section):
+    max_steps: PositiveInt | None = None
+    """Optimizer steps in the whole run."""
+    devices: PositiveInt | None = None
+    """Ranks on each node. Default: what torchrun or srun started, else the fewest that the layout needs."""
+    num_nodes: PositiveInt | None = None
+    """Default: what torchrun or srun started, else 1."""
+    accelerator: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` takes GPUs if there are any."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`bf16` keeps fp32 master weights. `auto` takes it on a GPU that has it, and `fp32` elsewhere."""
+    local_layers: bool = False
+    """Use torch's layers even where Transformer Engine is installed."""
+    val_check_interval: PositiveInt = 250
+    """Steps between validations. There is always one before the first step and one after the last."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _lightning_spellings(cls, value: Any) -> Any:
+        return _PRECISION_SPELLINGS.get(str(value), value)
+
+
+class CheckpointConfig(Section):
+    every_n_steps: PositiveInt | None = None
+    """Save at multiples of this step. The last step, and one that is asked to stop, are always saved."""
+    every_minutes: PositiveFloat | None = 30.0
+    """Save when this long has passed since the last save."""
+    keep: PositiveInt = 2
+    """The newest checkpoints to keep."""
+    keep_every: PositiveInt | None = None
+    """Also save and keep each multiple of this step."""
+    async_save: bool = False
+    """Write in the background. A save still finishes before the next starts."""
+    margin_seconds: NonNegativeFloat | None = None
+    """Stop this long before Slurm's time limit. Default: a tenth of the limit, at most 300."""
+
+
+class ResumeConfig(Section):
+    allow_changes: bool = False
+    """Go on from the checkpoint in `out_dir` though the teacher, data, objective, optimizer or seed has changed."""
+
+
+class LogConfig(Section):
+    tensorboard: bool = True
+    """Write the metrics to `out_dir/tensorboard` too."""
+    wandb_project: str | None = None
+    """Send the metrics to this Weights & Biases project too."""
+
+
+class RunConfig(ObjectiveConfig):
+    teacher: TeacherConfig = TeacherConfig()
+    student: StudentConfig = StudentConfig()
+    data: DataConfig = DataConfig()
+    distill_file: str | None = None
+    """A NeMo, ModelOpt or Megatron-Bridge distillation YAML, resolved into `loss`, `pairs` and `balancer`."""
+    parallel: ParallelConfig = ParallelConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    optim: OptimConfig = OptimConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    resume: ResumeConfig = ResumeConfig()
+    log: LogConfig = LogConfig()
+    cache_dir: str | None = None
+    """Converted weights and tokenized data. Default: `$NEMO_KD_CACHE`, else the user's cache folder."""
+    out_dir: str | None = None
+    """Where the run writes. Running the same command again resumes from it."""
+    seed: int = Field(default=1234, ge=0, lt=2**31)
+    """Decides the order of samples, dropout, and the projections' starting weights."""
+    dry_run: bool = False
+    """Check everything, show the data and the memory plan, and train nothing."""
+
+    @property
+    def cache(self) -> Path:
+        return (Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()).absolute()
+
+    def with_absolute_paths(self) -> "RunConfig":
+        """The same run, from any working folder."""
+        values = self.model_dump(by_alias=True)
+        for section, keys in _INPUTS.items():
+            values[section] |= {key: _absolute(values[section][key]) for key in keys}
+        folders = {"out_dir": self.out_dir, "cache_dir": self.cache_dir}
+        values |= {key: str(Path(name).expanduser().absolute()) for key, name in folders.items() if name}
+        return self.model_validate(values)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if not self.teacher.path:
+            if self.balancer.alpha != 0:
+                yield "teacher.path is not set. Name the teacher, or train without one with balancer.alpha=0."
+            elif self.loss != LossConfig() or self.teacher.tokenizer:
+                yield "The loss.* and teacher.* keys have no effect without teacher.path. Remove them."
+        if not self.student.path and not (self.student.prune.requested and self.teacher.path):
+            yield "student.path is not set. Name the student, or cut one from the teacher with student.prune.*."
+        if self.student.tokenizer and not self.student.path:
+            yield "student.tokenizer has no effect without student.path. Use teacher.tokenizer."
+        if not self.data.path:
+            yield "data.path is not set. Name the training data."
+        parts = (2 * self.parallel.cp if self.parallel.cp > 1 else 1) * (self.parallel.tp if self.parallel.sp else 1)
+        if self.data.seq_length % parts:
+            yield f"data.seq_length={self.data.seq_length} must divide by {parts}, for parallel.cp and parallel.sp."
+
+    def training_problems(self) -> Iterator[str]:
+        """What `train` needs beyond `prepare`."""
+        if not self.trainer.max_steps:
+            yield "trainer.max_steps is not set. Say how many steps to train for."
+        if not self.out_dir:
+            yield "out_dir is not set. Name a folder for the run."

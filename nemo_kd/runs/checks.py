@@ -1,0 +1,50 @@
+"""Everything that can be found wrong with a job before it starts."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nemo_kd.config.command_line import Job
+from nemo_kd.config.layout import layout_problems
+from nemo_kd.errors import UserError, refuse
+from nemo_kd.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from nemo_kd.runs.plan import Plan
+
+
+def check_job(job: Job, world_size: int | None, more_problems: list[str]) -> "Plan":
+    """With no `world_size`, only as far as `prepare` needs."""
+    config = job.config
+    problems = [*job.problems, *more_problems]
+    if world_size is not None:
+        unset = [problem for problem in config.training_problems() if not _mentioned(problem, problems)]
+        problems += [*unset, *layout_problems(config, world_size)]
+        problems += RunFolder(config.out_dir).problems() if config.out_dir else []
+    if job.problems:
+        # A typing slip is answered at once: opening the models takes seconds, and may download them.
+        refuse([*problems, *_missing_files(job)])
+
+    from nemo_kd.runs.plan import make_plan
+
+    return make_plan(config, problems)
+
+
+def _mentioned(problem: str, problems: list[str]) -> bool:
+    key = problem.split()[0]
+    return any(other.startswith(f"{key}=") or f"Did you mean {key}?" in other for other in problems)
+
+
+def _missing_files(job: Job) -> list[str]:
+    from nemo_kd.data import source_problems
+    from nemo_kd.runs.demo_text import NAME
+
+    config = job.config
+    try:
+        problems = [] if config.data.path == NAME else list(source_problems(config.data))
+    except UserError as error:
+        problems = list(error.problems)
+    for key, name in (("teacher.path", config.teacher.path), ("student.path", config.student.path)):
+        could_be_hub_id = name and ("://" in name or (name.count("/") <= 1 and name[0] not in "./~"))
+        if name and not could_be_hub_id and not Path(name).expanduser().exists():
+            problems.append(f"{key}: {name} doesn't exist. Check the path.")
+    return problems

@@ -1,0 +1,23 @@
+"""What a run would do."""
+
+from nemo_kd.runs import inputs
+from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.plan import Plan
+from nemo_kd.runs.resume import continue_from, run_settings
+
+
+def dry_run(plan: Plan, world_size: int) -> None:
+    """Tokenizes into the cache, as the counts need that, and writes nothing to `out_dir`."""
+    config = plan.config
+    data = inputs.prepared_data(plan)
+    start = continue_from(RunFolder(config.out_dir or "").progress(), plan, run_settings(plan, data))
+    print(data.summary())
+    print(f"\nAn example, with the tokens that count between ⟦ and ⟧:\n{data.example()}\n")
+    for pair in plan.objective.pairs:
+        print(f"Pair ({pair.loss}): the student's {pair.student} with the teacher's {pair.teacher}")
+    samples = start.consumed_samples + max(start.max_steps - start.step, 0) * config.data.global_batch_size
+    print(
+        f"Steps {start.step + 1} to {start.max_steps} on {world_size} rank(s): {samples:,} sequences in all, "
+        f"{samples / data.train.epoch_size:.3g} epoch(s)."
+    )
+    print("The config is sound. Nothing was trained.")

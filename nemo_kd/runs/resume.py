@@ -1,0 +1,99 @@
+"""Whether a checkpoint and a config belong to the same run."""
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.data import PreparedData
+from nemo_kd.errors import UserError
+from nemo_kd.runs.folder import Progress
+from nemo_kd.runs.plan import Plan, run_dtype
+
+log = logging.getLogger(__name__)
+_CONTENTS = ("teacher.path", "student.path", "data.path")
+
+
+def run_settings(plan: Plan, data: PreparedData) -> dict[str, Any]:
+    """All that decides the weights. The layout and the micro-batch size don't, and inputs count by content."""
+    config = plan.config
+    groups = config.model_dump(mode="json", by_alias=True, include={"loss", "pairs", "balancer", "optim"})
+    settings = {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
+    settings |= {f"student.prune.{key}": value for key, value in config.student.prune}
+    settings |= {
+        "teacher.path": plan.teacher and plan.teacher.fingerprint,
+        "student.path": plan.student_source.fingerprint if config.student.path else None,
+        "data.path": data.fingerprint,
+        "data.seq_length": config.data.seq_length,
+        "data.global_batch_size": config.data.global_batch_size,
+        "student.hidden_dropout": config.student.hidden_dropout,
+        "student.attention_dropout": config.student.attention_dropout,
+        "trainer.precision": str(run_dtype(config)).removeprefix("torch."),
+        "seed": config.seed,
+    }
+    return settings | {"projections": _projections(plan)}
+
+
+def _projections(plan: Plan) -> list[int]:
+    """The width that each one maps to."""
+    pairs, width = plan.objective.pairs, plan.teacher.architecture.hidden_size if plan.teacher else 0
+    if not pairs or width == plan.student.hidden_size:
+        return []
+    return [width] * (1 if plan.objective.shared_projection else len(pairs))
+
+
+def continue_from(saved: Progress, plan: Plan, settings: dict[str, Any]) -> Progress:
+    """Where this job starts. Raises if the settings have changed and the user has not accepted that."""
+    config = plan.config
+    start = dataclasses.replace(saved, settings=settings, max_steps=config.trainer.max_steps or 0)
+    if not saved.step:
+        return start
+
+    # A key that the checkpoint doesn't know is newer than it.
+    changed = [
+        key for key, value in settings.items() if saved.settings.get(key, value) != value and key != "projections"
+    ]
+    changes = [_describe(key, saved.settings[key], settings[key]) for key in changed]
+    where = f"out_dir={config.out_dir} holds step {saved.step} of a run with other settings"
+    if changes and not config.resume.allow_changes:
+        raise UserError(
+            f"{where}: {'; '.join(changes)}. Choose another out_dir, or go on with resume.allow_changes=true."
+        )
+    projections = settings["projections"]
+    if projections != saved.settings["projections"][: len(projections)]:
+        raise UserError(f"{where}, without the projections that these pairs need. {_afresh(config.out_dir)}")
+    for change in changes:
+        log.info("Going on though %s.", change)
+    if any(key.startswith(("student.path", "student.prune")) for key in changed):
+        log.info("The student's weights still come from the checkpoint.")
+    if start.max_steps != saved.max_steps and start.max_steps > saved.step:
+        old, new = (config.optim.rate(saved.step + 1, steps) for steps in (saved.max_steps, start.max_steps))
+        log.info(
+            f"trainer.max_steps went from {saved.max_steps} to {start.max_steps}. The learning-rate schedule "
+            + (
+                "is the same at this step."
+                if old == new
+                else f"follows it: step {saved.step + 1} has {new:.3g}, not {old:.3g}."
+            )
+        )
+    return dataclasses.replace(start, consumed_samples=0) if "data.path" in changed else start
+
+
+def check_same_student(plan: Plan, saved: Architecture) -> None:
+    if saved != plan.student:
+        raise UserError(
+            f"out_dir={plan.config.out_dir} holds a student of another shape. {_afresh(plan.config.out_dir)}"
+        )
+
+
+def _afresh(out_dir: str | None) -> str:
+    return f"Choose another out_dir; student.path={out_dir} starts from these weights."
+
+
+def _describe(key: str, old: Any, new: Any) -> str:
+    if key == "data.path":
+        return "the data (data.path, or how it is tokenized and cut) has changed"
+    if key in _CONTENTS:
+        return f"the {key.removesuffix('.path')} ({key}) has changed"
+    return f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"

@@ -1,0 +1,29 @@
+"""What the supervising process hands to each rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.data import PreparedData
+from nemo_kd.losses import Objective
+from nemo_kd.runs.folder import Progress, RunFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    config: RunConfig
+    objective: Objective
+    dtype: torch.dtype
+    vocab_size: int
+    student: Architecture
+    student_weights: Path | None  # None when resuming
+    teacher: Architecture | None
+    teacher_weights: Path | None
+    data: PreparedData
+    folder: RunFolder
+    context: Path  # copied into each checkpoint
+    start: Progress
+    deadline: float | None  # the time by which the last checkpoint must be whole

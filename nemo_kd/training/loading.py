@@ -1,0 +1,69 @@
+"""Filling this rank's chunks of a model from a checkpoint."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedObject
+from nemo.collections import llm
+
+from nemo_kd import checkpoints, portable
+from nemo_kd.errors import refuse
+from nemo_kd.files import default_cache_dir
+from nemo_kd.training.building import build_chunks, choose_layers
+
+
+def teacher_provider(
+    config: llm.GPTConfig, ckpt_path: str | os.PathLike[str], tokenizer: Any, trainer: pl.Trainer
+) -> torch.nn.Module:
+    """The frozen teacher's share of this rank: a Megatron model, or under interleaving a `ModuleList` of its chunks.
+
+    `ckpt_path` names a model in any format. Every tensor must match, whatever the strategy's `ckpt_load_strictness`.
+    """
+    portable.install()
+    choose_layers(config, local=False, packed=False, paired=[])
+    chunks = build_chunks(config, tokenizer)
+    load_weights(chunks, ckpt_path, trainer)
+    teacher = chunks[0] if len(chunks) == 1 else torch.nn.ModuleList(chunks)
+    return teacher.requires_grad_(False).eval()
+
+
+def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: pl.Trainer) -> None:
+    """All chunks load together, as Megatron checks that each tensor is read whole."""
+    folder = Path(os.fspath(name).removeprefix("nemo://"))
+    if (folder / "weights" / ".metadata").is_file():
+        checkpoints.check_pickles(folder / "weights")
+    else:
+        folder = checkpoints.sharded_weights(checkpoints.open_model(os.fspath(name)), default_cache_dir())
+
+    stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
+    prefix = "module.module." if all(key.startswith("module.module.") for key in stored) else "module."
+    metadata = trainer.strategy.unwrapped_checkpoint_io.load_content_metadata(folder)
+    wanted = {
+        f"chunk_{index}": {
+            key: shard
+            for key, shard in chunk.sharded_state_dict(prefix=prefix, metadata=metadata).items()
+            if not isinstance(shard, ShardedObject)  # `_extra_state`, which only some writers store
+        }
+        for index, chunk in enumerate(chunks)
+    }
+    ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(ranks, {shard.key for shards in wanted.values() for shard in shards.values()})
+    needed = set().union(*ranks)
+    refuse(
+        [f"{name} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
+        + [f"{name} holds the tensor {key}, which the model has no place for." for key in sorted(stored - needed)]
+    )
+
+    loaded = trainer.strategy.checkpoint_io.load_checkpoint(folder, wanted, strict=True)
+    for chunk, key in zip(chunks, wanted, strict=True):
+        state = {name.removeprefix(prefix): tensor for name, tensor in loaded.get(key, {}).items()}
+        chunk.load_state_dict(state, strict=False)
+
+
+def _is_weight(key: str) -> bool:
+    return not key.startswith("optimizer.") and "kd_projections" not in key and "_extra_state" not in key

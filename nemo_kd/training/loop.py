@@ -1,0 +1,110 @@
+"""What happens around each step of a run: the learning rate, metrics, validation, saving and stopping."""
+
+import dataclasses
+import math
+import signal
+import time
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from megatron.core import parallel_state, tensor_parallel
+
+from nemo_kd.errors import RunError
+from nemo_kd.runs.ranks import Rank
+from nemo_kd.runs.work import Work
+from nemo_kd.training.ledger import Sums
+from nemo_kd.training.metrics import Metrics
+from nemo_kd.training.saving import Saver, last_whole
+
+
+class Loop(pl.Callback):
+    """Everything here follows from the config and the step's number, so a resumed run needs no more than that."""
+
+    def __init__(self, rank: Rank, work: Work) -> None:
+        self.rank, self.work, self.config = rank, work, work.config
+        self.progress = work.start
+        self.metrics = Metrics(rank, work) if rank.index == 0 else None
+        self.saver = Saver(work)
+
+    def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Lightning's handler would stop without saving
+        if self.progress.step == 0:
+            self._validate(trainer, model)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
+        self._started = time.perf_counter()
+        optim, step = self.config.optim, self.progress.step + 1
+        self._lr = optim.rate(step, self.progress.max_steps)
+        # Set each time, as loading a checkpoint brings back the settings that it was saved with.
+        for group in trainer.optimizers[0].param_groups:
+            decay = optim.weight_decay * group["pre_wd_mult"]
+            group.update(lr=self._lr, weight_decay=decay, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+        # Tensor-parallel ranks share a seed, from which Megatron derives one for each.
+        place = (parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank(True))
+        seed = np.random.SeedSequence([self.config.seed, step, *place]).generate_state(1)[0]
+        tensor_parallel.model_parallel_cuda_manual_seed(int(seed))
+
+    def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
+        terms = model.ledger.metrics(model.ledger.sums, validation=False)
+        terms["grad_norm"] = float(trainer.callback_metrics["grad_norm"])
+        tokens, seconds = int(Sums(*model.ledger.sums).tokens), time.perf_counter() - self._started
+        self.progress = progress = dataclasses.replace(
+            self.progress,
+            step=self.progress.step + 1,
+            consumed_samples=self.progress.consumed_samples + self.config.data.global_batch_size,
+            consumed_tokens=self.progress.consumed_tokens + tokens,
+        )
+        counts = {"lr": self._lr, "step_tokens": tokens, "consumed_tokens": progress.consumed_tokens}
+        self._record(
+            trainer, "train", terms | counts | {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
+        )
+
+        last = progress.step == progress.max_steps
+        if last or progress.step % self.config.trainer.val_check_interval == 0:
+            self._validate(trainer, model)
+        save, stop = self._agree(
+            self.saver.is_due(progress.step), self.rank.asked_to_stop or self._time_is_short(seconds)
+        )
+        if save or stop or last:
+            if self.metrics:
+                self.metrics.flush()
+            self.saver.save(trainer, progress)
+        self.saver.wait(trainer, blocking=stop or last)
+        trainer.should_stop = stop
+
+    def teardown(self, *_: object, **__: object) -> None:
+        if self.metrics:
+            self.metrics.close()
+
+    def _time_is_short(self, step_seconds: float) -> bool:
+        needed = 2 * step_seconds + self.saver.longest_seconds
+        return self.work.deadline is not None and time.time() + needed > self.work.deadline
+
+    @staticmethod
+    def _agree(*wishes: bool) -> list[bool]:
+        """Clocks and signals differ between ranks. What one wants, all do."""
+        votes = torch.tensor(wishes, dtype=torch.int32, device=torch.cuda.current_device())
+        torch.distributed.all_reduce(votes)
+        return votes.bool().tolist()
+
+    def _validate(self, trainer: pl.Trainer, model: Any) -> None:
+        """Not left to Lightning, which validates neither before the first step nor after the last."""
+        count, batches = trainer.datamodule.validation_batches()
+        if count:
+            chunks = trainer.strategy.megatron_parallel.eval()
+            with torch.no_grad():
+                chunks.validation_step(batches, num_microbatches=count)
+            chunks.train()
+            self._record(trainer, "val", model.ledger.metrics(model.ledger.sums, validation=True))
+
+    def _record(self, trainer: pl.Trainer, split: str, values: dict[str, float]) -> None:
+        if broken := [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]:
+            self.saver.wait(trainer)
+            raise RunError(
+                f"At step {self.progress.step}, {' and '.join(broken)}, so the run stopped without saving it. "
+                f"{last_whole(self.work)} Check the models' weights, or lower optim.lr."
+            )
+        if self.metrics:
+            self.metrics.write({"split": split, "step": self.progress.step} | values)

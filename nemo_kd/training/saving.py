@@ -1,0 +1,69 @@
+"""Writing checkpoints, so that the newest one under its real name is always whole."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+
+import lightning.pytorch as pl
+from torch.distributed.checkpoint.api import CheckpointException
+
+from nemo_kd.errors import RunError
+from nemo_kd.runs.folder import Progress
+from nemo_kd.runs.work import Work
+
+
+class Saver:
+    def __init__(self, work: Work) -> None:
+        self._work, self._config = work, work.config.checkpoint
+        self._last_save = time.time()
+        self.longest_seconds = 0.0
+
+    def is_due(self, step: int) -> bool:
+        config = self._config
+        by_step = any(every and step % every == 0 for every in (config.every_n_steps, config.keep_every))
+        return by_step or (
+            config.every_minutes is not None and time.time() - self._last_save > 60 * config.every_minutes
+        )
+
+    def save(self, trainer: pl.Trainer, progress: Progress) -> None:
+        self.wait(trainer)
+        started, folder = time.time(), self._work.folder
+
+        def commit() -> None:
+            if trainer.is_global_zero:
+                folder.commit(progress, self._work.context)
+                folder.thin_out(self._config.keep, self._config.keep_every)
+            self.longest_seconds = max(self.longest_seconds, time.time() - started)
+
+        with self._explaining():
+            in_background = self._config.async_save
+            trainer.save_checkpoint(
+                folder.staging(progress.step), storage_options={"finalize_fn": commit} if in_background else {}
+            )
+            if not in_background:
+                commit()
+        self._last_save = time.time()
+
+    def wait(self, trainer: pl.Trainer, *, blocking: bool = True) -> None:
+        if self._config.async_save:
+            with self._explaining():
+                trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=blocking)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, CheckpointException) as error:
+            folder = self._work.folder
+            cause = str(error).strip().splitlines()[-1]
+            free = shutil.disk_usage(folder.path).free / 1e9
+            raise RunError(
+                f"A checkpoint couldn't be written to {folder.path}, where {free:.1f} GB are free: {cause}\n"
+                f"{last_whole(self._work)}"
+            ) from error
+
+
+def last_whole(work: Work) -> str:
+    steps = work.folder.steps()
+    return f"The checkpoint of step {steps[-1]} is whole." if steps else "There is no checkpoint yet."

@@ -1,0 +1,79 @@
+"""The matrix. A case is one line: a name, the ranks that it needs, and the keys that it gives `train`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+TOKENS = 50  # both models have more rows, which are random and must take no part
+
+# They differ in all that a careless implementation would share: width, depth, padding, tying and RoPE.
+STUDENT = {
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "vocab_size": 64,
+    "tie_word_embeddings": True,
+    "rope_theta": 10_000.0,
+}
+TEACHER = {
+    "model_type": "llama",
+    "num_hidden_layers": 5,
+    "hidden_size": 40,
+    "intermediate_size": 64,
+    "vocab_size": 72,
+    "tie_word_embeddings": False,
+    "rope_theta": 500.0,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ranks: int
+    overrides: str = ""
+    steps: int = 1  # one step checks each gradient; several check the weights that AdamW reaches
+    student: Mapping[str, Any] = field(default_factory=dict)  # changes to STUDENT
+    teacher: Mapping[str, Any] = field(default_factory=dict)
+    tolerance: float = 1e-4
+
+
+# First stage to last, last to first, one layer in two pairs, and outputs from inside a layer.
+PAIRS = (
+    "pairs.layers=[[decoder.layers.0,decoder.layers.4],[decoder.layers.3,decoder.layers.0.input_layernorm,mse],"
+    "[decoder.layers.0,decoder.final_layernorm],[decoder.layers.2.mlp.linear_fc2,decoder.layers.3.self_attention],"
+    "[embedding,embedding]]"
+)
+MIXED = f"balancer.alpha=0.7 {PAIRS}"
+TP, SP, PP, CP = "parallel.tp=2", "parallel.tp=2 parallel.sp=true", "parallel.pp=2", "parallel.cp=2"
+VPP, FULL, PACK = f"{PP} parallel.vpp=2", "parallel.recompute=full", "data.pack=true"
+BIASES = {"attention_bias": True, "mlp_bias": True}
+
+CASES = (
+    Case("one rank", 1),
+    Case("another micro-batch size", 1, f"{MIXED} data.micro_batch_size=1"),
+    Case("DP=2", 2, f"{MIXED} pairs.projection=per_pair"),
+    Case("TP=2", 2, f"{MIXED} {TP}"),
+    Case("TP=2, SP", 2, f"{MIXED} {SP}", student=BIASES),
+    Case("PP=2", 2, f"{MIXED} {PP}"),
+    Case("TP=2 x PP=2", 4, f"{MIXED} {TP} {PP}"),
+    Case("PP=2 x VPP=2", 2, f"{MIXED} {VPP}"),
+    Case("PP=2, uneven student", 2, f"balancer=matched pairs=minitron {PP}", student={"num_hidden_layers": 3}),
+    Case("CP=2", 2, f"{MIXED} {CP}"),
+    Case("full recompute", 1, f"{MIXED} {FULL}", student=BIASES),
+    Case("selective recompute", 1, f"{MIXED} parallel.recompute=selective"),
+    Case("PP=2 x VPP=2, full recompute", 2, f"{MIXED} {VPP} {FULL}"),
+    Case("TP=2, SP x CP=2, full recompute", 4, f"{MIXED} {SP} {CP} {FULL}"),
+    Case("packed", 1, f"{MIXED} {PACK} {FULL}"),
+    Case("packed, TP=2, SP", 2, f"{MIXED} {PACK} {SP}"),
+    Case("packed, PP=2", 2, f"{MIXED} {PACK} {PP}"),
+    Case("packed, CP=2", 2, f"{MIXED} {PACK} {CP}"),
+    Case("JSD, top-k, TP=2", 2, f"loss=jsd loss.temperature=2 loss.top_k=7 balancer=static pairs=final {TP}"),
+    Case("no teacher in training, PP=2", 2, f"balancer.alpha=0 {PP}"),
+    Case("5 steps, one rank", 1, MIXED, steps=5),
+    Case("5 steps, DP=2, overlapped", 2, f"{MIXED} parallel.bucket_size=3000", steps=5),
+    Case("5 steps, TP=2, SP", 2, f"{MIXED} {SP}", steps=5),
+    Case("5 steps, PP=2 x VPP=2", 2, f"{MIXED} {VPP}", steps=5),
+    Case("5 steps, CP=2", 2, f"{MIXED} {CP}", steps=5),
+    Case("5 steps, PP=2 x DP=2, overlapped", 4, f"{MIXED} {PP} parallel.bucket_size=3000", steps=5),
+)

@@ -1,0 +1,44 @@
+"""Tiny random models and rows."""
+
+import json
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+from nemo_kd.verification.cases import TOKENS
+
+Row = dict[str, list[int]]
+
+
+def write_model(folder: Path, settings: Mapping[str, Any], seed: int) -> Path:
+    """No gain is 1 and no bias is 0, so that a tensor that fails to load shows."""
+    defaults = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    special = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(**defaults | special | dict(settings))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        is_gain = weight.ndim == 1 and name.endswith("weight")
+        weight.data = 0.2 * torch.randn(weight.shape, generator=generator) + is_gain
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(TOKENS)}, unk_token="w1"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
+    return folder
+
+
+def write_rows(file: Path, lengths: list[int], seed: int) -> list[Row]:
+    """The rows differ in how many tokens count, so that a mean of means would show."""
+    generator = random.Random(seed)
+    rows = []
+    for length in lengths:
+        ids = [generator.randrange(TOKENS) for _ in range(length)]
+        share = generator.uniform(0.2, 1)
+        labels = [token if generator.random() < share else -100 for token in ids[:-1]] + ids[-1:]
+        rows.append({"input_ids": ids, "labels": labels})
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return rows

@@ -1,0 +1,109 @@
+"""A run in float64 `transformers`: one row at a time, on one process, with full logits."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.verification import formulas
+from nemo_kd.verification.cases import TOKENS
+from nemo_kd.verification.inputs import Row
+
+_LAYER_PARTS = {
+    "": "",
+    ".input_layernorm": ".input_layernorm",
+    ".self_attention": ".self_attn.o_proj",
+    ".self_attention.linear_proj": ".self_attn.o_proj",
+    ".pre_mlp_layernorm": ".post_attention_layernorm",
+    ".mlp": ".mlp",
+    ".mlp.linear_fc2": ".mlp",
+}
+
+
+def load(folder: Path | str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+
+
+def _module_name(megatron_name: str) -> str:
+    if match := re.fullmatch(r"decoder\.layers\.(\d+)(.*)", megatron_name):
+        return f"model.layers.{match[1]}{_LAYER_PARTS[match[2]]}"
+    return {"embedding": "model.embed_tokens", "decoder.final_layernorm": "model.norm"}[megatron_name]
+
+
+def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]:
+    """The logits and the named layers' outputs, at the counted tokens of all rows."""
+    outputs: dict[str, list[Tensor]] = {name: [] for name in ["logits", *names]}
+
+    def keep(name: str) -> Any:
+        def hook(module: object, inputs: object, output: Any) -> None:
+            outputs[name].append((output[0] if isinstance(output, tuple) else output)[0])
+
+        return model.get_submodule(_module_name(name)).register_forward_hook(hook)
+
+    hooks = [keep(name) for name in set(names)]
+    for row in rows:
+        outputs["logits"].append(model(torch.tensor([row["input_ids"][:-1]])).logits[0, :, :TOKENS])
+    for hook in hooks:
+        hook.remove()
+    counted = torch.tensor([label != -100 for row in rows for label in row["labels"][1:]])
+    return {name: torch.cat(parts)[counted] for name, parts in outputs.items()}
+
+
+class Reference:
+    def __init__(self, config: RunConfig, projections: list[Tensor]) -> None:
+        self.config = config
+        self.student, self.teacher = load(str(config.student.path)), load(str(config.teacher.path))
+        self.pairs = config.pairs.resolve(self.student.config.num_hidden_layers, self.teacher.config.num_hidden_layers)
+        self.projections = [weight.detach().double().requires_grad_() for weight in projections]
+
+    def weights(self) -> dict[str, Tensor]:
+        projections = {f"projection {index}": weight for index, weight in enumerate(self.projections)}
+        return dict(self.student.named_parameters()) | projections
+
+    def terms(self, rows: list[Row]) -> dict[str, Tensor]:
+        logit_layers = self.config.loss.layers
+        tapped = [*self.pairs, *([logit_layers] if logit_layers else [])]
+        ours = _outputs(self.student, [pair[0] for pair in tapped], rows)
+        with torch.no_grad():
+            theirs = _outputs(self.teacher, [pair[1] for pair in tapped], rows)
+        labels = torch.tensor([label for row in rows for label in row["labels"][1:] if label != -100])
+
+        hidden = torch.zeros((), dtype=torch.float64)
+        for index, (student, teacher, *kind) in enumerate(self.pairs):
+            state = ours[student]
+            if self.projections:
+                state = state @ self.projections[index if len(self.projections) > 1 else 0].T
+            hidden = hidden + formulas.distance("".join(kind), state, theirs[teacher]).mean() / len(self.pairs)
+        student, teacher = logit_layers or ("logits", "logits")
+        return {
+            "kd_logits": formulas.divergence(self.config.loss, ours[student], theirs[teacher]).mean(),
+            "kd_hidden": hidden,
+            "lm": cross_entropy(ours["logits"], labels),
+            "teacher_lm": cross_entropy(theirs["logits"], labels),
+            "top1_agreement": (ours["logits"].argmax(-1) == theirs["logits"].argmax(-1)).double().mean(),
+        }
+
+    def train(self, rows: list[Row]) -> list[dict[str, float]]:
+        """Each step takes all the rows, at a constant learning rate. Returns each step's metrics."""
+        optim, weights = self.config.optim, list(self.weights().values())
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},
+            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=optim.lr, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+        metrics: list[dict[str, float]] = []
+        for _ in range(self.config.trainer.max_steps or 0):
+            terms = self.terms(rows)
+            values = {name: term.item() for name, term in terms.items()}
+            loss = formulas.total(self.config.balancer, terms, metrics[-1] if metrics else values)
+            optimizer.zero_grad()
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(weights, optim.clip_grad or torch.inf)
+            optimizer.step()
+            metrics.append(values | {"loss": loss.item(), "grad_norm": norm.item()})
+        return metrics
