@@ -114,7 +114,7 @@ class Architecture:
             yield f"moe_router_topk ({self.moe_router_topk}) is more than the {self.num_moe_experts} experts."
         if (pattern := self.hybrid_override_pattern) is not None:
             if len(pattern) != self.num_layers or set(pattern) - {MAMBA, ATTENTION, MLP}:
-                yield f"hybrid_override_pattern {pattern!r} needs one of M, * and - for each of {self.num_layers} layers."
+                yield f"hybrid_override_pattern {pattern!r} needs M, * or - for each of {self.num_layers} layers."
             if self.num_moe_experts:
                 yield "A hybrid stack (hybrid_override_pattern) can't have experts (num_moe_experts)."
         if self.mamba_num_heads and self.mamba_num_heads % self.mamba_num_groups:

@@ -14,6 +14,7 @@ from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import is_weight, to_local, to_transformer_engine, without_wrappers
 from nemo_kd.checkpoints.storage.chunked import Piece, read_chunked, write_torch_dist
 from nemo_kd.checkpoints.storage.stored import Files, Stored, damaged
+from nemo_kd.checkpoints.writing import stream
 
 NEMO_PREFIX = "module."
 
@@ -52,52 +53,56 @@ def _concatenate(parts: list[Stored]) -> torch.Tensor:
     return torch.cat([part.load() for part in parts])
 
 
-def write_distributed(model: Model, tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> None:
+def write_distributed(model: Model, folder: Path, *, for_any_spec: bool) -> None:
+    """Transformer Engine's spec and the local one look for a router's norm under different keys.
+
+    `for_any_spec` lists it under both. Without it, the keys are exactly those of the local spec.
+    """
     arch = model.architecture
 
     def pieces() -> Iterator[Piece]:
-        for name, tensor in tensors:
-            keys, index, stack = _place(arch, name)
+        for name, tensor in stream(model):
+            key, index, stack = _place(arch, name)
             if parts := _stored_parts(arch, name):
                 for part, rows in zip(parts, tensor.split(list(parts.values())), strict=True):
-                    yield Piece([f"{key}.{part}" for key in keys], index, stack, rows)
+                    yield Piece([f"{key}.{part}"], index, stack, rows)
+            elif for_any_spec and arch.num_moe_experts and ".pre_mlp_layernorm." in name:
+                yield Piece(
+                    [key, key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")], index, stack, tensor
+                )
             else:
-                yield Piece(keys, index, stack, tensor)
+                yield Piece([key], index, stack, tensor)
             del tensor  # before the next is read
 
     extra_states = []
     for name in model.shapes:
         if owner := _HAS_EXTRA_STATE.match(name):
-            keys, index, stack = _place(arch, f"{owner[1]}._extra_state")
-            extra_states.append(f"{keys[0]}/shard_{'.'.join(map(str, index)) or 0}_{'.'.join(map(str, stack)) or 1}")
+            key, index, stack = _place(arch, f"{owner[1]}._extra_state")
+            extra_states.append(f"{key}/shard_{'.'.join(map(str, index)) or 0}_{'.'.join(map(str, stack)) or 1}")
     common = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": "2.4.0", "state_dict": {}}
     write_torch_dist(folder, pieces(), extra_states, common)
 
 
-def has_nemo_keys(model: Model, files: Files) -> bool:
-    """Whether Megatron finds each of the model's tensors here, under the key that NeMo gives it."""
-    present = read_chunked(files)[0]
-    return all(
-        key + suffix in present
+def has_local_spec_keys(model: Model, files: Files) -> bool:
+    """Whether the weights here are the model's and no others, under the keys that NeMo gives them."""
+    arch = model.architecture
+    wanted = {
+        _place(arch, name)[0] + suffix
         for name in model.shapes
-        for key in _place(model.architecture, name)[0][:1]
-        for suffix in [f".{part}" for part in _stored_parts(model.architecture, name)] or [""]
-    )
+        for suffix in [f".{part}" for part in _stored_parts(arch, name)] or [""]
+    }
+    return wanted == {key for key in read_chunked(files)[0] if is_weight(key)}
 
 
 def _stored_parts(arch: Architecture, name: str) -> dict[str, int]:
     return sections(arch, name) if ".mixer." in name else {}
 
 
-def _place(arch: Architecture, name: str) -> tuple[list[str], Shape, Shape]:
-    """A tensor's keys, its index in the stack that each key names, and that stack's extent.
-
-    The norm before a router has two keys, since the local spec and Transformer Engine's look for different ones.
-    """
-    spellings = [to_transformer_engine(name, has_experts=has) for has in (arch.num_moe_experts is not None, False)]
-    keys = [NEMO_PREFIX + spelling for spelling in dict.fromkeys(spellings)]
+def _place(arch: Architecture, name: str) -> tuple[str, Shape, Shape]:
+    """A tensor's key, its index in the stack that the key names, and that stack's extent."""
+    key = NEMO_PREFIX + to_transformer_engine(name, has_experts=False)
     if arch.hybrid_override_pattern:  # its layers differ, and so are not stacked
-        return keys, (), ()
+        return key, (), ()
     index = tuple(int(number) for number in re.findall(r"\.(\d+)\.", name))
-    keys = [re.sub(r"\.\d+\.", ".", key).replace("local_experts", "experts") for key in keys]
-    return keys, index, (arch.num_layers, arch.num_moe_experts or 1)[: len(index)]
+    key = re.sub(r"\.\d+\.", ".", key).replace("local_experts", "experts")
+    return key, index, (arch.num_layers, arch.num_moe_experts or 1)[: len(index)]

@@ -27,7 +27,7 @@ class Rank(NamedTuple):
 
 def model_chunks(content: dict[str, Any]) -> list[dict[str, Any]]:
     """Under interleaving a rank holds `model0`, `model1` and so on."""
-    return list(itertools.takewhile(lambda chunk: chunk is not None, (content.get(f"model{n}") for n in range(10**4))))
+    return [content[key] for key in itertools.takewhile(content.__contains__, map("model{}".format, itertools.count()))]
 
 
 def join_ranks(ranks: Mapping[Rank, list[dict[str, Any]]], where: object) -> tuple[dict[str, list[Shards]], Names]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from nemo.collections import llm
 from nemo.collections.llm.fn.activation import openai_gelu, squared_relu
+from nemo.collections.llm.gpt.model.llama import Llama31Config
 
 from nemo_kd.architecture import Architecture
 
@@ -43,7 +44,7 @@ def gpt_config(architecture: Architecture, **run_settings: Any) -> llm.GPTConfig
         "attention_dropout": 0.0,
     }
     if scaling := architecture.rope_scaling:
-        return llm.Llama31Config(
+        return Llama31Config(
             scale_factor=scaling.factor,
             low_freq_factor=scaling.low_freq_factor,
             high_freq_factor=scaling.high_freq_factor,

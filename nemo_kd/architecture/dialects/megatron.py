@@ -20,6 +20,7 @@ def read_args(args: Settings, *, legacy: bool) -> Fields:
         positions = "rope"
     elif positions == "learned_absolute" and not args.flag("add_position_embedding", True):
         positions = "none"
+    bias = args.flag("add_bias_linear", True) and not args.flag("disable_bias_linear")
     grouped = args.flag("group_query_attention")
     fields = given(
         ffn_hidden_size=4 * args.integer("hidden_size"),
@@ -28,9 +29,9 @@ def read_args(args: Settings, *, legacy: bool) -> Fields:
         normalization=args.choice("normalization", NORMALIZATIONS, "layernorm"),
         layernorm_epsilon=args.number("norm_epsilon", args.number("layernorm_epsilon")),
         layernorm_zero_centered_gamma=args.flag("apply_layernorm_1p"),
-        activation=_read_activation(args, legacy),
+        activation=_read_activation(args, legacy, bias),
         gated_linear_unit=args.flag("swiglu", False),
-        add_bias_linear=args.flag("add_bias_linear", True),
+        add_bias_linear=bias,
         add_qkv_bias=args.flag("add_qkv_bias", False),
         qk_layernorm=False,
         share_embeddings_and_output_weights=not args.flag("untie_embeddings_and_output_weights"),
@@ -90,11 +91,11 @@ def ignored_settings(arch: Architecture, *, legacy: bool) -> list[str]:
     return [field.name for field in dataclass_fields(arch) if getattr(held, field.name) != getattr(arch, field.name)]
 
 
-def _read_activation(args: Settings, legacy: bool) -> Activation:
+def _read_activation(args: Settings, legacy: bool, bias: bool) -> Activation:
     if legacy and args.flag("openai_gelu"):  # Megatron-Core ignores this flag
         return "gelu_tanh"
     if args.flag("swiglu"):
         return "silu"
     if args.flag("squared_relu"):
         return "squared_relu"
-    return "gelu_tanh" if args.flag("bias_gelu_fusion") and args.flag("add_bias_linear", True) else "gelu"
+    return "gelu_tanh" if bias and args.flag("bias_gelu_fusion") else "gelu"  # the fused kernel is the tanh form

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _CLASSIFIER = "ForSequenceClassification"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type")
+_KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type", "chunk_size")
 _BUFFERS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|kd_projections")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -155,7 +155,7 @@ def _read_weights(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
         names = sorted({str(name) for name in read_json(first).section("weight_map").values.values()})
         refuse(f"{first} lists {name}, which is outside its folder." for name in names if Path(name).name != name)
     files = [Span.of(folder / name) for name in names]
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for file in files:
         content = read_safetensors(file) if file.path.suffix == ".safetensors" else read_torch_file(file)
         if not isinstance(content, dict) or not all(isinstance(tensor, Stored) for tensor in content.values()):
@@ -190,7 +190,7 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
             del tensor  # before the next is read
 
     with staged_folder(Path(folder)) as staged:
-        index = {}
+        index: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
             entries = {

@@ -26,8 +26,8 @@ from nemo_kd.errors import refuse
 from nemo_kd.files import staged_folder
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\b(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|output_layer))\.weight$")
-# The source's own ways of dividing its layers, which no longer hold.
-_UNEVEN_PIPELINES = (
+_OF_THE_OLD_LAYOUT = (
+    *("rank", "local_rank", "data_parallel_size"),
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout"),
     *("num_virtual_stages_per_pipeline_rank", "pipeline_model_parallel_split_rank", "standalone_embedding_stage"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
@@ -154,7 +154,7 @@ def _child(state: dict[str, Any], path: list[str]) -> dict[str, Any]:
 def _args(model: Model, layout: Layout, folder: Path) -> Namespace:
     """The source's args, if it had any, under those that describe the model and its new layout."""
     arch, legacy = model.architecture, layout.names == "legacy"
-    source = {key: value for key, value in model.megatron_args.items() if key not in _UNEVEN_PIPELINES}
+    source = {key: value for key, value in model.megatron_args.items() if key not in _OF_THE_OLD_LAYOUT}
     divisor = source.get("make_vocab_size_divisible_by") or 128
     tokenizer: dict[str, Any] = {"tokenizer_type": "NullTokenizer", "tokenizer_model": None}
     if model.tokenizer_dir:
@@ -187,6 +187,9 @@ def _args(model: Model, layout: Layout, folder: Path) -> Namespace:
         "bf16": model.dtype == torch.bfloat16,
         "fp16": model.dtype == torch.float16,
     }
+    if source.get("position_embedding_type") == arch.position_embedding_type == "rope":
+        # Beside RoPE it has no effect, but Megatron-LM checks it against the user's flags.
+        own["add_position_embedding"] = source.get("add_position_embedding", True)
     if model.kind == "bert":
         own["bert_binary_head"] = "binary_head.weight" in model.head
     usual = {"consumed_train_samples": 0, "consumed_valid_samples": 0, "data_parallel_random_init": False}

@@ -14,8 +14,10 @@ from nemo_kd.errors import UserError
 NAME = "model_config.yaml"
 
 # NeMo built the model of a file that it saved itself with these at their defaults, whatever a student has.
-_NEMO_DEFAULTS = ("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor")
-_NEMO_DEFAULTS += ("rope_scaling", "sliding_window", "layernorm_zero_centered_gamma", "moe_router_pre_softmax")
+_NEMO_DEFAULTS = (
+    *("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor", "rope_scaling"),
+    *("sliding_window", "layernorm_zero_centered_gamma", "moe_router_pre_softmax"),
+)
 
 
 def read_model_config(file: Path) -> Settings:

@@ -1,11 +1,12 @@
 """NeMo 2 checkpoints: `context/` describes the model, and `weights/` is a distributed checkpoint."""
 
+from functools import partial
 from pathlib import Path
 
 from nemo_kd.architecture.dialects import nemo2
 from nemo_kd.architecture.resolve import DEFAULTS
 from nemo_kd.checkpoints.assemble import Found
-from nemo_kd.checkpoints.distributed import has_nemo_keys, read_distributed, write_distributed
+from nemo_kd.checkpoints.distributed import has_local_spec_keys, read_distributed, write_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.formats.nemo_context import ARTIFACTS, read_model_object, write_nemo_context
 from nemo_kd.checkpoints.model import Model
@@ -13,7 +14,7 @@ from nemo_kd.checkpoints.storage.chunked import check_pickles
 from nemo_kd.checkpoints.storage.stored import Files
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
-from nemo_kd.checkpoints.writing import read_notes, stream
+from nemo_kd.checkpoints.writing import read_notes
 from nemo_kd.errors import UserError
 from nemo_kd.files import cached_folder, digest, staged_folder
 
@@ -50,7 +51,7 @@ def write_nemo(model: Model, folder: Path) -> None:
     if model.kind == "bert":
         raise UserError("Megatron's BERT converts only between Megatron layouts. Use --to megatron.")
     with staged_folder(Path(folder)) as staged:
-        _fill(model, staged)
+        _fill(model, staged, for_any_spec=True)
 
 
 def sharded_weights(model: Model, cache_dir: Path) -> Path:
@@ -59,7 +60,7 @@ def sharded_weights(model: Model, cache_dir: Path) -> Path:
         return model.path
     assert model.fingerprint, "a derived model needs a fingerprint of its own"
     key = digest(_CACHE_VERSION, model.fingerprint, model.architecture, model.dtype)
-    return cached_folder(Path(cache_dir) / "weights" / key, lambda folder: _fill(model, folder))
+    return cached_folder(Path(cache_dir) / "weights" / key, partial(_fill, model, for_any_spec=False))
 
 
 def _loads_as_it_is(model: Model, weights: Path) -> bool:
@@ -67,9 +68,9 @@ def _loads_as_it_is(model: Model, weights: Path) -> bool:
         check_pickles(weights)
     except UserError:  # our own reader runs nothing, and its copy has no such pickle
         return False
-    return has_nemo_keys(model, Files.of(weights))
+    return has_local_spec_keys(model, Files.of(weights))
 
 
-def _fill(model: Model, folder: Path) -> None:
+def _fill(model: Model, folder: Path, *, for_any_spec: bool) -> None:
     write_nemo_context(model, folder / "context")
-    write_distributed(model, stream(model), folder / "weights")
+    write_distributed(model, folder / "weights", for_any_spec=for_any_spec)

@@ -99,7 +99,7 @@ class _Graph:
         if value.get("_call_") is False:
             return _reference(value["_target_"])
         names = [name for name in value if name != "_target_"]
-        no_keys = {"type": _reference("builtins.tuple"), "items": [], "metadata": None}
+        no_keys: object = {"type": _reference("builtins.tuple"), "items": [], "metadata": None}
         call = {
             "fn_or_cls": _reference(value["_target_"]),
             "argument_names": self._object("builtins.tuple", [[f"Index(index={n})", x] for n, x in enumerate(names)]),

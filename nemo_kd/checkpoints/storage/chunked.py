@@ -1,5 +1,6 @@
 """Megatron's distributed checkpoints, `torch_dist` and the older `zarr`: global tensors stored in chunks."""
 
+import io
 import itertools
 import math
 import pickle
@@ -72,7 +73,8 @@ def read_chunked(files: Files) -> tuple[dict[str, Chunked], dict[str, Span]]:
     """The tensors, and the pickled objects, by key."""
     if "metadata.json" in files and read_json(files["metadata.json"]).get("sharded_backend") == "zarr":
         return _read_zarr(files), {}
-    metadata = read_pickle(files[".metadata"])
+    with files[".metadata"].open() as stream:
+        metadata = read_pickle(stream, files[".metadata"])
     try:
         return _read_torch_dist(metadata.state, files)
     except (AttributeError, KeyError, TypeError, IndexError) as error:
@@ -119,8 +121,14 @@ def check_pickles(weights_folder: Path) -> None:
         raise UserError(f"{weights_folder} is not a torch_dist checkpoint. Run `nemo-kd convert --to nemo` on it.")
     read_torch_file(files["common.pt"], strict=True)
     tensors, objects = read_chunked(files)
-    for span in [*objects.values(), *(chunk.span for tensor in tensors.values() for chunk in tensor.chunks)]:
-        read_torch_file(span, strict=True)
+    for chunk in (chunk for tensor in tensors.values() for chunk in tensor.chunks):
+        read_torch_file(chunk.span, strict=True)
+    for key, span in objects.items():
+        content = read_torch_file(span, strict=True)
+        for state in content if "_extra_state" in key and isinstance(content, list) else []:
+            # Transformer Engine and ModelOpt keep a pickle of their own in a tensor of bytes.
+            if isinstance(state, Stored) and state.dtype == torch.uint8 and math.prod(state.shape):
+                read_pickle(io.BytesIO(state.load().numpy().tobytes()), f"{span} ({key})")
 
 
 @dataclass(frozen=True)

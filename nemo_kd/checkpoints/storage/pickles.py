@@ -57,10 +57,13 @@ class Placeholder:
     def __setstate__(self, state: object) -> None:
         self.state = state
 
+    def __call__(self, *args: object, **kwargs: object) -> "Placeholder":
+        return self
+
     def _ignore(self, *args: object) -> None:
         pass
 
-    __setitem__ = __call__ = append = extend = add = _ignore  # for subclasses of dict, list and set
+    __setitem__ = append = extend = add = _ignore  # for subclasses of dict, list and set
 
 
 class DataUnpickler(pickle.Unpickler):

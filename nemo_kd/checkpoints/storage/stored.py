@@ -119,7 +119,7 @@ def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence
         if stream.readinto(data.numpy().data) != span.size:
             raise damaged(span, "it ended early")
     values = data.view(dtype)
-    return values.view(*shape or [()]) if stride is None else values.as_strided(shape, stride).contiguous()
+    return values.view(tuple(shape)) if stride is None else values.as_strided(shape, stride).contiguous()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

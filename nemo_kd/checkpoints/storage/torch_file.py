@@ -41,14 +41,13 @@ def read_torch_file(span: Span, *, strict: bool = False) -> Any:
     return content
 
 
-def read_pickle(span: Span) -> Any:
-    with span.open() as stream:
-        unpickler = DataUnpickler(stream, {})
-        try:
-            content = unpickler.load()
-        except Exception as error:
-            raise damaged(span, error) from error
-    refuse_unknown(span, unpickler.unknown)
+def read_pickle(stream: IO[bytes], where: object) -> Any:
+    unpickler = DataUnpickler(stream, {})
+    try:
+        content = unpickler.load()
+    except Exception as error:
+        raise damaged(where, error) from error
+    refuse_unknown(where, unpickler.unknown)
     return content
 
 

@@ -1,0 +1,72 @@
+import argparse
+import shutil
+
+import torch
+import transformers
+
+from nemo_kd import convert
+from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.checkpoints import Model
+
+LANGUAGE_MODELS = [
+    "hf_llama",
+    "nemo2_llama",
+    "megatron_core_llama_tp2_pp2",
+    "megatron_dist_llama",
+    "megatron_legacy_gpt2_tp2_pp2",
+]
+REWARD_MODELS = ["megatron_legacy_reward_tp2_pp2", "megatron_core_reward_tp2_pp1"]
+TOKENS = torch.randint(50, (2, 16), generator=torch.Generator().manual_seed(0))
+
+
+def small_architecture(**changes):
+    sizes = {"num_layers": 4, "hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4}
+    sizes |= {"num_query_groups": 2, "kv_channels": 4, "vocab_size": 50, "max_positions": 32}
+    return Architecture(**sizes | changes)
+
+
+def random_model(architecture=None, *, dtype=torch.float32, kind="lm", head=None, seed=0):
+    architecture, head = architecture or small_architecture(), head or {}
+    generator = torch.Generator().manual_seed(seed)
+    shapes = tensor_shapes(architecture) | head
+    tensors = {name: (0.3 * torch.randn(shape, generator=generator)).to(dtype) for name, shape in shapes.items()}
+    return Model(architecture=architecture, tensors=tensors, dtype=dtype, kind=kind, head=head, fingerprint=str(seed))
+
+
+def assert_same(actual, expected):
+    assert (actual.architecture, actual.kind, actual.dtype) == (expected.architecture, expected.kind, expected.dtype)
+    assert set(actual.tensors) == set(expected.tensors)
+    for name in expected.tensors:
+        ours, theirs = actual.tensors[name], expected.tensors[name]
+        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs), name
+
+
+def hf_logits(folder, tokens=TOKENS, auto_class=transformers.AutoModelForCausalLM):
+    model, loading = auto_class.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()), loading
+    with torch.no_grad():
+        return model(tokens).logits
+
+
+def run_convert(*arguments):
+    return convert.main([str(argument) for argument in arguments])
+
+
+def writable_copy(source, destination):
+    shutil.copytree(source, destination, copy_function=shutil.copyfile)
+    for folder in [destination, *destination.rglob("*/")]:
+        folder.chmod(0o755)
+    return destination
+
+
+def load_rank(file):
+    """With torch's own reader, so this also shows that what we write is a `torch.save` file."""
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        return torch.load(file, weights_only=True, mmap=False)
+
+
+def edit_ranks(folder, edit, pattern="*"):
+    for file in sorted(folder.glob(f"*/mp_rank_{pattern}/model_optim_rng.pt")):
+        content = load_rank(file)
+        edit(content)
+        torch.save(content, file)
