@@ -24,3 +24,19 @@ def cache_dir(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NEMO_KD_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    from tests.training_runs import tiny_job
+
+    return tiny_job(tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture(scope="session")
+def finished(job, tmp_path_factory):
+    """`job`, run without a break on one rank. Copy it before changing it."""
+    from tests.training_runs import run_train
+
+    keys = {"checkpoint.keep_every": 3, "log.tensorboard": True}
+    return run_train(tmp_path_factory.mktemp("finished") / "run", job, keys)

@@ -86,18 +86,17 @@ def compose(
 
 
 def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> DictConfig:
-    ours = sorted(
-        group.name for group in _CONF.iterdir() if group.is_dir() and group.name not in ("recipe", "__pycache__")
-    )
-    # Groups come after the recipe and the file, and are empty until chosen: else either would beat the command line.
-    layers = [{"recipe": None}, *[_USERS_FILE] * has_file, *({group: None} for group in ours)]
-    ConfigStore.instance().store(
-        "nemo_kd_run", {"defaults": [*layers, "_self_"], "hydra": {"searchpath": [f"file://{search_path}"]}}
-    )
-    choices = [f"{'' if group in ('recipe', *ours) else '+'}{group}='{option}'" for group, option in chosen.items()]
+    """Groups from the command line are composed apart and laid on top: else a recipe's own keys would beat them."""
+    ours = [group for group in group_options(None) if group != "recipe"]
+    groups = [{group: option} for group, option in chosen.items() if group != "recipe"]
+    # The empty groups give an `override /loss: ...` something to override.
+    recipe = [*({group: None} for group in ours), {"recipe": chosen.get("recipe")}, *[_USERS_FILE] * has_file]
+    config = OmegaConf.create()
     with hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
-        config = hydra.compose("nemo_kd_run", choices)
-    OmegaConf.set_struct(config, False)  # validation reports unknown keys, all together
+        for defaults in [recipe] * ("recipe" in chosen or has_file) + [groups] * bool(groups):
+            root = {"defaults": [*defaults, "_self_"], "hydra": {"searchpath": [f"file://{search_path}"]}}
+            ConfigStore.instance().store("nemo_kd_run", root)
+            config.merge_with(OmegaConf.to_container(hydra.compose("nemo_kd_run")))  # type: ignore[arg-type]
     return config
 
 

@@ -127,7 +127,7 @@ def check_pickles(weights_folder: Path) -> None:
         content = read_torch_file(span, strict=True)
         for state in content if "_extra_state" in key and isinstance(content, list) else []:
             # Transformer Engine and ModelOpt keep a pickle of their own in a tensor of bytes.
-            if isinstance(state, Stored) and state.dtype == torch.uint8 and math.prod(state.shape):
+            if isinstance(state, Stored) and state.dtype == torch.uint8 and 0 not in state.shape:
                 read_pickle(io.BytesIO(state.load().numpy().tobytes()), f"{span} ({key})")
 
 

@@ -1,0 +1,51 @@
+"""What travels with a job: this package as it is on disk, the config, and a script that starts `train`."""
+
+import importlib.util
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import nemo_kd
+from nemo_kd.config.command_line import to_yaml
+from nemo_kd.config.executor import ExecutorConfig
+from nemo_kd.config.schema import RunConfig
+
+SCRIPT = "train.sh"
+
+
+def write_bundle(folder: Path, config: RunConfig, executor: ExecutorConfig) -> None:
+    """The user's paths stand only in the config, where no shell reads them. No git archive: it would drop edits."""
+    _copy(Path(nemo_kd.__file__).parent, folder)
+    if config.loss.target and (module := _users_module(config.loss.target)):
+        _copy(module, folder)
+    (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    (folder / SCRIPT).write_text(script(executor), encoding="utf-8")
+
+
+def script(executor: ExecutorConfig) -> str:
+    """It runs inside the container, so its variables beat the image's."""
+    python = executor.python or ("python" if executor.container_image or executor.ssh_host else sys.executable)
+    lines = [
+        'cd "$(dirname "$0")" || exit',
+        *(f"export {name}={shlex.quote(value)}" for name, value in executor.variables(secret=False).items()),
+        'export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"',
+        f"exec {shlex.quote(python)} -m nemo_kd.train --config-name config.yaml",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _users_module(target: str) -> Path | None:
+    spec = importlib.util.find_spec(re.split("[.:]", target)[0])
+    if spec is None or spec.name == "nemo_kd":
+        return None
+    path = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+    return None if {"site-packages", "dist-packages"} & set(path.parts) else path
+
+
+def _copy(source: Path, folder: Path) -> None:
+    if source.is_dir():
+        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    else:
+        shutil.copy(source, folder)

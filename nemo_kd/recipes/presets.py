@@ -1,0 +1,35 @@
+"""The presets of `conf/recipe`, as recipes that run `train`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nemo_run as run
+
+from nemo_kd.config.command_line import read_command_line, to_yaml
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.section import Section
+from nemo_kd.errors import refuse
+
+
+def preset(name: str, *overrides: str) -> run.Partial:
+    """The run of `train recipe=NAME OVERRIDES...`. Its keys stay open: `recipe.config.parallel.tp = 2`."""
+    (job,) = read_command_line([f"recipe={name}", *overrides], "train", "", RunConfig)
+    refuse(problem for problem in job.problems if " is not set." not in problem)
+    return run.Partial(run_training, config=_editable(job.config))
+
+
+def _editable(section: Section) -> run.Config:
+    values: dict[str, Any] = section.model_dump(by_alias=True, exclude_defaults=True)
+    values |= {name: _editable(value) for name, value in section if isinstance(value, Section)}
+    return run.Config(type(section), **values)
+
+
+def run_training(config: RunConfig) -> None:
+    from nemo_kd import train
+
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "config.yaml")
+        file.write_text(to_yaml(config), encoding="utf-8")
+        if status := train.main(["--config-name", str(file)]):
+            raise SystemExit(status)

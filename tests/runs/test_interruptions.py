@@ -1,0 +1,125 @@
+"""Signals, crashes and full disks."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from nemo_kd.errors import RunError
+from nemo_kd.runs.folder import RunFolder
+from tests.ranks import run_ranks
+from tests.training_runs import assert_same_run, rows, run_train, saved_state, start_train, wait_for
+
+pytestmark = pytest.mark.stack
+LONG = {"trainer.max_steps": 40, "trainer.val_check_interval": 5}
+
+
+@pytest.fixture(scope="module")
+def unbroken(job, tmp_path_factory):
+    return run_train(tmp_path_factory.mktemp("unbroken") / "run", job, LONG)
+
+
+def test_kill_9_at_any_moment(job, unbroken, tmp_path):
+    run, moments, during_saves = tmp_path / "run", random.Random(0), 0
+    folder = RunFolder(run)
+
+    def saving():
+        return any(run.glob("checkpoints/.step_*_partial"))
+
+    for attempt in range(10):
+        saved = folder.progress().step
+        process = start_train(run, job, LONG, {"checkpoint.every_n_steps": 1, "checkpoint.async_save": attempt > 6})
+        if attempt % 3 == 0:
+            wait_for(lambda saved=saved: folder.steps()[-1:] > [saved] and saving())
+        else:
+            if attempt != 4:  # that one is still starting
+                wait_for(lambda saved=saved: folder.steps()[-1:] > [saved])
+            time.sleep(moments.uniform(0, 0.3))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        during_saves += saving()
+
+    assert during_saves
+    assert_same_run(run_train(run, job, LONG), unbroken)
+    assert not saving()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_saves_and_stops(job, unbroken, tmp_path, number):
+    run = tmp_path / "run"
+    process = start_train(run, job, LONG)
+    wait_for(lambda: rows(run))
+    os.kill(process.pid, number)
+    process.join()
+    assert process.exitcode == 128 + number
+    assert RunFolder(run).steps() == [len(rows(run))] and len(rows(run)) < 40
+    assert_same_run(run_train(run, job, LONG), unbroken)
+
+
+def test_the_time_limit_counts_from_the_start_of_the_job(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_START_TIME", str(int(time.time()) - 3400))
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 200))
+    run = run_train(tmp_path / "run", job)
+    assert RunFolder(run).steps() == [1]
+    assert not (run / "hf").exists()
+
+
+def test_two_jobs_cannot_share_a_folder(job, tmp_path, capsys):
+    endless = {"trainer.max_steps": 10**6}
+    process = start_train(tmp_path / "run", job, endless)
+    try:
+        wait_for(lambda: rows(tmp_path / "run"))
+        run_train(tmp_path / "run", job, endless, status=2)
+    finally:
+        process.kill()
+    assert "Another job is running" in capsys.readouterr().err
+
+
+def test_a_loss_that_is_not_finite_spoils_no_checkpoint(job, finished, tmp_path, capsys):
+    file = shutil.copytree(job["teacher.path"], tmp_path / "teacher") / "model.safetensors"
+    weights = load_file(file)
+    weights["model.norm.weight"][0] = torch.nan
+    save_file(weights, file, {"format": "pt"})
+    keys = {"teacher.path": file.parent, "resume.allow_changes": True, "checkpoint.every_n_steps": 1}
+    run = run_train(shutil.copytree(finished, tmp_path / "run"), job, keys, {"trainer.max_steps": 9}, status=1)
+    assert "At step 7, loss is nan" in capsys.readouterr().err
+    assert_same_run(run, finished)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(job, finished, small_disk, capsys, in_background):
+    run, more = shutil.copytree(finished, small_disk / "run"), {"trainer.max_steps": 7}
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - 150_000))
+    run_train(run, job, more, {"checkpoint.async_save": in_background}, status=1)
+    assert "The checkpoint of step 6 is whole" in capsys.readouterr().err
+    torch.testing.assert_close(saved_state(run), saved_state(finished), atol=0, rtol=0)
+    (small_disk / "filler").unlink()
+    assert [row["step"] for row in rows(run_train(run, job, more))] == list(range(1, 8))
+
+
+def _second_rank_raises():
+    if torch.distributed.get_rank() == 1:
+        raise KeyError("the cause")
+    torch.distributed.barrier()
+
+
+def test_the_error_of_the_rank_that_raised_is_shown():
+    with pytest.raises(RunError, match=r"(?s)Rank 1 failed.*the cause"):
+        run_ranks(_second_rank_raises, 2)
