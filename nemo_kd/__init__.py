@@ -4,13 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_kd import losses
+    from nemo_kd import losses, recipes
+    from nemo_kd.training.api import distill
     from nemo_kd.training.loading import teacher_provider
     from nemo_kd.training.model import DistillationGPTModel
 
-__all__ = ["DistillationGPTModel", "losses", "teacher_provider"]
+__all__ = ["DistillationGPTModel", "distill", "losses", "recipes", "teacher_provider"]
 
-_HOMES = {"DistillationGPTModel": "nemo_kd.training.model", "teacher_provider": "nemo_kd.training.loading"}
+_HOMES = {
+    "distill": "nemo_kd.training.api",
+    "DistillationGPTModel": "nemo_kd.training.model",
+    "teacher_provider": "nemo_kd.training.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

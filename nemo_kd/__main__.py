@@ -9,8 +9,11 @@ from nemo_kd.errors import did_you_mean
 COMMANDS = {
     "train": "Distil a teacher into a student. With no arguments, the demo.",
     "prepare": "Download, tokenize, prune and convert ahead of a job.",
+    "record": "Store the teacher's predictions, so that it runs only once.",
+    "launch": "Run `train` through nemo-run, here or on Slurm.",
     "convert": "Change a checkpoint's format or parallel layout.",
     "prune": "Cut a student from a teacher.",
+    "evaluate": "Measure a model's loss, and its distance from a teacher.",
     "describe": "Show a model's format, architecture and layer names.",
     "selftest": "Check loss and gradients in every layout that this machine allows.",
 }

@@ -1,4 +1,4 @@
-"""The command line that `train`, `prepare` and `launch` share."""
+"""The command line that `train`, `prepare`, `record` and `launch` share."""
 
 import argparse
 import itertools

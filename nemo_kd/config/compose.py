@@ -4,6 +4,7 @@ Each layer overrides those before it: the defaults, the recipe, the user's confi
 chosen on the command line, and keys given there.
 """
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from nemo_kd.config.yaml_file import read_yaml_text
 from nemo_kd.errors import UserError, did_you_mean, refuse
 
 _CONF = Path(__file__).parents[1] / "conf"
-_MODEL_KEYS = ("teacher.path", "student.path")
+_MODEL_KEYS = ("teacher.path", "teacher.logits", "student.path", "student.architecture", "student.architecture_file")
 _USERS_FILE = "nemo_kd_users_file"
 
 
@@ -63,7 +64,7 @@ def compose(
             layers = (
                 _with_hydra(chosen, search_path, bool(config_file)) if chosen or config_file else OmegaConf.create()
             )
-            named = (key in keys or OmegaConf.select(layers, key) for key in _MODEL_KEYS)
+            named = (OmegaConf.select(layers, key) or any(k.startswith(key) for k in keys) for key in _MODEL_KEYS)
             if not any(named) and "recipe" not in overrides and not config_file:
                 layers = _with_hydra(chosen | {"recipe": "demo"}, search_path, has_file=False)
         config = OmegaConf.create(defaults)
@@ -87,10 +88,12 @@ def compose(
 
 def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> DictConfig:
     """Groups from the command line are composed apart and laid on top: else a recipe's own keys would beat them."""
-    ours = [group for group in group_options(None) if group != "recipe"]
     groups = [{group: option} for group, option in chosen.items() if group != "recipe"]
-    # The empty groups give an `override /loss: ...` something to override.
-    recipe = [*({group: None} for group in ours), {"recipe": chosen.get("recipe")}, *[_USERS_FILE] * has_file]
+    preset = [{"recipe": chosen["recipe"]}] if "recipe" in chosen else []
+    # An `override /loss: ...` in the user's files needs something to override, and a plain `loss: ...` forbids that.
+    texts = "".join(file.read_text(encoding="utf-8") for file in search_path.rglob("*.yaml"))
+    empty = [{group: None} for group in group_options(None) if re.search(rf"override /?{group}\b", texts)]
+    recipe = [*(entry for entry in empty if "recipe" not in entry or not preset), *preset, *[_USERS_FILE] * has_file]
     config = OmegaConf.create()
     with hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
         for defaults in [recipe] * ("recipe" in chosen or has_file) + [groups] * bool(groups):

@@ -11,6 +11,8 @@ from pydantic.fields import FieldInfo
 
 from nemo_kd.errors import UserError
 
+_TEXT_MAPPINGS = ("executor.env.", "executor.sbatch.", "student.architecture.hybrid_override_pattern")
+
 
 @dataclass(frozen=True)
 class Override:
@@ -27,7 +29,7 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
     if not equals or not key:
         raise UserError(f"{argument!r} is not KEY=VALUE. `--help` lists the keys.")
 
-    annotation = known[key].annotation if key in known else None
+    annotation = str if key.startswith(_TEXT_MAPPINGS) else known[key].annotation if key in known else None
     options = typing.get_args(annotation) or (annotation,)
     if str in options and typing.get_origin(annotation) not in (tuple, dict) and not _is_quoted(text):
         takes_lists = any(typing.get_origin(option) is list for option in options)

@@ -1,56 +1,39 @@
-"""The keys of a run. `data`, `student.prune`, `optim` and the objective's have files of their own."""
+"""The keys of a run. The models, `data`, `optim` and the objective have files of their own."""
 
 import glob
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from nemo_kd.config.data import DataConfig
+from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.optim import OptimConfig
-from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.section import Section
 from nemo_kd.files import default_cache_dir
 
+NO_STUDENT = "student.path is not set. Name the student, or make one with student.prune.* or student.architecture.*."
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
-_INPUTS = {
-    "teacher": ("path", "tokenizer"),
-    "student": ("path", "tokenizer"),
-    "data": ("path", "val_path", "tokenizer", "chat_template"),
-}
+_FOLDERS_TO_WRITE = ("out_dir", "cache_dir", "teacher.logits")
+_PATHS = (
+    *("teacher.path", "teacher.tokenizer", "student.path", "student.tokenizer", "student.architecture_file"),
+    *("data.path", "data.val_path", "data.tokenizer", "data.chat_template", *_FOLDERS_TO_WRITE),
+)
 
 
-def _absolute(name: Any) -> Any:
-    """Whatever names nothing on disk, like a Hugging Face id or a weight, stays as it is."""
-    if isinstance(name, list):
-        return [_absolute(item) for item in name]
-    if not isinstance(name, str) or name in ("teacher", "student", "none") or "{%" in name or "{{" in name:
+def _absolute(key: str, name: str) -> str:
+    """An input that names nothing on disk, like a Hugging Face id or a weight, stays as it is."""
+    if key in _FOLDERS_TO_WRITE:
+        return str(Path(name).expanduser().absolute())
+    if name in ("teacher", "student", "none") or "{%" in name or "{{" in name:
         return name
     path = os.path.expanduser(name)  # noqa: PTH111
     on_disk = os.path.lexists(path) or os.path.lexists(f"{path}.idx") or next(glob.iglob(path, recursive=True), None)  # noqa: PTH207
     return str(Path(path).absolute()) if on_disk else name
-
-
-class TeacherConfig(Section):
-    path: str | None = None
-    """A Hugging Face id, or a checkpoint in any format."""
-    tokenizer: str | None = None
-    """A tokenizer, if the checkpoint has none."""
-
-
-class StudentConfig(Section):
-    path: str | None = None
-    """The starting weights. Default: cut from the teacher by `student.prune.*`."""
-    tokenizer: str | None = None
-    """A tokenizer, if the checkpoint has none."""
-    prune: PruneConfig = PruneConfig()
-    hidden_dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Dropout after the embedding, each attention and each MLP."""
-    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Dropout on attention weights."""
 
 
 class ParallelConfig(Section):
@@ -62,6 +45,8 @@ class ParallelConfig(Section):
     """Interleaved chunks on each stage."""
     cp: PositiveInt = 1
     """Ranks that split each sequence."""
+    ep: PositiveInt = 1
+    """Ranks that share out the experts of a mixture. They are taken from the data- and context-parallel ones."""
     sp: bool = False
     """Split norms and residuals along the sequence too, over the `tp` ranks."""
     recompute: Literal["none", "selective", "full"] = "none"
@@ -76,6 +61,10 @@ class ParallelConfig(Section):
     @property
     def ranks_per_replica(self) -> int:
         return self.tp * self.pp * self.cp
+
+    @property
+    def fewest_ranks(self) -> int:
+        return self.tp * self.pp * math.lcm(self.cp, self.ep)
 
     @property
     def interleaved(self) -> bool:
@@ -103,6 +92,8 @@ class TrainerConfig(Section):
     """`bf16` keeps fp32 master weights. `auto` takes it on a GPU that has it, and `fp32` elsewhere."""
     local_layers: bool = False
     """Use torch's layers even where Transformer Engine is installed."""
+    device_memory_gb: PositiveFloat | None = None
+    """Warn if a rank is estimated to need more than this."""
     val_check_interval: PositiveInt = 250
     """Steps between validations. There is always one before the first step and one after the last."""
 
@@ -145,6 +136,7 @@ class RunConfig(ObjectiveConfig):
     data: DataConfig = DataConfig()
     distill_file: str | None = None
     """A NeMo, ModelOpt or Megatron-Bridge distillation YAML, resolved into `loss`, `pairs` and `balancer`."""
+    record: RecordConfig = RecordConfig()
     parallel: ParallelConfig = ParallelConfig()
     trainer: TrainerConfig = TrainerConfig()
     optim: OptimConfig = OptimConfig()
@@ -164,26 +156,47 @@ class RunConfig(ObjectiveConfig):
     def cache(self) -> Path:
         return (Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()).absolute()
 
+    def with_paths(self, change: Callable[[str, str], str]) -> "RunConfig":
+        """A copy in which `change(key, text)` replaces each text that may name a file."""
+        values = self.model_dump(by_alias=True)
+        for key in _PATHS:
+            section, _, name = key.rpartition(".")
+            owner = values[section] if section else values
+            items = owner[name] if isinstance(owner[name], list) else [owner[name]]
+            items = [change(key, item) if isinstance(item, str) and item else item for item in items]
+            owner[name] = items if isinstance(owner[name], list) else items[0]
+        return self.model_validate(values)
+
     def with_absolute_paths(self) -> "RunConfig":
         """The same run, from any working folder."""
-        values = self.model_dump(by_alias=True)
-        for section, keys in _INPUTS.items():
-            values[section] |= {key: _absolute(values[section][key]) for key in keys}
-        folders = {"out_dir": self.out_dir, "cache_dir": self.cache_dir}
-        values |= {key: str(Path(name).expanduser().absolute()) for key, name in folders.items() if name}
-        return self.model_validate(values)
+        return self.with_paths(_absolute)
+
+    def paths(self) -> list[tuple[str, str]]:
+        found: list[tuple[str, str]] = []
+
+        def note(key: str, path: str) -> str:
+            found.append((key, path))
+            return path
+
+        self.with_paths(note)
+        return found
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if not self.teacher.path:
+        teacher, student = self.teacher, self.student
+        if not teacher.path and not teacher.logits:
             if self.balancer.alpha != 0:
                 yield "teacher.path is not set. Name the teacher, or train without one with balancer.alpha=0."
-            elif self.loss != LossConfig() or self.teacher.tokenizer:
-                yield "The loss.* and teacher.* keys have no effect without teacher.path. Remove them."
-        if not self.student.path and not (self.student.prune.requested and self.teacher.path):
-            yield "student.path is not set. Name the student, or cut one from the teacher with student.prune.*."
-        if self.student.tokenizer and not self.student.path:
-            yield "student.tokenizer has no effect without student.path. Use teacher.tokenizer."
+            elif self.loss != LossConfig():
+                yield "The loss.* keys have no effect without a teacher. Remove them."
+        if teacher.tokenizer and not teacher.path:
+            yield "teacher.tokenizer has no effect without teacher.path. Remove it."
+        if self.record != RecordConfig() and not teacher.logits:
+            yield "The record.* keys have no effect without teacher.logits. Name a folder for the recording."
+        if teacher.logits and (self.pairs.any or self.loss.layers):
+            yield "teacher.logits holds no hidden states, which pairs and loss.layers need. Remove it, or them."
+        if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
+            yield NO_STUDENT
         if not self.data.path:
             yield "data.path is not set. Name the training data."
         parts = (2 * self.parallel.cp if self.parallel.cp > 1 else 1) * (self.parallel.tp if self.parallel.sp else 1)

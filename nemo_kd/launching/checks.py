@@ -14,7 +14,6 @@ from nemo_kd.errors import refuse
 from nemo_kd.runs.checks import check_job
 from nemo_kd.runs.placement import Placement
 
-
 if TYPE_CHECKING:
     from nemo_kd.runs.plan import Plan
 

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from nemo_kd.errors import UserError
 from nemo_kd.losses.divergences import Divergence, ForwardKL
+from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 # Logits in a chunk: enough for matrix products to run at full speed.
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 _LEAST_CHUNK_TOKENS = 128
+_CACHED_LOGITS = 2**18
 
 
 class Head(NamedTuple):
@@ -54,7 +56,7 @@ class HeadSums(NamedTuple):
 
 def fused_head(
     student: Head,
-    teacher: Head | None = None,
+    teacher: Head | Recorded | None = None,
     labels: Tensor | None = None,
     *,
     loss: LogitLoss | None = None,
@@ -73,13 +75,17 @@ def fused_head(
     """
     columns = student.weight.size(0)
     shard = Shard(columns, vocab_size or columns * (group.size() if group else 1), group)
-    if teacher is not None and teacher.weight.size(0) != columns and shard.group:
+    if isinstance(teacher, Head) and teacher.weight.size(0) != columns and shard.group:
         raise UserError("Split over ranks, the teacher's output layer needs as many rows as the student's.")
-    budget = _CHUNK_LOGITS.get(student.hidden.device.type, _CHUNK_LOGITS["cuda"])
-    chunk_tokens = chunk_tokens or max(budget // columns // 64 * 64, _LEAST_CHUNK_TOKENS)
+    chunk_tokens = chunk_tokens or default_chunk_tokens(student.hidden.device, columns)
     work = _Work(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher, chunk_tokens, torch.is_grad_enabled())
     total, sums = _FusedHead.apply(*student, teacher, labels, work)
     return HeadSums(total, *sums)
+
+
+def default_chunk_tokens(device: torch.device, columns: int) -> int:
+    budget = _CHUNK_LOGITS.get(device.type, _CHUNK_LOGITS["cuda"])
+    return max(budget // columns // 64 * 64, _LEAST_CHUNK_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,9 @@ class _Work:
     chunk_tokens: int
     with_gradient: bool
 
-    def chunk(self, student: Tensor, teacher: Tensor | None, labels: Tensor | None, sums: Tensor) -> Tensor | None:
+    def chunk(
+        self, student: Tensor, teacher: Tensor | Recorded | None, labels: Tensor | None, sums: Tensor
+    ) -> Tensor | None:
         """Add to `sums`, and return the gradient by the student's logits. Both sets of logits are overwritten."""
         shard, temperature = self.shard, self.loss.temperature
         kd_logits, lm, teacher_lm, agreement = sums
@@ -102,24 +110,43 @@ class _Work:
             lm -= shard.pick(student, labels).sum()
         if teacher is not None:
             if self.score_teacher:
-                agreement += (shard.argmax(student) == shard.argmax(teacher)).sum()
-            if self.score_teacher and labels is not None:
-                teacher_lm -= shard.pick(shard.log_softmax_(teacher), labels).sum()
-            log_t = shard.log_softmax_(teacher if temperature == 1 else teacher.div_(temperature))
-            log_s = student if temperature == 1 else shard.log_softmax_(student / temperature)
-            divergence, slopes = self._divergence(log_t, log_s)
+                likeliest, label_log_prob = self._scores(teacher, labels)
+                agreement += (shard.argmax(student) == likeliest).sum()
+                teacher_lm -= label_log_prob
+            needed_again = labels is not None and self.with_gradient
+            log_s = student if temperature == 1 and not needed_again else shard.log_softmax_(student / temperature)
+            divergence, gradient = self._distil(teacher, log_s)
             scale = temperature**2 if self.loss.scale_by_t2 else 1.0
             kd_logits += scale * divergence
-            if self.with_gradient:
-                # Through the softmax: dD/dz = (slope - s * Σ slope) / T.
-                s = torch.exp(log_s, out=log_t)
-                gradient = slopes.addcmul_(s, shard.reduce(slopes.sum(-1, keepdim=True)), value=-1)
-                gradient *= self.kd_weight * (scale / temperature)
+            if isinstance(weight := self.kd_weight * (scale / temperature), Tensor) or weight != 1:
+                gradient *= weight
         if labels is not None and self.with_gradient:
             column, here = shard.locate(labels)
             lm_gradient = student.exp_().scatter_add_(-1, column, -here.to(student.dtype)).mul_(self.lm_weight)
             gradient = lm_gradient if gradient is None else gradient.add_(lm_gradient)
-        return gradient
+        return gradient if self.with_gradient else None
+
+    def _scores(self, teacher: Tensor | Recorded, labels: Tensor | None) -> tuple[Tensor, Tensor | float]:
+        """The teacher's likeliest ids, and the sum of its log-probabilities of the labels."""
+        if isinstance(teacher, Recorded):
+            return teacher.likeliest, teacher.label_log_prob.sum()
+        log_prob = 0.0 if labels is None else self.shard.pick(self.shard.log_softmax_(teacher), labels).sum()
+        return self.shard.argmax(teacher), log_prob
+
+    def _distil(self, teacher: Tensor | Recorded, log_s: Tensor) -> tuple[Tensor, Tensor]:
+        """The divergence summed over the chunk, and its gradient by the student's logits over the temperature."""
+        shard, loss = self.shard, self.loss
+        if isinstance(teacher, Recorded):
+            return teacher.divergence(loss.divergence, log_s, shard)
+        log_t = shard.log_softmax_(teacher if loss.temperature == 1 else teacher.div_(loss.temperature))
+        if type(loss.divergence) is ForwardKL and loss.top_k is None and loss.top_p is None:
+            return _forward_kl(log_t, log_s, shard)
+        divergence, slopes = self._divergence(log_t, log_s)
+        # Through the softmax: dD/dz = slope - s * Σ slope. The second pass removes what rounding left of a large sum.
+        s = torch.exp(log_s, out=log_t)
+        for _ in range(2 if self.with_gradient else 0):
+            slopes.addcmul_(s, shard.reduce(slopes.sum(-1, keepdim=True)), value=-1)
+        return divergence, slopes
 
     def _divergence(self, log_t: Tensor, log_s: Tensor) -> tuple[Tensor, Tensor]:
         """The divergence summed over the chunk, and its derivative by this rank's `log_s`."""
@@ -149,7 +176,17 @@ class _Work:
         return log_t >= ranked.gather(-1, last)
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def _forward_kl(log_t: Tensor, log_s: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
+    """The usual case, whose gradient is s - t. A CPU takes a few rows at a time, which stay in its cache."""
+    rows = max(_CACHED_LOGITS // log_t.size(1), 1) if log_t.is_cpu else len(log_t)
+    sums = []
+    for t, s in zip(log_t.split(rows), log_s.split(rows), strict=True):
+        sums.append((t - s).mul_(t.exp_()).sum())
+        s.exp_().sub_(t)
+    return shard.reduce(torch.stack(sums).sum()), log_s
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """A matrix product with at least fp32 output: rounded to bf16, close logits would differ mostly by noise."""
     if left.dtype.itemsize >= 4:
         return torch.mm(left, right, out=out)
@@ -162,7 +199,7 @@ def _logits(head: Head, rows: slice, shard: Shard, buffer: Tensor) -> Tensor:
     hidden = head.hidden[rows]
     # Alone, a rank can leave the padding out. In a group, all shards keep one width.
     weight = head.weight if shard.group else head.weight[: shard.real]
-    logits = _product(hidden, weight.T, out=buffer[: len(hidden)])
+    logits = product(hidden, weight.T, out=buffer[: len(hidden)])
     logits[:, shard.real :] = ABSENT
     return logits
 
@@ -172,7 +209,7 @@ class _FusedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, teacher: Head | None, labels: Tensor | None, work: _Work
+        ctx: Any, hidden: Tensor, weight: Tensor, teacher: Head | Recorded | None, labels: Tensor | None, work: _Work
     ) -> tuple[Tensor, Tensor]:
         shard, real = work.shard, work.shard.real
         dtype = torch.promote_types(hidden.dtype, torch.float32)
@@ -188,7 +225,9 @@ class _FusedHead(torch.autograd.Function):
                 rows = slice(start, start + work.chunk_tokens)
                 gradient = work.chunk(
                     _logits(Head(hidden, weight), rows, shard, student_buffer),
-                    None if teacher is None else _logits(teacher, rows, shard, teacher_buffer),
+                    _logits(teacher, rows, shard, teacher_buffer)
+                    if isinstance(teacher, Head)
+                    else teacher and teacher.rows(rows),
                     None if labels is None else labels[rows],
                     sums,
                 )
@@ -196,11 +235,11 @@ class _FusedHead(torch.autograd.Function):
                     continue
                 gradient = gradient[:, :real].to(hidden.dtype)
                 if hidden_gradient is not None:
-                    hidden_gradient[rows] = _product(gradient, weight[:real])
+                    hidden_gradient[rows] = product(gradient, weight[:real])
                 if weight_gradient is not None and weight.dtype == dtype:
                     weight_gradient[:real].addmm_(gradient.T, hidden[rows])
                 elif weight_gradient is not None:
-                    weight_gradient[:real] += _product(gradient.T, hidden[rows])
+                    weight_gradient[:real] += product(gradient.T, hidden[rows])
 
         ctx.save_for_backward(hidden_gradient, weight_gradient)
         sums = sums.to(dtype)

@@ -34,8 +34,8 @@ class Shard:
         return logits.sub_(self.reduce(logits.exp().sum(-1, keepdim=True)).log_())
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """For each token, a column [tokens, 1], and whether that column is really the id's."""
-        local = ids[:, None] - self.start
+        """For ids [tokens] or [tokens, n]: columns [tokens, n], and whether each is really its id's."""
+        local = (ids[:, None] if ids.ndim == 1 else ids) - self.start
         column = local.clamp(0, self.columns - 1)
         return column, column == local
 

@@ -65,7 +65,8 @@ def _place_on_cpu() -> None:
 class _Idle:
     """A stream or an event. A CPU runs in order, so there is never anything to wait for."""
 
-    __init__ = record = record_event = synchronize = wait = wait_event = wait_stream = _nothing
+    __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
+    record_event = _itself
 
 
 def _skip_streams() -> None:

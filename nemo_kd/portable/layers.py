@@ -12,7 +12,7 @@ from torch.nn import functional
 from nemo_kd.portable.attention import Attention
 
 # Sharded checkpoints name a layer's norms as Transformer Engine does, whichever modules hold them.
-_NORM_KEYS = {
+NORM_KEYS = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
@@ -25,9 +25,9 @@ def has_transformer_engine() -> bool:
 class Norm(torch.nn.Module):
     """RMSNorm or LayerNorm. Unlike Megatron's fallback, it allows sequence parallelism and zero-centred gains."""
 
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float | None = None) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps = eps or config.layernorm_epsilon
         self.zero_centered = config.layernorm_zero_centered_gamma
         ones = torch.ones(hidden_size, dtype=config.params_dtype)
         self.weight = torch.nn.Parameter(ones * 0 if self.zero_centered else ones)
@@ -78,5 +78,5 @@ def engine_layer_spec(config: TransformerConfig, *, packed: bool, separate_norms
         if not config.num_moe_experts:
             parts.mlp.submodules.linear_fc1 = TEColumnParallelLinear
     if separate_norms or config.num_moe_experts:
-        parts.sharded_state_dict_keys_map = _NORM_KEYS
+        parts.sharded_state_dict_keys_map = NORM_KEYS
     return layer

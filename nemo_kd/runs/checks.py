@@ -6,10 +6,30 @@ from typing import TYPE_CHECKING
 from nemo_kd.config.command_line import Job
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.errors import UserError, refuse
+from nemo_kd.portable.versions import check_versions
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.placement import Placement, find_placement
 
 if TYPE_CHECKING:
     from nemo_kd.runs.plan import Plan
+
+
+def place(job: Job) -> tuple[Placement, list[str]]:
+    """The job's ranks, and what keeps this machine from running them."""
+    config, problems = job.config, list[str]()
+    wanted = (config.trainer.devices, config.trainer.num_nodes, config.parallel.fewest_ranks)
+    placement = Placement.planned(*wanted)
+    try:
+        check_versions()
+        if not config.dry_run:  # which may be planning for another machine
+            placement = find_placement(*wanted)
+    except UserError as error:
+        problems += error.problems
+    if not job.problems and not config.dry_run:
+        from nemo_kd.runs.plan import device_problems
+
+        problems += device_problems(config, placement.devices)
+    return placement, problems
 
 
 def check_job(job: Job, world_size: int | None, more_problems: list[str]) -> "Plan":

@@ -15,9 +15,8 @@ class Console:
 
     def __call__(self, row: dict[str, Any]) -> None:
         if row["split"] == "train":
-            self._bar.set_postfix_str(
-                f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s", refresh=False
-            )
+            speed = f"{row['tokens_per_second']:,.0f} tokens/s, {row['share_of_limit']:.0%} of the limit"
+            self._bar.set_postfix_str(f"loss {row['loss']:.4f}, {speed}", refresh=False)
             self._bar.update()
         else:
             terms = ", ".join(f"{name} {value:.4f}" for name, value in row.items() if name.startswith("val_"))

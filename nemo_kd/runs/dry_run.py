@@ -2,6 +2,7 @@
 
 from nemo_kd.runs import inputs
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.memory import memory_report
 from nemo_kd.runs.plan import Plan
 from nemo_kd.runs.resume import continue_from, run_settings
 
@@ -20,4 +21,5 @@ def dry_run(plan: Plan, world_size: int) -> None:
         f"Steps {start.step + 1} to {start.max_steps} on {world_size} rank(s): {samples:,} sequences in all, "
         f"{samples / data.train.epoch_size:.3g} epoch(s)."
     )
+    print(f"\n{memory_report(plan, world_size)}\n")
     print("The config is sound. Nothing was trained.")

@@ -7,7 +7,8 @@ from typing import Any
 from nemo_kd.checkpoints import Model, sharded_weights
 from nemo_kd.data import PreparedData, prepare_data
 from nemo_kd.pruning import pruned_student
-from nemo_kd.runs.plan import Plan
+from nemo_kd.runs.plan import Plan, run_dtype
+from nemo_kd.runs.work import ForwardWork
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,17 @@ class Student:
 
 
 def prepared_data(plan: Plan) -> PreparedData:
-    return prepare_data(
+    data = prepare_data(
         plan.data,
-        teacher_tokenizer=plan.teacher.tokenizer_dir if plan.teacher else None,
+        teacher_tokenizer=plan.teacher_tokenizer,
         student_tokenizer=plan.student_source.tokenizer_dir,
         vocab_size=plan.vocab_size,
         cache_dir=plan.config.cache,
         seed=plan.config.seed,
     )
+    if plan.recording:
+        plan.recording.check_data(data)
+    return data
 
 
 def starting_student(plan: Plan, data: PreparedData) -> Student:
@@ -36,6 +40,22 @@ def starting_student(plan: Plan, data: PreparedData) -> Student:
 
 def teacher_weights(plan: Plan) -> Path | None:
     return sharded_weights(plan.teacher, plan.config.cache) if plan.teacher else None
+
+
+def forward_work(plan: Plan, data: PreparedData, student: Model | None) -> ForwardWork:
+    """With no `student`, its weights are left to a checkpoint of the run."""
+    return ForwardWork(
+        config=plan.config,
+        objective=plan.objective,
+        dtype=run_dtype(plan.config),
+        vocab_size=plan.vocab_size,
+        student=plan.student,
+        student_weights=sharded_weights(student, plan.config.cache) if student else None,
+        teacher=plan.teacher.architecture if plan.teacher else None,
+        teacher_weights=teacher_weights(plan),
+        recording=plan.recording,
+        data=data,
+    )
 
 
 def as_trained(student: Model, data: PreparedData) -> Model:

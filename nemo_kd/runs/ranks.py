@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -85,7 +86,8 @@ class Ranks:
                     process = context.Process(
                         target=_main, args=(rank, self._environment(index), self._log(index), call)
                     )
-                    process.start()
+                    with _main_hidden():
+                        process.start()
                     theirs.close()
                     processes[index], self._pipes[ours] = process, index
                 if self._stopping:
@@ -144,6 +146,16 @@ class Ranks:
                     cause = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
                     hint = " The machine may have run out of memory." if status == -signal.SIGKILL else ""
                     yield index, "failure", _Failure(time.time() - 1, index, f"It ended with {cause}.{hint}")
+
+
+@contextlib.contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A new process would import the caller's script again, and one with no `__main__` guard would start over."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _end(process: Any) -> None:

@@ -12,7 +12,7 @@ from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.plan import Plan, run_dtype
 
 log = logging.getLogger(__name__)
-_CONTENTS = ("teacher.path", "student.path", "data.path")
+_CONTENTS = ("teacher.path", "teacher.logits", "student.path")
 
 
 def run_settings(plan: Plan, data: PreparedData) -> dict[str, Any]:
@@ -23,7 +23,10 @@ def run_settings(plan: Plan, data: PreparedData) -> dict[str, Any]:
     settings |= {f"student.prune.{key}": value for key, value in config.student.prune}
     settings |= {
         "teacher.path": plan.teacher and plan.teacher.fingerprint,
+        "teacher.logits": plan.recording and plan.recording.fingerprint,
         "student.path": plan.student_source.fingerprint if config.student.path else None,
+        "student.quantize": config.student.quantize,
+        "student.router_loss_weight": config.student.router_loss_weight,
         "data.path": data.fingerprint,
         "data.seq_length": config.data.seq_length,
         "data.global_batch_size": config.data.global_batch_size,
@@ -95,5 +98,5 @@ def _describe(key: str, old: Any, new: Any) -> str:
     if key == "data.path":
         return "the data (data.path, or how it is tokenized and cut) has changed"
     if key in _CONTENTS:
-        return f"the {key.removesuffix('.path')} ({key}) has changed"
+        return f"the {key.partition('.')[0]} ({key}) has changed"
     return f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"

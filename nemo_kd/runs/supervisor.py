@@ -20,8 +20,9 @@ from nemo_kd.report import summary_table, write_report
 from nemo_kd.runs import inputs
 from nemo_kd.runs.console import Console
 from nemo_kd.runs.folder import Progress, RunFolder
+from nemo_kd.runs.memory import memory_warning
 from nemo_kd.runs.placement import Placement, slurm_time_limit
-from nemo_kd.runs.plan import Plan, run_dtype, uses_gpu
+from nemo_kd.runs.plan import Plan, uses_gpu
 from nemo_kd.runs.ranks import Rank, Ranks, warm_up
 from nemo_kd.runs.resume import check_same_student, continue_from, run_settings
 from nemo_kd.runs.work import Work
@@ -47,7 +48,7 @@ def supervise(plan: Plan, placement: Placement) -> int:
                     folder.clear_unfinished()
             if status is not None:
                 log.info("Saved step %d and stopped. Run the same command again to go on.", folder.progress().step)
-                return status
+                return status if placement.leads else 0  # a launcher would end the lead for another's status
         else:
             log.info(
                 "The run in %s has finished its %d steps. Raise trainer.max_steps to go on.", folder.path, start.step
@@ -61,6 +62,8 @@ def _train(plan: Plan, placement: Placement, folder: RunFolder, data: PreparedDa
     """`None` once the last step is saved; otherwise the status to exit with."""
     config = plan.config
     log.info("%s", data.summary())
+    if warning := memory_warning(plan, placement.world_size):
+        log.warning("%s", warning)
     if start.step:
         log.info("Resuming from step %d.", start.step)
         student = inputs.Student(checkpoints.open_model(str(folder.checkpoint(start.step))))
@@ -71,15 +74,7 @@ def _train(plan: Plan, placement: Placement, folder: RunFolder, data: PreparedDa
 
     with tempfile.TemporaryDirectory() as scratch:
         work = Work(
-            config=config,
-            objective=plan.objective,
-            dtype=run_dtype(config),
-            vocab_size=plan.vocab_size,
-            student=plan.student,
-            student_weights=None if start.step else checkpoints.sharded_weights(student.model, config.cache),
-            teacher=plan.teacher.architecture if plan.teacher else None,
-            teacher_weights=inputs.teacher_weights(plan),
-            data=data,
+            **vars(inputs.forward_work(plan, data, None if start.step else student.model)),
             folder=folder,
             context=Path(scratch, "context"),
             start=start,

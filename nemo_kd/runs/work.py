@@ -8,12 +8,15 @@ import torch
 from nemo_kd.architecture import Architecture
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData
+from nemo_kd.data.recording import Recording
 from nemo_kd.losses import Objective
 from nemo_kd.runs.folder import Progress, RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class ForwardWork:
+    """Enough to run the models over the data."""
+
     config: RunConfig
     objective: Objective
     dtype: torch.dtype
@@ -22,7 +25,14 @@ class Work:
     student_weights: Path | None  # None when resuming
     teacher: Architecture | None
     teacher_weights: Path | None
+    recording: Recording | None
     data: PreparedData
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work(ForwardWork):
+    """Enough to train."""
+
     folder: RunFolder
     context: Path  # copied into each checkpoint
     start: Progress

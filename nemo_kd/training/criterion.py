@@ -28,9 +28,10 @@ class Criterion(_Loss):
     def forward(self, student: Head, teacher: Head | None, *, batch: Batch, states: States, validation: bool) -> Tensor:
         """The micro-batch's `Sums`, stacked. Validation computes every term, whatever its weight."""
         objective, weights = self.ledger.objective, self.ledger.weights()
+        predicts = validation or (objective.balancer.uses_teacher and not objective.logit_layers)
         head = fused_head(
             student,
-            teacher if validation or not objective.logit_layers else None,
+            (teacher or batch.recorded) if predicts else None,
             batch.labels if validation or objective.balancer.uses_labels else None,
             loss=objective.logits,
             kd_weight=0.0 if objective.logit_layers else weights.kd_logits,
@@ -58,7 +59,9 @@ class Criterion(_Loss):
             kd_hidden = self._whole(self.pair_loss(students, teachers))
             loss = loss + weights.kd_hidden * kd_hidden
         tokens = torch.full_like(head.lm, len(batch.counted))
-        return torch.stack(Sums(loss, kd_logits, kd_hidden, head.lm, head.teacher_lm, head.top1_agreement, tokens))
+        return torch.stack(
+            Sums(loss, kd_logits, kd_hidden, head.lm, head.teacher_lm, head.top1_agreement, tokens, tokens * 0)
+        )
 
     def _whole(self, total: Tensor) -> Tensor:
         """Under sequence parallelism, each rank has summed only its slice. The gradient stays with that slice."""

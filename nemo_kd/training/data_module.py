@@ -1,18 +1,18 @@
 """Prepared samples, dealt out to the data-parallel ranks."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
 
 import lightning.pytorch as pl
+import torch
 from megatron.core import parallel_state
 from nemo import lightning as nl
-from nemo.lightning.megatron_parallel import MegatronStep
-from torch import Tensor
+from nemo.lightning.megatron_parallel import MegatronParallel, MegatronStep
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Sample, blank_sample
-from nemo_kd.runs.work import Work
+from nemo_kd.runs.work import ForwardWork, Work
 
 
 class _Sampler(nl.MegatronDataSampler):
@@ -23,22 +23,58 @@ class _Sampler(nl.MegatronDataSampler):
         return filled
 
 
+class PreparedDataModule(pl.LightningDataModule):
+    def __init__(self, work: ForwardWork) -> None:
+        super().__init__()
+        self.data, self.config, self.recording = work.data, work.config.data, work.recording
+        self.reset_position_ids = self.config.pack
+
+    def sample(self, number: int | None) -> Sample:
+        """By its number in a recording. `None` gives a blank."""
+        train = self.data.train
+        if number is None:
+            sample = blank_sample(self.config.seq_length)
+        else:
+            sample = train.by_id(number) if number < train.num_ids else self.data.val[number - train.num_ids]
+        return self.recording.attach(sample, number) if self.recording else sample
+
+    def run_forward(self, chunks: MegatronParallel, numbers: Sequence[int], most: int) -> None:
+        """Pass this data-parallel rank's samples through the model. Blanks make up for the `most` that a rank has."""
+        size, interleaved = (
+            self.config.micro_batch_size,
+            parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        )
+        group = parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1
+        count = math.ceil(most / (size * group)) * group
+        samples = map(self.sample, itertools.chain(numbers, itertools.repeat(None)))
+        batches = (default_collate(list(itertools.islice(samples, size))) for _ in range(count))
+        with torch.no_grad():
+            chunks.eval().validation_step(
+                batches, num_microbatches=count, seq_length=self.config.seq_length, micro_batch_size=size
+            )
+        chunks.train()
+
+    def validate(self, chunks: MegatronParallel) -> None:
+        """Count each validation token once, into the model's ledger."""
+        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+        numbers = range(self.data.train.num_ids, self.data.train.num_ids + len(self.data.val))
+        self.run_forward(chunks, numbers[rank::ranks], len(numbers[::ranks]))
+
+
 class _Endless(Dataset):
-    def __init__(self, samples: Any) -> None:
-        self.samples = samples
+    def __init__(self, module: PreparedDataModule) -> None:
+        self.module = module
 
     def __len__(self) -> int:
         return 2**48  # to Lightning, a run is one epoch that never ends
 
-    def __getitem__(self, index: int) -> Sample:
-        return self.samples[index]
+    def __getitem__(self, position: int) -> Sample:
+        return self.module.sample(self.module.data.train.sample_id(position))
 
 
-class PreparedDataModule(pl.LightningDataModule):
+class TrainingData(PreparedDataModule):
     def __init__(self, work: Work) -> None:
-        super().__init__()
-        self.data, self.config = work.data, work.config.data
-        self.reset_position_ids = self.config.pack
+        super().__init__(work)
         self.data_sampler = _Sampler(
             self.config.seq_length,
             self.config.micro_batch_size,
@@ -49,18 +85,4 @@ class PreparedDataModule(pl.LightningDataModule):
         )
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(_Endless(self.data.train))
-
-    def validation_batches(self) -> tuple[int, Iterator[dict[str, Tensor]]]:
-        """How many micro-batches this rank takes, and those. Blanks fill up the last, so each token counts once."""
-        samples, size = self.data.val, self.config.micro_batch_size
-        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        interleaved = parallel_state.get_virtual_pipeline_model_parallel_world_size()
-        group = parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1
-        count = math.ceil(len(samples) / (size * ranks * group)) * group
-        blank = blank_sample(self.config.seq_length)
-
-        def batch(first: int) -> dict[str, Tensor]:
-            return default_collate([samples[at] if at < len(samples) else blank for at in range(first, first + size)])
-
-        return count, (batch((index * ranks + rank) * size) for index in range(count))
+        return DataLoader(_Endless(self))

@@ -1,7 +1,7 @@
 """ModelOpt's `DistillationModel`, taught Megatron's pipeline: one chunk of the student with one of the teacher."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import modelopt.torch.distill as mtd
@@ -10,14 +10,15 @@ import torch
 from megatron.core import parallel_state
 from modelopt.torch.distill.registry import DistillationDMRegistry
 from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
 
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.portable.attention import Attention
 from nemo_kd.training.batch import Batch
-from nemo_kd.training.criterion import Criterion
 from nemo_kd.training.ledger import Ledger
 from nemo_kd.training.output_layer import LazyOutputLayer
 from nemo_kd.training.payload import STUDENT, TEACHER, Payload, Slot, States
+from nemo_kd.training.routing import tap_routers, with_router_loss
 from nemo_kd.training.taps import Taps
 
 
@@ -26,16 +27,19 @@ class Distiller(mtd.DistillationModel):
     whole_payload: Payload
     student_taps: Taps
     teacher_taps: Taps
+    router_taps: Taps
     _received: Any
 
     def _setup(self) -> None:
         super()._setup()
-        for name in ("ledger", "whole_payload", "student_taps", "teacher_taps", "_received"):
+        for name in ("ledger", "whole_payload", "student_taps", "teacher_taps", "router_taps", "_received"):
             self._register_temp_attribute(name, None)
 
     @property
     def runs_teacher(self) -> bool:
-        return self.ledger.objective.balancer.uses_teacher if self.training else self.ledger.has_teacher
+        return TEACHER in self.whole_payload.widths and (
+            self.ledger.objective.balancer.uses_teacher or not self.training
+        )
 
     @property
     def payload(self) -> Payload:
@@ -55,9 +59,17 @@ class Distiller(mtd.DistillationModel):
         if self.runs_teacher:
             with torch.no_grad():
                 states |= _run(self.teacher_model, self.teacher_taps, TEACHER, states, batch)
-        states |= _run(self, self.student_taps, STUDENT, states, batch)
+        with self.router_taps.recording() as logits:
+            states |= _run(self, self.student_taps, STUDENT, states, batch)
+        if logits and self.training:
+            hidden, logits = self.router_taps.connect(states[STUDENT], logits)
+            states[STUDENT], loss = with_router_loss(hidden, list(logits.values()), batch, self.config)
+            self.ledger.router += loss
         if not self.post_process:
             return self.payload.pack(states, self.config.pipeline_dtype)
+        if self.runs_teacher:
+            _reach_head(self.teacher_model, states[TEACHER], batch)
+        _reach_head(self, states[STUDENT], batch)
         return self.compute_kd_loss(batch=batch, states=states, validation=not self.training)
 
     def train(self, mode: bool = True) -> "Distiller":
@@ -71,16 +83,19 @@ class Distiller(mtd.DistillationModel):
 
 
 def _run(chunk: Any, taps: Taps, slot: Slot, states: States, batch: Batch) -> States:
-    """One model's chunk. On the last stage, ModelOpt's hook keeps what the output layer returns."""
+    """One model's chunk, up to its output layer."""
     chunk.decoder.set_input_tensor(states.get(slot))
     with taps.recording() as outputs:
         hidden = chunk.embedding(batch.tokens, batch.positions) if chunk.pre_process else None
         hidden = chunk.decoder(hidden, attention_mask=_mask(chunk, batch), rotary_pos_emb=_angles(chunk, batch))
     hidden, outputs = taps.connect(hidden, outputs)
-    if chunk.post_process:
-        tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
-        chunk.output_layer(hidden, weight=tied, rows=batch.counted)
     return {slot: hidden} | {Slot(slot.model, name): output for name, output in outputs.items()}
+
+
+def _reach_head(chunk: Any, hidden: Tensor, batch: Batch) -> None:
+    """ModelOpt's hook keeps what the output layer returns, for the criterion."""
+    tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
+    chunk.output_layer(hidden, weight=tied, rows=batch.counted)
 
 
 def _mask(chunk: Any, batch: Batch) -> Tensor | None:
@@ -102,12 +117,12 @@ def _angles(chunk: Any, batch: Batch) -> Tensor | None:
 
 
 def make_distillers(
-    students: Sequence[Any], teachers: Sequence[Any] | None, ledger: Ledger, *, vocab_size: int, seed: int
+    students: Sequence[Any], teachers: Sequence[Any] | None, ledger: Ledger, make_criterion: Callable[[], _Loss]
 ) -> list[Distiller]:
     """Join this rank's chunks of the two models, in place."""
     config = students[0].config
     widths = {"student": config.hidden_size, "teacher": teachers[0].config.hidden_size if teachers else 0}
-    tapped = ledger.objective.tapped
+    tapped, ledger.has_experts = ledger.objective.tapped, bool(config.num_moe_experts)
     if type(students[0]) not in DistillationDMRegistry:
         DistillationDMRegistry.register({type(students[0]): "student_class"})(Distiller)
 
@@ -118,9 +133,10 @@ def make_distillers(
             for model in (student, teacher) if teachers else (student,):
                 model.output_layer = LazyOutputLayer(model.output_layer)
             layers = ("output_layer", "output_layer" if teachers else "")
-            criterion[layers] = Criterion(ledger, config, widths["teacher"], vocab_size, seed)
+            criterion[layers] = make_criterion()
+        router_taps = tap_routers(student)
         distiller = _convert(student, teacher, criterion)
-        distiller.ledger = ledger
+        distiller.ledger, distiller.router_taps = ledger, router_taps
         distiller.student_taps = Taps(student, (name for name, _ in tapped))
         distiller.teacher_taps = Taps(teacher, (name for _, name in tapped))
         distillers.append(distiller.train())
@@ -132,7 +148,7 @@ def make_distillers(
     return distillers
 
 
-def _convert(student: nn.Module, teacher: nn.Module, criterion: dict[tuple[str, str], Criterion]) -> Distiller:
+def _convert(student: nn.Module, teacher: nn.Module, criterion: dict[tuple[str, str], _Loss]) -> Distiller:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No distillation loss criterion")
         distiller = mtd.convert(student, [("kd_loss", {"teacher_model": lambda: teacher, "criterion": criterion})])

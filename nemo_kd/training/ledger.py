@@ -19,6 +19,7 @@ class Sums(NamedTuple):
     teacher_lm: Tensor
     top1_agreement: Tensor
     tokens: Tensor
+    router: Tensor  # from every stage, and so not from the criterion
 
 
 class Ledger:
@@ -29,6 +30,8 @@ class Ledger:
         self.sums = torch.zeros(len(Sums._fields), dtype=torch.float64)  # of the last training or validation step
         self._means = torch.ones(len(Terms._fields))
         self._measured = False
+        self.has_experts = False
+        self.router: Tensor | float = 0.0  # this rank's sum, so far in this step
 
     @property
     def needs_priming(self) -> bool:
@@ -67,5 +70,6 @@ class Ledger:
         else:
             names = ["loss", *(["kd_logits", "kd_hidden"] if self.objective.balancer.uses_teacher else [])]
             names += ["lm"] if self.objective.balancer.uses_labels else []
+            names += ["router"] if self.has_experts else []
         values = dict(zip(Sums._fields, sums.tolist(), strict=True))
         return {f"val_{name}" if validation else name: values[name] / max(values["tokens"], 1) for name in names}

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
+from nemo_kd.architecture.costs import step_flops
 from nemo_kd.errors import RunError
+from nemo_kd.portable.speed import matmul_rate
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import Work
 from nemo_kd.training.ledger import Sums
@@ -30,6 +32,9 @@ class Loop(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Lightning's handler would stop without saving
+        teacher = self.work.teacher if self.work.objective.balancer.uses_teacher else None
+        flops = step_flops(self.work.student, teacher, self.config.data.seq_length)
+        self._most_tokens = matmul_rate(self.work.dtype) * self.rank.placement.world_size / flops  # a second
         if self.progress.step == 0:
             self._validate(trainer, model)
 
@@ -57,9 +62,9 @@ class Loop(pl.Callback):
             consumed_tokens=self.progress.consumed_tokens + tokens,
         )
         counts = {"lr": self._lr, "step_tokens": tokens, "consumed_tokens": progress.consumed_tokens}
-        self._record(
-            trainer, "train", terms | counts | {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
-        )
+        rate = tokens / seconds
+        speed = {"step_seconds": seconds, "tokens_per_second": rate, "share_of_limit": rate / self._most_tokens}
+        self._record(trainer, "train", terms | counts | speed)
 
         last = progress.step == progress.max_steps
         if last or progress.step % self.config.trainer.val_check_interval == 0:
@@ -72,6 +77,8 @@ class Loop(pl.Callback):
                 self.metrics.flush()
             self.saver.save(trainer, progress)
         self.saver.wait(trainer, blocking=stop or last)
+        if stop or last:
+            torch.distributed.barrier()  # no task ends before the checkpoint has its name
         trainer.should_stop = stop
 
     def teardown(self, *_: object, **__: object) -> None:
@@ -91,12 +98,8 @@ class Loop(pl.Callback):
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
-        count, batches = trainer.datamodule.validation_batches()
-        if count:
-            chunks = trainer.strategy.megatron_parallel.eval()
-            with torch.no_grad():
-                chunks.validation_step(batches, num_microbatches=count)
-            chunks.train()
+        if len(self.work.data.val):
+            trainer.datamodule.validate(trainer.strategy.megatron_parallel)
             self._record(trainer, "val", model.ledger.metrics(model.ledger.sums, validation=True))
 
     def _record(self, trainer: pl.Trainer, split: str, values: dict[str, float]) -> None:

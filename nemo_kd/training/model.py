@@ -14,6 +14,7 @@ from nemo.lightning import OptimizerModule
 from nemo.lightning.base import get_vocab_size
 from nemo.utils.model_utils import unwrap_model
 from torch import Tensor
+from torch.nn.modules.loss import _Loss
 
 from nemo_kd import portable
 from nemo_kd.config.distill_file import objective_from_file
@@ -22,6 +23,7 @@ from nemo_kd.losses import Objective
 from nemo_kd.portable.versions import check_versions
 from nemo_kd.training.batch import Batch
 from nemo_kd.training.building import build_chunks, choose_layers, in_layout_of
+from nemo_kd.training.criterion import Criterion
 from nemo_kd.training.distiller import Distiller, make_distillers
 from nemo_kd.training.ledger import Ledger
 from nemo_kd.training.loading import load_weights, teacher_provider
@@ -43,6 +45,8 @@ class DistillationGPTModel(llm.GPTModel):
         local_layers: Use torch's layers even where Transformer Engine is installed.
         seed: For the projections' starting weights.
     """
+
+    _batches_bring_the_teacher = False
 
     def __init__(
         self,
@@ -69,9 +73,10 @@ class DistillationGPTModel(llm.GPTModel):
         objective = objective_from_file(distillation_config_path) if distillation_config_path else objective
         objective = objective or Objective()
         has_teacher = teacher_config is not None and teacher_ckpt_path is not None
-        if not has_teacher and (objective.balancer.uses_teacher or objective.tapped):
+        predicted = has_teacher or self._batches_bring_the_teacher
+        if (objective.balancer.uses_teacher and not predicted) or (objective.tapped and not has_teacher):
             raise UserError("This objective needs a teacher: give teacher_config and teacher_ckpt_path.")
-        self.ledger = Ledger(objective, has_teacher)
+        self.ledger = Ledger(objective, predicted)
         self._teacher_config = teacher_config if has_teacher else None
         self._teacher_ckpt_path, self._student_ckpt_path = teacher_ckpt_path, student_ckpt_path
         self._vocab_size, self._local_layers, self._seed = vocab_size, local_layers, seed
@@ -99,6 +104,8 @@ class DistillationGPTModel(llm.GPTModel):
             tensor_parallel.model_parallel_cuda_manual_seed(
                 1234 + 100 * parallel_state.get_pipeline_model_parallel_rank()
             )
+        if not self.config.num_moe_experts:  # the teacher's may still be shared out
+            self.config.expert_model_parallel_size = 1
         vocab_size = self._settle_vocabulary()
         options = {"local": self._local_layers, "packed": _packs_examples(self.trainer.datamodule)}
         tapped = self.ledger.objective.tapped
@@ -113,14 +120,16 @@ class DistillationGPTModel(llm.GPTModel):
             choose_layers(config, paired=[name for _, name in tapped], **options)
             teacher = teacher_provider(config, self._teacher_ckpt_path, self.tokenizer, self.trainer)
             teachers = list(teacher) if isinstance(teacher, torch.nn.ModuleList) else [teacher]
-        chunks = make_distillers(students, teachers, self.ledger, vocab_size=vocab_size, seed=self._seed)
+        chunks = make_distillers(students, teachers, self.ledger, lambda: self._criterion(vocab_size))
         self.module, *self._later_chunks = chunks
+
+    def _criterion(self, vocab_size: int) -> _Loss:
+        teacher_width = self._teacher_config.hidden_size if self._teacher_config else 0
+        return Criterion(self.ledger, self.config, teacher_width, vocab_size, self._seed)
 
     def reinit(self) -> "DistillationGPTModel":
         """NeMo asks for a copy for each further virtual stage. The chunks exist already, as they load together."""
-        stage = DistillationGPTModel(
-            self.config, self._teacher_config, self._teacher_ckpt_path, objective=self.ledger.objective
-        )
+        stage = type(self)(self.config, self._teacher_config, self._teacher_ckpt_path, objective=self.ledger.objective)
         stage.module, stage.ledger = self._later_chunks.pop(0), self.ledger
         return stage
 
@@ -136,9 +145,11 @@ class DistillationGPTModel(llm.GPTModel):
         """Pad the student's rows so that they split over the ranks, and return the number of real tokens."""
         tokens = self._vocab_size or getattr(self.tokenizer, "vocab_size", None)
         configs = [config for config in (self.config, self._teacher_config) if config is not None]
-        if tokens is None and not all(config.vocab_size for config in configs):
+        if tokens is None and not all(getattr(config, "vocab_size", None) for config in configs):
             raise UserError("The vocabulary's size is unknown: give a tokenizer, or vocab_size in both configs.")
-        rows = [c.vocab_size or get_vocab_size(c, tokens, c.make_vocab_size_divisible_by) for c in configs]
+        rows = [
+            getattr(c, "vocab_size", None) or get_vocab_size(c, tokens, c.make_vocab_size_divisible_by) for c in configs
+        ]
         if tokens is not None and tokens > min(rows):
             raise UserError(f"The tokenizer has {tokens} tokens, but a model has only {min(rows)} embedding rows.")
         ranks = self.config.tensor_model_parallel_size
@@ -172,6 +183,8 @@ class DistillationGPTModel(llm.GPTModel):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.ledger.restore(checkpoint.get(_CHECKPOINT_KEY, {}))
+        for index in range(self.config.virtual_pipeline_model_parallel_size or 0):  # a chunk may hold no weights
+            checkpoint.setdefault("state_dict", {}).setdefault(f"model_{index}", {})
 
 
 def refuse_model_transform(model_transform: object) -> None:

@@ -16,6 +16,8 @@ def find_layer(chunk: nn.Module, name: str) -> nn.Module | None:
         layers = chunk.get_submodule("decoder.layers").children()
         root = next((layer for layer in layers if layer.layer_number == int(match[1]) + 1), None)
         name = match[2]
+    elif name == "decoder.final_layernorm" and hasattr(chunk.get_submodule("decoder"), "final_norm"):
+        name = "decoder.final_norm"  # in a Mamba stack
     try:
         return None if root is None else root.get_submodule(name)
     except AttributeError:
@@ -30,7 +32,7 @@ class Taps:
     """
 
     def __init__(self, chunk: nn.Module, names: Iterable[str]) -> None:
-        layers = {name: find_layer(chunk, name) for name in names}
+        layers = {name: find_layer(chunk, name) for name in names if hasattr(chunk, "decoder")}
         self._names = {layer: name for name, layer in layers.items() if layer is not None}
         self._outputs: dict[str, Tensor] | None = None
         self._gradients: dict[str, Tensor] = {}

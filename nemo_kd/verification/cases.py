@@ -48,6 +48,11 @@ MIXED = f"balancer.alpha=0.7 {PAIRS}"
 TP, SP, PP, CP = "parallel.tp=2", "parallel.tp=2 parallel.sp=true", "parallel.pp=2", "parallel.cp=2"
 VPP, FULL, PACK = f"{PP} parallel.vpp=2", "parallel.recompute=full", "data.pack=true"
 BIASES = {"attention_bias": True, "mlp_bias": True}
+ENDS = (
+    "balancer.alpha=0.7 pairs.layers=[[decoder.layers.0,decoder.layers.3],[decoder.final_layernorm,decoder.layers.1]]"
+)
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+MAMBA = {"model_type": "mamba2", "num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 8}
 
 CASES = (
     Case("one rank", 1),
@@ -70,6 +75,9 @@ CASES = (
     Case("packed, CP=2", 2, f"{MIXED} {PACK} {CP}"),
     Case("JSD, top-k, TP=2", 2, f"loss=jsd loss.temperature=2 loss.top_k=7 balancer=static pairs=final {TP}"),
     Case("no teacher in training, PP=2", 2, f"balancer.alpha=0 {PP}"),
+    Case("experts, EP=2", 2, f"{ENDS} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
+    Case("experts, TP=2, SP x PP=2, recompute", 4, f"{ENDS} {SP} {PP} {FULL}", student=EXPERTS, teacher=EXPERTS),
+    Case("Mamba, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", student=MAMBA),
     Case("5 steps, one rank", 1, MIXED, steps=5),
     Case("5 steps, DP=2, overlapped", 2, f"{MIXED} parallel.bucket_size=3000", steps=5),
     Case("5 steps, TP=2, SP", 2, f"{MIXED} {SP}", steps=5),

@@ -1,5 +1,6 @@
 """A run in float64 `transformers`: one row at a time, on one process, with full logits."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, silu
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.verification import formulas
 from nemo_kd.verification.cases import TOKENS
 from nemo_kd.verification.inputs import Row
 
+_STACKS = {"gpt2": ("transformer.h", "transformer.ln_f"), "mamba2": ("backbone.layers", "backbone.norm_f")}
 _LAYER_PARTS = {
     "": "",
     ".input_layernorm": ".input_layernorm",
@@ -26,13 +28,38 @@ _LAYER_PARTS = {
 
 
 def load(folder: Path | str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+    for name, module in model.named_modules():
+        if name.endswith("mixer.norm"):
+            module.register_forward_hook(functools.partial(_norm_by_group, model.config.n_groups))
+    return model
 
 
-def _module_name(megatron_name: str) -> str:
+def _norm_by_group(groups: int, norm: Any, inputs: tuple[Tensor, Tensor], _: Tensor) -> Tensor:
+    """Mamba's gated norm as the CUDA kernels have it. Without those, `transformers` takes it over the whole width."""
+    gated = (inputs[0] * silu(inputs[1])).unflatten(-1, (groups, -1))
+    return norm.weight * (gated / (gated.square().mean(-1, keepdim=True) + norm.variance_epsilon).sqrt()).flatten(-2)
+
+
+def _module(model: Any, megatron_name: str) -> Any:
+    layers, final_norm = _STACKS.get(model.config.model_type, ("model.layers", "model.norm"))
     if match := re.fullmatch(r"decoder\.layers\.(\d+)(.*)", megatron_name):
-        return f"model.layers.{match[1]}{_LAYER_PARTS[match[2]]}"
-    return {"embedding": "model.embed_tokens", "decoder.final_layernorm": "model.norm"}[megatron_name]
+        return model.get_submodule(f"{layers}.{match[1]}{_LAYER_PARTS[match[2]]}")
+    return model.get_submodule(
+        {"embedding": "model.embed_tokens", "decoder.final_layernorm": final_norm}[megatron_name]
+    )
+
+
+def _router_loss(model: Any, rows: list[Row]) -> Tensor:
+    """For each counted token, E·Σ f·p: f is each expert's share of the picks of the row's counted tokens."""
+    per_token = []
+    for row in rows:
+        counted = torch.tensor(row["labels"][1:]) != -100
+        for logits in model(torch.tensor([row["input_ids"][:-1]]), output_router_logits=True).router_logits:
+            picks = logits[counted].topk(model.config.num_experts_per_tok).indices.flatten()
+            shares = picks.bincount(minlength=logits.size(1)).double() / len(picks)
+            per_token.append(logits.size(1) * logits[counted].softmax(-1) @ shares)
+    return torch.cat(per_token).mean()
 
 
 def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]:
@@ -43,7 +70,7 @@ def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]
         def hook(module: object, inputs: object, output: Any) -> None:
             outputs[name].append((output[0] if isinstance(output, tuple) else output)[0])
 
-        return model.get_submodule(_module_name(name)).register_forward_hook(hook)
+        return _module(model, name).register_forward_hook(hook)
 
     hooks = [keep(name) for name in set(names)]
     for row in rows:
@@ -103,6 +130,13 @@ class Reference:
             loss = formulas.total(self.config.balancer, terms, metrics[-1] if metrics else values)
             optimizer.zero_grad()
             loss.backward()
+            if hasattr(self.student.config, "num_experts_per_tok"):
+                router = _router_loss(self.student, rows)
+                weight = (
+                    0.01 if self.config.student.router_loss_weight is None else self.config.student.router_loss_weight
+                )
+                (weight * self.student.config.num_hidden_layers * router).backward()
+                values["router"] = router.item()
             norm = torch.nn.utils.clip_grad_norm_(weights, optim.clip_grad or torch.inf)
             optimizer.step()
             metrics.append(values | {"loss": loss.item(), "grad_norm": norm.item()})

@@ -1,6 +1,8 @@
 """What we write, in real Megatron-Core models on real ranks. A wrong split also round-trips, but not in the outputs."""
 
+import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -152,6 +154,8 @@ def _bert(folder, layout, rank):
 
     config, device = _config(BERT, layout), torch.cuda.current_device()
     config.attention_backend = AttnBackend.local
+    for name in ("FLASH", "FUSED", "UNFUSED"):  # where the models before it left their backend
+        os.environ.pop(f"NVTE_{name}_ATTN", None)
     ends = {"pre_process": rank.pp == 0, "post_process": rank.pp == layout.pp - 1}
     options = {"share_embeddings_and_output_weights": True, "parallel_output": False}
     model = BertModel(config, 2, bert_layer_local_spec, config.vocab_size, 32, **ends, **options).to(device)
@@ -170,7 +174,8 @@ def _run_all(jobs, berts):
             if case[1] == name:
                 outputs[case] = _language_model(folder, layout, rank, tokens, save)
         if name in berts:
-            outputs["bert", name] = _bert(berts[name], layout, rank)
+            with mock.patch.dict(os.environ):
+                outputs["bert", name] = _bert(berts[name], layout, rank)
     return outputs
 
 

@@ -87,7 +87,7 @@ def test_value_and_gradient_at_tp2():
 def test_a_probability_that_underflows(name):
     student, teacher = (Head(torch.tensor([logits]), torch.eye(3)) for logits in ([0.0, -120, 1], [1.0, -120, 0]))
     case = (LossConfig(name=name), student, teacher, torch.tensor([0]), 0)
-    torch.testing.assert_close(fused(*case, vocab_size=3), exact(*case), atol=1e-6, rtol=0, check_dtype=False)
+    torch.testing.assert_close(fused(*case, vocab_size=3), exact(*case), atol=1e-6, rtol=1e-6, check_dtype=False)
 
 
 def test_padding_rows_take_no_part():

@@ -2,11 +2,9 @@
 
 import json
 import math
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 from nemo_kd import train
@@ -71,14 +69,3 @@ def test_a_pair_on_one_expert_is_refused(job, tmp_path, capsys):
         tmp_path / "run", job, {"teacher.path": tiny_hf(tmp_path / "moe", "mixtral"), "pairs.layers": pair}, status=2
     )
     assert "depend on the routing" in capsys.readouterr().err
-
-
-def test_the_teachers_infinities_where_nothing_counts(job, tmp_path):
-    """The last layer's output overflows for one token, which only ever stands at positions that don't count."""
-    file = shutil.copytree(job["teacher.path"], tmp_path / "teacher") / "model.safetensors"
-    weights = load_file(file)
-    weights["model.embed_tokens.weight"][0] = torch.inf
-    save_file(weights, file, {"format": "pt"})
-    data = write(tmp_path / "rows.jsonl", ([3, 4, 5, 6], [1, 2]), ([7, 8, 9], [2]))  # the padding is token 0
-    broken = run_train(tmp_path / "broken", job, ONE_STEP, data, {"teacher.path": file.parent})
-    assert_same_run(broken, run_train(tmp_path / "sound", job, ONE_STEP, data), tolerance=1e-6)

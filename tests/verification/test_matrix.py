@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nemo_kd.verification.cases import CASES, FULL, MIXED, PACK, PP, SP, TP, Case
+from nemo_kd.verification.cases import CASES, CP, ENDS, EXPERTS, FULL, MAMBA, MIXED, PACK, PP, SP, TP, VPP, Case
 from nemo_kd.verification.check import check
 
 pytestmark = pytest.mark.stack
@@ -41,6 +41,29 @@ MORE = [
     Case(
         "bf16, TP=2 x PP=2", 4, f"trainer.precision=bf16 pairs=final {SP} {PP}", tolerance=0.2
     ),  # rounding, not a factor
+]
+
+QWEN_EXPERTS = {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS |= {"moe_intermediate_size": 24}
+FAMILIES = {
+    "mistral": {"model_type": "mistral", "sliding_window": 4},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "nemotron": {"model_type": "nemotron"},
+    "gpt2": {"model_type": "gpt2"},
+    "qwen3_moe": QWEN_EXPERTS,
+}
+MORE += [Case(f"{name}, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", 1, same, same) for name, same in FAMILIES.items()]
+MORE += [
+    Case(
+        "qwen3_moe, EP=2 x CP=2", 2, f"{ENDS} {CP} parallel.ep=2 student.router_loss_weight=0.5", student=QWEN_EXPERTS
+    ),
+    Case("experts into a dense student, EP=2", 2, f"{ENDS} parallel.ep=2", teacher=EXPERTS),
+    Case("experts into a dense student, TP=2", 2, f"{ENDS} {TP}", teacher=EXPERTS),
+    Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
+    Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
+    Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
+    Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 10, "num_hidden_layers": 4}),
 ]
 
 

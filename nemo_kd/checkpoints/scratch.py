@@ -1,0 +1,100 @@
+"""A model with random weights. Each tensor follows from the seed and its name, so no layout enters."""
+
+import math
+from dataclasses import asdict, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture.dialects import nemo1
+from nemo_kd.architecture.settings import Fields, build
+from nemo_kd.architecture.tensors import Shape
+from nemo_kd.checkpoints.formats.model_config import read_model_config
+from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.storage.stored import LazyTensors, Stored
+from nemo_kd.checkpoints.tokenizer import count_tokens, tokenizer_folder
+from nemo_kd.config.models import StudentConfig
+from nemo_kd.errors import UserError, did_you_mean, refuse
+from nemo_kd.files import digest
+
+_RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
+_TYPES: dict[str, Any] = {field.name: field.type for field in fields(Architecture)} | dict.fromkeys(_RATIOS, float)
+
+
+def random_model(config: StudentConfig, teacher: Model | None, tokenizer_dir: Path | None, seed: int) -> Model:
+    tokenizer_dir = tokenizer_folder(config.tokenizer) if config.tokenizer else tokenizer_dir
+    inherited = dict(vars(teacher.architecture)) if teacher else {"max_positions": 4096}
+    if tokenizer_dir and not teacher:
+        inherited["vocab_size"] = count_tokens(tokenizer_dir)
+    arch = _architecture(_stated(config), inherited)
+    shapes = tensor_shapes(arch)
+    stored = {
+        name: Stored(shape, torch.float32, partial(_draw, arch, name, shape, seed)) for name, shape in shapes.items()
+    }
+    return Model(
+        architecture=arch,
+        tensors=LazyTensors(stored),
+        tokenizer_dir=tokenizer_dir,
+        generation_config=teacher.generation_config if teacher else {},
+        fingerprint=digest("random", asdict(arch), seed),
+    )
+
+
+def _stated(config: StudentConfig) -> Fields:
+    stated, problems = {}, []
+    if config.architecture_file:
+        file = read_model_config(Path(config.architecture_file).expanduser())
+        stated = nemo1.read_config(file) | {name: file.number(name) for name in _RATIOS if file.number(name)}
+    for name, value in config.architecture.items():
+        try:
+            stated[name] = TypeAdapter(_TYPES[name]).validate_python(value)
+        except KeyError:
+            problems.append(f"student.architecture.{name} is not a key.{did_you_mean(name, _TYPES)}")
+        except ValidationError as error:
+            problems.append(f"student.architecture.{name}={value} is not valid: {error.errors()[0]['msg']}.")
+    refuse(problems)
+    return stated
+
+
+def _architecture(stated: Fields, inherited: Fields) -> Architecture:
+    for name in ("hybrid_override_pattern", "num_moe_experts", "mamba_num_heads"):  # dense, unless it says otherwise
+        inherited.pop(name, None)
+    if "num_attention_heads" in stated:
+        inherited.pop("num_query_groups", None)
+    if {"num_attention_heads", "hidden_size"} & set(stated):
+        inherited.pop("kv_channels", None)
+    if stated.get("hybrid_override_pattern"):
+        inherited["num_layers"] = len(stated["hybrid_override_pattern"])
+    settings = inherited | {name: value for name, value in stated.items() if name not in _RATIOS}
+    refuse(
+        f"student.architecture.{name} is not set." for name in (*nemo1.REQUIRED, "vocab_size") if name not in settings
+    )
+    if set(_RATIOS) & set(stated) and not settings.get("hybrid_override_pattern"):
+        from megatron.core.ssm.mamba_hybrid_layer_allocation import allocate_layers
+
+        ratios = [stated.get(name, 0.0) for name in _RATIOS]
+        if min(ratios) < 0 or sum(ratios) > 1:
+            raise UserError(f"{' and '.join(_RATIOS)} are shares of the layers, and can add up to at most 1.")
+        settings["hybrid_override_pattern"] = "".join(allocate_layers(settings["num_layers"], *ratios))
+    return build(settings, "student.architecture")
+
+
+def _draw(arch: Architecture, name: str, shape: Shape, seed: int) -> torch.Tensor:
+    """From the distributions that Megatron uses."""
+    generator = torch.Generator().manual_seed(int(digest(seed, name)[:15], 16))
+    tensor = torch.zeros(shape)
+    if name.endswith("A_log"):
+        return tensor.uniform_(1, 16, generator=generator).log()
+    if name.endswith("dt_bias"):  # before the softplus
+        return tensor.uniform_(math.log(1e-3), math.log(0.1), generator=generator).exp().expm1().log()
+    if name.endswith("conv1d.weight"):
+        return tensor.uniform_(-0.5, 0.5, generator=generator)
+    if len(shape) == 1:
+        starts_at_zero = name.endswith("bias") or (arch.layernorm_zero_centered_gamma and ".mixer." not in name)
+        return tensor if starts_at_zero else tensor + 1
+    joins_the_stream = name.endswith(("linear_proj.weight", "linear_fc2.weight", "out_proj.weight"))
+    return tensor.normal_(std=0.02 / math.sqrt(2 * arch.num_layers if joins_the_stream else 1), generator=generator)

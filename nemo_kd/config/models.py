@@ -1,0 +1,61 @@
+"""The `teacher.*`, `student.*` and `record.*` keys."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from nemo_kd.config.prune import PruneConfig
+from nemo_kd.config.section import Section
+
+
+class TeacherConfig(Section):
+    path: str | None = None
+    """A Hugging Face id, or a checkpoint in any format."""
+    tokenizer: str | None = None
+    """A tokenizer, if the checkpoint has none."""
+    logits: str | None = None
+    """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
+
+
+class StudentConfig(Section):
+    path: str | None = None
+    """The starting weights. Default: cut from the teacher by `student.prune.*`."""
+    tokenizer: str | None = None
+    """A tokenizer, if the checkpoint has none."""
+    prune: PruneConfig = PruneConfig()
+    architecture: dict[str, Any] = Field(default_factory=dict)
+    """Start from random weights, with these settings as `describe` names them. The rest are the teacher's."""
+    architecture_file: str | None = None
+    """The same, from a `model_config.yaml`."""
+    quantize: str | None = None
+    """Calibrate, then distil with simulated quantization: `int8`, `int4`, `fp8`, or a ModelOpt config's name."""
+    calibration_sequences: PositiveInt = 32
+    """Training sequences for `student.quantize` to calibrate on."""
+    router_loss_weight: NonNegativeFloat | None = None
+    """For a mixture of experts, the weight of each layer's load-balancing loss. Default: 0.01."""
+    hidden_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout after the embedding, each attention and each MLP."""
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on attention weights."""
+
+    @property
+    def from_scratch(self) -> bool:
+        return bool(self.architecture or self.architecture_file)
+
+    def problems(self) -> Iterator[str]:
+        if self.from_scratch and (self.path or self.prune.requested):
+            yield "student.architecture starts from random weights, unlike student.path and student.prune.*. Keep one."
+        if self.tokenizer and not self.path and not self.from_scratch:
+            yield "student.tokenizer has no effect without student.path. Use teacher.tokenizer."
+        if not self.quantize and self.calibration_sequences != StudentConfig().calibration_sequences:
+            yield "student.calibration_sequences has no effect without student.quantize. Remove it."
+
+
+class RecordConfig(Section):
+    kind: Literal["top_k", "sampled"] = "sampled"
+    """What `record` keeps of each prediction: draws from it, or its top entries and the remaining mass."""
+    k: PositiveInt = 50
+    """How many draws or entries."""
+    shard_size: PositiveInt = 256
+    """Sequences in each file. An interrupted recording goes on from its last whole file."""

@@ -1,0 +1,155 @@
+"""A folder of a teacher's predictions for every sample of some data. `docs/recording.md` has the format."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.data.prepared import PreparedData
+from nemo_kd.data.samples import Sample
+from nemo_kd.errors import UserError
+from nemo_kd.files import digest, write_bytes
+
+FORMAT = 1
+MANIFEST, TOKENIZER = "recording.json", "tokenizer"
+_SCORES = 3  # the entropy, the label's log-probability and the likeliest id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """Samples are numbered by their training id, with the validation samples after those."""
+
+    folder: Path
+    kind: str
+    k: int
+    temperature: float
+    vocab_size: int
+    samples: int
+    shard_size: int
+    seed: int
+    data: str  # fingerprints
+    teacher: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "Recording":
+        folder = folder.expanduser().absolute()
+        try:
+            values = json.loads((folder / MANIFEST).read_bytes())
+            if (version := values.pop("format")) == FORMAT:
+                return cls(folder=folder, **values)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise UserError(f"{folder} holds no recording. Make one with `nemo-kd record`.") from error
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{folder / MANIFEST} is damaged. Record again, into another folder.") from error
+        raise UserError(f"{folder} has format {version}, and this release reads format {FORMAT}. Upgrade nemo_kd.")
+
+    @property
+    def manifest(self) -> dict[str, object]:
+        return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if key != "folder"}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.manifest)
+
+    @property
+    def tokenizer_dir(self) -> Path | None:
+        return self.folder / TOKENIZER if (self.folder / TOKENIZER).is_dir() else None
+
+    def shard(self, index: int) -> Path:
+        return self.folder / f"shard_{index:06d}.safetensors"
+
+    def numbers_in(self, shard: int) -> range:
+        return range(self.samples)[shard * self.shard_size : (shard + 1) * self.shard_size]
+
+    def missing_shards(self) -> list[int]:
+        present = set(self.folder.glob("shard_*"))
+        return [index for index in range(-(-self.samples // self.shard_size)) if self.shard(index) not in present]
+
+    def problems(self, config: RunConfig, teacher: str | None) -> Iterator[str]:
+        """Why a run with this config can't use it."""
+        loss, where = config.loss, f"teacher.logits={self.folder}"
+        if missing := self.missing_shards():
+            yield f"{where} lacks {len(missing)} file(s), from {self.shard(missing[0]).name}. Run `record` again."
+        if teacher not in (None, self.teacher):
+            yield f"{where} was not recorded from teacher.path={config.teacher.path} as it is now. Remove one."
+        if loss.temperature != self.temperature:
+            yield f"{where} serves only loss.temperature={self.temperature:g}. Use that, or record again."
+        if self.kind == "sampled" and (loss.name != "forward_kl" or loss.target):
+            yield f"{where} holds draws, which serve only loss=forward_kl. Record with record.kind=top_k."
+        if loss.top_p or loss.top_k not in (None, self.k if self.kind == "top_k" else None):
+            yield f"{where} is cut down already, so loss.top_k and loss.top_p don't apply. Remove them."
+        for key, value in config.record.model_dump(exclude_defaults=True).items():
+            if getattr(self, key) != (min(value, self.vocab_size) if key == "k" and self.kind == "top_k" else value):
+                yield f"{where} was made with record.{key}={getattr(self, key)}, not {value}. Remove that key."
+
+    def check_data(self, data: PreparedData) -> None:
+        if data.fingerprint != self.data:
+            raise UserError(
+                f"teacher.logits={self.folder} was recorded from other data. Give the same files, tokenizer, "
+                "template, data.seq_length, data.pack and data.val_* keys as to `record`, or record again."
+            )
+
+    def changes_from(self, other: "Recording") -> list[str]:
+        theirs = replace(other, seed=self.seed).manifest
+        return [key for key, value in self.manifest.items() if theirs[key] != value]
+
+    def write_shard(self, index: int, predictions: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        """For each sample's counted tokens: rising ids [tokens, k], and values as `attach` gives them."""
+        blobs = [_encode(*prediction) for prediction in predictions]
+        checksums = [self._checksum(number, blob) for number, blob in zip(self.numbers_in(index), blobs, strict=True)]
+        tensors = {
+            "offsets": np.cumsum([0, *map(len, blobs)]),
+            "checksums": np.array(checksums, np.uint64),
+            "data": np.frombuffer(b"".join(blobs), np.uint8),
+        }
+        write_bytes(self.shard(index), save(tensors))
+
+    def attach(self, sample: Sample, number: int | None) -> Sample:
+        """Add `recorded_ids` and `recorded_values`: three scores and, for `top_k`, k + 1 log-probabilities.
+
+        A blank sample has no number.
+        """
+        counted = sample["loss_mask"] > 0
+        ids = np.zeros((len(counted), self.k), np.int32)
+        values = np.zeros((len(counted), _SCORES + (self.k + 1 if self.kind == "top_k" else 0)), np.float32)
+        if number is not None:
+            ids[counted], values[counted] = _decode(self._blob(number), self.k, values.shape[1])
+        return sample | {"recorded_ids": ids, "recorded_values": values}
+
+    def _blob(self, number: int) -> bytes:
+        index, at = divmod(number, self.shard_size)
+        try:
+            with safe_open(self.shard(index), "numpy") as file:
+                start, end = file.get_tensor("offsets")[at : at + 2].tolist()
+                blob = file.get_slice("data")[start:end].tobytes()
+                if int(file.get_tensor("checksums")[at]) == self._checksum(number, blob):
+                    return blob
+        except (OSError, SafetensorError, ValueError, IndexError):
+            pass
+        raise UserError(f"{self.shard(index)} is damaged, or of another recording. Delete it and run `record` again.")
+
+    def _checksum(self, number: int, blob: bytes) -> int:
+        return xxhash.xxh64_intdigest(f"{self.fingerprint} {number}".encode() + blob)
+
+
+def _encode(ids: np.ndarray, values: np.ndarray) -> bytes:
+    """Gaps between ids are small, and stored byte by byte, most of their bytes are zeros that compress away."""
+    scores = values[:, :_SCORES].astype("<f4").view("<u4")
+    log_probs = values[:, _SCORES:].clip(min=-6e4).astype("<f2").view("<u2")
+    table = np.concatenate([np.diff(ids, prepend=0), scores, log_probs], axis=1).astype("<u4", order="C")
+    return zlib.compress(table.view(np.uint8).reshape(-1, 4).T.tobytes())
+
+
+def _decode(blob: bytes, k: int, value_columns: int) -> tuple[np.ndarray, np.ndarray]:
+    planes = np.frombuffer(zlib.decompress(blob), np.uint8).reshape(4, -1)
+    table = planes.T.copy().view("<u4").reshape(-1, k + value_columns)
+    gaps, scores, log_probs = np.split(table, [k, k + _SCORES], axis=1)
+    return gaps.cumsum(1), np.concatenate([scores.view("<f4"), log_probs.astype("<u2").view("<f2")], axis=1)

@@ -1,0 +1,90 @@
+"""Measure a model's loss and perplexity on some data, and its distance from a teacher."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from nemo_kd.cli import command
+from nemo_kd.config.command_line import Job
+from nemo_kd.config.compose import compose
+from nemo_kd.config.overrides import parse_override
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.validation import keys_of, validate
+from nemo_kd.config.yaml_file import read_yaml
+from nemo_kd.errors import refuse
+from nemo_kd.runs.checks import place
+
+_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "student.tokenizer")
+_FOR_TRAINING = (
+    *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_steps"),
+    *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap", "parallel.b"),
+)
+_FROM_A_RUN = ("seq_length", "pack", "val_max_tokens")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nemo-kd evaluate", description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a checkpoint, or a run's out_dir")
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="`train`'s keys for the data and the layout")
+    parser.add_argument("--data", required=True, nargs="+", metavar="PATH", help="in any form that training takes")
+    parser.add_argument("--teacher", metavar="MODEL", help="also measure the KL from this model, and top-1 agreement")
+    parser.add_argument("--seq-length", type=int, metavar="N", help="default: a run's own, else at most 2048")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+@command
+def main(argv: list[str]) -> None:
+    options = _parser().parse_intermixed_args(argv)
+    given = [parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in options.keys]
+    refuse(
+        f"{override.key} has no effect on `evaluate`. Remove it."
+        for override in given
+        if not override.key.startswith(_SECTIONS) or override.key.startswith(_FOR_TRAINING)
+    )
+    keys = {override.key: override.choices[0] for override in given}
+    keys |= {"data.seq_length": options.seq_length} if options.seq_length is not None else {}
+    values, problems = compose(RunConfig, {"recipe": None} | _keys_of_its_run(options.model) | keys)
+    values.pop("recipe", None)
+    values["student"]["path"], values["teacher"]["path"] = options.model, options.teacher
+    values["data"] |= {"path": options.data, "val_path": options.data}
+    values["balancer"]["alpha"] = None if options.teacher else 0
+    if "data.seq_length" not in _keys_of_its_run(options.model) | keys:
+        values["data"]["seq_length"] = _longest(filter(None, (options.model, options.teacher)))
+    config, invalid = validate(RunConfig, values)
+    placement, more = place(Job(config, problems + invalid))
+    refuse(problems + invalid + more)
+
+    from nemo_kd.runs.forward_only import evaluate
+
+    measured = evaluate(config, placement)
+    names = {"val_teacher_lm": "teacher_loss", "val_kd_logits": "kl", "val_top1_agreement": "top1_agreement"}
+    result = {"tokens": int(measured["tokens"]), "loss": measured["val_lm"]}
+    result["perplexity"] = math.exp(min(result["loss"], 700))
+    result |= {name: measured[key] for key, name in names.items() if key in measured}
+    if placement.leads:
+        lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
+        print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
+
+
+def _keys_of_its_run(model: str) -> dict[str, Any]:
+    """A run's student is measured as that run cut its data."""
+    path = Path(model).expanduser().absolute()
+    for folder in (path, *list(path.parents)[:2]) if path.exists() else ():
+        if (folder / "run.json").is_file() and (folder / "config.yaml").is_file():
+            data = read_yaml(folder / "config.yaml").get("data") or {}
+            return {f"data.{key}": data[key] for key in _FROM_A_RUN if key in data}
+    return {}
+
+
+def _longest(models: Any) -> int:
+    from nemo_kd.checkpoints import open_model
+
+    return min(RunConfig().data.seq_length, *(open_model(name).architecture.max_positions for name in models))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+from nemo_kd import convert, evaluate
+from nemo_kd.verification.inputs import write_rows
+from tests.training_runs import rows, run_train
+
+pytestmark = pytest.mark.stack
+
+
+@pytest.fixture
+def measure(capsys):
+    def run(*argv):
+        capsys.readouterr()
+        assert evaluate.main([*map(str, argv), "--json", "trainer.precision=fp32"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_it_agrees_with_transformers_in_any_format_and_layout(job, measure, tmp_path):
+    examples = write_rows(tmp_path / "rows.jsonl", [30, 4, 11], seed=3)
+    labels = torch.tensor([label for row in examples for label in row["labels"][1:]])
+
+    def log_probs(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+        logits = torch.cat([model(torch.tensor([row["input_ids"]])).logits[0, :-1] for row in examples])
+        return logits[labels != -100].log_softmax(-1)
+
+    s, t, counted = log_probs(job["student.path"]), log_probs(job["teacher.path"]), labels[labels != -100]
+    alone = {"version": 1, "tokens": len(counted), "loss": cross_entropy(s, counted).item()}
+    alone["perplexity"] = cross_entropy(s, counted).exp().item()
+    assert measure(job["student.path"], "--data", tmp_path / "rows.jsonl") == pytest.approx(alone, rel=1e-5)
+
+    assert convert.main([str(job["student.path"]), str(tmp_path / "ranks"), "--tp", "2"]) == 0
+    options = ["--data", tmp_path / "rows.jsonl", "--teacher", job["teacher.path"]]
+    expected = alone | {
+        "teacher_loss": cross_entropy(t, counted).item(),
+        "kl": (t.exp() * (t - s)).sum(-1).mean().item(),
+    }
+    expected["top1_agreement"] = (s.argmax(-1) == t.argmax(-1)).float().mean().item()
+    assert measure(tmp_path / "ranks", "parallel.pp=2", "trainer.devices=4", *options) == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_it_agrees_with_a_runs_last_validation(job, measure, tmp_path):
+    (tmp_path / "val.txt").write_text("some words to hold out, and some more. " * 5)
+    run = run_train(tmp_path / "run", job, {"data.val_path": tmp_path / "val.txt", "data.val_fraction": 0})
+    last = rows(run, "val")[-1]
+    for model in (run, run / "hf"):
+        result = measure(model, "--data", tmp_path / "val.txt", "--teacher", job["teacher.path"])
+        assert (result["loss"], result["kl"]) == pytest.approx((last["val_lm"], last["val_kd_logits"]), abs=1e-5)
+
+
+def test_a_key_with_no_effect_is_refused(job, capsys):
+    assert evaluate.main([str(job["student.path"]), "optim.lr=1", "--data", str(job["data.path"])]) == 2
+    assert "optim.lr has no effect" in capsys.readouterr().err

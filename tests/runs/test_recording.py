@@ -1,0 +1,130 @@
+"""`record`, and training from what it stored."""
+
+import shutil
+
+import pytest
+import torch
+
+from nemo_kd import record
+from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses.recorded import Recorded
+from nemo_kd.verification.inputs import write_rows
+from tests.tiny import tiny_hf, tiny_tokenizer
+from tests.training_runs import arguments, assert_same_run, rows, run_train
+
+PLAIN = {"pairs": None, "trainer.max_steps": 3}
+NO_TEACHER = {"teacher.path": None}
+
+
+def run_record(folder, *keys, status=0):
+    assert record.main(arguments(*keys, {"teacher.logits": folder, "student.path": None})) == status
+    return {"teacher.logits": folder}
+
+
+@pytest.fixture(scope="module")
+def draws(job, tmp_path_factory):
+    return run_record(tmp_path_factory.mktemp("draws") / "logits", job, PLAIN, {"record.shard_size": 8})
+
+
+def test_the_mean_of_sampled_gradients_converges_to_the_full_one():
+    generator = torch.Generator().manual_seed(0)
+    teacher, student = 2 * torch.randn(2, 1, 50, generator=generator)
+
+    def errors(count):
+        logits = student.repeat(count, 1).requires_grad_()
+        offsets = torch.rand(count, generator=generator)
+        drawn = Recorded.of(teacher.repeat(count, 1), torch.zeros(count).long(), 4, 1.0, offsets)
+        loss = fused_head(Head(logits, torch.eye(50)), drawn).loss
+        loss.backward()
+        t, s = teacher.softmax(-1), student.softmax(-1)
+        return (logits.grad.mean(0) - (s - t)).norm().item(), abs(loss / count - (t * (t / s).log()).sum()).item()
+
+    (few, _), (many, in_value) = errors(16), errors(40_000)
+    assert many < few / 15 and many < 0.003 and in_value < 0.01
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("k", "recorded_at", "trained_at", "loss"),
+    [
+        (999, {}, {"parallel.pp": 2, "data.micro_batch_size": 1}, {}),
+        (7, {"parallel.tp": 2, "parallel.sp": True}, {"parallel.cp": 2}, {"loss": "jsd", "loss.temperature": 2}),
+        (7, {"parallel.pp": 2, "parallel.vpp": 2}, {"parallel.tp": 2}, {"loss": "reverse_kl", "balancer.alpha": 0.5}),
+    ],
+)
+def test_top_k_gives_the_online_run(job, tmp_path, k, recorded_at, trained_at, loss):
+    logits = run_record(tmp_path / "logits", job, PLAIN, loss, recorded_at, {"record.kind": "top_k", "record.k": k})
+    online = run_train(tmp_path / "online", job, PLAIN, loss, {"seed": 5, "loss.top_k": k if k < 50 else None})
+    recorded = run_train(tmp_path / "run", job, PLAIN, loss, logits, trained_at, NO_TEACHER, {"seed": 5})
+    assert_same_run(recorded, online, tolerance=2e-3)
+
+
+@pytest.mark.stack
+def test_draws_estimate_the_online_run_in_any_layout(job, draws, tmp_path):
+    online = run_train(tmp_path / "online", job, PLAIN)
+    one = run_train(tmp_path / "one", job, PLAIN, draws, NO_TEACHER)
+    assert rows(one)[0]["loss"] == pytest.approx(rows(online)[0]["loss"], rel=0.03)
+    again = run_record(
+        tmp_path / "logits", job, PLAIN, {"parallel.cp": 2, "trainer.devices": 4, "record.shard_size": 8}
+    )
+    assert_same_run(run_train(tmp_path / "two", job, PLAIN, again, {"parallel.tp": 2}), one, tolerance=1e-3)
+
+
+@pytest.mark.stack
+def test_recording_goes_on_where_it_stopped(job, draws, tmp_path, capsys):
+    folder = shutil.copytree(draws["teacher.logits"], tmp_path / "logits")
+    first, second = (folder / f"shard_00000{index}.safetensors" for index in (0, 1))
+    written, content = first.stat().st_mtime_ns, second.read_bytes()
+    second.unlink()
+    run_train(tmp_path / "run", job, PLAIN, {"teacher.logits": folder}, status=2)
+    assert "lacks 1 file(s)" in capsys.readouterr().err
+    run_record(folder, job, PLAIN, {"record.shard_size": 8, "record.k": 9}, status=2)
+    assert "begun with another k" in capsys.readouterr().err
+    run_record(folder, job, PLAIN, {"record.shard_size": 8})
+    assert (first.stat().st_mtime_ns, second.read_bytes()) == (written, content)
+
+    for shard in folder.glob("shard_*"):
+        shard.write_bytes(shard.read_bytes()[:-5] + b"wrong")
+    run_train(tmp_path / "run", job, PLAIN, {"teacher.logits": folder}, status=2)
+    assert "is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"pairs": "final"}, "holds no hidden states"),
+        ({"loss": "jsd"}, "only loss=forward_kl"),
+        ({"loss.temperature": 2}, "only loss.temperature=1"),
+        ({"loss.top_k": 5}, "loss.top_k"),
+        ({"record.k": 5}, "record.k=50"),
+        ({"data.seq_length": 8}, "recorded from other data"),
+        ("data", "recorded from other data"),
+        ("tokenizer", "token"),
+    ],
+)
+def test_what_a_recording_cannot_serve(job, draws, tmp_path, capsys, keys, message):
+    if keys == "data":
+        write_rows(tmp_path / "rows.jsonl", [16, 3, 9, 14, 5, 12, 2, 7] * 5, seed=2)
+        keys = {"data.path": tmp_path / "rows.jsonl"}
+    elif keys == "tokenizer":
+        keys = {"student.path": tiny_hf(tmp_path / "student", vocab_size=60)}
+        tiny_tokenizer(60).save_pretrained(tmp_path / "student")
+    run_train(tmp_path / "run", job, PLAIN, draws, NO_TEACHER, keys, status=2)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.stack
+def test_ids_above_131072_survive(job, tmp_path):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 8, "vocab_size": 140_000}
+    models = {
+        f"{role}.path": tiny_hf(tmp_path / role, seed=len(role) + at, **sizes)
+        for at, role in enumerate(("teacher", "student"))
+    }
+    for file in tmp_path.glob("*/*token*"):
+        file.unlink()
+    (tmp_path / "rows.jsonl").write_text('{"input_ids": [139999, 131073, 5, 135000]}\n')
+    keys = PLAIN | models | {"data.path": tmp_path / "rows.jsonl", "data.val_fraction": 0, "trainer.max_steps": 1}
+    logits = run_record(tmp_path / "logits", job, keys, {"record.kind": "top_k", "record.k": 200})
+    online = run_train(tmp_path / "online", job, keys, {"loss.top_k": 200})
+    assert_same_run(run_train(tmp_path / "run", job, keys, logits, NO_TEACHER), online, tolerance=1e-3)
