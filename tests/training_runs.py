@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -71,6 +72,11 @@ def _train(address, argv, log, environment):
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.exit(train.main(argv))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def wait_for(condition, seconds=240):

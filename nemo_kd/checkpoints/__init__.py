@@ -3,7 +3,7 @@
 from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.checkpoints.formats.hf import write_hf
 from nemo_kd.checkpoints.formats.megatron_writer import write_megatron
-from nemo_kd.checkpoints.formats.nemo2 import sharded_weights, write_nemo
+from nemo_kd.checkpoints.formats.nemo2 import is_quantized, sharded_weights, write_nemo
 from nemo_kd.checkpoints.formats.nemo_context import write_nemo_context
 from nemo_kd.checkpoints.model import Layout, Model
 from nemo_kd.checkpoints.opening import open_model
@@ -14,6 +14,7 @@ __all__ = [
     "Model",
     "check_pickles",
     "has_hf_class",
+    "is_quantized",
     "open_model",
     "sharded_weights",
     "write_hf",

@@ -12,6 +12,7 @@ from nemo_kd.architecture.tensors import Shape, sections
 from nemo_kd.checkpoints.assemble import Shards
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import is_weight, to_local, to_transformer_engine, without_wrappers
+from nemo_kd.checkpoints.quantizers import IS_QUANTIZER, QUANTIZER_STATE
 from nemo_kd.checkpoints.storage.chunked import Piece, read_chunked, write_torch_dist
 from nemo_kd.checkpoints.storage.stored import Files, Stored, damaged
 from nemo_kd.checkpoints.writing import stream
@@ -46,7 +47,7 @@ def read_distributed(files: Files) -> tuple[dict[str, list[Shards]], tuple[str, 
         shape = (sum(part.shape[0] for part in ordered), *ordered[0].shape[1:])
         tensors[name] = [[Stored(shape, ordered[0].dtype, partial(_concatenate, ordered))]]
     has_optimizer = any(key.startswith("optimizer.") for key in [*chunked, *objects])
-    return tensors, ("optimizer state",) if has_optimizer else ()
+    return tensors, ("optimizer state",) * has_optimizer + (QUANTIZER_STATE,) * any(map(IS_QUANTIZER.search, chunked))
 
 
 def _concatenate(parts: list[Stored]) -> torch.Tensor:
@@ -91,7 +92,7 @@ def has_local_spec_keys(model: Model, files: Files) -> bool:
         for name in model.shapes
         for suffix in [f".{part}" for part in _stored_parts(arch, name)] or [""]
     }
-    return wanted == {key for key in read_chunked(files)[0] if is_weight(key)}
+    return wanted == {key for key in read_chunked(files)[0] if is_weight(key) or "_teacher_model." in key}
 
 
 def _stored_parts(arch: Architecture, name: str) -> dict[str, int]:

@@ -7,7 +7,10 @@ from typing import Any
 from nemo_kd.checkpoints.model import Names
 
 _WRAPPERS = re.compile(r"^((module|model)\.)+")
-_NOT_WEIGHTS = re.compile(r"_extra_state|kd_projections|^rng_state|^rerun_state_machine|rotary_(pos_)?emb\.inv_freq")
+_NOT_WEIGHTS = re.compile(
+    r"_extra_state|kd_projections|^rng_state|^rerun_state_machine|rotary_(pos_)?emb\.inv_freq"
+    r"|_quantizer\.|_teacher_model\.|_loss_modules\."  # ModelOpt's
+)
 
 # Each pair is (the local spec's, the other). A name passes through all the pairs of its table.
 _TRANSFORMER_ENGINE = [

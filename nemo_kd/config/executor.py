@@ -57,6 +57,11 @@ class ExecutorConfig(Section):
             return env
         return {name: str(value) if isinstance(value, int | float) else value for name, value in env.items()}
 
+    @field_validator("mounts", mode="before")
+    @classmethod
+    def _one_or_several(cls, mounts: Any) -> Any:
+        return [mounts] if isinstance(mounts, str) else mounts
+
     def variables(self, *, secret: bool) -> dict[str, str]:
         """Those given with a value. A token is known by its name, and is never written to a file."""
         given = {name: value.get_secret_value() for name, value in self.env.items() if value is not None}

@@ -16,6 +16,12 @@ class TeacherConfig(Section):
     """A tokenizer, if the checkpoint has none."""
     logits: str | None = None
     """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
+    real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None
+    """Hold the teacher's weights in FP8, in Megatron-Core's ModelOpt layers. Needs Transformer Engine."""
+
+    def problems(self) -> Iterator[str]:
+        if self.real_quant_cfg and (self.logits or not self.path):
+            yield "teacher.real_quant_cfg applies only to a teacher that runs during training. Remove it."
 
 
 class StudentConfig(Section):

@@ -30,7 +30,7 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
         raise UserError(f"{argument!r} is not KEY=VALUE. `--help` lists the keys.")
 
     annotation = str if key.startswith(_TEXT_MAPPINGS) else known[key].annotation if key in known else None
-    options = typing.get_args(annotation) or (annotation,)
+    options = (str, annotation) if annotation == list[str] else typing.get_args(annotation) or (annotation,)
     if str in options and typing.get_origin(annotation) not in (tuple, dict) and not _is_quoted(text):
         takes_lists = any(typing.get_origin(option) is list for option in options)
         pieces = _split(text) if sweeps and not os.path.lexists(text) else [text]

@@ -8,14 +8,13 @@ import functools
 
 @functools.cache
 def install() -> None:
-    """Fill in what this machine lacks. With a GPU, Transformer Engine and `mamba_ssm`, that is nothing."""
+    """Fill in what this machine lacks. In NVIDIA's NeMo container on a GPU, that should be nothing."""
     import torch
-    from megatron.core.transformer.moe import moe_utils
 
-    from nemo_kd.portable import adam, cpu, mamba
+    from nemo_kd.portable import absent, adam, cpu, mamba
 
     adam.install()
     mamba.install()
-    vars(moe_utils).setdefault("te_general_gemm", None)  # the router reads this name, which only the engine binds
+    absent.install()
     if not torch.cuda.is_available():
         cpu.install()

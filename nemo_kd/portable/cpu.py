@@ -20,6 +20,7 @@ def install() -> None:
     _skip_streams()
     _use_cpu_generator()
     _pass_type_checks()
+    _gather_no_empty_timers()
     _run_eagerly()
 
 
@@ -52,7 +53,11 @@ def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _place_on_cpu() -> None:
     """Schedules, optimizers and loggers make tensors with `device="cuda"`, or pin them."""
+    from megatron.core.transformer.moe import token_dispatcher
     from nemo.lightning.io import pl as checkpoint_io
+
+    def to_host(value: Any, as_numpy: bool = False, **_: object) -> Any:
+        return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
     factories = ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like")
     _replace(torch, **{name: _redirected(getattr(torch, name)) for name in factories})
@@ -60,6 +65,7 @@ def _place_on_cpu() -> None:
     _replace(torch.nn.Module, cuda=_itself)
     _replace(torch.cuda, current_device=lambda: CPU, set_device=_nothing)
     _replace(checkpoint_io, _fix_tensors_device=_itself)  # asserts that CUDA is initialized
+    _replace(token_dispatcher, maybe_move_tensor_to_cpu=to_host)  # converts split sizes only if they are on a GPU
 
 
 class _Idle:
@@ -109,6 +115,14 @@ def _pass_type_checks() -> None:
         return result
 
     _replace(torch.Tensor, type=type_for_caller)
+
+
+def _gather_no_empty_timers() -> None:
+    """NeMo's progress printer gathers timers on rank 0 alone. With none, NCCL does nothing, but gloo loses step."""
+    from megatron.core.timers import Timers
+
+    describe = Timers.get_all_timers_string
+    _replace(Timers, get_all_timers_string=lambda self, *a, **k: describe(self, *a, **k) if self._timers else None)
 
 
 def _run_eagerly() -> None:

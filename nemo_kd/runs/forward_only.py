@@ -53,7 +53,7 @@ def record(config: RunConfig, placement: Placement) -> None:
     if missing := recording.missing_shards():
         warm_up(uses_gpu(config))
         # The ranks hold one model, which stands where the student would.
-        alone = config.model_copy(update={"teacher": TeacherConfig(), "balancer": BalancerConfig(alpha=0)})
+        alone = live.model_copy(update={"teacher": TeacherConfig(), "balancer": BalancerConfig(alpha=0)})
         teacher = Plan(alone, plan.data, None, plan.teacher, plan.teacher.architecture, alone.objective())
         work = replace(inputs.forward_work(teacher, data, plan.teacher), vocab_size=plan.vocab_size)
         with tqdm(desc="Recording", total=len(missing), unit="file", disable=not placement.leads, mininterval=5) as bar:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.checkpoints import Model, open_model
+from nemo_kd.checkpoints import Model, is_quantized, open_model
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.schema import RunConfig
@@ -18,6 +18,7 @@ from nemo_kd.data.recording import Recording
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.losses import Objective
 from nemo_kd.runs.demo_text import with_demo_text
+from nemo_kd.runs.quantizing import quantizing_problems
 from nemo_kd.runs.shapes import layer_problems, shape_problems, training_problems
 
 
@@ -92,6 +93,10 @@ def make_plan(config: RunConfig, earlier_problems: list[str], *, trains: bool = 
     problems += shape_problems(config, shapes)
     if trains and "student" in shapes:
         problems += training_problems(config, shapes["student"])
+        with collecting(problems):
+            whole = {"teacher": teacher, "student": None if config.student.prune.requested else source}
+            quantized = [role for role, model in whole.items() if model and is_quantized(model)]
+            problems += list(quantizing_problems(config, shapes["student"], quantized))
     with collecting(problems):
         if tokenizer and source and source.tokenizer_dir not in (None, tokenizer):
             check_same_vocabulary(tokenizer, source.tokenizer_dir)

@@ -26,6 +26,7 @@ def run_settings(plan: Plan, data: PreparedData) -> dict[str, Any]:
         "teacher.logits": plan.recording and plan.recording.fingerprint,
         "student.path": plan.student_source.fingerprint if config.student.path else None,
         "student.quantize": config.student.quantize,
+        "student.calibration_sequences": config.student.calibration_sequences,
         "student.router_loss_weight": config.student.router_loss_weight,
         "data.path": data.fingerprint,
         "data.seq_length": config.data.seq_length,
@@ -63,6 +64,8 @@ def continue_from(saved: Progress, plan: Plan, settings: dict[str, Any]) -> Prog
         raise UserError(
             f"{where}: {'; '.join(changes)}. Choose another out_dir, or go on with resume.allow_changes=true."
         )
+    if "student.quantize" in changed:
+        raise UserError(f"{where}: student.quantize can't change within a run. {_afresh(config.out_dir)}")
     projections = settings["projections"]
     if projections != saved.settings["projections"][: len(projections)]:
         raise UserError(f"{where}, without the projections that these pairs need. {_afresh(config.out_dir)}")

@@ -23,6 +23,7 @@ from nemo_kd.runs.folder import Progress, RunFolder
 from nemo_kd.runs.memory import memory_warning
 from nemo_kd.runs.placement import Placement, slurm_time_limit
 from nemo_kd.runs.plan import Plan, uses_gpu
+from nemo_kd.runs.quantizing import add_quantizers
 from nemo_kd.runs.ranks import Rank, Ranks, warm_up
 from nemo_kd.runs.resume import check_same_student, continue_from, run_settings
 from nemo_kd.runs.work import Work
@@ -73,8 +74,10 @@ def _train(plan: Plan, placement: Placement, folder: RunFolder, data: PreparedDa
         student = inputs.starting_student(plan, data)
 
     with tempfile.TemporaryDirectory() as scratch:
+        # A resumed student's weights come with the optimizer's state, but quantizers must be there before either.
+        loaded_first = student.model if not start.step or checkpoints.is_quantized(student.model) else None
         work = Work(
-            **vars(inputs.forward_work(plan, data, None if start.step else student.model)),
+            **vars(inputs.forward_work(plan, data, loaded_first)),
             folder=folder,
             context=Path(scratch, "context"),
             start=start,
@@ -158,6 +161,8 @@ def _finish(folder: RunFolder) -> None:
             if exportable:
                 with staged_folder(folder.hf) as staged:
                     checkpoints.write_hf(student, staged)
+                    if checkpoints.is_quantized(student):
+                        add_quantizers(student, staged)
             write_report(folder.path)
             folder.mark(step)
         except OSError as error:

@@ -50,4 +50,4 @@ def distill(
         tokenizer=own,
         student_ckpt_path=student_model_path,
     )
-    return llm.train(model, data, trainer, log=log, resume=resume, optim=optim, tokenizer=tokenizer)
+    return Path(llm.train(model, data, trainer, log=log, resume=resume, optim=optim, tokenizer=tokenizer))

@@ -62,11 +62,16 @@ def in_layout_of(student: llm.GPTConfig, teacher: llm.GPTConfig) -> llm.GPTConfi
     return teacher
 
 
-def choose_layers(config: llm.GPTConfig, *, local: bool, packed: bool, paired: list[str]) -> None:
+def choose_layers(config: llm.GPTConfig, *, local: bool, packed: bool, paired: list[str], quantized: bool) -> None:
     """Transformer Engine's where it can run, else torch's. A layer spec of the user's own is left alone."""
     spec = getattr(config, "transformer_layer_spec", None)
     separate = any(name.endswith((".input_layernorm", ".pre_mlp_layernorm")) for name in paired)
     engine = layers.has_transformer_engine() and not local and spec is not base.local_layer_spec
+    engine &= not (quantized and packed)  # ModelOpt's layers have only the engine's attention
+    if (real_quant_cfg := getattr(config, "real_quant_cfg", None)) and not engine:
+        raise UserError(f"real_quant_cfg={real_quant_cfg} needs Transformer Engine's layers. Remove it.")
+    if quantized:
+        config.gradient_accumulation_fusion = False  # it would bypass the quantizers' backward pass
     if not engine:
         vars(config).update(UNFUSED)
     if packed:
@@ -76,6 +81,11 @@ def choose_layers(config: llm.GPTConfig, *, local: bool, packed: bool, paired: l
             raise UserError("The data packs several examples into a sequence, and Mamba layers can't keep them apart.")
         if (separate or not engine) and config.mamba_stack_spec is ssm.default_mamba_stack_spec:
             config.mamba_stack_spec = mamba.local_stack_spec
+    elif spec in _STOCK_SPECS and engine and (quantized or real_quant_cfg):
+        from megatron.core.post_training.modelopt.gpt.model_specs import get_gpt_modelopt_spec
+
+        options = {"remap_te_layernorm": True, "real_quant_cfg": str(real_quant_cfg)}
+        config.transformer_layer_spec = functools.partial(get_gpt_modelopt_spec, **options)
     elif spec in _STOCK_SPECS:
         engine_spec = functools.partial(layers.engine_layer_spec, packed=packed, separate_norms=separate)
         config.transformer_layer_spec = engine_spec if engine else layers.local_layer_spec

@@ -12,7 +12,8 @@ from nemo.lightning.megatron_parallel import MegatronParallel, MegatronStep
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Sample, blank_sample
-from nemo_kd.runs.work import ForwardWork, Work
+from nemo_kd.runs.folder import Progress
+from nemo_kd.runs.work import ForwardWork
 
 
 class _Sampler(nl.MegatronDataSampler):
@@ -24,10 +25,21 @@ class _Sampler(nl.MegatronDataSampler):
 
 
 class PreparedDataModule(pl.LightningDataModule):
-    def __init__(self, work: ForwardWork) -> None:
+    def __init__(self, work: ForwardWork, start: Progress) -> None:
         super().__init__()
         self.data, self.config, self.recording = work.data, work.config.data, work.recording
         self.reset_position_ids = self.config.pack
+        self.data_sampler = _Sampler(
+            self.config.seq_length,
+            self.config.micro_batch_size,
+            self.config.global_batch_size,
+            init_consumed_samples=start.consumed_samples,
+            init_global_step=start.step,
+            output_log=False,
+        )
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(_Endless(self))
 
     def sample(self, number: int | None) -> Sample:
         """By its number in a recording. `None` gives a blank."""
@@ -70,19 +82,3 @@ class _Endless(Dataset):
 
     def __getitem__(self, position: int) -> Sample:
         return self.module.sample(self.module.data.train.sample_id(position))
-
-
-class TrainingData(PreparedDataModule):
-    def __init__(self, work: Work) -> None:
-        super().__init__(work)
-        self.data_sampler = _Sampler(
-            self.config.seq_length,
-            self.config.micro_batch_size,
-            self.config.global_batch_size,
-            init_consumed_samples=work.start.consumed_samples,
-            init_global_step=work.start.step,
-            output_log=False,
-        )
-
-    def train_dataloader(self) -> DataLoader:
-        return DataLoader(_Endless(self))

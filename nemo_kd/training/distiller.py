@@ -15,6 +15,7 @@ from torch.nn.modules.loss import _Loss
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.portable.attention import Attention
 from nemo_kd.training.batch import Batch
+from nemo_kd.training.gated_ranges import with_halves_apart
 from nemo_kd.training.ledger import Ledger
 from nemo_kd.training.output_layer import LazyOutputLayer
 from nemo_kd.training.payload import STUDENT, TEACHER, Payload, Slot, States
@@ -58,9 +59,9 @@ class Distiller(mtd.DistillationModel):
         states = {} if self.pre_process else self.payload.unpack(self._received, len(batch.tokens))
         if self.runs_teacher:
             with torch.no_grad():
-                states |= _run(self.teacher_model, self.teacher_taps, TEACHER, states, batch)
+                states |= run_chunk(self.teacher_model, self.teacher_taps, TEACHER, states, batch)
         with self.router_taps.recording() as logits:
-            states |= _run(self, self.student_taps, STUDENT, states, batch)
+            states |= run_chunk(self, self.student_taps, STUDENT, states, batch)
         if logits and self.training:
             hidden, logits = self.router_taps.connect(states[STUDENT], logits)
             states[STUDENT], loss = with_router_loss(hidden, list(logits.values()), batch, self.config)
@@ -79,10 +80,10 @@ class Distiller(mtd.DistillationModel):
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         with self.hide_teacher_model():
-            return super().sharded_state_dict(*args, **kwargs)
+            return with_halves_apart(super().sharded_state_dict(*args, **kwargs), self.config)
 
 
-def _run(chunk: Any, taps: Taps, slot: Slot, states: States, batch: Batch) -> States:
+def run_chunk(chunk: Any, taps: Taps, slot: Slot, states: States, batch: Batch) -> States:
     """One model's chunk, up to its output layer."""
     chunk.decoder.set_input_tensor(states.get(slot))
     with taps.recording() as outputs:

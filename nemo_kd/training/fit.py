@@ -4,7 +4,7 @@ from nemo_kd import portable
 from nemo_kd.portable.writer import start_writer_queue
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import Work
-from nemo_kd.training.data_module import TrainingData
+from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.loop import Loop
 from nemo_kd.training.setup import make_model, make_trainer
 
@@ -20,5 +20,5 @@ def fit(rank: Rank, work: Work) -> int:
     )
     trainer.callbacks.append(loop)  # NeMo would deep-copy it as an argument, open files and all
     checkpoint = work.folder.checkpoint(work.start.step) if work.start.step else None
-    trainer.fit(make_model(work), TrainingData(work), ckpt_path=checkpoint)
+    trainer.fit(make_model(work), PreparedDataModule(work, work.start), ckpt_path=checkpoint)
     return loop.progress.step

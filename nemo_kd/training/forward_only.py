@@ -17,6 +17,7 @@ from nemo_kd.errors import RunError
 from nemo_kd.losses.head import Head, default_chunk_tokens, product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.portable.attention import context_slice
+from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import ForwardWork
 from nemo_kd.training.batch import Batch
@@ -59,7 +60,8 @@ def _start(rank: Rank, work: ForwardWork, model: DistillationGPTModel) -> tuple[
     portable.install()
     trainer = make_trainer(rank, work, trains=False)
     trainer.state.fn = TrainerFn.TESTING  # the one state in which NeMo makes no gradient buffers
-    trainer.datamodule, trainer.strategy.trainer, model.trainer = PreparedDataModule(work), trainer, trainer
+    trainer.datamodule, trainer.strategy.trainer = PreparedDataModule(work, Progress()), trainer
+    model.trainer = trainer
     trainer.callbacks += model.configure_callbacks()
     trainer.strategy.connect(model)
     trainer.strategy.setup_environment()

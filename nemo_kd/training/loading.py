@@ -1,6 +1,7 @@
 """Filling this rank's chunks of a model from a checkpoint."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,17 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensorFactory
 from nemo.collections import llm
 
 from nemo_kd import checkpoints, portable
+from nemo_kd.checkpoints.quantizers import modelopt_state
 from nemo_kd.errors import refuse
 from nemo_kd.files import default_cache_dir
 from nemo_kd.training.building import build_chunks, choose_layers
+from nemo_kd.training.gated_ranges import has_halves_apart, with_halves_apart
+from nemo_kd.training.quantizing import restore_quantizers
 
 
 def teacher_provider(
@@ -25,11 +30,15 @@ def teacher_provider(
     `ckpt_path` names a model in any format. Every tensor must match, whatever the strategy's `ckpt_load_strictness`.
     """
     portable.install()
-    choose_layers(config, local=False, packed=False, paired=[])
+    choose_layers(config, local=False, packed=False, paired=[], quantized=holds_quantizers(ckpt_path))
     chunks = build_chunks(config, tokenizer)
     load_weights(chunks, ckpt_path, trainer)
     teacher = chunks[0] if len(chunks) == 1 else torch.nn.ModuleList(chunks)
     return teacher.requires_grad_(False).eval()
+
+
+def holds_quantizers(name: str | os.PathLike[str] | None) -> bool:
+    return name is not None and bool(modelopt_state(Path(os.fspath(name).removeprefix("nemo://"), "weights")))
 
 
 def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: pl.Trainer) -> None:
@@ -42,6 +51,7 @@ def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: p
 
     stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
     prefix = "module.module." if all(key.startswith("module.module.") for key in stored) else "module."
+    restore_quantizers(list(chunks), folder / "weights", prefix)
     metadata = trainer.strategy.unwrapped_checkpoint_io.load_content_metadata(folder)
     wanted = {
         f"chunk_{index}": {
@@ -51,8 +61,10 @@ def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: p
         }
         for index, chunk in enumerate(chunks)
     }
+    if holds_quantizers(folder) and has_halves_apart(folder / "weights", chunks[0].config):
+        wanted = {key: with_halves_apart(shards, chunks[0].config) for key, shards in wanted.items()}
     ranks: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(ranks, {shard.key for shards in wanted.values() for shard in shards.values()})
+    torch.distributed.all_gather_object(ranks, {key for shards in wanted.values() for key in _stored_keys(shards)})
     needed = set().union(*ranks)
     refuse(
         [f"{name} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
@@ -65,5 +77,11 @@ def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: p
         chunk.load_state_dict(state, strict=False)
 
 
+def _stored_keys(shards: dict[str, Any]) -> set[str]:
+    """A factory may store its tensor in parts, under keys of their own."""
+    parts = {key: shard.build() if isinstance(shard, ShardedTensorFactory) else shard for key, shard in shards.items()}
+    return {shard.key for shard in nested_values(parts)}
+
+
 def _is_weight(key: str) -> bool:
-    return not key.startswith("optimizer.") and "kd_projections" not in key and "_extra_state" not in key
+    return not key.startswith("optimizer.") and not re.search(r"kd_projections|_extra_state|_loss_modules\.", key)

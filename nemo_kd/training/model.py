@@ -26,7 +26,7 @@ from nemo_kd.training.building import build_chunks, choose_layers, in_layout_of
 from nemo_kd.training.criterion import Criterion
 from nemo_kd.training.distiller import Distiller, make_distillers
 from nemo_kd.training.ledger import Ledger
-from nemo_kd.training.loading import load_weights, teacher_provider
+from nemo_kd.training.loading import holds_quantizers, load_weights, teacher_provider
 from nemo_kd.training.step import DistillationSteps, SumReduction
 
 PathLike = str | os.PathLike[str]
@@ -47,6 +47,7 @@ class DistillationGPTModel(llm.GPTModel):
     """
 
     _batches_bring_the_teacher = False
+    _quantize: Callable[[Any], None] | None = None
 
     def __init__(
         self,
@@ -104,20 +105,23 @@ class DistillationGPTModel(llm.GPTModel):
             tensor_parallel.model_parallel_cuda_manual_seed(
                 1234 + 100 * parallel_state.get_pipeline_model_parallel_rank()
             )
-        if not self.config.num_moe_experts:  # the teacher's may still be shared out
-            self.config.expert_model_parallel_size = 1
         vocab_size = self._settle_vocabulary()
         options = {"local": self._local_layers, "packed": _packs_examples(self.trainer.datamodule)}
         tapped = self.ledger.objective.tapped
 
-        choose_layers(self.config, paired=[name for name, _ in tapped], **options)
+        restored = holds_quantizers(self._student_ckpt_path)
+        quantized = restored or self._quantize is not None
+        choose_layers(self.config, paired=[name for name, _ in tapped], quantized=quantized, **options)
         students = build_chunks(self.config, self.tokenizer)
         if self._student_ckpt_path is not None:
             load_weights(students, self._student_ckpt_path, self.trainer)
+        if self._quantize and not restored:  # before distilling: else ModelOpt would quantize the teacher too
+            self._quantize(students[0])
         teachers = None
         if self._teacher_config is not None and self._teacher_ckpt_path is not None:
             config = in_layout_of(self.config, self._teacher_config)
-            choose_layers(config, paired=[name for _, name in tapped], **options)
+            quantized = holds_quantizers(self._teacher_ckpt_path)
+            choose_layers(config, paired=[name for _, name in tapped], quantized=quantized, **options)
             teacher = teacher_provider(config, self._teacher_ckpt_path, self.tokenizer, self.trainer)
             teachers = list(teacher) if isinstance(teacher, torch.nn.ModuleList) else [teacher]
         chunks = make_distillers(students, teachers, self.ledger, lambda: self._criterion(vocab_size))
@@ -159,6 +163,10 @@ class DistillationGPTModel(llm.GPTModel):
     @property
     def core_module(self) -> Distiller:
         return unwrap_model(self.module)
+
+    @property
+    def vp_stage(self) -> int | None:
+        return getattr(self.core_module, "vp_stage", None)
 
     def data_step(self, dataloader_iter: Iterator[Any]) -> Batch:
         batch = next(dataloader_iter)

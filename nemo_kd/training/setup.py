@@ -10,10 +10,12 @@ from nemo import lightning as nl
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.portable.layers import has_transformer_engine
+from nemo_kd.runs.quantizing import quantization_config
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import ForwardWork
 from nemo_kd.training.gpt_config import gpt_config
 from nemo_kd.training.model import DistillationGPTModel
+from nemo_kd.training.quantizing import calibrate
 
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
@@ -23,6 +25,13 @@ _RECOMPUTE: dict[str, dict[str, Any]] = {
 
 
 class _Strategy(nl.MegatronStrategy):
+    def connect(self, model: Any) -> None:
+        """A dense student's config would refuse the expert parallelism that its teacher uses."""
+        ranks: int = self.expert_model_parallel_size
+        self.expert_model_parallel_size: int = ranks if model.config.num_moe_experts else 1
+        super().connect(model)
+        self.expert_model_parallel_size = ranks
+
     @property
     def sharded_state_dict_metadata(self) -> dict[str, Any]:
         """Each rank saves its own part of the optimizer, in a form that loads in any layout.
@@ -49,9 +58,12 @@ def make_model(work: ForwardWork, kind: type[DistillationGPTModel] = Distillatio
     if config.student.router_loss_weight is not None:
         student.moe_aux_loss_coeff = config.student.router_loss_weight
     optimizer = OptimizerConfig(lr=config.optim.lr, clip_grad=config.optim.clip_grad, use_distributed_optimizer=True)
-    return (_FromRecording if work.recording else kind)(
+    teacher = gpt_config(work.teacher, **_fusions(work.teacher)) if work.teacher else None
+    if teacher:
+        teacher.real_quant_cfg = config.teacher.real_quant_cfg
+    model = (_FromRecording if work.recording else kind)(
         student,
-        work.teacher and gpt_config(work.teacher, **_fusions(work.teacher)),
+        teacher,
         work.teacher_weights,
         optim=nl.MegatronOptimizerModule(optimizer),
         objective=work.objective,
@@ -60,6 +72,10 @@ def make_model(work: ForwardWork, kind: type[DistillationGPTModel] = Distillatio
         local_layers=config.trainer.local_layers,
         seed=config.seed,
     )
+    if name := config.student.quantize:
+        samples = [work.data.train[position] for position in range(config.student.calibration_sequences)]
+        model._quantize = lambda chunk: calibrate(chunk, quantization_config(name), samples)
+    return model
 
 
 def make_trainer(rank: Rank, work: ForwardWork, *, trains: bool, **options: Any) -> nl.Trainer:

@@ -53,6 +53,7 @@ ENDS = (
 )
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 MAMBA = {"model_type": "mamba2", "num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 8}
+MAMBA |= {"tie_word_embeddings": False}  # `transformers` can't save it tied
 
 CASES = (
     Case("one rank", 1),

@@ -41,9 +41,9 @@ def assert_same(actual, expected):
         assert ours.dtype == theirs.dtype and torch.equal(ours, theirs), name
 
 
-def hf_logits(folder, tokens=TOKENS, auto_class=transformers.AutoModelForCausalLM):
+def hf_logits(folder, tokens=TOKENS, auto_class=transformers.AutoModelForCausalLM, strict=True):
     model, loading = auto_class.from_pretrained(folder, output_loading_info=True)
-    assert not any(loading.values()), loading
+    assert not (strict and any(loading.values())), loading
     with torch.no_grad():
         return model(tokens).logits
 

@@ -19,6 +19,7 @@ from nemo_kd.checkpoints import hub, tokenizer
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE
 from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors, write_safetensors
 from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
 from nemo_kd.checkpoints.storage.text import read_json, write_json
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 _CLASSIFIER = "ForSequenceClassification"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type", "chunk_size")
-_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|kd_projections")
+_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|kd_projections|_quantizer\.")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -131,6 +132,7 @@ def read(folder: Path) -> Found:
         settings=asdict(arch) | {"rope_scaling": arch.rope_scaling},
         files=files,
         tokenizer=folder if tokenizer.has_tokenizer(folder) else None,
+        skipped=(QUANTIZER_STATE,) * (folder / "modelopt_state.pth").is_file(),
         generation_config=dict(read_json(generation).values) if generation.is_file() else {},
         hf_settings={key: config.values[key] for key in _KEPT_SETTINGS if key in config.values},
     )
@@ -207,6 +209,13 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
             write_json(staged / "generation_config.json", model.generation_config)
         if model.tokenizer_dir:
             tokenizer.copy_tokenizer(model.tokenizer_dir, staged)
+
+
+def for_hf_modules(model: Model, module: str, values: torch.Tensor, *, by_row: bool) -> dict[str, torch.Tensor]:
+    """Something known of one of Megatron's linear layers, for each of Hugging Face's that it fuses."""
+    fusion = _Fusion.of(_family_for(model), model.architecture, f"{module}.weight", model.shapes[f"{module}.weight"])
+    parts = fusion.split(values) if by_row else [values] * len(fusion.shapes)
+    return {name.removesuffix(".weight"): part for name, part in zip(fusion.shapes, parts, strict=True)}
 
 
 def _family_for(model: Model) -> Family:

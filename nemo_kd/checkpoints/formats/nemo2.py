@@ -10,6 +10,7 @@ from nemo_kd.checkpoints.distributed import has_local_spec_keys, read_distribute
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.formats.nemo_context import ARTIFACTS, read_model_object, write_nemo_context
 from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE, modelopt_state
 from nemo_kd.checkpoints.storage.chunked import check_pickles
 from nemo_kd.checkpoints.storage.stored import Files
 from nemo_kd.checkpoints.storage.text import read_json
@@ -56,11 +57,26 @@ def write_nemo(model: Model, folder: Path) -> None:
 
 def sharded_weights(model: Model, cache_dir: Path) -> Path:
     """A NeMo 2 checkpoint of the model that is safe to give to Megatron: the source, or a copy made once."""
+    if is_quantized(model):
+        if model.format != "nemo" or not model.path or not modelopt_state(model.path / "weights"):
+            raise UserError(
+                f"{model.path} is quantized, and quantizers are restored only from NeMo 2 checkpoints, such as a "
+                "run's out_dir. To use the plain weights, pass it through `nemo-kd convert`."
+            )
+        check_pickles(model.path / "weights")
+        return model.path
     if model.format == "nemo" and model.path and _loads_as_it_is(model, model.path / "weights"):
         return model.path
     assert model.fingerprint, "a derived model needs a fingerprint of its own"
     key = digest(_CACHE_VERSION, model.fingerprint, model.architecture, model.dtype)
     return cached_folder(Path(cache_dir) / "weights" / key, partial(_fill, model, for_any_spec=False))
+
+
+def is_quantized(model: Model) -> bool:
+    """Quantizers that find their ranges anew on each pass leave no tensors, only a mode."""
+    if model.path is None:
+        return False
+    return QUANTIZER_STATE in model.skipped or (model.format == "nemo" and bool(modelopt_state(model.path / "weights")))
 
 
 def _loads_as_it_is(model: Model, weights: Path) -> bool:

@@ -32,8 +32,8 @@ _VALUES: dict[str, object] = {
 }
 # Harmless even to an ordinary unpickler, which is what Megatron and torch use on a checkpoint that passes.
 _ALLOWED = re.compile(
-    r"argparse\.Namespace|_codecs\.encode|(builtins|__builtin__)\.(set|frozenset|slice|complex)"
-    r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
+    r"argparse\.Namespace|(builtins|__builtin__)\.(set|frozenset|slice|complex)"
+    r"|numpy\.(ndarray|_?core\.multiarray\._reconstruct)"
     r"|pathlib\.(Pure)?(Posix)?Path|torch\.device|torch\.serialization\._get_layout"
     r"|torch\.distributed\.checkpoint\.metadata\.(Metadata|MetadataIndex|StorageMeta|TensorProperties"
     r"|(Bytes|Chunk|Tensor)StorageMetadata|_MEM_FORMAT_ENCODING)"
@@ -66,6 +66,11 @@ class Placeholder:
     __setitem__ = append = extend = add = _ignore  # for subclasses of dict, list and set
 
 
+class _NumpyType(Placeholder):
+    def __init__(self, code: object, *args: object) -> None:
+        self.code = code
+
+
 class DataUnpickler(pickle.Unpickler):
     """`storages` maps each key of a `torch.save` file to its bytes. `unknown` gathers what is off the allow-list."""
 
@@ -83,6 +88,12 @@ class DataUnpickler(pickle.Unpickler):
             return lambda *args: self._tensor(*args)  # a new object each time: a pickle can set its attributes
         if path == "torch._utils._rebuild_parameter":
             return lambda tensor, *_: tensor
+        if path == "_codecs.encode":  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin1")
+        if path == "numpy.dtype":
+            return type("Placeholder", (_NumpyType,), {"name": path, "allowed": True})
+        if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", path):  # some of Megatron's offsets are numpy's integers
+            return lambda kind, raw: int.from_bytes(raw, "little", signed=True) if kind.code == "i8" else kind
         allowed = _ALLOWED.fullmatch(path) is not None
         if not allowed:
             self.unknown.append(path)
