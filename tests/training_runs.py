@@ -19,7 +19,7 @@ from nemo_kd.runs.ranks import warm_up
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
 
-TIMES = ("step_seconds", "tokens_per_second", "share_of_limit")
+TIMES = ("step_seconds", "tokens_per_second", "share_of_limit", "peak_memory_gb")
 
 
 def tiny_job(folder):

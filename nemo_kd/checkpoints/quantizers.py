@@ -21,7 +21,7 @@ def modelopt_state(weights: Path) -> dict[str, Any] | None:
     file = weights / "modelopt_state" / "common.pt"
     if not file.is_file():
         return None
-    state = read_torch_file(Span.of(file))
+    state = read_torch_file(Span.of(file), side_parts=["modelopt_state_dict"])  # the modes that are kept are checked
     try:
         modes = [
             (name, mode) for name, mode in state["modelopt_state_dict"] if name not in ("kd_loss", "export_student")

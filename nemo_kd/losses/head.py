@@ -15,6 +15,7 @@ from nemo_kd.losses.vocabulary import ABSENT, Shard
 # Logits in a chunk: enough for matrix products to run at full speed.
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 _LEAST_CHUNK_TOKENS = 128
+_BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
 _CACHED_LOGITS = 2**18
 
 
@@ -186,20 +187,23 @@ def _forward_kl(log_t: Tensor, log_s: Tensor, shard: Shard) -> tuple[Tensor, Ten
     return shard.reduce(torch.stack(sums).sum()), log_s
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product with at least fp32 output: rounded to bf16, close logits would differ mostly by noise."""
     if left.dtype.itemsize >= 4:
-        return torch.mm(left, right, out=out)
-    if left.is_cuda:
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.mm(left.float(), right.float(), out=out)
+        return torch.mm(left, right)
+    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else torch.mm(left.float(), right.float())
 
 
-def _logits(head: Head, rows: slice, shard: Shard, buffer: Tensor) -> Tensor:
-    hidden = head.hidden[rows]
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """A block of rows at a time, so that no second tensor of the total's size exists."""
+    rows = _BLOCK_ROWS.get(total.device.type, _BLOCK_ROWS["cuda"])
+    for block, part in zip(total.split(rows), left.split(rows), strict=True):
+        block += product(part, right)
+
+
+def _logits(head: Head, rows: slice, shard: Shard) -> Tensor:
     # Alone, a rank can leave the padding out. In a group, all shards keep one width.
-    weight = head.weight if shard.group else head.weight[: shard.real]
-    logits = product(hidden, weight.T, out=buffer[: len(hidden)])
+    logits = product(head.hidden[rows], (head.weight if shard.group else head.weight[: shard.real]).T)
     logits[:, shard.real :] = ABSENT
     return logits
 
@@ -214,8 +218,6 @@ class _FusedHead(torch.autograd.Function):
         shard, real = work.shard, work.shard.real
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         sums = hidden.new_zeros(4, dtype=torch.float64)
-        shape = (min(len(hidden), work.chunk_tokens), shard.columns if shard.group else real)
-        student_buffer, teacher_buffer = (hidden.new_empty(shape, dtype=dtype) for _ in range(2))
         wanted = [work.with_gradient and needed for needed in ctx.needs_input_grad]
         hidden_gradient = torch.zeros_like(hidden) if wanted[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=dtype) if wanted[1] else None
@@ -224,8 +226,8 @@ class _FusedHead(torch.autograd.Function):
             for start in range(0, len(hidden), work.chunk_tokens):
                 rows = slice(start, start + work.chunk_tokens)
                 gradient = work.chunk(
-                    _logits(Head(hidden, weight), rows, shard, student_buffer),
-                    _logits(teacher, rows, shard, teacher_buffer)
+                    _logits(Head(hidden, weight), rows, shard),
+                    _logits(teacher, rows, shard)
                     if isinstance(teacher, Head)
                     else teacher and teacher.rows(rows),
                     None if labels is None else labels[rows],
@@ -236,10 +238,9 @@ class _FusedHead(torch.autograd.Function):
                 gradient = gradient[:, :real].to(hidden.dtype)
                 if hidden_gradient is not None:
                     hidden_gradient[rows] = product(gradient, weight[:real])
-                if weight_gradient is not None and weight.dtype == dtype:
-                    weight_gradient[:real].addmm_(gradient.T, hidden[rows])
-                elif weight_gradient is not None:
-                    weight_gradient[:real] += product(gradient.T, hidden[rows])
+                if weight_gradient is not None:
+                    _add_product(weight_gradient[:real], gradient.T, hidden[rows])
+                del gradient  # before the next logits are made
 
         ctx.save_for_backward(hidden_gradient, weight_gradient)
         sums = sums.to(dtype)

@@ -127,4 +127,15 @@ def _gather_no_empty_timers() -> None:
 
 def _run_eagerly() -> None:
     """Megatron compiles small functions, which on a CPU takes a C++ compiler and half a minute."""
+    from megatron.core.fusions import fused_bias_swiglu
+
     torch.compiler.set_stance("force_eager")
+    _replace(fused_bias_swiglu, swiglu_back=_swiglu_gradient)  # uncompiled, Megatron's takes eleven passes
+
+
+def _swiglu_gradient(gradient: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    result = torch.empty_like(inputs)
+    (gate, up), (by_gate, by_up) = inputs.chunk(2, -1), result.chunk(2, -1)
+    torch.ops.aten.silu_backward(gradient, gate, grad_input=by_gate).mul_(up)
+    torch.ops.aten.silu(gate, out=by_up).mul_(gradient)
+    return result

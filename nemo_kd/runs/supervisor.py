@@ -69,7 +69,7 @@ def _train(plan: Plan, placement: Placement, folder: RunFolder, data: PreparedDa
         log.info("Resuming from step %d.", start.step)
         student = inputs.Student(checkpoints.open_model(str(folder.checkpoint(start.step))))
         check_same_student(plan, student.model.architecture)
-        checkpoints.check_pickles(folder.checkpoint(start.step) / "weights")
+        checkpoints.check_pickles(folder.checkpoint(start.step) / "weights", with_modelopt_state=True)
     else:
         student = inputs.starting_student(plan, data)
 

@@ -73,7 +73,7 @@ def choose_layers(config: llm.GPTConfig, *, local: bool, packed: bool, paired: l
     if quantized:
         config.gradient_accumulation_fusion = False  # it would bypass the quantizers' backward pass
     if not engine:
-        vars(config).update(UNFUSED)
+        vars(config).update(UNFUSED, bias_activation_fusion=config.bias_activation_fusion)
     if packed:
         config.apply_rope_fusion = False  # it can't give each sequence its own positions
     if isinstance(config, ssm.SSMConfig):

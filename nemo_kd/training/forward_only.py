@@ -17,6 +17,7 @@ from nemo_kd.errors import RunError
 from nemo_kd.losses.head import Head, default_chunk_tokens, product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.portable.attention import context_slice
+from nemo_kd.portable.speed import use_fastest_products
 from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import ForwardWork
@@ -58,6 +59,7 @@ def record(rank: Rank, work: ForwardWork, recording: Recording, shards: list[int
 
 def _start(rank: Rank, work: ForwardWork, model: DistillationGPTModel) -> tuple[PreparedDataModule, MegatronParallel]:
     portable.install()
+    use_fastest_products()
     trainer = make_trainer(rank, work, trains=False)
     trainer.state.fn = TrainerFn.TESTING  # the one state in which NeMo makes no gradient buffers
     trainer.datamodule, trainer.strategy.trainer = PreparedDataModule(work, Progress()), trainer

@@ -13,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.errors import RunError
-from nemo_kd.portable.speed import matmul_rate
+from nemo_kd.portable.speed import matmul_rate, peak_memory
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import Work
 from nemo_kd.training.ledger import Sums
@@ -64,7 +64,7 @@ class Loop(pl.Callback):
         counts = {"lr": self._lr, "step_tokens": tokens, "consumed_tokens": progress.consumed_tokens}
         rate = tokens / seconds
         speed = {"step_seconds": seconds, "tokens_per_second": rate, "share_of_limit": rate / self._most_tokens}
-        self._record(trainer, "train", terms | counts | speed)
+        self._record(trainer, "train", terms | counts | speed | {"peak_memory_gb": peak_memory() / 1e9})
 
         last = progress.step == progress.max_steps
         if last or progress.step % self.config.trainer.val_check_interval == 0:

@@ -102,11 +102,11 @@ def make_trainer(rank: Rank, work: ForwardWork, *, trains: bool, **options: Any)
 
 
 def _fusions(architecture: Architecture) -> dict[str, bool]:
-    """Those of NeMo's Llama recipes, where Transformer Engine has them."""
+    """Those of NeMo's Llama recipes. SwiGLU's needs no Transformer Engine, and halves what an MLP keeps."""
     swiglu = architecture.gated_linear_unit and architecture.activation == "silu"
     rope = architecture.position_embedding_type == "rope" and not architecture.rotary_interleaved
     wanted = {"apply_rope_fusion": rope, "bias_activation_fusion": swiglu, "bias_dropout_fusion": True}
-    return wanted if has_transformer_engine() else {}
+    return wanted if has_transformer_engine() else {"bias_activation_fusion": swiglu}
 
 
 def _strategy(rank: Rank, work: ForwardWork, trains: bool) -> nl.MegatronStrategy:

@@ -114,12 +114,14 @@ def _read_zarr(files: Files) -> dict[str, Chunked]:
     return tensors
 
 
-def check_pickles(weights_folder: Path) -> None:
+def check_pickles(weights_folder: Path, *, with_modelopt_state: bool = False) -> None:
     """Refuse a distributed checkpoint unless every pickle that Megatron's loader would run passes the allow-list."""
     files = Files.of(Path(weights_folder))
     if read_json(files["metadata.json"]).get("sharded_backend") != "torch_dist":
         raise UserError(f"{weights_folder} is not a torch_dist checkpoint. Run `nemo-kd convert --to nemo` on it.")
     read_torch_file(files["common.pt"], strict=True)
+    if with_modelopt_state and (state := Path(weights_folder, "modelopt_state", "common.pt")).exists():
+        read_torch_file(Span.of(state), strict=True)  # NeMo unpickles it when it resumes
     tensors, objects = read_chunked(files)
     for chunk in (chunk for tensor in tensors.values() for chunk in tensor.chunks):
         read_torch_file(chunk.span, strict=True)

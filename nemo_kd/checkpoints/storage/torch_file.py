@@ -7,6 +7,7 @@ import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
+from collections.abc import Sequence
 from typing import IO, Any
 
 import torch
@@ -24,8 +25,8 @@ _SIDE_PARTS = (
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def read_torch_file(span: Span, *, strict: bool = False) -> Any:
-    """The saved object, with a `Stored` for each tensor. `strict` applies the allow-list to side parts too."""
+def read_torch_file(span: Span, *, strict: bool = False, side_parts: Sequence[str] = _SIDE_PARTS) -> Any:
+    """The saved object, with a `Stored` for each tensor. `strict` applies the allow-list to `side_parts` too."""
     try:
         with span.open() as stream:
             is_zip = stream.read(4) == b"PK\x03\x04"
@@ -35,7 +36,7 @@ def read_torch_file(span: Span, *, strict: bool = False) -> Any:
     except Exception as error:  # a broken pickle can raise anything
         raise damaged(span, error) from error
     if not strict and isinstance(content, dict):
-        used = {key: value for key, value in content.items() if key not in _SIDE_PARTS}
+        used = {key: value for key, value in content.items() if key not in side_parts}
         unknown = [name for name in unknown_in(used) if name != "_io.BytesIO"]  # Transformer Engine's `_extra_state`
     refuse_unknown(span, unknown)
     return content

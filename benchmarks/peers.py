@@ -1,0 +1,103 @@
+"""A few steps of one peer, for `step.py`. Arguments: the peer, the shape, its folder. Prints JSON last."""
+
+import itertools
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from shapes import SHAPES, STEPS, Shape, read_rows
+
+
+def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
+    """NeMo's `DistillationGPTModel` with NeMo's layers. Our portable layer only lets it start without a GPU."""
+    import lightning.pytorch as pl
+    from megatron.core import tensor_parallel
+    from megatron.core.optimizer import OptimizerConfig
+    from nemo import lightning as nl
+    from nemo.collections.llm.modelopt import DistillationGPTModel
+
+    from nemo_kd import portable
+    from nemo_kd.checkpoints import open_model, sharded_weights
+    from nemo_kd.training.gpt_config import gpt_config
+
+    portable.install()
+    fixed = {"loss_mask": torch.ones(shape.length), "position_ids": torch.arange(shape.length)}
+    fixed["attention_mask"] = torch.ones(1, shape.length, shape.length, dtype=torch.bool).triu(1)
+    samples = [{"tokens": row[:-1], "labels": row[1:]} | fixed for row in read_rows(folder)]
+
+    class Data(pl.LightningDataModule):
+        data_sampler = nl.MegatronDataSampler(shape.length, shape.batch, shape.batch)
+
+        def train_dataloader(self) -> Any:
+            return torch.utils.data.DataLoader(samples)
+
+        val_dataloader = train_dataloader
+
+    class Clock(pl.Callback):
+        def setup(self, *_: Any, **__: Any) -> None:
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            step_ends.append(now())
+
+    student, teacher = (open_model(folder / role) for role in ("student", "teacher"))
+    model = DistillationGPTModel(
+        gpt_config(student.architecture),
+        gpt_config(teacher.architecture),
+        str(sharded_weights(teacher, folder / "cache")),
+        optim=nl.MegatronOptimizerModule(OptimizerConfig(lr=1e-4)),
+    )
+    quiet = {"enable_checkpointing": False, "logger": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    strategy = nl.MegatronStrategy(pipeline_dtype=torch.float32, ckpt_async_save=False)
+    trainer = nl.Trainer(devices=1, max_steps=STEPS, strategy=strategy, use_distributed_sampler=False, **quiet)
+    trainer.callbacks.append(Clock())
+    trainer.strategy.store = torch.distributed.HashStore()
+    trainer.fit(model, Data())
+
+
+def trl(shape: Shape, folder: Path, step_ends: list[float]) -> None:
+    """`GKDTrainer` on the data as it is (`lmbda=0`), with the forward KL (`beta=0`)."""
+    import datasets
+    import tokenizers
+    import transformers
+    from trl import GKDConfig, GKDTrainer
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            step_ends.append(now())
+
+    def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+        ids = torch.tensor([row["input_ids"][:-1] for row in rows])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids, "prompts": ids[:, :1]}
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
+    options = {"bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
+    options |= {"per_device_train_batch_size": shape.batch, "max_steps": STEPS, "lmbda": 0, "beta": 0, "temperature": 1}
+    student, teacher = (transformers.LlamaForCausalLM.from_pretrained(folder / role) for role in ("student", "teacher"))
+    GKDTrainer(
+        student,
+        teacher,
+        GKDConfig(str(folder / "trl"), **options),
+        collate,
+        datasets.Dataset.from_dict({"input_ids": read_rows(folder).tolist()}),
+        processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
+        callbacks=[Clock()],
+    ).train()
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+if __name__ == "__main__":
+    from nemo_kd.portable.speed import peak_memory
+
+    ends: list[float] = []
+    {"nemo": stock_nemo, "trl": trl}[sys.argv[1]](SHAPES[sys.argv[2]], Path(sys.argv[3]), ends)
+    seconds = min(later - earlier for earlier, later in itertools.pairwise(ends))
+    print("\n" + json.dumps({"step_seconds": seconds, "peak_memory_gb": peak_memory() / 1e9}))

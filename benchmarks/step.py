@@ -1,0 +1,83 @@
+"""A training step's time and peak memory: ours, stock NeMo's and TRL's, in turn, on the same shapes in fp32.
+
+Needs the `benchmarks` extra. Each keeps its best of all rounds, as other work on the machine only ever slows one.
+"""
+
+import argparse
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from shapes import SHAPES, write_inputs
+
+from nemo_kd.architecture.costs import step_flops
+from nemo_kd.checkpoints import open_model
+from nemo_kd.portable.speed import matmul_rate, use_fastest_products
+
+
+def watch(command: list[str], log: Path) -> float:
+    """Run it, and return the most GB that its processes held together, shared pages counted once. 0 on a GPU."""
+    peak = 0
+    with log.open("w") as output:
+        process = psutil.Popen([sys.executable, *command], stdout=output, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(True)]))
+            time.sleep(2)
+    if process.returncode:
+        sys.exit(log.read_text()[-3000:])
+    return 0 if torch.cuda.is_available() else peak / 1e9
+
+
+def measure(who: str, name: str, folder: Path) -> tuple[float, float]:
+    keys, log = write_inputs(SHAPES[name], folder), folder / "log"
+    if who in ("nemo", "trl"):
+        together = watch([str(Path(__file__).with_name("peers.py")), who, name, str(folder)], log)
+        rows = [json.loads(next(line for line in log.read_text().splitlines() if line.startswith('{"step_seconds')))]
+    else:
+        if who == "recorded":
+            keys.append(f"teacher.logits={folder / 'logits'}")
+            watch(["-m", "nemo_kd.record", *keys], log)
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        together = watch(["-m", "nemo_kd.train", *keys, f"out_dir={folder / 'run'}"], log)
+        rows = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()][1:]
+    return min(row["step_seconds"] for row in rows), max(together, rows[-1]["peak_memory_gb"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--who", nargs="+", choices=(everyone := ["nemo", "trl", "ours", "recorded"]), default=everyone)
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    use_fastest_products()
+
+    print("| Shape | Who | Seconds | Peak GB | Share of the limit | Speed | Memory |\n" + "|---" * 7 + "|", flush=True)
+    for name in options.shapes:
+        shape, rate = SHAPES[name], 0.0
+        results: dict[str, list[tuple[float, float]]] = {who: [] for who in options.who if who != "recorded" or name == "smol"}
+        with tempfile.TemporaryDirectory() as scratch:
+            for _ in range(options.rounds):
+                for who in results:
+                    results[who].append(measure(who, name, Path(scratch)))
+                    rate = max(rate, matmul_rate(repeats=20))
+            student, teacher = (open_model(Path(scratch, role)).architecture for role in ("student", "teacher"))
+        best = {who: tuple(map(min, zip(*runs, strict=True))) for who, runs in results.items()}
+        first_seconds, first_peak = next(iter(best.values()))
+        for who, (seconds, peak) in best.items():
+            flops = step_flops(student, None if who == "recorded" else teacher, shape.length) * shape.length * shape.batch
+            cells = [f"{seconds:.2f}", f"{peak:.2f}", f"{flops / rate / seconds:.0%}"]
+            cells += [f"{first_seconds / seconds:.2f}×", f"{peak / first_peak:.2f}×"]
+            print(f"| `{name}` | {who} | {' | '.join(cells)} |", flush=True)
+        print(f"A large product ran at {rate / 1e9:.0f} GFLOP/s.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
