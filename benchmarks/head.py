@@ -70,7 +70,10 @@ def main() -> None:
     for loss, tokens, every in cases:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             seconds, extra, value = pool.submit(measure, loss, tokens, every).result()
-        print(f"| {loss.__name__} | {tokens:,} | {tokens // every:,} | {seconds:.2f} | {extra:,.0f} | {value:.4f} |", flush=True)
+        print(
+            f"| {loss.__name__} | {tokens:,} | {tokens // every:,} | {seconds:.2f} | {extra:,.0f} | {value:.4f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from shapes import SHAPES, write_inputs
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.checkpoints import open_model
-from nemo_kd.portable.speed import matmul_rate, use_fastest_products
+from nemo_kd.portable.speed import fastest_products, matmul_rate
 
 
 def watch(command: list[str], log: Path) -> float:
@@ -51,18 +51,20 @@ def measure(who: str, name: str, folder: Path) -> tuple[float, float]:
     return min(row["step_seconds"] for row in rows), max(together, rows[-1]["peak_memory_gb"])
 
 
+@fastest_products()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--who", nargs="+", choices=(everyone := ["nemo", "trl", "ours", "recorded"]), default=everyone)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    use_fastest_products()
 
     print("| Shape | Who | Seconds | Peak GB | Share of the limit | Speed | Memory |\n" + "|---" * 7 + "|", flush=True)
     for name in options.shapes:
         shape, rate = SHAPES[name], 0.0
-        results: dict[str, list[tuple[float, float]]] = {who: [] for who in options.who if who != "recorded" or name == "smol"}
+        results: dict[str, list[tuple[float, float]]] = {
+            who: [] for who in options.who if who != "recorded" or name == "smol"
+        }
         with tempfile.TemporaryDirectory() as scratch:
             for _ in range(options.rounds):
                 for who in results:
@@ -72,7 +74,9 @@ def main() -> None:
         best = {who: tuple(map(min, zip(*runs, strict=True))) for who, runs in results.items()}
         first_seconds, first_peak = next(iter(best.values()))
         for who, (seconds, peak) in best.items():
-            flops = step_flops(student, None if who == "recorded" else teacher, shape.length) * shape.length * shape.batch
+            flops = (
+                step_flops(student, None if who == "recorded" else teacher, shape.length) * shape.length * shape.batch
+            )
             cells = [f"{seconds:.2f}", f"{peak:.2f}", f"{flops / rate / seconds:.0%}"]
             cells += [f"{first_seconds / seconds:.2f}×", f"{peak / first_peak:.2f}×"]
             print(f"| `{name}` | {who} | {' | '.join(cells)} |", flush=True)

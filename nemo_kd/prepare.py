@@ -1,16 +1,19 @@
 """Do a run's downloading, tokenizing, pruning and converting ahead of time. Takes the same keys as `train`."""
 
 import sys
+from pathlib import Path
 
 from nemo_kd.cli import command
-from nemo_kd.config.command_line import read_command_line
+from nemo_kd.config.command_line import Job, read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.runs.checks import check_job
 
 
 @command
 def main(argv: list[str]) -> None:
-    for plan in [check_job(job, None, []) for job in read_command_line(argv, "prepare", __doc__, RunConfig)]:
+    for plan in [
+        check_job(_before_recording(job), None, []) for job in read_command_line(argv, "prepare", __doc__, RunConfig)
+    ]:
         from nemo_kd.checkpoints import sharded_weights
         from nemo_kd.runs import inputs
 
@@ -20,6 +23,14 @@ def main(argv: list[str]) -> None:
             sharded_weights(inputs.starting_student(plan, data).model, plan.config.cache)
             inputs.teacher_weights(plan)
             print(f"Ready to train, with cache_dir={plan.config.cache}")
+
+
+def _before_recording(job: Job[RunConfig]) -> Job[RunConfig]:
+    """If the recording is still to be made, prepare the teacher for that."""
+    teacher = job.config.teacher
+    if not (teacher.logits and teacher.path) or any(Path(teacher.logits).expanduser().glob("shard_*")):
+        return job
+    return Job(job.config.model_copy(update={"teacher": teacher.model_copy(update={"logits": None})}), job.problems)
 
 
 if __name__ == "__main__":

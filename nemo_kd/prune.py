@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from nemo_kd.cli import command
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import cached_folder, default_cache_dir, digest, write_text
+from nemo_kd.files import default_cache_dir, write_text
+from nemo_kd.runs import demo_text
 
 logger = logging.getLogger("nemo_kd.prune")
 
@@ -108,8 +108,11 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
         raise UserError(f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data.")
 
     cache_dir = default_cache_dir()
+    if not args.data:
+        logger.warning("No --data: calibrating on the prose of Python's help. Text from your domain chooses better.")
+    source = DataConfig(path=args.data or demo_text.NAME, seq_length=args.seq_length, val_fraction=0)
     data = prepare_data(
-        DataConfig(path=args.data or str(_default_text(cache_dir)), seq_length=args.seq_length, val_fraction=0),
+        demo_text.with_demo_text(source, cache_dir),
         teacher_tokenizer=model.tokenizer_dir,
         student_tokenizer=model.tokenizer_dir,
         vocab_size=model.architecture.vocab_size,
@@ -129,13 +132,6 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
         if before != (after := pruned.kept["after"][name]):
             print(f"{name}: {before:,} -> {after:,}")
     print(f"Wrote {args.destination} ({output_format}). Distil it before use, as student.path.")
-
-
-def _default_text(cache_dir: Path) -> Path:
-    logger.warning("No --data: calibrating on the prose of Python's help. Text from your own domain chooses better.")
-    text = "\n\n".join(topics.values())
-    folder = cached_folder(cache_dir / "pruning" / digest(text), lambda folder: write_text(folder / "help.txt", text))
-    return folder / "help.txt"
 
 
 if __name__ == "__main__":

@@ -227,9 +227,7 @@ class _FusedHead(torch.autograd.Function):
                 rows = slice(start, start + work.chunk_tokens)
                 gradient = work.chunk(
                     _logits(Head(hidden, weight), rows, shard),
-                    _logits(teacher, rows, shard)
-                    if isinstance(teacher, Head)
-                    else teacher and teacher.rows(rows),
+                    _logits(teacher, rows, shard) if isinstance(teacher, Head) else teacher and teacher.rows(rows),
                     None if labels is None else labels[rows],
                     sums,
                 )

@@ -1,11 +1,12 @@
 """How fast this device multiplies matrices, and how much memory a process has needed."""
 
-import functools
 import os
 import resource
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -32,8 +33,8 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-@functools.cache  # the library must stay alive
-def use_fastest_products() -> torch.library.Library | None:
+@contextmanager
+def fastest_products() -> Iterator[None]:
     """On AMD's CPUs, give large fp32 products to oneDNN. torch's choice, MKL, runs there at half the speed or less.
 
     The vendor decides, and no timing, so that a resumed run rounds as it did before.
@@ -42,12 +43,13 @@ def use_fastest_products() -> torch.library.Library | None:
     is_amd = info.exists() and "AuthenticAMD" in info.read_text()
     unwanted = torch.cuda.is_available() or os.environ.get("NEMO_KD_ONEDNN") == "0"
     if unwanted or not is_amd or not torch.backends.mkldnn.is_available():
-        return None
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of replacing a kernel
-        library.impl("mm", _product, "CPU")
-    return library
+        yield
+        return
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of replacing a kernel
+            library.impl("mm", _product, "CPU")
+        yield
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

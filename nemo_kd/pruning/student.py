@@ -15,6 +15,7 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.config.prune import AXES, WIDTH_AXES, PruneConfig
 from nemo_kd.errors import UserError
 from nemo_kd.files import cached_folder, digest
+from nemo_kd.portable.speed import fastest_products
 from nemo_kd.pruning.calibration import Sample
 from nemo_kd.pruning.cut import CutTensors
 from nemo_kd.pruning.depth import choose_removals
@@ -64,6 +65,7 @@ class _OneEpoch:
 
 
 @torch.no_grad()
+@fastest_products()
 def _make_plan(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> Plan:
     if model.kind != "lm":
         raise UserError(f"{model.path} is a {model.kind} model. Only causal language models can be pruned.")

@@ -1,7 +1,7 @@
 """One rank of `train`."""
 
 from nemo_kd import portable
-from nemo_kd.portable.speed import use_fastest_products
+from nemo_kd.portable.speed import fastest_products
 from nemo_kd.portable.writer import start_writer_queue
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import Work
@@ -10,11 +10,11 @@ from nemo_kd.training.loop import Loop
 from nemo_kd.training.setup import make_model, make_trainer
 
 
+@fastest_products()
 def fit(rank: Rank, work: Work) -> int:
     """Train until the last step or a request to stop. Returns the step that was saved last."""
     start_writer_queue()
     portable.install()
-    use_fastest_products()
     loop = Loop(rank, work)
     # A folder as text: NeMo would patch the class of a Path.
     trainer = make_trainer(

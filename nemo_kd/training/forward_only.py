@@ -17,7 +17,7 @@ from nemo_kd.errors import RunError
 from nemo_kd.losses.head import Head, default_chunk_tokens, product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.portable.attention import context_slice
-from nemo_kd.portable.speed import use_fastest_products
+from nemo_kd.portable.speed import fastest_products
 from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import ForwardWork
@@ -28,6 +28,7 @@ from nemo_kd.training.model import DistillationGPTModel
 from nemo_kd.training.setup import make_model, make_trainer
 
 
+@fastest_products()
 def evaluate(rank: Rank, work: ForwardWork) -> dict[str, float]:
     model = make_model(work)
     data, chunks = _start(rank, work, model)
@@ -35,6 +36,7 @@ def evaluate(rank: Rank, work: ForwardWork) -> dict[str, float]:
     return model.ledger.metrics(model.ledger.sums, validation=True) | {"tokens": Sums(*model.ledger.sums).tokens.item()}
 
 
+@fastest_products()
 def record(rank: Rank, work: ForwardWork, recording: Recording, shards: list[int]) -> None:
     """Each data-parallel replica takes whole files, which one rank of its last stage writes."""
     recorder = _Recorder(recording, work.config.data.seq_length)
@@ -59,7 +61,6 @@ def record(rank: Rank, work: ForwardWork, recording: Recording, shards: list[int
 
 def _start(rank: Rank, work: ForwardWork, model: DistillationGPTModel) -> tuple[PreparedDataModule, MegatronParallel]:
     portable.install()
-    use_fastest_products()
     trainer = make_trainer(rank, work, trains=False)
     trainer.state.fn = TrainerFn.TESTING  # the one state in which NeMo makes no gradient buffers
     trainer.datamodule, trainer.strategy.trainer = PreparedDataModule(work, Progress()), trainer

@@ -49,7 +49,9 @@ def _parameters_on_the_last_rank(store, parallel, world_size, architectures):
         config = gpt_config(architecture, **layout)
         choose_layers(config, local=True, packed=False, paired=[], quantized=False)
         weights = list(build_chunks(config, None)[0].parameters())
-        assert [tuple(weight.shape) for weight in weights if not weight.is_meta] == [], [w.shape for w in weights if not w.is_meta][:5]
+        assert [tuple(weight.shape) for weight in weights if not weight.is_meta] == [], [
+            w.shape for w in weights if not w.is_meta
+        ][:5]
         counts.append(sum(weight.numel() for weight in weights))
     return counts
 

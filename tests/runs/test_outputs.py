@@ -133,7 +133,7 @@ def test_text_trains_a_pruned_student_that_generates(job, tmp_path):
 
 def test_after_prepare_a_run_adds_nothing_to_the_cache(job, tmp_path):
     keys = {"cache_dir": tmp_path / "cache", "trainer.max_steps": 1}
-    assert prepare.main(arguments(job, keys)) == 0
+    assert prepare.main(arguments(job, keys, {"pairs": None, "teacher.logits": tmp_path / "not yet"})) == 0
     prepared = sorted((tmp_path / "cache").rglob("*"))
     run_train(tmp_path / "run", job, keys)
     assert sorted((tmp_path / "cache").rglob("*")) == prepared

@@ -157,7 +157,7 @@ def test_nemos_recipe_trains_saves_and_resumes(models, tmp_path, monkeypatch):
     logits = [hf_logits(models / "student_hf")]
     for steps in (2, 4):
         folder = run_ranks(_recipe, 2, models, tmp_path, steps, join=False)[0]
-        (last,) = folder.glob(f"checkpoints/*step={steps - 1}-*-last")
+        (last,) = folder.glob(f"default/checkpoints/*step={steps - 1}-*-last")
         write_hf(open_model(last), tmp_path / f"hf{steps}")
         logits.append(hf_logits(tmp_path / f"hf{steps}"))
     teacher = hf_logits(models / "teacher_hf").softmax(-1)

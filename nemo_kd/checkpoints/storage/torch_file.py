@@ -5,9 +5,9 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from collections.abc import Sequence
 from typing import IO, Any
 
 import torch

@@ -1,0 +1,38 @@
+"""The manual against the code. After changing a key, `python -m tests.test_docs` writes the reference anew."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nemo_kd.config.command_line import described_keys, read_command_line
+from nemo_kd.config.executor import LaunchConfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = ROOT / "docs/keys.md"
+
+
+def reference():
+    introduction = REFERENCE.read_text().partition("| Key |")[0]
+    rows = [f"| `{key}` | `{default}` | {meaning} |\n" for key, default, meaning in described_keys(LaunchConfig)]
+    return introduction + "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+
+
+def test_the_reference_lists_every_key_as_the_schema_has_it():
+    assert REFERENCE.read_text() == reference()
+    assert [key for key, _, meaning in described_keys(LaunchConfig) if not meaning] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_use_real_keys(page):
+    text = page.read_text()
+    assert [link for link in re.findall(r"\]\(((?!http)[^)#]+)", text) if not (page.parent / link).exists()] == []
+    for arguments in re.findall(r"^nemo-kd (?:train|prepare|record|launch) (.*)", text.replace("\\\n", ""), re.M):
+        jobs = read_command_line(shlex.split(arguments, comments=True), "launch", "", LaunchConfig)
+        assert [problem for job in jobs for problem in job.problems if " is not set" not in problem] == []
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
