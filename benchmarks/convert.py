@@ -54,9 +54,8 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 seconds, megabytes = pool.submit(timed_convert, [str(source), str(target), *flags]).result()
             bound = max(file.stat().st_size for file in target.rglob("*")) / 1e6 + 2 * largest_tensor
-            lines.append(
-                f"| {name} | {seconds:.1f} | {copying:.1f} | {seconds / copying:.1f}× | {megabytes:,.0f} | {bound:,.0f} |"
-            )
+            times = f"{seconds:.1f} | {copying:.1f} | {seconds / copying:.1f}×"
+            lines.append(f"| {name} | {times} | {megabytes:,.0f} | {bound:,.0f} |")
             shutil.rmtree(source)
             source = target
     print(f"{sum(map(math.prod, model.shapes.values())) * 4 / 1e9:.1f} GB", *lines, sep="\n")

@@ -28,9 +28,7 @@ def main() -> None:
         )
         before, *_, after = (row["val_kd_logits"] for row in metrics(Path(scratch, "run"), "val"))
     minutes = (time.perf_counter() - started) / 60
-    print(
-        f"Held-out KL went from {before:.3f} to {after:.3f}: {1 - after / before:.0%} won back in {minutes:.1f} minutes."
-    )
+    print(f"Held-out KL {before:.3f} to {after:.3f}: {1 - after / before:.0%} won back in {minutes:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> Di
         for defaults in [recipe] * ("recipe" in chosen or has_file) + [groups] * bool(groups):
             root = {"defaults": [*defaults, "_self_"], "hydra": {"searchpath": [f"file://{search_path}"]}}
             ConfigStore.instance().store("nemo_kd_run", root)
-            config.merge_with(OmegaConf.to_container(hydra.compose("nemo_kd_run")))  # type: ignore[arg-type]
+            config.merge_with(OmegaConf.to_container(hydra.compose("nemo_kd_run")))
     return config
 
 

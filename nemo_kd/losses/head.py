@@ -11,6 +11,7 @@ from nemo_kd.errors import UserError
 from nemo_kd.losses.divergences import Divergence, ForwardKL
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.vocabulary import ABSENT, Shard
+from nemo_kd.products import cpu_product
 
 # Logits in a chunk: enough for matrix products to run at full speed.
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
@@ -189,9 +190,10 @@ def _forward_kl(log_t: Tensor, log_s: Tensor, shard: Shard) -> tuple[Tensor, Ten
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product with at least fp32 output: rounded to bf16, close logits would differ mostly by noise."""
-    if left.dtype.itemsize >= 4:
-        return torch.mm(left, right)
-    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else torch.mm(left.float(), right.float())
+    dtype = torch.promote_types(left.dtype, torch.float32)
+    if left.is_cpu:
+        return cpu_product(left.to(dtype), right.to(dtype))
+    return torch.mm(left, right) if left.dtype == dtype else torch.mm(left, right, out_dtype=dtype)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -1,16 +1,15 @@
 """How fast this device multiplies matrices, and how much memory a process has needed."""
 
-import os
 import resource
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
-from torch import Tensor
+
+from nemo_kd.products import cpu_product, prefers_onednn
 
 
 def matmul_rate(dtype: torch.dtype = torch.float32, repeats: int = 3) -> float:
@@ -35,26 +34,12 @@ def peak_memory() -> int:
 
 @contextmanager
 def fastest_products() -> Iterator[None]:
-    """On AMD's CPUs, give large fp32 products to oneDNN. torch's choice, MKL, runs there at half the speed or less.
-
-    The vendor decides, and no timing, so that a resumed run rounds as it did before.
-    """
-    info = Path("/proc/cpuinfo")
-    is_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    unwanted = torch.cuda.is_available() or os.environ.get("NEMO_KD_ONEDNN") == "0"
-    if unwanted or not is_amd or not torch.backends.mkldnn.is_available():
+    """Within this, every layer's products on a CPU go through `cpu_product`, where that is faster."""
+    if torch.cuda.is_available() or not prefers_onednn():
         yield
         return
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of replacing a kernel
-            library.impl("mm", _product, "CPU")
+            library.impl("mm", cpu_product, "CPU")
         yield
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    dense = right.is_contiguous() or right.T.is_contiguous()  # oneDNN crawls through anything else
-    if left.dtype == right.dtype == torch.float32 and dense and left.numel() * right.size(1) >= 2**24:
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    with torch.no_grad():
-        return torch.mm(left, right, out=left.new_empty(0))

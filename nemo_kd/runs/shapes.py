@@ -32,7 +32,7 @@ def training_problems(config: RunConfig, student: Architecture) -> Iterator[str]
 
 
 def _split_problems(config: RunConfig, role: str, arch: Architecture) -> Iterator[str]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     if arch.has(ATTENTION):
         sizes |= {"attention heads": arch.num_attention_heads, "query groups": arch.num_query_groups}
     if arch.has(MLP):
