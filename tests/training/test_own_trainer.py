@@ -138,7 +138,7 @@ def _recipe(store, models, folder, steps):
     recipe.trainer.plugins.precision, recipe.trainer.plugins.params_dtype = "32", torch.float32
     recipe.trainer.plugins.pipeline_dtype, recipe.optim.config.bf16 = torch.float32, False
     recipe.optim.config.lr, recipe.optim.lr_scheduler.warmup_steps = 0.01, 0
-    recipe.log.ckpt.train_time_interval = None
+    recipe.log.ckpt.train_time_interval, recipe.log.ckpt.save_optim_on_train_end = None, True
     recipe.data = run.Config(llm.MockDataModule, seq_length=16, global_batch_size=4, micro_batch_size=2, num_workers=0)
     recipe.data.tokenizer = run.Config(_tokenizer, models / "student_hf")
     built = fiddle.build(recipe)
