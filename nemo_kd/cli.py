@@ -1,6 +1,7 @@
 """What every command shares: messages on standard error, and exit statuses."""
 
 import functools
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ def command(body: Callable[[list[str]], int | None]) -> Command:
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
+            sys.stdout.reconfigure(errors="backslashreplace")
         logger = logging.getLogger("nemo_kd")
         logger.handlers = [logging.StreamHandler(sys.stderr)]
         logger.setLevel(logging.INFO)

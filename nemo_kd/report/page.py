@@ -16,7 +16,7 @@ from nemo_kd.report.run import Run, Series, read_run, read_text
 from nemo_kd.report.summary import NO_VALIDATION, summary_rows
 
 _PLAN_VERSION = 1
-_NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds"}
+_NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_second"}
 
 
 def write_report(out_dir: Path) -> Path:
@@ -53,6 +53,9 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         "kd_hidden": "Hidden-state loss",
         "grad_norm": "Gradient norm",
         "lr": "Learning rate",
+        "router": "Load-balancing loss",
+        "share_of_limit": "Share of the limit",
+        "peak_memory_gb": "Peak memory, GB",
     }
     others = [*run.train, *(key.removeprefix("val_") for key in run.val if key != "val_teacher_lm")]
     for key in dict.fromkeys([*titles, *others]):
@@ -61,8 +64,11 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
             "held-out": run.val.get(f"val_{key}"),
             "teacher": run.val.get("val_teacher_lm") if key == "lm" else None,
         }
-        if key not in _NOT_DRAWN and (series := {label: values for label, values in lines.items() if values}):
-            yield charts.chart(titles.get(key, key), series, last_step, percent=key == "top1_agreement")
+        series = {label: values for label, values in lines.items() if values}
+        has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())
+        if series and key not in _NOT_DRAWN and not has_no_pairs:
+            percent = key in ("top1_agreement", "share_of_limit")
+            yield charts.chart(titles.get(key, key), series, last_step, percent=percent)
     if speeds := _speeds(run):
         yield charts.chart("Tokens per second", {"train": speeds}, last_step)
 
