@@ -26,8 +26,11 @@ def test_the_reference_lists_every_key_as_the_schema_has_it():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_commands_use_real_keys(page):
+def test_links_lead_somewhere_and_commands_use_real_keys(page, tmp_path, monkeypatch):
     text = page.read_text()
+    monkeypatch.chdir(tmp_path)
+    for name, content in re.findall(r"^cat > ([\w.]+) <<'END'\n(.*?)^END", text, re.M | re.S):
+        Path(name).write_text(content)
     assert [link for link in re.findall(r"\]\(((?!http)[^)#]+)", text) if not (page.parent / link).exists()] == []
     for arguments in re.findall(r"^nemo-kd (?:train|prepare|record|launch) (.*)", text.replace("\\\n", ""), re.M):
         jobs = read_command_line(shlex.split(arguments, comments=True), "launch", "", LaunchConfig)

@@ -1,5 +1,6 @@
 """Someone else's files run no code, and broken ones are named."""
 
+import contextlib
 import io
 import pickle
 import shutil
@@ -8,7 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_kd.checkpoints import Layout, check_pickles, open_model, sharded_weights, write_megatron, write_nemo
+from nemo_kd.checkpoints import (
+    Layout,
+    check_pickles,
+    is_quantized,
+    open_model,
+    sharded_weights,
+    write_megatron,
+    write_nemo,
+)
 from nemo_kd.errors import UserError
 from tests.checkpoints.helpers import assert_same, edit_ranks, random_model, run_convert, writable_copy
 
@@ -82,6 +91,17 @@ def test_what_we_skip_but_megatron_would_run_never_reaches_it(nemo, tmp_path, pa
     copy = sharded_weights(open_model(nemo), tmp_path / "cache")
     assert copy != nemo
     check_pickles(copy / "weights")
+
+
+def test_modelopts_state_is_data(nemo, payload):
+    (nemo / "weights/modelopt_state").mkdir()
+    for mode in ("kd_loss", "quantize"):
+        state = {"modelopt_state_dict": [(mode, {"config": payload})], "modelopt_version": "0.37.0"}
+        torch.save(state, nemo / "weights/modelopt_state/common.pt")
+        with pytest.raises(UserError, match="allow-list"):
+            check_pickles(nemo / "weights", with_modelopt_state=True)
+        with pytest.raises(UserError, match="allow-list") if mode == "quantize" else contextlib.nullcontext():
+            assert not is_quantized(open_model(nemo))
 
 
 def test_the_context_is_data(nemo, payload):

@@ -76,6 +76,7 @@ def _on_my_share(cases):
 
 
 @pytest.mark.stack
+@pytest.mark.gpu
 def test_value_and_gradient_at_tp2():
     cases = [(name, seed) for name in NAMES for seed in range(40)]
     for case, first, second in zip(cases, *run_ranks(_on_my_share, 2, cases), strict=True):

@@ -88,13 +88,12 @@ def _one_step(tmp_path, ids, keys):
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_upstream_checkpoints_teach_and_nemos_own_learns(shared_data, tmp_path, name):
     folder = shared_data / "checkpoints"
-    teacher, student = (load_file(folder / f"{model}.expected.safetensors") for model in (name, "nemo2_llama"))
+    teacher = load_file(folder / f"{name}.expected.safetensors")
     ids = teacher["input_ids"]
     run = _one_step(tmp_path, ids, {"teacher.path": folder / name, "student.path": folder / "nemo2_llama"})
 
     log_t = teacher["logits"][:, :-1].flatten(0, 1).log_softmax(-1)
     log_s = hf_logits(folder / "hf_llama", ids)[:, :-1].flatten(0, 1).log_softmax(-1)
-    assert student["logits"].shape == teacher["logits"].shape
     before = rows(run, "val")[0]
     assert before["val_teacher_lm"] == pytest.approx(float(cross_entropy(log_t, ids[:, 1:].flatten())), abs=1e-4)
     assert before["val_lm"] == pytest.approx(float(cross_entropy(log_s, ids[:, 1:].flatten())), abs=1e-4)

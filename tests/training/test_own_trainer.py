@@ -8,7 +8,7 @@ from tests.checkpoints.helpers import TOKENS, hf_logits
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import torch
 from nemo_kd.verification.cases import CASES, CP, ENDS, EXPERTS, FULL, MAMBA, MIXED, PACK, PP, SP, TP, VPP, Case
 from nemo_kd.verification.check import check
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 SAME_WIDTH = {"hidden_size": 32}
 ON_LAYERS = "loss.layers=[decoder.layers.1,decoder.layers.4.mlp]"
 
