@@ -38,7 +38,12 @@ def teacher_provider(
 
 
 def holds_quantizers(name: str | os.PathLike[str] | None) -> bool:
-    return name is not None and bool(modelopt_state(Path(os.fspath(name).removeprefix("nemo://"), "weights")))
+    if name is None:
+        return False
+    weights = Path(os.fspath(name).removeprefix("nemo://"), "weights")
+    if weights.is_dir():  # with the user's own config, it needs no context
+        return bool(modelopt_state(weights))
+    return checkpoints.is_quantized(checkpoints.open_model(os.fspath(name)))
 
 
 def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: pl.Trainer) -> None:
@@ -50,7 +55,7 @@ def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: p
         folder = checkpoints.sharded_weights(checkpoints.open_model(os.fspath(name)), default_cache_dir())
 
     stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
-    prefix = "module.module." if all(key.startswith("module.module.") for key in stored) else "module."
+    prefix = next(start for start in ("module.module.", "module.", "") if all(key.startswith(start) for key in stored))
     restore_quantizers(list(chunks), folder / "weights", prefix)
     metadata = trainer.strategy.unwrapped_checkpoint_io.load_content_metadata(folder)
     wanted = {

@@ -91,6 +91,41 @@ def test_refusals(job, tmp_path, capsys, keys, message):
     assert message in capsys.readouterr().err
 
 
+def _save_as_megatron_lm_does(source, folder):
+    """At TP=2, by ModelOpt's own code. Returns the quantized model's loss."""
+    import modelopt.torch.opt as mto
+    import modelopt.torch.quantization as mtq
+    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+
+    from nemo_kd.portable.layers import local_layer_spec
+    from nemo_kd.training.gpt_config import gpt_config
+
+    parallel_state.initialize_model_parallel(2)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    layout = {"tensor_model_parallel_size": 2, "parallel_output": False, "transformer_layer_spec": local_layer_spec}
+    model = gpt_config(open_model(source).architecture, **layout).configure_model(None).cuda()
+    loaded = dist_checkpointing.load(model.sharded_state_dict("module."), str(source / "weights"))
+    model.load_state_dict({key.removeprefix("module."): value for key, value in loaded.items()}, strict=False)
+    mtq.quantize(model, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, lambda model: model(TOKENS.cuda(), None, None))
+    dist_checkpointing.save({"model": model.sharded_state_dict()}, str(folder))
+    mto.plugins.save_sharded_modelopt_state([model], folder)
+    return cross_entropy(model(TOKENS.cuda(), None, None)[:, :-1].flatten(0, 1).cpu(), TOKENS[:, 1:].flatten()).item()
+
+
+def test_a_teacher_that_modelopt_saved(itself, tmp_path, capsys):
+    write_nemo(open_model(itself["teacher.path"]), tmp_path / "plain")
+    (folder := tmp_path / "saved").mkdir()
+    loss, _ = run_ranks(_save_as_megatron_lm_does, 2, tmp_path / "plain", folder)
+    sizes = "num_layers: 2\nhidden_size: 32\nffn_hidden_size: 256\nnum_attention_heads: 4"
+    (folder / "model_config.yaml").write_text(sizes)
+
+    keys = {"teacher.path": folder, "trainer.max_steps": 1}
+    before = rows(run_train(tmp_path / "run", itself, keys, {"parallel.tp": 2}), "val")[0]
+    assert before["val_teacher_lm"] == pytest.approx(loss, abs=1e-5) != before["val_lm"]
+    run_train(tmp_path / "other", itself, keys, status=2)
+    assert "loads only at parallel.tp=2" in capsys.readouterr().err
+
+
 def _save_in_kd_loss_mode(folder):
     """As stock NeMo's distillation leaves it, with a projection and the mode."""
     import modelopt.torch.distill as mtd

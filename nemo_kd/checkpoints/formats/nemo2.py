@@ -58,13 +58,7 @@ def write_nemo(model: Model, folder: Path) -> None:
 def sharded_weights(model: Model, cache_dir: Path) -> Path:
     """A NeMo 2 checkpoint of the model that is safe to give to Megatron: the source, or a copy made once."""
     if is_quantized(model):
-        if model.format != "nemo" or not model.path or not modelopt_state(model.path / "weights"):
-            raise UserError(
-                f"{model.path} is quantized, and quantizers are restored only from NeMo 2 checkpoints, such as a "
-                "run's out_dir. To use the plain weights, pass it through `nemo-kd convert`."
-            )
-        check_pickles(model.path / "weights")
-        return model.path
+        return _with_its_quantizers(model, Path(cache_dir))
     if model.format == "nemo" and model.path and _loads_as_it_is(model, model.path / "weights"):
         return model.path
     assert model.fingerprint, "a derived model needs a fingerprint of its own"
@@ -74,9 +68,27 @@ def sharded_weights(model: Model, cache_dir: Path) -> Path:
 
 def is_quantized(model: Model) -> bool:
     """Quantizers that find their ranges anew on each pass leave no tensors, only a mode."""
-    if model.path is None:
-        return False
-    return QUANTIZER_STATE in model.skipped or (model.format == "nemo" and bool(modelopt_state(model.path / "weights")))
+    return model.path is not None and (QUANTIZER_STATE in model.skipped or bool(modelopt_state(_weights(model))))
+
+
+def _weights(model: Model) -> Path:
+    assert model.path is not None
+    return model.path / "weights" if model.format == "nemo" else model.path
+
+
+def _with_its_quantizers(model: Model, cache_dir: Path) -> Path:
+    """A copy would lose them, so the source is read in place. NeMo wants it in a folder named `weights`."""
+    weights = _weights(model)
+    if not (weights / ".metadata").is_file() or not modelopt_state(weights):
+        raise UserError(
+            f"{model.path} is quantized, and quantizers are restored only from NeMo 2 and torch_dist checkpoints, such "
+            "as a run's out_dir. To use the plain weights, pass it through `nemo-kd convert`."
+        )
+    check_pickles(weights)
+    if model.format == "nemo":
+        return weights.parent
+    link = cache_dir / "weights" / digest("link", weights)
+    return cached_folder(link, lambda folder: (folder / "weights").symlink_to(weights))
 
 
 def _loads_as_it_is(model: Model, weights: Path) -> bool:
