@@ -115,8 +115,10 @@ class _Work:
                 likeliest, label_log_prob = self._scores(teacher, labels)
                 agreement += (shard.argmax(student) == likeliest).sum()
                 teacher_lm -= label_log_prob
-            needed_again = labels is not None and self.with_gradient
-            log_s = student if temperature == 1 and not needed_again else shard.log_softmax_(student / temperature)
+            if temperature != 1:
+                log_s = shard.log_softmax_(student / temperature)
+            else:
+                log_s = student.clone() if labels is not None and self.with_gradient else student
             divergence, gradient = self._distil(teacher, log_s)
             scale = temperature**2 if self.loss.scale_by_t2 else 1.0
             kd_logits += scale * divergence

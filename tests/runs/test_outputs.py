@@ -113,7 +113,8 @@ def test_an_indexed_pair_trains(job, tmp_path):
     run = run_train(tmp_path / "run", job, keys, {"balancer.alpha": 0.5, "trainer.max_steps": 1})
 
     logits = hf_logits(job["student.path"], ids[:-1].view(2, 16))
-    assert rows(run)[0]["lm"] == pytest.approx(float(cross_entropy(logits.flatten(0, 1), ids[1:])), abs=1e-5)
+    labels = ids.index_fill(0, torch.tensor(20), -100)[1:]  # nothing predicts a document's first token
+    assert rows(run)[0]["lm"] == pytest.approx(float(cross_entropy(logits.flatten(0, 1), labels)), abs=1e-5)
 
 
 def test_text_trains_a_pruned_student_that_generates(job, tmp_path):
