@@ -28,7 +28,9 @@ def main(argv: list[str]) -> int:
 
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for tiny models, threads only wait for each other
     import torch
+    import transformers
 
+    transformers.logging.set_verbosity_error()
     gpus = 0 if options.cpu else torch.cuda.device_count()
     overrides = [f"trainer.accelerator={'gpu' if gpus else 'cpu'}", f"trainer.local_layers={options.local_layers}"]
     logging.getLogger("nemo_kd").setLevel(logging.ERROR)

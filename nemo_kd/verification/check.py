@@ -31,8 +31,9 @@ from nemo_kd.verification.cases import STUDENT, TEACHER, Case
 from nemo_kd.verification.inputs import write_model, write_rows
 
 _GRADIENT_STEP = "optim.lr=16e6 optim.eps=1e6 optim.weight_decay=0 optim.clip_grad=0"
-# An epsilon below the gradients' rounding error would blow that error up to a full step.
-_ADAMW = "optim.lr=0.01 optim.eps=1e-3"
+# An epsilon below the gradients' rounding error would blow that error up to a full step, and a high rate
+# would grow it from step to step.
+_ADAMW = "optim.lr=0.003 optim.eps=1e-3"
 
 
 @dataclass(frozen=True)

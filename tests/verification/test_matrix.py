@@ -61,8 +61,7 @@ MORE += [
     Case("experts into a dense student, EP=2", 2, f"{ENDS} parallel.ep=2", teacher=EXPERTS),
     Case("experts into a dense student, TP=2", 2, f"{ENDS} {TP}", teacher=EXPERTS),
     Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
-    # `transformers` scans in fp32 whatever the dtype, and five steps grow that rounding to 2e-4, on one rank too.
-    Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", 5, MAMBA, tolerance=1e-3),
+    Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
     Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
     Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 10, "num_hidden_layers": 4}),
 ]
