@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from nemo_kd.runs.checks import place
 _SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "student.tokenizer")
 _FOR_TRAINING = (
     *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_steps"),
-    *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap", "parallel.b"),
+    *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
+    "parallel.bucket_size",
 )
 _FROM_A_RUN = ("seq_length", "pack", "val_max_tokens")
 
@@ -45,14 +47,14 @@ def main(argv: list[str]) -> None:
         for override in given
         if not override.key.startswith(_SECTIONS) or override.key.startswith(_FOR_TRAINING)
     )
-    keys = {override.key: override.choices[0] for override in given}
+    keys = _keys_of_its_run(options.model) | {override.key: override.choices[0] for override in given}
     keys |= {"data.seq_length": options.seq_length} if options.seq_length is not None else {}
-    values, problems = compose(RunConfig, {"recipe": None} | _keys_of_its_run(options.model) | keys)
+    values, problems = compose(RunConfig, {"recipe": None} | keys)
     values.pop("recipe", None)
     values["student"]["path"], values["teacher"]["path"] = options.model, options.teacher
     values["data"] |= {"path": options.data, "val_path": options.data}
     values["balancer"]["alpha"] = None if options.teacher else 0
-    if "data.seq_length" not in _keys_of_its_run(options.model) | keys:
+    if "data.seq_length" not in keys:
         values["data"]["seq_length"] = _longest(filter(None, (options.model, options.teacher)))
     config, invalid = validate(RunConfig, values)
     placement, more = place(Job(config, problems + invalid))
@@ -80,7 +82,7 @@ def _keys_of_its_run(model: str) -> dict[str, Any]:
     return {}
 
 
-def _longest(models: Any) -> int:
+def _longest(models: Iterable[str]) -> int:
     from nemo_kd.checkpoints import open_model
 
     return min(RunConfig().data.seq_length, *(open_model(name).architecture.max_positions for name in models))
