@@ -19,7 +19,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData
 from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder
+from nemo_kd.files import cached_folder, write_text
 from nemo_kd.runs import inputs
 from nemo_kd.runs.placement import Placement
 from nemo_kd.runs.plan import Plan, make_plan, uses_gpu
@@ -81,9 +81,9 @@ def _describe(plan: Plan, data: PreparedData, folder: Path) -> Recording:
 
 def _begin(wanted: Recording, tokenizer_dir: Path | None) -> Recording:
     def start(folder: Path) -> None:
-        (folder / MANIFEST).write_text(json.dumps(wanted.manifest, indent=2) + "\n", encoding="utf-8")
         if tokenizer_dir:
             copy_tokenizer(tokenizer_dir, folder / TOKENIZER)
+        write_text(folder / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")  # last: it makes this a recording
 
     folder = wanted.folder
     if folder.is_dir() and not any(folder.iterdir()):

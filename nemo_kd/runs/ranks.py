@@ -189,7 +189,7 @@ def _main(rank: Rank, environment: dict[str, str], log: Path, call: bytes) -> No
         import torch
 
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-        function, args = pickle.loads(call)
+        function, args = pickle.loads(call)  # made by our parent in `Ranks.run`, and never read from a file
         outcome = ("result", function(rank, *args))
     except BaseException as error:
         kind = "user" if isinstance(error, UserError) else "run" if isinstance(error, RunError) else "crash"
