@@ -1,0 +1,28 @@
+"""A program written against a release keeps working."""
+
+import json
+
+import pytest
+
+from tests.released.conftest import ROOT, run_with
+
+pytestmark = pytest.mark.stack
+
+
+def interface(code):
+    described = json.loads(run_with(code, "print_interface.py").splitlines()[-1])
+    assert described["package"] == str(code)
+    return set(described["interface"])
+
+
+@pytest.fixture(scope="module")
+def today():
+    return interface(ROOT)
+
+
+def test_commands_flags_keys_and_signatures_stay(release, today):
+    released = interface(release)
+    samples = ["convert --to hf", "train optim.lr=0.0001", "launch executor=slurm", "nemo_kd.distill(trainer at 3)"]
+    assert set(samples) <= released
+    assert sorted(line for line in released - today if " requires " not in line) == []
+    assert sorted(line for line in today - released if " requires " in line and line.split()[0] in released) == []

@@ -1,0 +1,71 @@
+"""What a release stored opens, whole, with today's code."""
+
+import json
+import shutil
+
+import pytest
+
+from nemo_kd import record
+from nemo_kd.checkpoints import open_model
+from nemo_kd.runs.folder import RunFolder
+from tests.checkpoints.helpers import assert_same
+from tests.released.conftest import run_with
+from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, rows, run_train, tiny_job
+
+pytestmark = pytest.mark.stack
+TOLERANCE = 1e-4  # a later release may round differently
+RECORDED = {"pairs": None, "student.path": None, "student.prune.num_layers": 2, "record.shard_size": 16}
+QUANTIZED = {"student.quantize": "int8"}
+FORMATS = {"hf": [], "nemo": [], "megatron": ["--tp", "2", "--pp", "3"]}
+
+
+@pytest.fixture(scope="module")
+def stored(release, tmp_path_factory):
+    """The folder of all that the release wrote, and the keys of its runs. Tests copy what they change."""
+    folder = tmp_path_factory.mktemp("stored")
+    job = tiny_job(folder) | {"cache_dir": folder / "cache"}
+    recorded = RECORDED | {"teacher.logits": folder / "logits"}
+    commands = [({}, ["record", *arguments(job, recorded)])]
+    for name, keys in (("pairs", {}), ("quantized", QUANTIZED), ("recorded", recorded)):
+        train = ["train", *arguments(job, keys)]
+        commands.append(({}, [*train, f"out_dir={folder / name}_whole"]))
+        commands += [(OUT_OF_TIME, [*train, f"out_dir={folder / name}"])] * 2  # each makes one step
+    for name, flags in FORMATS.items():
+        commands.append(({}, ["convert", str(job["teacher.path"]), str(folder / name), "--to", name, *flags]))
+    run_with(release, "run_commands.py", json.dumps(commands))
+    return folder, job
+
+
+@pytest.mark.parametrize("name", ["pairs", "quantized", "recorded"])
+def test_a_run_that_stopped_midway_resumes(stored, tmp_path, name):
+    folder, job = stored
+    keys = {"pairs": {}, "quantized": QUANTIZED, "recorded": RECORDED | {"teacher.logits": folder / "logits"}}[name]
+    run, whole = shutil.copytree(folder / name, tmp_path / "run"), folder / f"{name}_whole"
+    assert RunFolder(run).steps() == [1, 2]
+    assert_same_run(run_train(run, job, keys), whole, TOLERANCE)
+    assert {file.name for file in whole.glob("[!.]*")} <= {file.name for file in run.iterdir()}
+    assert {file.name for file in (whole / "hf").iterdir()} <= {file.name for file in (run / "hf").iterdir()}
+
+
+def test_a_finished_run_is_still_finished_and_serves_as_a_teacher(stored, tmp_path, capsys):
+    folder, job = stored
+    run = run_train(shutil.copytree(folder / "quantized_whole", tmp_path / "run"), job, QUANTIZED)
+    assert "has finished its 6 steps" in capsys.readouterr().err
+    taught = run_train(tmp_path / "taught", job, {"teacher.path": run, "pairs": None, "trainer.max_steps": 1})
+    assert rows(taught, "val")[0]["val_teacher_lm"] == pytest.approx(rows(run, "val")[-1]["val_lm"], abs=TOLERANCE)
+
+
+def test_a_recording_is_completed_and_trains_a_new_student(stored, tmp_path):
+    folder, job = stored
+    keys = RECORDED | {"teacher.logits": shutil.copytree(folder / "logits", tmp_path / "logits")}
+    (tmp_path / "logits/shard_000001.safetensors").unlink()
+    assert record.main(arguments(job, keys)) == 0
+    assert_same_run(run_train(tmp_path / "run", job, keys), folder / "recorded_whole", TOLERANCE)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_converted_checkpoint_opens_and_teaches(stored, tmp_path, name):
+    folder, job = stored
+    assert_same(open_model(folder / name), open_model(job["teacher.path"]))
+    run = run_train(tmp_path / "run", job, {"teacher.path": folder / name})
+    assert_same_run(run, folder / "pairs_whole", TOLERANCE)
