@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
-test: .venv/installed
+test: .venv/installed .venv-25.11/installed
 	$(BIN)/pytest
+	.venv-25.11/bin/python -m pytest -m container
 
 # Without ranks, NeMo or downloads.
 quick: .venv/installed
@@ -23,4 +24,12 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The releases of NVIDIA's container, in front of .venv's packages.
+.venv-25.11/installed: .ci/nemo-25.11.txt .venv/installed
+	$(PYTHON) -m venv --clear --without-pip .venv-25.11
+	$(BIN)/pip --python .venv-25.11/bin/python install --quiet --no-deps --requirement $<
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo .venv-25.11/lib/*/site-packages)/base.pth"
 	touch $@

@@ -15,7 +15,7 @@ COMMANDS = {
     "prune": "Cut a student from a teacher.",
     "evaluate": "Measure a model's loss, and its distance from a teacher.",
     "describe": "Show a model's format, architecture and layer names.",
-    "selftest": "Check loss and gradients in every layout that this machine allows.",
+    "selftest": "Qualify this machine: gradients, saving and resuming, in every layout.",
 }
 
 

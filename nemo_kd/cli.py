@@ -1,17 +1,45 @@
 """What every command shares: messages on standard error, and exit statuses."""
 
+import contextlib
+import errno
 import functools
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol, TextIO
 
-from nemo_kd.errors import RunError, UserError
+from nemo_kd.errors import LastingError, RunError, UserError
+
+END_CHAIN = "NEMO_KD_END_CHAIN"
+"""A variable that names a file. A job creates it to have the jobs that are queued behind it cancelled."""
 
 
 class Command(Protocol):
     def __call__(self, argv: Sequence[str] | None = None) -> int: ...
+
+
+class _Unread:
+    """A stream that falls silent when its reader goes away, so that a closed terminal or pipe ends no run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                raise
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
 
 def command(body: Callable[[list[str]], int | None]) -> Command:
@@ -21,17 +49,20 @@ def command(body: Callable[[list[str]], int | None]) -> Command:
     def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
             sys.stdout.reconfigure(errors="backslashreplace")
-        logger = logging.getLogger("nemo_kd")
-        logger.handlers = [logging.StreamHandler(sys.stderr)]
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-        try:
-            return body(list(sys.argv[1:] if argv is None else argv)) or 0
-        except (UserError, RunError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 2 if isinstance(error, UserError) else 1
-        except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
-            return 130
+        with contextlib.redirect_stdout(_Unread(sys.stdout)), contextlib.redirect_stderr(_Unread(sys.stderr)):
+            logger = logging.getLogger("nemo_kd")
+            logger.handlers = [logging.StreamHandler(sys.stderr)]
+            logger.setLevel(logging.INFO)
+            logger.propagate = False
+            try:
+                return body(list(sys.argv[1:] if argv is None else argv)) or 0
+            except (UserError, RunError) as error:
+                print(f"error: {error}", file=sys.stderr)
+                if isinstance(error, UserError | LastingError) and (marker := os.environ.get(END_CHAIN)):
+                    Path(marker).touch()
+                return 2 if isinstance(error, UserError) else 1
+            except KeyboardInterrupt:
+                print("Interrupted.", file=sys.stderr)
+                return 130
 
     return main

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from nemo_kd.cli import command
 from nemo_kd.errors import UserError, refuse
+from nemo_kd.files import clear_leftovers
 
 if TYPE_CHECKING:
     from nemo_kd.checkpoints import Layout, Model
@@ -80,6 +81,7 @@ def main(argv: list[str]) -> None:
 
     from nemo_kd import checkpoints
 
+    clear_leftovers(destination.parent)
     _check_destination(destination, options.overwrite)
     model = checkpoints.open_model(source, tokenizer=options.tokenizer, vocab_size=options.true_vocab_size)
     if model.path and destination.resolve() in (model.path.resolve(), *model.path.resolve().parents):

@@ -24,6 +24,10 @@ class RunError(RuntimeError):
     """A run that was set up correctly failed. Commands print why, and exit with status 1."""
 
 
+class LastingError(RunError):
+    """A failure that running the command again would only repeat. Like a `UserError`, it ends a chain of jobs."""
+
+
 def refuse(problems: Iterable[str]) -> None:
     """Raise all the problems together, if there are any."""
     if unique := dict.fromkeys(problems):

@@ -1,6 +1,7 @@
 """Measure a model's loss and perplexity on some data, and its distance from a teacher."""
 
 import argparse
+import functools
 import json
 import math
 import sys
@@ -17,6 +18,7 @@ from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.config.yaml_file import read_yaml
 from nemo_kd.errors import refuse
 from nemo_kd.runs.checks import place
+from nemo_kd.runs.team import Team, lead_or_follow
 
 _SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "student.tokenizer")
 _FOR_TRAINING = (
@@ -39,8 +41,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @command
-def main(argv: list[str]) -> None:
-    options = _parser().parse_intermixed_args(argv)
+def main(argv: list[str]) -> int:
+    return lead_or_follow(functools.partial(_evaluate, _parser().parse_intermixed_args(argv)), starts_ranks=True)
+
+
+def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     given = [parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in options.keys]
     refuse(
         f"{override.key} has no effect on `evaluate`. Remove it."
@@ -62,14 +67,13 @@ def main(argv: list[str]) -> None:
 
     from nemo_kd.runs.forward_only import evaluate
 
-    measured = evaluate(config, placement)
+    measured = evaluate(config, placement, team)
     names = {"val_teacher_lm": "teacher_loss", "val_kd_logits": "kl", "val_top1_agreement": "top1_agreement"}
     result = {"tokens": int(measured["tokens"]), "loss": measured["val_lm"]}
     result["perplexity"] = math.exp(min(result["loss"], 700))
     result |= {name: measured[key] for key, name in names.items() if key in measured}
-    if placement.leads:
-        lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
-        print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
+    lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
+    print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
 
 
 def _keys_of_its_run(model: str) -> dict[str, Any]:

@@ -1,22 +1,19 @@
 """Writing so that an interruption never leaves something that looks whole."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
-from filelock import FileLock
-
 from nemo_kd.errors import UserError
+from nemo_kd.lease import Lease, is_abandoned
 
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("NEMO_KD_CACHE") or platformdirs.user_cache_dir("nemo_kd")).expanduser()
+_LEFTOVER = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.(partial|replaced|lease)")
 
 
 def digest(*parts: object) -> str:
@@ -25,7 +22,7 @@ def digest(*parts: object) -> str:
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{suffix}")
+    return path.with_name(f".{path.name}.{suffix}")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -34,48 +31,78 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Replace a file in one step."""
-    staged = _beside(path, "partial")
+    staged = _beside(path, f"{uuid.uuid4().hex[:8]}.partial")
     try:
-        staged.write_bytes(content)
+        with staged.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # else a machine that crashes may keep the new name and not the content
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
 
 
-@contextmanager
+@contextlib.contextmanager
+def sole_writer(destination: Path, way_out: str = "Choose another folder.") -> Iterator[Lease]:
+    """Wait until no other process, on any machine, writes `destination`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            lease = stack.enter_context(Lease(_beside(destination, "lease")))
+        except OSError as error:
+            raise UserError(f"Can't write {destination}: {error.strerror}. {way_out}") from error
+        yield lease
+
+
+@contextlib.contextmanager
 def staged_folder(destination: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `destination` if the block succeeds, and vanishes if it doesn't."""
-    staged = _beside(destination, "partial")
-    try:
-        staged.mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"Can't write {destination}: {error.strerror}. Choose another folder.") from error
+    clear_leftovers(destination.parent)
+    with sole_writer(destination) as lease, staging(destination, lease) as staged:
+        yield staged
+
+
+@contextlib.contextmanager
+def staging(destination: Path, lease: Lease, *, resumable: bool = False) -> Iterator[Path]:
+    """`staged_folder` for the `sole_writer`. If `resumable`, the folder holds what an interrupted writer left."""
+    staged, replaced = _beside(destination, "partial"), _beside(destination, "replaced")
+    _settle_replaced(replaced, destination)
+    if not resumable:
+        shutil.rmtree(staged, ignore_errors=True)
+    staged.mkdir(exist_ok=True)
     try:
         yield staged
-        replaced = _beside(destination, "replaced")
-        if destination.exists():
-            destination.rename(replaced)
-        staged.rename(destination)
-        shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+    except BaseException as error:
+        if lease.is_ours and (not resumable or isinstance(error, UserError)):
+            shutil.rmtree(staged, ignore_errors=True)
+        raise
+    if not lease.is_ours:
+        raise UserError(f"Another process took over writing {destination} while this one was suspended. Run it again.")
+    if destination.exists():
+        destination.rename(replaced)
+    staged.rename(destination)
+    _settle_replaced(replaced, destination)
 
 
-def cached_folder(folder: Path, build: Callable[[Path], object]) -> Path:
-    """Return `folder`, filled by `build` the first time. Other ranks and jobs wait for the one that builds."""
-    if folder.is_dir():
-        return folder
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_name(f".{folder.name}.lock")).acquire()
-    except OSError as error:
-        raise UserError(
-            f"Can't write to {folder.parent}: {error.strerror}. Set cache_dir to another folder."
-        ) from error
-    with lock:
-        if not folder.is_dir():
-            for abandoned in folder.parent.glob(f".{folder.name}.*.partial"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-            with staged_folder(folder) as staged:
-                build(staged)
-    return folder
+def _settle_replaced(replaced: Path, destination: Path) -> None:
+    """A writer that was killed between its two renames leaves only the old folder, under this name."""
+    if replaced.exists() and not destination.exists():
+        replaced.rename(destination)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove the unfinished folders that killed commands have left in `folder`. Those of running ones stay."""
+    for path in sorted(folder.glob(".*")) if folder.is_dir() else ():
+        if not (match := _LEFTOVER.fullmatch(path.name)):
+            continue
+        destination = folder / match[1]
+        file = _beside(destination, "lease")
+        with contextlib.suppress(OSError):  # another user's, perhaps
+            is_ours = file.exists() or (match[2] and path.is_dir())  # older releases took no lease, and a random name
+            if is_ours and is_abandoned(file):
+                with Lease(file):
+                    for leftover in {path, _beside(destination, "partial"), _beside(destination, "replaced")} - {file}:
+                        if leftover.suffix == ".replaced":
+                            _settle_replaced(leftover, destination)
+                        shutil.rmtree(leftover, ignore_errors=True)

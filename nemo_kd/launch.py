@@ -5,26 +5,18 @@ import sys
 from nemo_kd.cli import command
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.executor import LaunchConfig
-from nemo_kd.runs.placement import Placement
+from nemo_kd.launching.checks import checked
 
 
 @command
 def main(argv: list[str]) -> None:
-    ready = []
-    for job in read_command_line(argv, "launch", __doc__, LaunchConfig):
-        from nemo_kd.launching.checks import checked
-
-        trainer = job.config.trainer
-        placement = Placement.planned(trainer.devices, trainer.num_nodes, job.config.parallel.fewest_ranks)
-        ready.append((job.config.executor, placement, *checked(job, placement)))
-
-    for executor, placement, config, plan in ready:
+    for launch in [checked(job) for job in read_command_line(argv, "launch", __doc__, LaunchConfig)]:
         from nemo_kd.launching.submit import submit
         from nemo_kd.runs.memory import memory_report
 
-        if config.dry_run and plan:
-            print(memory_report(plan, placement.world_size), end="\n\n")
-        submit(config, executor, placement)
+        if launch.config.dry_run and launch.plan:
+            print(memory_report(launch.plan, launch.placement.world_size), end="\n\n")
+        submit(launch)
 
 
 if __name__ == "__main__":

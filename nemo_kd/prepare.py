@@ -1,26 +1,30 @@
 """Do a run's downloading, tokenizing, pruning and converting ahead of time. Takes the same keys as `train`."""
 
+import os
 import sys
 from pathlib import Path
 
 from nemo_kd.cli import command
 from nemo_kd.config.command_line import Job, read_command_line
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.portable.importing import hide_gpus
 from nemo_kd.runs.checks import check_job
 
 
 @command
 def main(argv: list[str]) -> None:
-    for plan in [
-        check_job(_before_recording(job), None, []) for job in read_command_line(argv, "prepare", __doc__, RunConfig)
-    ]:
+    jobs = read_command_line(argv, "prepare", __doc__, RunConfig)
+    if os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void":  # NVIDIA's container with no driver, as `launch` starts it
+        hide_gpus()
+    for plan in [check_job(_before_recording(job), None, []) for job in jobs]:
         from nemo_kd.checkpoints import sharded_weights
         from nemo_kd.runs import inputs
 
         data = inputs.prepared_data(plan)
         print(data.summary())
         if not plan.config.dry_run:
-            sharded_weights(inputs.starting_student(plan, data).model, plan.config.cache)
+            if not plan.saved.step:
+                sharded_weights(inputs.starting_student(plan, data).model, plan.config.cache)
             inputs.teacher_weights(plan)
             print(f"Ready to train, with cache_dir={plan.config.cache}")
 

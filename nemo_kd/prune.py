@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nemo_kd.cache import default_cache_dir
 from nemo_kd.cli import command
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import default_cache_dir, write_text
+from nemo_kd.files import write_text
 from nemo_kd.runs import demo_text
 
 logger = logging.getLogger("nemo_kd.prune")
@@ -93,6 +94,8 @@ def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[str]:
 
 def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     # Imported here, so that --help and a mistyped flag don't wait for torch.
+    import torch
+
     from nemo_kd import checkpoints
     from nemo_kd.data import prepare_data
     from nemo_kd.pruning import pruned_student
@@ -119,7 +122,7 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
         cache_dir=cache_dir,
         seed=0,
     )
-    pruned = pruned_student(model, config, data, cache_dir)
+    pruned = pruned_student(model, config, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
 
     output_format = args.to or ("hf" if fits_hf else "nemo")
     if output_format == "megatron":

@@ -1,35 +1,44 @@
 """Distil a teacher into a student. With no arguments, the demo."""
 
+import functools
 import logging
 import sys
 
 from nemo_kd.cli import command
-from nemo_kd.config.command_line import read_command_line
+from nemo_kd.config.command_line import Job, read_command_line
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.runs.checks import check_job, place
+from nemo_kd.runs.checks import check_job, place, starts_ranks
+from nemo_kd.runs.team import Team, lead_or_follow
 
 log = logging.getLogger("nemo_kd")
 
 
 @command
 def main(argv: list[str]) -> int:
+    jobs = read_command_line(argv, "train", __doc__, RunConfig)
+    return lead_or_follow(functools.partial(_train, jobs), starts_ranks=starts_ranks(jobs))
+
+
+def _train(jobs: list[Job[RunConfig]], team: Team | None) -> int:
     checked = []  # all of a sweep, before any of it runs
-    for job in read_command_line(argv, "train", __doc__, RunConfig):
+    for job in jobs:
         placement, problems = place(job)
         checked.append((check_job(job, placement.world_size, problems), placement))
 
-    for index, (plan, placement) in enumerate(checked):
+    for number, (plan, placement) in enumerate(checked, 1):
         from nemo_kd.runs.dry_run import dry_run
         from nemo_kd.runs.supervisor import supervise
 
         if len(checked) > 1:
-            log.info("\nJob %d of %d, in %s", index + 1, len(checked), plan.config.out_dir)
-        if not placement.leads:
-            log.setLevel(logging.WARNING)
+            log.info("\nJob %d of %d, in %s", number, len(checked), plan.config.out_dir)
         if plan.config.dry_run:
             dry_run(plan, placement.world_size)
-        elif status := supervise(plan, placement):
-            return status
+            continue
+        ending = supervise(plan, placement, team)
+        if left := len(checked) - number if ending.signal or not ending.finished else 0:
+            log.info("The sweep stops here, with %d job(s) not started.", left)
+        if left or not ending.finished:
+            return 128 + ending.signal if ending.signal else 0
     return 0
 
 

@@ -20,7 +20,7 @@ def _on_rank(rank, function, args, join):
     from nemo_kd import portable
 
     portable.install()
-    store = torch.distributed.FileStore(rank.store_path, rank.placement.world_size)
+    store = rank.store()
     if not join:
         return function(store, *args)
     torch.cuda.set_device(rank.index)

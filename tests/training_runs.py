@@ -1,10 +1,13 @@
 """Tiny runs of the real `train` command."""
 
 import json
+import math
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,11 +17,12 @@ import torch
 from nemo_kd import train
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.runs.children import warm_up
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.runs.ranks import warm_up
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
 
+GPUS, _AXES = torch.cuda.device_count(), ("tp", "pp", "cp", "ep")
 TIMES = ("step_seconds", "tokens_per_second", "share_of_limit", "peak_memory_gb")
 OUT_OF_TIME = {"SLURM_JOB_START_TIME": "0", "SLURM_JOB_END_TIME": "1"}  # a run saves and stops after its next step
 
@@ -39,7 +43,6 @@ def tiny_job(folder):
         "optim.eps": 1e-3,  # else rounding errors in tiny gradients become whole steps
         "trainer.max_steps": 6,
         "trainer.precision": "fp32",
-        "trainer.accelerator": "cpu",
         "log.tensorboard": False,
     }
 
@@ -49,17 +52,25 @@ def arguments(*keys):
     return [f"{key}={value}" for key, value in merged.items() if value is not None]
 
 
+def on_this_machine(*keys):
+    """`arguments`, for GPUs if there are enough of them."""
+    merged = {key: value for more in keys for key, value in more.items() if value is not None}
+    ranks = merged.get("trainer.devices") or math.prod(merged.get(f"parallel.{axis}", 1) for axis in _AXES)
+    return arguments({"trainer.accelerator": "gpu" if ranks <= GPUS else "cpu"}, merged)
+
+
 def run_train(out_dir, *keys, status=0):
-    assert train.main(arguments(*keys, {"out_dir": out_dir})) == status
+    assert train.main(on_this_machine(*keys, {"out_dir": out_dir})) == status
     return Path(out_dir)
 
 
-def start_train(out_dir, *keys, environment=None):
-    """`train` in a process of its own, to send signals to. It borrows our fork server, which has NeMo imported."""
+def start_train(out_dir, *keys, environment=None, log=None):
+    """`train` in a process of its own, to send signals to. On a CPU it borrows our fork server, which has NeMo imported."""
     warm_up(on_gpu=False)
     address = multiprocessing.forkserver._forkserver._forkserver_address
-    args = (address, arguments(*keys, {"out_dir": out_dir}), f"{out_dir}.log", dict(os.environ) | (environment or {}))
-    process = multiprocessing.get_context("forkserver").Process(target=_train, args=args)
+    environment = dict(os.environ) | (environment or {})
+    args = (address, on_this_machine(*keys, {"out_dir": out_dir}), log or f"{out_dir}.log", environment)
+    process = multiprocessing.get_context("spawn" if GPUS else "forkserver").Process(target=_train, args=args)
     process.start()
     return process
 
@@ -68,11 +79,18 @@ def _train(address, argv, log, environment):
     server = multiprocessing.forkserver._forkserver
     server._forkserver_address, server.ensure_running = address, lambda: None
     multiprocessing.forkserver.ensure_running = lambda: None
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.environ.update(environment)
     with Path(log).open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.exit(train.main(argv))
+
+
+def succeed(command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
 
 
 def free_port():
@@ -104,6 +122,7 @@ def saved_state(out_dir):
 
 def assert_same_run(actual, expected, tolerance=0.0):
     ours, theirs = saved_state(actual), saved_state(expected)
+    tolerance = tolerance or (1e-4 if GPUS else 0.0)  # some of a GPU's kernels add in no fixed order
     if tolerance:  # the optimizer's tensors are cut as the layout is
         ours, theirs = ({k: v for k, v in state.items() if not k.startswith("optimizer.")} for state in (ours, theirs))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

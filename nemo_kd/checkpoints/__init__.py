@@ -6,15 +6,19 @@ from nemo_kd.checkpoints.formats.megatron_writer import write_megatron
 from nemo_kd.checkpoints.formats.nemo2 import is_quantized, sharded_weights, write_nemo
 from nemo_kd.checkpoints.formats.nemo_context import write_nemo_context
 from nemo_kd.checkpoints.model import Layout, Model
-from nemo_kd.checkpoints.opening import open_model
-from nemo_kd.checkpoints.storage.chunked import check_pickles
+from nemo_kd.checkpoints.opening import is_same_model, open_model
+from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors
+from nemo_kd.checkpoints.storage.stored import DamagedError
 
 __all__ = [
+    "DamagedError",
     "Layout",
     "Model",
     "check_pickles",
+    "check_tensors",
     "has_hf_class",
     "is_quantized",
+    "is_same_model",
     "open_model",
     "sharded_weights",
     "write_hf",

@@ -14,10 +14,12 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.settings import Fields
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, VOCABULARY_TENSORS, Shape, sections, split_axis
 from nemo_kd.checkpoints.heads import expected_head
+from nemo_kd.checkpoints.identity import Identity, stated_settings
 from nemo_kd.checkpoints.model import Format, Layout, Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, as_bytes
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files import digest
+from nemo_kd.hashing import Stretch
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NAMED_AT_MOST = 8
@@ -66,6 +68,13 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Mo
     matrices = Counter(tensor.dtype for name, tensor in stored.items() if len(tensor.shape) == 2)
     dtype = matrices.most_common(1)[0][0]
     stamps = [(span.path.resolve(), span.size, span.path.stat().st_mtime_ns) for span in found.files]
+    spans = [span for name in expected for shard in copies[name][0] for span in shard.spans]
+    spans += [span for span in found.files if span.path.parent.name == "modelopt_state"]  # how it is quantized
+    identity = Identity(
+        settings=digest(stated_settings(arch), str(dtype), head),
+        weights=tuple(dict.fromkeys(Stretch(span.path, span.start, span.size) for span in spans)),
+        stamp=digest(asdict(arch), str(dtype), head, stamps),
+    )
     return Model(
         architecture=arch,
         tensors=LazyTensors(stored),
@@ -74,7 +83,7 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Mo
         path=found.path,
         tokenizer_dir=tokenizer_dir,
         generation_config=found.generation_config,
-        fingerprint=digest(asdict(arch), str(dtype), head, stamps),
+        identity=identity,
         kind=kind,
         head=head,
         full_precision=frozenset(name for name, tensor in stored.items() if tensor.dtype != dtype),

@@ -8,19 +8,22 @@ from pathlib import Path
 import torch
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.tensors import Shape, sections
+from nemo_kd.architecture.tensors import Shape, sections, split_axis
 from nemo_kd.checkpoints.assemble import Shards
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import is_weight, to_local, to_transformer_engine, without_wrappers
 from nemo_kd.checkpoints.quantizers import IS_QUANTIZER, QUANTIZER_STATE
-from nemo_kd.checkpoints.storage.chunked import Piece, read_chunked, write_torch_dist
+from nemo_kd.checkpoints.storage.chunked import read_chunked
+from nemo_kd.checkpoints.storage.chunked_writer import Piece, write_torch_dist
 from nemo_kd.checkpoints.storage.stored import Files, Stored, damaged
 from nemo_kd.checkpoints.writing import stream
 
 NEMO_PREFIX = "module."
 
 _MAMBA_PARTS = ("z", "x", "B", "C", "dt")  # Megatron stores each part of a fused Mamba tensor under its own key
-_HAS_EXTRA_STATE = re.compile(r"(.*\.(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj))\.weight$")
+# Transformer Engine's modules each look for an `_extra_state`: the linear layers, and the norms that stand alone.
+_HAS_EXTRA_STATE = re.compile(r".*\.(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|(final|q|k)_(layer)?norm)\.weight$")
+_MOST_RANKS = 8  # of tensor parallelism, that read no more than their own share
 
 
 def read_distributed(files: Files) -> tuple[dict[str, list[Shards]], tuple[str, ...]]:
@@ -45,7 +48,7 @@ def read_distributed(files: Files) -> tuple[dict[str, list[Shards]], tuple[str, 
     for name, found in parts.items():
         ordered = [found[part] for part in _MAMBA_PARTS if part in found]
         shape = (sum(part.shape[0] for part in ordered), *ordered[0].shape[1:])
-        tensors[name] = [[Stored(shape, ordered[0].dtype, partial(_concatenate, ordered))]]
+        tensors[name] = [[Stored.made_of(ordered, shape, partial(_concatenate, ordered))]]
     has_optimizer = any(key.startswith("optimizer.") for key in [*chunked, *objects])
     return tensors, ("optimizer state",) * has_optimizer + (QUANTIZER_STATE,) * any(map(IS_QUANTIZER.search, chunked))
 
@@ -64,24 +67,29 @@ def write_distributed(model: Model, folder: Path, *, for_any_spec: bool) -> None
     def pieces() -> Iterator[Piece]:
         for name, tensor in stream(model):
             key, index, stack = _place(arch, name)
+            axis, fused = split_axis(name), len(sections(arch, name)) or 1
             if parts := _stored_parts(arch, name):
                 for part, rows in zip(parts, tensor.split(list(parts.values())), strict=True):
-                    yield Piece([f"{key}.{part}"], index, stack, rows)
+                    yield Piece([f"{key}.{part}"], index, stack, rows, axis, _MOST_RANKS)
             elif for_any_spec and arch.num_moe_experts and ".pre_mlp_layernorm." in name:
-                yield Piece(
-                    [key, key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")], index, stack, tensor
-                )
+                yield Piece([key, _unfused(key)], index, stack, tensor)
             else:
-                yield Piece([key], index, stack, tensor)
+                yield Piece([key], index, stack, tensor, axis, _MOST_RANKS * fused)
             del tensor  # before the next is read
 
     extra_states = []
     for name in model.shapes:
-        if owner := _HAS_EXTRA_STATE.match(name):
-            key, index, stack = _place(arch, f"{owner[1]}._extra_state")
+        before_router = arch.num_moe_experts and name.endswith(".pre_mlp_layernorm.weight")
+        if before_router or _HAS_EXTRA_STATE.match(name):
+            key, index, stack = _place(arch, name.removesuffix("weight") + "_extra_state")
+            key = _unfused(key)
             extra_states.append(f"{key}/shard_{'.'.join(map(str, index)) or 0}_{'.'.join(map(str, stack)) or 1}")
     common = {"epoch": 0, "global_step": 0, "pytorch-lightning_version": "2.4.0", "state_dict": {}}
     write_torch_dist(folder, pieces(), extra_states, common)
+
+
+def _unfused(key: str) -> str:
+    return key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
 
 
 def has_local_spec_keys(model: Model, files: Files) -> bool:

@@ -11,7 +11,6 @@ from nemo_kd.architecture.tensors import OUTPUT, Shape
 from nemo_kd.checkpoints.model import Kind, Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Stored
 from nemo_kd.errors import UserError
-from nemo_kd.files import digest
 
 LINEAR_HEAD = "rm_head.weight"  # NeMo-Aligner's, and Hugging Face's `score`
 TOKEN_TYPES = "embedding.tokentype_embeddings.weight"
@@ -71,8 +70,8 @@ def _with_head(model: Model, kind: Kind, head: dict[str, torch.Tensor]) -> Model
         if name not in model.head
     } | {name: Stored(tuple(tensor.shape), tensor.dtype, tensor.clone) for name, tensor in head.items()}
     shapes = {name: tuple(tensor.shape) for name, tensor in head.items()}
-    fingerprint = digest(model.fingerprint, shapes)
-    return replace(model, tensors=LazyTensors(stored), kind=kind, head=shapes, path=None, fingerprint=fingerprint)
+    identity = model.identity.derived(shapes)
+    return replace(model, tensors=LazyTensors(stored), kind=kind, head=shapes, path=None, identity=identity)
 
 
 def _linear(name: str, rows: int, columns: int) -> dict[str, Shape]:

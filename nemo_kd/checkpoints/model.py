@@ -9,6 +9,7 @@ import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.tensors import OUTPUT, Shape
+from nemo_kd.checkpoints.identity import Identity
 
 Format = Literal["hf", "nemo", "nemo1", "megatron"]
 Kind = Literal["lm", "reward", "bert"]
@@ -42,7 +43,7 @@ class Model:
     path: Path | None = None  # None if derived
     tokenizer_dir: Path | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)
-    fingerprint: str = ""  # a cache key: it changes when the weights or the architecture do
+    identity: Identity
     kind: Kind = "lm"
 
     head: Mapping[str, Shape] = field(default_factory=dict)  # the tensors that a reward model or BERT adds

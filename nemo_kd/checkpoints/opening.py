@@ -10,6 +10,7 @@ from nemo_kd.architecture.resolve import resolve
 from nemo_kd.architecture.tensors import EMBEDDING
 from nemo_kd.checkpoints.assemble import Found, assemble
 from nemo_kd.checkpoints.formats import hf, megatron, nemo1, nemo2
+from nemo_kd.checkpoints.identity import is_stamp
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError
@@ -49,6 +50,19 @@ def open_model(
     if size := vocab_size or max(found.settings.get("vocab_size", 0), tokens or 0):
         found.settings["vocab_size"] = size
     return assemble(found, resolve(found.settings, shapes, fallback, found.path), tokenizer_dir)
+
+
+def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
+    """Whether a run or a recording that stored this fingerprint, or this stamp, was made with `model`."""
+    if not is_stamp(stored):
+        return stored == model.identity.fingerprint
+    if stored == model.identity.stamp:
+        return True
+    # The files have been moved or touched since. What they held is known only from the copy that was made then.
+    if not (folder := nemo2.copy_by_stamp(model, stored, cache_dir)).is_dir():
+        return False
+    copy = open_model(folder).tensors
+    return all(model.tensor_to_write(name, shape).equal(copy[name]) for name, shape in model.shapes.items())
 
 
 def is_checkpoint(folder: Path) -> bool:

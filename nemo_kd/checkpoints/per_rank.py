@@ -61,7 +61,9 @@ def _weights(state: dict[str, Any]) -> dict[str, list[Stored]]:
     weights: dict[str, list[Stored]] = {}
     for key, value in pairs:
         if key in ups:  # NeMo 1's own layers keep the gate and the up projection apart
-            value = Stored((2 * value.shape[0], *value.shape[1:]), value.dtype, partial(_gated, value, ups[key]))
+            value = Stored.made_of(
+                (value, ups[key]), (2 * value.shape[0], *value.shape[1:]), partial(_gated, value, ups[key])
+            )
         if "dense_h_to_4h_2" not in key:
             weights.setdefault(to_local(key), []).append(value)
     return weights

@@ -14,6 +14,7 @@ from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.architecture.settings import Fields, build
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.checkpoints.formats.model_config import read_model_config
+from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Stored
 from nemo_kd.checkpoints.tokenizer import count_tokens, tokenizer_folder
@@ -40,7 +41,7 @@ def random_model(config: StudentConfig, teacher: Model | None, tokenizer_dir: Pa
         tensors=LazyTensors(stored),
         tokenizer_dir=tokenizer_dir,
         generation_config=teacher.generation_config if teacher else {},
-        fingerprint=digest("random", asdict(arch), seed),
+        identity=Identity(digest("random", asdict(arch), seed)),
     )
 
 

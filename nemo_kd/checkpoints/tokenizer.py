@@ -3,10 +3,11 @@
 import shutil
 from pathlib import Path
 
+from nemo_kd.cache import cached_folder, default_cache_dir
 from nemo_kd.checkpoints import hub
 from nemo_kd.checkpoints.storage.text import write_json
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, default_cache_dir, digest
+from nemo_kd.files import digest
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 FILES = (

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nemo_kd.config.section import Section
 from nemo_kd.errors import UserError
@@ -35,6 +35,8 @@ class DataConfig(Section):
     """The column of answers, with `prompt_column`. Default: detected."""
     pack: bool = False
     """Put several examples in one sequence, with no attention between them."""
+    skip_sequences: list[NonNegativeInt] = Field(default_factory=list)
+    """Sequences to leave out, by the numbers that a run names when they give a loss that is not finite."""
     seq_length: PositiveInt = 2048
     """Tokens in a sequence."""
     micro_batch_size: PositiveInt = 1

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
@@ -12,8 +13,28 @@ from nemo_kd.config.section import Section
 # nemo-run puts these into shell commands unquoted.
 PLAIN = r"^[\w./:,+@=-]+$"
 Word = Annotated[str, Field(pattern=PLAIN)]
+Memory = Annotated[str, Field(pattern=r"^\d+[KMGTkmgt]?[Bb]?$")]
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|PAT)(_|$)", re.IGNORECASE)
 _SSH_KEYS = ("ssh_user", "ssh_port", "ssh_identity")
+
+
+class PrepareConfig(Section):
+    enabled: bool = True
+    """Begin the chain with a job that has no GPUs, and downloads, tokenizes, prunes and converts."""
+    partition: Word | None = None
+    """That job's partition. Default: `executor.partition`."""
+    time: str | None = None
+    """Its time limit, at which it is queued again to go on. Default: `executor.time`."""
+    cpus: PositiveInt | None = None
+    """Its CPUs. Default: 32, or what a node can spare."""
+    mem: Memory | None = None
+    """Its memory. Default: 64G, or what a node can spare."""
+    sbatch: dict[Word, Word] = Field(default_factory=dict)
+    """Its options for sbatch, over those of `executor.sbatch` that don't concern GPUs or size."""
+
+    def problems(self) -> Iterator[str]:
+        for key in self.model_dump(exclude_defaults=True, exclude={"enabled"}) if not self.enabled else ():
+            yield f"executor.prepare.{key} has no effect with executor.prepare.enabled=false. Remove one."
 
 
 class ExecutorConfig(Section):
@@ -30,7 +51,12 @@ class ExecutorConfig(Section):
     jobs: PositiveInt = 1
     """Jobs to chain, each resuming where the one before stopped."""
     gpus_per_node: NonNegativeInt | None = None
-    """Default: one for each device, but none when submitting locally from a machine that has no GPU."""
+    """Default: one for each device, unless the partition has none and nothing else says that the run is for GPUs."""
+    cpus_per_task: PositiveInt | None = None
+    """CPUs for each device. Default: 8, or the device's share of a node if that is less."""
+    mem: Memory | None = None
+    """Host memory on each node, such as `500G`. Default: 64G for each GPU, or their share of a node if that is less."""
+    prepare: PrepareConfig = PrepareConfig()
     sbatch: dict[Word, Word] = Field(default_factory=dict)
     """Further options for sbatch: `executor.sbatch.qos=high`."""
     container_image: str | None = None
@@ -67,8 +93,18 @@ class ExecutorConfig(Section):
         given = {name: value.get_secret_value() for name, value in self.env.items() if value is not None}
         return {name: value for name, value in given.items() if bool(_SECRET.search(name)) == secret}
 
+    def is_mounted(self, path: str) -> bool:
+        return _moved(path, self._mount_points) is not None
+
+    def on_host(self, path: str) -> str:
+        """Where a path of the job's lies outside its container."""
+        return _moved(path, self._mount_points) or path
+
+    def in_container(self, path: str) -> str | None:
+        return _moved(path, {host: container for container, host in self._mount_points.items()})
+
     @property
-    def mount_points(self) -> dict[str, str]:
+    def _mount_points(self) -> dict[str, str]:
         """The host's path for each of the container's."""
         parts = (mount.split(":") for mount in self.mounts)
         return {mount[min(1, len(mount) - 1)]: mount[0] for mount in parts}
@@ -77,8 +113,12 @@ class ExecutorConfig(Section):
         changed = [key for key in self.model_dump(exclude_defaults=True) if key not in ("name", "env")]
         if self.name == "local":
             yield from (f"executor.{key} has no effect with executor=local. Use executor=slurm." for key in changed)
-        if not re.fullmatch(r"(\d+-)?\d+:[0-5]\d:[0-5]\d", self.time):
-            yield f"executor.time={self.time} is not [DAYS-]HH:MM:SS. In a YAML file, put it in quotes."
+        for key, time in (("time", self.time), ("prepare.time", self.prepare.time)):
+            if time is not None and not re.fullmatch(r"(\d+-)?\d+:[0-5]\d:[0-5]\d", time):
+                yield f"executor.{key}={time} is not [DAYS-]HH:MM:SS. In a YAML file, put it in quotes."
+        for key, start in (("cpus_per_task", "cpus"), ("mem", "mem")):
+            if getattr(self, key) and (other := next((name for name in self.sbatch if name.startswith(start)), None)):
+                yield f"executor.{key} and executor.sbatch.{other} ask for the same thing. Remove one."
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 yield f"executor.env has {name!r}, which is not the name of a variable."
@@ -94,6 +134,14 @@ class ExecutorConfig(Section):
             yield "executor.ssh_host needs executor.job_dir: the absolute path of a folder on the cluster."
         for name in self.variables(secret=True):
             yield f"executor.env.{name} can't cross SSH unsaved. Export it in the cluster's shell, and give null here."
+
+
+def _moved(path: str, folders: dict[str, str]) -> str | None:
+    """The path with the innermost of the folders that holds it replaced."""
+    for old in sorted(folders, key=len, reverse=True):
+        if PurePosixPath(path).is_relative_to(old):
+            return str(folders[old] / PurePosixPath(path).relative_to(old))
+    return None
 
 
 class LaunchConfig(RunConfig):

@@ -17,11 +17,15 @@ class TeacherConfig(Section):
     logits: str | None = None
     """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
     real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None
-    """Hold the teacher's weights in FP8, in Megatron-Core's ModelOpt layers. Needs Transformer Engine."""
+    """Refused: Megatron-Core's FP8 layers load only compressed weights, which no format here has."""
 
     def problems(self) -> Iterator[str]:
-        if self.real_quant_cfg and (self.logits or not self.path):
-            yield "teacher.real_quant_cfg applies only to a teacher that runs during training. Remove it."
+        if self.real_quant_cfg:
+            yield (
+                f"teacher.real_quant_cfg={self.real_quant_cfg} needs Transformer Engine's layers and a teacher that is "
+                "compressed to FP8 already, which teacher.path can't read. Remove it. To save the teacher's memory, "
+                "raise parallel.tp or parallel.pp, or record its logits first."
+            )
 
 
 class StudentConfig(Section):

@@ -11,7 +11,12 @@ from pydantic.fields import FieldInfo
 
 from nemo_kd.errors import UserError
 
-_TEXT_MAPPINGS = ("executor.env.", "executor.sbatch.", "student.architecture.hybrid_override_pattern")
+_TEXT_MAPPINGS = (
+    "executor.env.",
+    "executor.sbatch.",
+    "executor.prepare.sbatch.",
+    "student.architecture.hybrid_override_pattern",
+)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
+from nemo_kd.cache import default_cache_dir
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.optim import OptimConfig
 from nemo_kd.config.section import Section
-from nemo_kd.files import default_cache_dir
 
 NO_STUDENT = "student.path is not set. Name the student, or make one with student.prune.* or student.architecture.*."
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
@@ -93,7 +93,9 @@ class TrainerConfig(Section):
     local_layers: bool = False
     """Use torch's layers even where Transformer Engine is installed."""
     device_memory_gb: PositiveFloat | None = None
-    """Warn if a rank is estimated to need more than this."""
+    """Says that the run is meant for GPUs of this size. It warns if a rank is estimated to need more."""
+    timeout_minutes: PositiveFloat = 30.0
+    """How long a rank may make no progress before the job ends and names it. Loading or saving is one such wait."""
     val_check_interval: PositiveInt = 250
     """Steps between validations. There is always one before the first step and one after the last."""
 

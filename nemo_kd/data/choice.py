@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nemo_kd.cache import cached_folder
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus import VERSION
 from nemo_kd.data.decoding import check_decoded, open_text
 from nemo_kd.data.tokenizer import check_same_vocabulary, find_tokenizer, load_tokenizer
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, digest
+from nemo_kd.files import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

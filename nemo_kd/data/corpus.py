@@ -1,6 +1,9 @@
 """A tokenized source on disk: flat arrays that every rank maps into memory."""
 
+import bisect
 import json
+import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,11 +15,12 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from nemo_kd.errors import UserError
-from nemo_kd.files import digest
+from nemo_kd.files import digest, write_text
 
 VERSION = 1
-"""Part of every cache key: raise it when the same input would be stored differently."""
+"""Part of every cache key and fingerprint: raise it when the same input would give other tokens."""
+_ARRAYS = ("tokens", "labels", "offsets", "numbers")
+_NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
 
 class MappedArray:
@@ -52,6 +56,8 @@ class Manifest:
     empty_rows: int = 0
     highest_id: int = -1
     highest_id_place: str = ""
+    places: list[tuple[int, str]] = field(default_factory=list)
+    """From each of these rows on, what goes before a row's number to say where it stands: `a.jsonl, line `."""
 
     def save(self, folder: Path) -> None:
         (folder / "manifest.json").write_text(json.dumps(vars(self), indent=1), encoding="utf-8")
@@ -61,30 +67,74 @@ class Corpus:
     """Row `i` is `tokens[offsets[i]:offsets[i + 1]]`. `labels` are unshifted, and exist for examples only."""
 
     def __init__(self, folder: Path, tokens_file: Path | None = None) -> None:
-        try:
-            self.manifest = Manifest(**json.loads((folder / "manifest.json").read_bytes()))
-            self.tokens = MappedArray(tokens_file or folder / "tokens", self.manifest.dtype)
-            self.labels = MappedArray(folder / "labels", "int32")
-            self.offsets = MappedArray(folder / "offsets", "int64")
-            if self.size != len(self.tokens.values) or (
-                self.manifest.has_labels and self.size != len(self.labels.values)
-            ):
-                raise ValueError("lengths differ")
-        except (OSError, ValueError, IndexError) as error:
-            raise UserError(f"The cached data in {folder} is damaged. Delete that folder and run again.") from error
+        self.manifest = Manifest(**json.loads((folder / "manifest.json").read_bytes()))
+        self.tokens = MappedArray(tokens_file or folder / "tokens", self.manifest.dtype)
+        self.labels = MappedArray(folder / "labels", "int32")
+        self.offsets = MappedArray(folder / "offsets", "int64")
+        self._numbers = MappedArray(folder / "numbers", "int64")
+
+    def place(self, row: int) -> str:
+        """Where the user finds a row."""
+        if not (places := self.manifest.places):
+            return f"{self.tokens.path}, the document at token {self.offsets.values[row]:,}"
+        _, start = places[bisect.bisect_right(places, row, key=lambda place: place[0]) - 1]
+        return f"{start}{self._numbers.values[row] or ''}"
 
     @property
     def size(self) -> int:
         return int(self.offsets.values[-1])
 
 
+@dataclass
+class Position:
+    """How far reading has come: in which file, at which of its records, and after how many pieces of that."""
+
+    file: int = 0
+    record: int = 0
+    pieces: int = 0
+
+
 class CorpusWriter:
-    def __init__(self, files: dict[str, BinaryIO]) -> None:
-        self.manifest = Manifest()
-        self._files = files
-        self._hashes = {name: xxhash.xxh3_128() for name in files}
-        self._size = 0
-        self._write("offsets", np.zeros(1, np.int64))
+    """Goes on from the last `save`, if the folder has one."""
+
+    def __init__(self, folder: Path, files: dict[str, BinaryIO]) -> None:
+        self._journal, self._files = folder / "journal.json", files
+        if not self._restore():
+            self.manifest, self.position = Manifest(), Position()
+            self._cut_to(dict.fromkeys(files, 0))
+            self._write("offsets", np.zeros(1, np.int64))
+        self._size, self._rows = files["tokens"].tell() // 4, files["numbers"].tell() // 8
+
+    def save(self) -> None:
+        """Call it when all that was read up to `position` has been added."""
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        state = {"manifest": vars(self.manifest), "position": vars(self.position)}
+        state["sizes"] = {name: file.tell() for name, file in self._files.items()}
+        write_text(self._journal, json.dumps(state | {"check": digest(state, self._digests())}))
+
+    def _restore(self) -> bool:
+        try:
+            state = json.loads(self._journal.read_bytes())
+            check = state.pop("check")
+            self.manifest, self.position = Manifest(**state["manifest"]), Position(**state["position"])
+            self.manifest.shapes = Counter(self.manifest.shapes)
+            self._cut_to(state["sizes"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
+        return bool(check == digest(state, self._digests()))
+
+    def _cut_to(self, sizes: dict[str, int]) -> None:
+        self._hashes = {name: xxhash.xxh3_128() for name in self._files}
+        for name, file in self._files.items():
+            file.truncate(sizes[name])
+            file.seek(0)
+            while block := file.read(2**24):
+                self._hashes[name].update(block)
+
+    def _digests(self) -> list[str]:
+        return [content.hexdigest() for content in self._hashes.values()]
 
     def _write(self, name: str, values: np.ndarray) -> None:
         self._files[name].write(values.data)
@@ -101,18 +151,24 @@ class CorpusWriter:
             self.manifest.highest_id, self.manifest.highest_id_place = highest, place
         self._size += len(ids)
         if ends_row:
+            start, number = match.groups() if (match := _NUMBERED.fullmatch(place)) else (place, 0)
+            if not self.manifest.places or self.manifest.places[-1][1] != start:
+                self.manifest.places.append((self._rows, start))
             self._write("offsets", np.array([self._size], np.int64))
+            self._write("numbers", np.array([int(number)], np.int64))
+            self._rows += 1
 
-    def fingerprint(self) -> str:
-        return digest([content.hexdigest() for content in self._hashes.values()])
+    def finish(self) -> None:
+        self.manifest.fingerprint = digest(self._digests()[: _ARRAYS.index("numbers")])  # blank lines don't count
+        self.manifest.save(self._journal.parent)
+        self._journal.unlink(missing_ok=True)
 
 
 @contextmanager
 def write_corpus(folder: Path) -> Iterator[CorpusWriter]:
     with ExitStack() as stack:
-        writer = CorpusWriter(
-            {name: stack.enter_context((folder / name).open("wb")) for name in ("tokens", "labels", "offsets")}
-        )
+        for name in _ARRAYS:
+            (folder / name).touch()
+        writer = CorpusWriter(folder, {name: stack.enter_context((folder / name).open("r+b")) for name in _ARRAYS})
         yield writer
-    writer.manifest.fingerprint = writer.fingerprint()
-    writer.manifest.save(folder)
+    writer.finish()

@@ -1,5 +1,7 @@
 """Samples of plain text: the documents run on, end to end, and are cut every `seq_length` tokens."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from nemo_kd.data.corpus import Corpus
@@ -28,19 +30,28 @@ class DocumentSamples:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> Sample:
+    def places(self, index: int) -> list[str]:
+        ends = (np.searchsorted(self._corpus.offsets.values, [at + 1, at + size]) for at, size in self._parts(index))
+        return list(dict.fromkeys(self._corpus.place(row) for low, high in ends for row in range(low - 1, high)))
+
+    def _parts(self, index: int) -> Iterator[tuple[int, int]]:
+        """The start in the corpus, and the size, of each run's share of a window."""
         at = index * self._windows // self._count * self._width
         end = min(at + self._width + 1, int(self._edges[-1]))
-        offsets = self._corpus.offsets.values
-        parts, boundaries, length = [], [], 0
         while at < end:
             run = np.searchsorted(self._edges, at, "right") - 1
-            start = self._starts[run] + at - self._edges[run]
             size = int(min(end, self._edges[run + 1]) - at)
+            yield self._starts[run] + at - self._edges[run], size
+            at += size
+
+    def __getitem__(self, index: int) -> Sample:
+        offsets = self._corpus.offsets.values
+        parts, boundaries, length = [], [], 0
+        for start, size in self._parts(index):
             parts.append(self._corpus.tokens.values[start : start + size])
             low, high = np.searchsorted(offsets, [start + 1, start + size])
             boundaries += [np.array([length]), offsets[low:high] - start + length]
-            at, length = at + size, length + size
+            length += size
         tokens = np.concatenate(parts).astype(np.int64)
         firsts = np.concatenate(boundaries)[1:]
         labels = tokens[1:].copy()

@@ -1,8 +1,10 @@
 """Tokenizing records into a corpus, on every core and in bounded memory."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
-from nemo_kd.data.corpus import CorpusWriter
+from nemo_kd.data.corpus import CorpusWriter, Position
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.data.shapes import BadRow, Conversation, Document, Record, Tokenized
@@ -20,6 +22,10 @@ from nemo_kd.files import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+SAVE_SECONDS = 30.0
+"""An interrupted job loses at most this much tokenizing."""
+RecordReader = Callable[[], Iterable[Record]]
 
 _PIECE = 8192
 """A long document is tokenized in pieces of one to two times this many characters."""
@@ -124,7 +130,7 @@ class Encoder:
         writer.add(piece.place, tokens, labels)
 
 
-def encode_records(records: Iterable[Record], encoder: Encoder | None, writer: CorpusWriter) -> None:
+def encode_records(files: Sequence[RecordReader], encoder: Encoder | None, writer: CorpusWriter) -> None:
     """Python reads one batch and writes another while the tokenizer's own threads work on the one between."""
 
     def write(batch: list[_Piece], encodings: list[Any]) -> None:
@@ -139,17 +145,31 @@ def encode_records(records: Iterable[Record], encoder: Encoder | None, writer: C
     # With two calls in flight, the cores stay busy while one of them waits for the interpreter.
     with ThreadPoolExecutor(max_workers=2) as pool:
         previous: list[_Piece] = []
-        pending = pool.submit(encode, previous)
-        for batch in _batches(_pieces(records, encoder, writer)):
+        pending, saved = pool.submit(encode, previous), time.monotonic()
+        for batch in _batches(_pieces(files, encoder, writer)):
             following = pool.submit(encode, batch)
             write(previous, pending.result())
             previous, pending = batch, following
+            if time.monotonic() - saved >= SAVE_SECONDS:
+                write(previous, pending.result())
+                writer.save()
+                previous, pending, saved = [], pool.submit(encode, []), time.monotonic()
         write(previous, pending.result())
 
 
-def _pieces(records: Iterable[Record], encoder: Encoder | None, writer: CorpusWriter) -> Iterator[_Piece]:
-    first: Record | None = None
-    for record in records:
+def _records_from(position: Position, files: Sequence[RecordReader]) -> Iterator[Record]:
+    """Moves `position` along."""
+    for read in files[position.file :]:
+        for record in itertools.islice(read(), position.record, None):
+            yield record
+            position.record, position.pieces = position.record + 1, 0
+        position.file, position.record = position.file + 1, 0
+
+
+def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: CorpusWriter) -> Iterator[_Piece]:
+    position = writer.position
+    first = next((record for read in files for record in read()), None) if position != Position() else None
+    for record in _records_from(position, files):
         place, content = record.place, record.content
         first = first or record
         if isinstance(content, Document) != isinstance(first.content, Document):
@@ -157,7 +177,7 @@ def _pieces(records: Iterable[Record], encoder: Encoder | None, writer: CorpusWr
                 f"{place} is a row of {record.shape}, but {first.place} is one of {first.shape}. "
                 "Keep plain text and examples in separate files, and give data.path a list of them."
             )
-        writer.manifest.shapes[record.shape] += 1
+        writer.manifest.shapes[record.shape] += not position.pieces
         pieces: Iterable[_Piece]
         if isinstance(content, Tokenized):
             pieces = [_Piece(place, tokenized=content)] if len(content.ids) else []
@@ -167,10 +187,10 @@ def _pieces(records: Iterable[Record], encoder: Encoder | None, writer: CorpusWr
             pieces = encoder.document_pieces(place, content)
         else:
             pieces = encoder.conversation_pieces(place, content)
-        piece = None
-        for piece in pieces:
+        for piece in itertools.islice(pieces, position.pieces, None):
+            position.pieces += 1
             yield piece
-        writer.manifest.empty_rows += piece is None
+        writer.manifest.empty_rows += not position.pieces
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:

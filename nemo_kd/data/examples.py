@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_kd.cache import cached_folder
 from nemo_kd.data.corpus import VERSION, Corpus, MappedArray
 from nemo_kd.data.holdout import held_out_runs
 from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
-from nemo_kd.files import cached_folder, digest
+from nemo_kd.files import digest
 
 _ROWS_AT_ONCE = 256
 
@@ -43,9 +44,15 @@ class ExampleSamples:
     def __len__(self) -> int:
         return self.counts["samples"]
 
+    def places(self, index: int) -> list[str]:
+        return [self._corpus.place(row) for row in self._rows_of(index)]
+
+    def _rows_of(self, index: int) -> np.ndarray:
+        return self._rows.values[self._bounds.values[index] : self._bounds.values[index + 1]]
+
     def __getitem__(self, index: int) -> Sample:
         tokens, labels = [], []
-        for row in self._rows.values[self._bounds.values[index] : self._bounds.values[index + 1]]:
+        for row in self._rows_of(index):
             start, end = self._corpus.offsets.values[row : row + 2]
             stop = min(end, start + self._seq_length)
             tokens.append(self._corpus.tokens.values[start:stop])

@@ -9,6 +9,7 @@ from typing import Any
 
 from nemo_kd.data.tokenizer import first_line
 from nemo_kd.errors import UserError
+from nemo_kd.portable.versions import FOR_DATASETS, check_versions
 
 _NAME = re.compile(r"(?:hf://(?:datasets/)?)?([\w.-]+(?:/[\w.-]+)?)(?::([^@]+))?(?:@(.+))?", re.ASCII)
 
@@ -30,10 +31,11 @@ class HubDataset:
     @cached_property
     def dataset(self) -> Any:
         """Downloaded once into the `datasets` cache, which also serves it offline."""
+        check_versions(FOR_DATASETS)
         import datasets
 
-        try:
-            return datasets.load_dataset(self.repository, self.subset, split=self.split)
+        try:  # before release 4, `datasets` would otherwise offer to run a dataset's script
+            return datasets.load_dataset(self.repository, self.subset, split=self.split, trust_remote_code=False)
         except Exception as error:  # its errors share no base class
             raise UserError(
                 f"{self.name} is no file or folder, and doesn't load as a Hugging Face dataset: {first_line(error)} "

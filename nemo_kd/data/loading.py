@@ -1,33 +1,48 @@
 """From a source to its corpus, which is built once and then found in the cache."""
 
+import itertools
+import logging
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from nemo_kd.data.corpus import VERSION, Corpus, write_corpus
+from nemo_kd.cache import cached_folder
+from nemo_kd.data.corpus import VERSION, Corpus, Position, write_corpus
 from nemo_kd.data.decoding import Progress
-from nemo_kd.data.encoding import Encoder, encode_records
+from nemo_kd.data.encoding import Encoder, RecordReader, encode_records
 from nemo_kd.data.huggingface import HubDataset
 from nemo_kd.data.indexed import index_pair
 from nemo_kd.data.readers import arrow_rows, read_rows
 from nemo_kd.data.shapes import Record, Shapes
 from nemo_kd.data.sources import IndexedPair, Source
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, digest
+from nemo_kd.files import digest
+
+log = logging.getLogger(__name__)
 
 
-def read_records(source: Source, shapes: Shapes, progress: Progress = lambda _: None) -> Iterator[Record]:
-    if isinstance(source, HubDataset):
+def read_records(source: Source, shapes: Shapes) -> Iterator[Record]:
+    return (record for read in _readers(source, shapes, lambda _: None) for record in read())
+
+
+def _readers(source: Source, shapes: Shapes, progress: Progress) -> list[RecordReader]:
+    """One for each file, so that tokenizing can go on without opening those that it has finished."""
+
+    def read_dataset(source: HubDataset) -> Iterator[Record]:
         size, dataset = sum(path.stat().st_size for path in source.paths), source.dataset
         for place, row in arrow_rows(source.name, dataset.with_format("arrow").iter(256)):
             progress(size // len(dataset))
             yield shapes.record(place, row)
-    elif not isinstance(source, IndexedPair):
-        for path in source.paths:
-            for place, row in read_rows(path, progress, shapes.is_header):
-                yield shapes.record(place, row)
+
+    def read_file(path: Path) -> Iterator[Record]:
+        return itertools.starmap(shapes.record, read_rows(path, progress, shapes.is_header))
+
+    if isinstance(source, HubDataset):
+        return [partial(read_dataset, source)]
+    return [] if isinstance(source, IndexedPair) else [partial(read_file, path) for path in source.paths]
 
 
 def load_corpus(source: Source, shapes: Shapes, encoder: Encoder | None, cache: Path) -> Corpus:
@@ -41,7 +56,10 @@ def load_corpus(source: Source, shapes: Shapes, encoder: Encoder | None, cache: 
                 index_pair(source, folder, bar.update)
             else:
                 with write_corpus(folder) as writer:
-                    encode_records(read_records(source, shapes, bar.update), encoder, writer)
+                    if writer.position != Position():
+                        log.info("Tokenizing %s goes on where it was interrupted.", source.name)
+                    bar.update(sum(size for _, size, _ in files[: writer.position.file]))
+                    encode_records(_readers(source, shapes, bar.update), encoder, writer)
         if _state(source) != files:
             raise UserError(f"{source.name} changed while it was read. Run again once it is complete.")
 
@@ -53,7 +71,7 @@ def load_corpus(source: Source, shapes: Shapes, encoder: Encoder | None, cache: 
     if isinstance(source, HubDataset):
         settings.append(source.split)
     try:
-        folder = cached_folder(cache / f"corpus-{digest(VERSION, files, settings)}", build)
+        folder = cached_folder(cache / f"rows-{digest(VERSION, files, settings)}", build, resumable=True)
     except OSError as error:
         raise UserError(
             f"Can't prepare {source.name} in {cache}: {error}. Check the free space and rights, or set cache_dir."

@@ -21,10 +21,18 @@ class Chain:
         return self.starts[-1]
 
     def __getitem__(self, index: int) -> Sample:
+        part, index = self._locate(index)
+        return part[index]
+
+    def places(self, index: int) -> list[str]:
+        part, index = self._locate(index)
+        return part.places(index)
+
+    def _locate(self, index: int) -> tuple[Samples, int]:
         if not 0 <= index < len(self):
             raise IndexError(f"sample {index} of {len(self)}")
         part = bisect.bisect_right(self.starts, index) - 1
-        return self._parts[part][int(index) - self.starts[part]]
+        return self._parts[part], int(index) - self.starts[part]
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
@@ -51,6 +59,9 @@ class TrainingSamples:
 
     def by_id(self, sample_id: int) -> Sample:
         return self._samples[sample_id]
+
+    def places(self, sample_id: int) -> list[str]:
+        return self._samples.places(sample_id)
 
     def sample_id(self, position: int) -> int:
         if position < 0:

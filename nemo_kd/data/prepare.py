@@ -43,8 +43,12 @@ def prepare_data(
     vocab_size: int,
     cache_dir: Path,
     seed: int,
+    held_out: float = 0,
 ) -> PreparedData:
-    """Tokenize what isn't cached yet. Any number of ranks and jobs may call this at once."""
+    """Tokenize what isn't cached yet. Any number of jobs may call this at once.
+
+    `held_out` is the share that a resumed run has left out so far. It stays out even if validation no longer reads it.
+    """
     if config.path is None:
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
     refuse([*config.problems(), *source_problems(config)])
@@ -64,7 +68,7 @@ def prepare_data(
 
     fraction = 0 if validation else config.val_fraction
     whole = Selection(config.seq_length, config.pack)
-    rest = Selection(config.seq_length, config.pack, fraction)
+    rest = Selection(config.seq_length, config.pack, fraction or held_out)
     train = [[_cut(corpora[source], rest, cache) for source in group.sources] for group in training]
     report = []
     for groups, selection in ((training, rest), (validation, whole)):
@@ -91,6 +95,8 @@ def prepare_data(
         train=TrainingSamples([Chain(cuts) for cuts in train], weights[0], seed, train_fingerprint),
         val=Chain(val),
         fingerprint=digest(train_fingerprint, contents(validation), weights, config.val_max_tokens),
+        training_fingerprint=digest(VERSION, contents(training), weights[0], vars(whole)),
+        held_out=rest.fraction,
         tokenizer_dir=tokenizer_dir,
         stop_token_ids=_stop_token_ids(encoder, chat or config.chat_template is not None),
         report=tuple(dict.fromkeys(report)) if training == validation else tuple(report),

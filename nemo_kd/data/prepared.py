@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nemo_kd.data.order import Chain, TrainingSamples
+from nemo_kd.data.samples import Sample
 from nemo_kd.data.tokenizer import load_tokenizer
 
 _SHOWN = 400
@@ -19,10 +20,22 @@ class PreparedData:
     val: Chain
     fingerprint: str
     """Of the tokens and the settings that shape the samples. The seed, batch sizes and file names have no part."""
+    training_fingerprint: str
+    """The same, of the training data before anything is held out of it."""
+    held_out: float
+    """The share of it that is not trained on."""
     tokenizer_dir: Path | None
     """The tokenizer, with the template that training uses."""
     stop_token_ids: tuple[int, ...]
     report: tuple[str, ...]
+
+    def by_number(self, number: int) -> Sample:
+        """Sequences are numbered by their training id, with the validation ones after those."""
+        return self.train.by_id(number) if number < self.train.num_ids else self.val[number - self.train.num_ids]
+
+    def places(self, number: int) -> list[str]:
+        first = self.train.num_ids
+        return self.train.places(number) if number < first else self.val.places(number - first)
 
     def summary(self) -> str:
         """Shapes, counts of rows and tokens, and what was truncated or dropped."""

@@ -73,13 +73,11 @@ class Recording:
         present = set(self.folder.glob("shard_*"))
         return [index for index in range(-(-self.samples // self.shard_size)) if self.shard(index) not in present]
 
-    def problems(self, config: RunConfig, teacher: str | None) -> Iterator[str]:
+    def problems(self, config: RunConfig) -> Iterator[str]:
         """Why a run with this config can't use it."""
         loss, where = config.loss, f"teacher.logits={self.folder}"
         if missing := self.missing_shards():
             yield f"{where} lacks {len(missing)} file(s), from {self.shard(missing[0]).name}. Run `record` again."
-        if teacher not in (None, self.teacher):
-            yield f"{where} was not recorded from teacher.path={config.teacher.path} as it is now. Remove one."
         if loss.temperature != self.temperature:
             yield f"{where} serves only loss.temperature={self.temperature:g}. Use that, or record again."
         if self.kind == "sampled" and (loss.name != "forward_kl" or loss.target):
@@ -98,7 +96,8 @@ class Recording:
             )
 
     def changes_from(self, other: "Recording") -> list[str]:
-        theirs = replace(other, seed=self.seed).manifest
+        """Apart from the teacher, which an earlier release may have stored in another form."""
+        theirs = replace(other, seed=self.seed, teacher=self.teacher).manifest
         return [key for key, value in self.manifest.items() if theirs[key] != value]
 
     def write_shard(self, index: int, predictions: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:

@@ -15,6 +15,9 @@ class Samples(Protocol):
 
     def __getitem__(self, index: int, /) -> Sample: ...
 
+    def places(self, index: int, /) -> list[str]:
+        """Where in the user's files a sample comes from."""
+
 
 def make_sample(seq_length: int, tokens: np.ndarray, labels: np.ndarray, restarts: np.ndarray | None = None) -> Sample:
     """Pad on the right. `labels` are shifted already, and positions start again at each index in `restarts`."""

@@ -1,4 +1,4 @@
-"""What travels with a job: this package as it is on disk, the config, and a script that starts `train`."""
+"""What travels with a job: this package as it is on disk, the config, and the scripts that start its commands."""
 
 import importlib.util
 import re
@@ -8,30 +8,33 @@ import sys
 from pathlib import Path
 
 import nemo_kd
+from nemo_kd.cli import END_CHAIN
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.executor import ExecutorConfig
 from nemo_kd.config.schema import RunConfig
 
-SCRIPT = "train.sh"
+END_CHAIN_FILE = "end_chain"
 
 
-def write_bundle(folder: Path, config: RunConfig, executor: ExecutorConfig) -> None:
-    """The user's paths stand only in the config, where no shell reads them. No git archive: it would drop edits."""
+def write_bundle(folder: Path, config: RunConfig, executor: ExecutorConfig, variables: dict[str, str]) -> None:
+    """Not from a git archive, which would drop uncommitted edits."""
     _copy(Path(nemo_kd.__file__).parent, folder)
     if config.loss.target and (module := _users_module(config.loss.target)):
         _copy(module, folder)
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
-    (folder / SCRIPT).write_text(script(executor), encoding="utf-8")
+    for command in ("prepare", "train"):
+        (folder / f"{command}.sh").write_text(script(command, executor, variables), encoding="utf-8")
 
 
-def script(executor: ExecutorConfig) -> str:
+def script(command: str, executor: ExecutorConfig, variables: dict[str, str]) -> str:
     """It runs inside the container, so its variables beat the image's."""
     python = executor.python or ("python" if executor.container_image or executor.ssh_host else sys.executable)
     lines = [
         'cd "$(dirname "$0")" || exit',
-        *(f"export {name}={shlex.quote(value)}" for name, value in executor.variables(secret=False).items()),
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        *[f'export {END_CHAIN}="$PWD/{END_CHAIN_FILE}"'] * (executor.name == "slurm"),
         'export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"',
-        f"exec {shlex.quote(python)} -m nemo_kd.train --config-name config.yaml",
+        f"exec {shlex.quote(python)} -m nemo_kd.{command} --config-name config.yaml",
     ]
     return "\n".join(lines) + "\n"
 

@@ -1,10 +1,14 @@
 """One nemo-run experiment for a run."""
 
+import contextlib
+import dataclasses
 import getpass
 import logging
 import os
 import re
+import shlex
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,102 +16,181 @@ import nemo_run as run
 from invoke.exceptions import UnexpectedExit
 from nemo_run.config import get_nemorun_home
 
-from nemo_kd.config.executor import PLAIN, ExecutorConfig
-from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.executor import PLAIN, ExecutorConfig, PrepareConfig
 from nemo_kd.errors import RunError, UserError
-from nemo_kd.launching.bundle import SCRIPT, script, write_bundle
-from nemo_kd.runs.placement import Placement
-from nemo_kd.runs.plan import uses_gpu
+from nemo_kd.launching.batch_script import setup_lines
+from nemo_kd.launching.bundle import script, write_bundle
+from nemo_kd.launching.checks import Launch
+from nemo_kd.launching.resources import Request, for_preparing, for_training
+from nemo_kd.runs.memory import rank_bytes
 
 log = logging.getLogger(__name__)
-_TITLE = "nemo_kd"
+_TITLE, _PREPARE = "nemo_kd", "prepare"
 
 
-def submit(config: RunConfig, executor: ExecutorConfig, placement: Placement) -> None:
-    """Wait for a local run; leave a Slurm job in the queue. A dry run prints the scripts."""
+class _FirstJobRefusedError(UserError):
+    pass
+
+
+def submit(launch: Launch) -> None:
+    """Wait for a local run; leave a chain of Slurm jobs in the queue. A dry run prints the scripts."""
+    executor, placement, dry_run = launch.executor, launch.placement, launch.config.dry_run
+    os.environ.update(launch.secrets)  # the job inherits them, through sbatch too
+    trainer: dict[str, Any] = {"devices": placement.devices, "num_nodes": placement.num_nodes}
+    requests = {}
+    if executor.name == "slurm":
+        estimate = rank_bytes(launch.plan, placement.world_size) if launch.plan else 0
+        training = for_training(launch.config, executor, placement, estimate)
+        requests = {f"train_{number}": training for number in range(1, executor.jobs + 1)}
+        if training.gpus_per_node and launch.config.trainer.accelerator == "auto":
+            trainer["accelerator"] = "gpu"
+    config = launch.config.model_copy(
+        update={"trainer": launch.config.trainer.model_copy(update=trainer), "dry_run": False}
+    )
+
+    with tempfile.TemporaryDirectory() as bundle:
+        write_bundle(Path(bundle), config, executor, launch.variables)
+        if requests:
+            _queue_chain(launch, requests, bundle)
+        elif not dry_run:
+            _run_here(executor, bundle)
+    if dry_run:
+        for command in [_PREPARE] * (bool(requests) and executor.prepare.enabled) + ["train"]:
+            print(f"# {command}.sh\n{script(command, executor, launch.variables)}")
+        print("Nothing was submitted.")
+
+
+@contextlib.contextmanager
+def _experiment(executor: ExecutorConfig) -> Iterator[Any]:
+    quiet = {"log_level": "WARNING", "clean_mode": True, "enable_goodbye_message": False}
+    with run.Experiment(_TITLE, base_dir=_home(executor), skip_status_at_exit=True, **quiet) as experiment:
+        yield experiment
+
+
+def _home(executor: ExecutorConfig) -> str:
     home = str(Path(executor.job_dir).absolute()) if executor.job_dir and not executor.ssh_host else get_nemorun_home()
     if not re.match(PLAIN, home):
         raise UserError(f"nemo-run can't work in {home}. Set NEMORUN_HOME to a path with no spaces or quotes.")
-    gpus = _gpus(config, executor, placement) if executor.name == "slurm" else None
-    trainer = {"devices": placement.devices, "num_nodes": placement.num_nodes}
-    trainer |= {"accelerator": "gpu"} if gpus and config.trainer.accelerator == "auto" else {}  # type: ignore[dict-item]
-    job = config.model_copy(update={"trainer": config.trainer.model_copy(update=trainer), "dry_run": False})
-    os.environ.update(executor.variables(secret=True))  # the job inherits them, through sbatch too
+    return home
 
-    with tempfile.TemporaryDirectory() as bundle:
-        write_bundle(Path(bundle), job, executor)
-        quiet = {"log_level": "WARNING", "clean_mode": True, "enable_goodbye_message": False}
-        with run.Experiment(_TITLE, base_dir=home, skip_status_at_exit=True, **quiet) as experiment:
-            if executor.name == "slurm":
-                _queue(experiment, _slurm(executor, placement, gpus, bundle, home), executor.jobs, config.dry_run)
-            elif not config.dry_run:
-                experiment.add(run.Script(f"{bundle}/{SCRIPT}"), run.LocalExecutor(), name="train", tail_logs=True)
-                experiment.run()
-                print(f"Started {experiment.jobs[0].handle}. Its log is under {experiment.jobs[0].executor.job_dir}")
-    if config.dry_run:
-        print(f"# {SCRIPT}\n{script(executor)}\nNothing was submitted.")
-    elif executor.name == "local" and experiment.jobs[0].state.name != "SUCCEEDED":
+
+def _run_here(executor: ExecutorConfig, bundle: str) -> None:
+    with _experiment(executor) as experiment:
+        experiment.add(run.Script(f"{bundle}/train.sh"), run.LocalExecutor(), name="train", tail_logs=True)
+        experiment.run()
+        print(f"Started {experiment.jobs[0].handle}. Its log is under {experiment.jobs[0].executor.job_dir}")
+    if experiment.jobs[0].state.name != "SUCCEEDED":
         raise RunError(f"The run did not finish. Its log is under {experiment.jobs[0].executor.job_dir}")
 
 
-def _gpus(config: RunConfig, executor: ExecutorConfig, placement: Placement) -> int | None:
-    if executor.gpus_per_node is not None:
-        return executor.gpus_per_node or None
-    accelerator = config.trainer.accelerator
-    if accelerator == "gpu" or uses_gpu(config) or (accelerator == "auto" and executor.ssh_host):
-        return placement.devices
-    if accelerator == "auto":
-        log.warning("This machine has no GPU, so the job asks for none. For GPUs, add trainer.accelerator=gpu.")
-    return None
+def _queue_chain(launch: Launch, training: dict[str, Request], bundle: str) -> None:
+    prepare = launch.executor.prepare
+    if prepare.enabled:
+        try:
+            return _queue(launch, {_PREPARE: for_preparing(launch.executor)} | training, bundle)
+        except _FirstJobRefusedError as error:
+            if prepare != PrepareConfig():
+                raise
+            # Many partitions with GPUs take no job that asks for none.
+            log.warning("%s\nThe first training job will prepare instead. See executor.prepare.partition.", error)
+    _queue(launch, training, bundle)
 
 
-def _slurm(executor: ExecutorConfig, placement: Placement, gpus: int | None, bundle: str, home: str) -> Any:
-    tunnel = run.LocalTunnel(job_dir=f"{home}/experiments")
-    if executor.ssh_host:
-        tunnel = run.SSHTunnel(
-            host=executor.ssh_host,
-            user=executor.ssh_user or getpass.getuser(),
-            port=executor.ssh_port,
-            identity=executor.ssh_identity,
-            job_dir=executor.job_dir,
-        )
-    return run.SlurmExecutor(
-        account=executor.account,
-        partition=executor.partition,
-        time=executor.time,
-        job_name_prefix=f"{_TITLE}.",
-        nodes=placement.num_nodes,
-        ntasks_per_node=placement.devices,
-        gpus_per_node=gpus,
-        additional_parameters={key.replace("-", "_"): value for key, value in executor.sbatch.items()},
-        container_image=executor.container_image,
-        container_mounts=[mount if ":" in mount else f"{mount}:{mount}" for mount in executor.mounts],
-        container_env=list(executor.env),
-        srun_args=["--wait=0"],  # the first task exports after the others have ended, and may take over a minute
-        dependency_type="afterany",  # a job that was pre-empted or timed out is continued too
-        poll_estimated_start_time=False,
-        packager=run.PatternPackager(include_pattern=f"{bundle}/*", relative_path=bundle),
-        tunnel=tunnel,
-    )
+def _queue(launch: Launch, requests: dict[str, Request], bundle: str) -> None:
+    executor = launch.executor
+    logs = f"{executor.on_host(launch.config.out_dir or '')}/logs"
+    with _experiment(executor) as experiment:
+        previous: list[str] = []
+        for name, request in requests.items():
+            slurm, command = _slurm(launch, request, bundle, name == _PREPARE), name.partition("_")[0]
+            if launch.config.dry_run:  # a real one has its dependency on sbatch's command line
+                slurm.dependencies = [f"slurm://{_TITLE}/ID_OF_{job}" for job in previous]
+            previous = [experiment.add(run.Script(f"{command}.sh"), slurm, name=name, dependencies=previous)]
+            added = experiment.jobs[-1].executor  # a copy, which knows its folder
+            added.setup_lines = setup_lines(
+                chain=added.tunnel.job_dir,
+                name=name,
+                job_name=added.job_name_prefix + name,
+                logs=logs,
+                requeues=name == _PREPARE,
+                in_container=bool(executor.container_image),
+                over_ssh=bool(executor.ssh_host),
+            )
+        if launch.config.dry_run:
+            experiment.dryrun(log=False, delete_exp_dir=False)
+            for job in experiment.jobs:
+                text = Path(job.executor.experiment_dir, f"{job.id}_sbatch.sh").read_text(encoding="utf-8")
+                print(f"# The job {job.id}. Its log would be {logs}/{job.id}_ID.log\n{text}\n")
+        else:
+            _send(experiment, logs)
 
 
-def _queue(experiment: Any, slurm: Any, jobs: int, dry_run: bool) -> None:
-    previous: list[str] = []
-    for index in range(jobs):
-        previous = [experiment.add(run.Script(SCRIPT), slurm, name=f"train_{index + 1}", dependencies=previous)]
-    if dry_run:
-        experiment.dryrun(log=False, delete_exp_dir=False)
-        first = experiment.jobs[0].executor
-        print(Path(first.experiment_dir, f"{first.job_name}_sbatch.sh").read_text(encoding="utf-8"), end="\n\n")
-        return
+def _send(experiment: Any, logs: str) -> None:
+    first = experiment.jobs[0]
     try:
         experiment.run(detach=True)
     except UnexpectedExit as error:
-        raise UserError(f"The job was not submitted: {error.result.stderr.strip()}") from error
+        refused = next(job for job in experiment.jobs if not job.launched)
+        message = f"The job {refused.id} was not submitted: {error.result.stderr.strip()}"
+        raise (UserError if first.launched else _FirstJobRefusedError)(message) from error
     except OSError as error:
-        raise UserError(f"The job was not submitted, through {slurm.tunnel.key}: {error}") from error
+        raise UserError(f"The job was not submitted, through {first.executor.tunnel.key}: {error}") from error
     finally:
         for job in (job for job in experiment.jobs if job.launched):
             number = job.handle.partition("://")[2].split("/")[1]
-            folder = f"{job.executor.tunnel.job_dir}/{job.id}"
-            print(f"Submitted job {number}. Its log is {folder}/log-{_TITLE}.{job.id}_{number}_0.out")
+            kind = "the preparing job" if job.id == _PREPARE else "job"
+            print(f"Submitted {kind} {number}. Its log is {logs}/{job.id}_{number}.log")
+
+
+def _slurm(launch: Launch, request: Request, bundle: str, prepares: bool) -> Any:
+    executor = launch.executor
+    # Without this, NVIDIA's image asks Enroot for a driver, which a node with no GPU lacks.
+    no_driver = {"NVIDIA_VISIBLE_DEVICES": "void"} if executor.container_image and prepares else {}
+    cpus = request.cpus_per_task or request.sbatch.get("cpus_per_task")
+    # nemo-run polls for the start time from release 0.9 on, unless it is told not to.
+    polling = [
+        field.name for field in dataclasses.fields(run.SlurmExecutor) if field.name == "poll_estimated_start_time"
+    ]
+    return run.SlurmExecutor(
+        account=executor.account,
+        partition=request.partition,
+        time=request.time,
+        job_name_prefix=f"{_run_name(launch.config.out_dir or '')}.",
+        nodes=request.nodes,
+        ntasks_per_node=request.tasks_per_node,
+        gpus_per_node=request.gpus_per_node,
+        cpus_per_task=request.cpus_per_task,
+        mem=request.mem,
+        signal="USR1@60" if prepares and not re.fullmatch(r"0+:0[0-4]:\d\d", request.time) else None,
+        additional_parameters=request.sbatch,
+        # nemo-run joins these into a command line as they are.
+        container_image=executor.container_image and shlex.quote(executor.container_image),
+        container_mounts=[shlex.quote(mount if ":" in mount else f"{mount}:{mount}") for mount in executor.mounts],
+        container_env=list(dict.fromkeys([*executor.env, *launch.secrets, *no_driver])),
+        env_vars=no_driver,
+        # The first task may outlast the others by over a minute. Some releases of srun don't inherit the CPUs.
+        srun_args=["--wait=0", *[f"--cpus-per-task={cpus}"] * bool(cpus)],
+        dependency_type="afterany",  # a job that was pre-empted or timed out is continued too
+        packager=run.PatternPackager(include_pattern=f"{bundle}/*", relative_path=bundle),
+        tunnel=_tunnel(executor),
+        **dict.fromkeys(polling, False),
+    )
+
+
+def _run_name(out_dir: str) -> str:
+    """A sweep's jobs lie in folders that are only numbered."""
+    path = Path(out_dir)
+    name = f"{path.parent.name}.{path.name}" if path.name.isdecimal() else path.name
+    return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:64]
+
+
+def _tunnel(executor: ExecutorConfig) -> Any:
+    if not executor.ssh_host:
+        return run.LocalTunnel(job_dir=f"{_home(executor)}/experiments")
+    return run.SSHTunnel(
+        host=executor.ssh_host,
+        user=executor.ssh_user or getpass.getuser(),
+        port=executor.ssh_port,
+        identity=executor.ssh_identity,
+        job_dir=executor.job_dir,
+    )

@@ -8,13 +8,14 @@ import functools
 
 @functools.cache
 def install() -> None:
-    """Fill in what this machine lacks. In NVIDIA's NeMo container on a GPU, that should be nothing."""
+    """Fill in what this machine lacks, and mend how checkpoints load."""
     import torch
 
-    from nemo_kd.portable import absent, adam, cpu, mamba
+    from nemo_kd.portable import absent, adam, cpu, mamba, restoring
 
     adam.install()
     mamba.install()
     absent.install()
+    restoring.install()
     if not torch.cuda.is_available():
         cpu.install()

@@ -14,7 +14,7 @@ class Adam(torch.optim.Optimizer):
     """torch's fused kernel, with the state laid out as Apex's `FusedAdam` has it: one step count per group."""
 
     def __init__(self, params: Any, adam_w_mode: bool = True, **defaults: Any) -> None:
-        super().__init__(params, defaults)
+        super().__init__(params, {"bias_correction": True} | defaults)  # Transformer Engine looks for it on resuming
         self.adam_w_mode = adam_w_mode
 
     @torch.no_grad()

@@ -21,7 +21,6 @@ def install() -> None:
     _use_cpu_generator()
     _pass_type_checks()
     _gather_no_empty_timers()
-    _load_fp32_optimizers()
     _run_eagerly()
 
 
@@ -124,13 +123,6 @@ def _gather_no_empty_timers() -> None:
 
     describe = Timers.get_all_timers_string
     _replace(Timers, get_all_timers_string=lambda self, *a, **k: describe(self, *a, **k) if self._timers else None)
-
-
-def _load_fp32_optimizers() -> None:
-    """In fp32 the master weights are views of the parameters, and resuming writes to them under autograd's eyes."""
-    from megatron.core.optimizer import DistributedOptimizer
-
-    _replace(DistributedOptimizer, load_state_dict=torch.no_grad()(DistributedOptimizer.load_state_dict))
 
 
 def _run_eagerly() -> None:

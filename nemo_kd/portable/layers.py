@@ -36,6 +36,15 @@ class Norm(torch.nn.Module):
             # Each rank then sees a part of the sequence, and Megatron sums the gradients that carry this mark.
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
+    def get_extra_state(self) -> None:
+        """Transformer Engine's norms have one, and stock NeMo refuses a checkpoint that lacks it."""
+
+    def set_extra_state(self, state: object) -> None:
+        pass
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict({f"{prefix}_extra_state": None} | state, prefix, *args)
+
     def forward(self, hidden: Tensor) -> Tensor:
         gain = self.weight + 1 if self.zero_centered else self.weight
         if self.bias is None and hidden.is_cpu and hidden.dtype == torch.float32:
@@ -78,11 +87,16 @@ def local_layer_spec(config: TransformerConfig, vp_stage: int | None = None) -> 
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), layer_norm=Norm)
 
 
-def engine_layer_spec(config: TransformerConfig, *, packed: bool, separate_norms: bool) -> ModuleSpec:
+def engine_can_attend(config: TransformerConfig, *, packed: bool) -> bool:
+    """It takes packed examples only in a layout of its own, and splits a sequence only in its fused kernels."""
+    has_fused_kernel = config.params_dtype != torch.float32 and config.kv_channels % 8 == 0
+    return not packed and (config.context_parallel_size == 1 or has_fused_kernel)
+
+
+def engine_layer_spec(config: TransformerConfig, *, own_attention: bool, separate_norms: bool) -> ModuleSpec:
     """Transformer Engine's layer.
 
-    Its attention takes packed examples only in a layout of its own, so `packed` swaps in ours. Its norms are fused
-    into the next linear layer, where no pair can see their output, unless `separate_norms` is set.
+    Its norms are fused into the next linear layer, where no pair can see their output, unless `separate_norms` is set.
     """
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TENorm
 
@@ -90,7 +104,7 @@ def engine_layer_spec(config: TransformerConfig, *, packed: bool, separate_norms
         moe_grouped_gemm=config.moe_grouped_gemm, **_options(config)
     )
     parts = layer.submodules
-    if packed:
+    if own_attention:
         parts.self_attention.submodules.core_attention = Attention
     if separate_norms:
         parts.input_layernorm = parts.pre_mlp_layernorm = TENorm

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from multiprocessing.managers import SyncManager
@@ -11,8 +10,7 @@ from multiprocessing.managers import SyncManager
 def start_writer_queue() -> None:
     """Start it now, by forking, before the rank has threads or a CUDA context.
 
-    Left to Megatron, it starts at the first save, imports torch anew, outlives a killed rank, and dies of the
-    SIGTERM that Slurm sends to every process of a job, just when the last checkpoint is due.
+    Left to Megatron, it starts at the first save, imports torch anew, and outlives a killed rank.
     """
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
@@ -27,5 +25,4 @@ def _live_as_long_as(parent: int) -> None:
             time.sleep(1)
         os._exit(0)
 
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.cache import cached_folder
 from nemo_kd.config.prune import AXES, WIDTH_AXES, PruneConfig
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, digest
+from nemo_kd.files import digest
 from nemo_kd.portable.speed import fastest_products
 from nemo_kd.pruning.calibration import Sample
 from nemo_kd.pruning.cut import CutTensors
@@ -37,23 +38,21 @@ class Pruned:
 
 def prune(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> Pruned:
     """Cut `model` to the sizes in `config`, measuring on the first of `samples`, which may be read twice."""
-    return _apply(model, config, _make_plan(model, config, samples))
+    return _apply(model, config, _make_plan(model, config, samples, "cpu"))
 
 
-def pruned_student(model: Model, config: PruneConfig, data: PreparedData, cache_dir: Path) -> Pruned:
+def pruned_student(
+    model: Model, config: PruneConfig, data: PreparedData, cache_dir: Path, device_name: str = "cpu"
+) -> Pruned:
     """`prune` on the training data. The choice is cached, so that every rank and restart gets the same student."""
 
     def build(folder: Path) -> None:
-        (folder / "plan.json").write_text(_make_plan(model, config, _OneEpoch(data)).model_dump_json())
+        (folder / "plan.json").write_text(_make_plan(model, config, _OneEpoch(data), device_name).model_dump_json())
 
     order = [data.train.sample_id(position) for position in range(64)]  # the fingerprint leaves out the seed
-    key = digest(VERSION, model.fingerprint, config.model_dump(), data.fingerprint, order)
+    key = digest(VERSION, model.identity.cache_key, config.model_dump(), data.fingerprint, order)
     folder = cached_folder(cache_dir / "pruning" / key, build)
-    try:
-        plan = Plan.model_validate_json((folder / "plan.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"The cached pruning in {folder} is damaged. Delete that folder and run again.") from error
-    return _apply(model, config, plan)
+    return _apply(model, config, Plan.model_validate_json((folder / "plan.json").read_bytes()))
 
 
 @dataclass(frozen=True)
@@ -66,12 +65,12 @@ class _OneEpoch:
 
 @torch.no_grad()
 @fastest_products()
-def _make_plan(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> Plan:
+def _make_plan(model: Model, config: PruneConfig, samples: Iterable[Sample], device_name: str) -> Plan:
     if model.kind != "lm":
         raise UserError(f"{model.path} is a {model.kind} model. Only causal language models can be pruned.")
     arch, target = model.architecture, config.pruned_architecture(model.architecture)
     before, after = _sizes(arch), _sizes(target)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(device_name)
     if changes := [f"{axis} {before[axis]} -> {after[axis]}" for axis in AXES if before[axis] != after[axis]]:
         logger.info("Pruning on %s: %s", device, ", ".join(changes))
 
@@ -82,7 +81,6 @@ def _make_plan(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> 
     width = Width()
     if any(before[axis] != after[axis] for axis in WIDTH_AXES):
         width = choose_width(arch, model.tensors, target, layers, samples, config.width_tokens, device)
-    torch.cuda.empty_cache()  # training ranks are about to need the device
     return Plan(before=before, after=after, layers=layers, removals=removals, width=width)
 
 
@@ -100,6 +98,6 @@ def _apply(model: Model, config: PruneConfig, plan: Plan) -> Pruned:
         full_precision=frozenset(name for name in tensors if tensors.source_name(name) in model.full_precision),
         path=None,
         layout=None,  # the new sizes need not divide as the source's did
-        fingerprint=digest(VERSION, model.fingerprint, plan.layers, plan.width.model_dump()),
+        identity=model.identity.derived(VERSION, plan.layers, plan.width.model_dump()),
     )
     return Pruned(student, plan.model_dump(mode="json"))

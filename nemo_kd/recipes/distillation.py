@@ -18,10 +18,11 @@ def distillation_recipe(
     In place of NeMo's mock data stands a `PreTrainingDataModule` with no paths: set `recipe.data.paths`, or replace
     `recipe.data`.
     """
+    from nemo_kd.training.api import distill  # before NeMo: it prepares Megatron's import
+
+    # isort: split
     from nemo.collections import llm
     from nemo.collections.llm.modelopt.recipes.distillation_recipe import distillation_recipe as stock_recipe
-
-    from nemo_kd.training.api import distill
 
     paths = (student_model_path, teacher_model_path, distillation_config_path)
     recipe = stock_recipe(*paths, dir=dir, name=name, num_nodes=num_nodes, num_gpus_per_node=num_gpus_per_node)

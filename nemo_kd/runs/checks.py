@@ -1,10 +1,12 @@
 """Everything that can be found wrong with a job before it starts."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_kd.config.command_line import Job
 from nemo_kd.config.layout import layout_problems
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.portable.versions import check_versions
 from nemo_kd.runs.folder import RunFolder
@@ -26,27 +28,36 @@ def place(job: Job) -> tuple[Placement, list[str]]:
     except UserError as error:
         problems += error.problems
     if not job.problems and not config.dry_run:
-        from nemo_kd.runs.plan import device_problems
+        from nemo_kd.runs.devices import device_problems
 
         problems += device_problems(config, placement.devices)
     return placement, problems
 
 
+def starts_ranks(jobs: list[Job]) -> bool:
+    """False where the command line alone shows that the first task has no need of the others."""
+    return any(not job.config.dry_run for job in jobs) and not any(job.problems for job in jobs)
+
+
 def check_job(job: Job, world_size: int | None, more_problems: list[str]) -> "Plan":
     """With no `world_size`, only as far as `prepare` needs."""
-    config = job.config
-    problems = [*job.problems, *more_problems]
-    if world_size is not None:
-        unset = [problem for problem in config.training_problems() if not _mentioned(problem, problems)]
-        problems += [*unset, *layout_problems(config, world_size)]
-        problems += RunFolder(config.out_dir).problems() if config.out_dir else []
-    if job.problems:
-        # A typing slip is answered at once: opening the models takes seconds, and may download them.
-        refuse([*problems, *_missing_files(job)])
+    if job.problems:  # a typing slip is answered at once: opening the models takes seconds, and may download them
+        refuse([*job.problems, *more_problems, *problems_without_models(job, world_size, more_problems)])
 
     from nemo_kd.runs.plan import make_plan
 
-    return make_plan(config, problems)
+    return make_plan(job.config, [*more_problems, *_training_problems(job.config, world_size, more_problems)])
+
+
+def problems_without_models(job: Job, world_size: int | None, known: list[str]) -> list[str]:
+    return [*_training_problems(job.config, world_size, [*job.problems, *known]), *_missing_files(job)]
+
+
+def _training_problems(config: RunConfig, world_size: int | None, known: list[str]) -> Iterator[str]:
+    if world_size is not None:
+        yield from (problem for problem in config.training_problems() if not _mentioned(problem, known))
+        yield from layout_problems(config, world_size)
+        yield from RunFolder(config.out_dir).problems() if config.out_dir else ()
 
 
 def _mentioned(problem: str, problems: list[str]) -> bool:

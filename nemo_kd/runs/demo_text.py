@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from nemo_kd.cache import cached_folder
 from nemo_kd.config.data import DataConfig
-from nemo_kd.files import cached_folder, digest
+from nemo_kd.files import digest
 
 NAME = "pydoc://topics"
 

@@ -1,17 +1,16 @@
 """What a run would do."""
 
 from nemo_kd.runs import inputs
-from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.memory import memory_report
 from nemo_kd.runs.plan import Plan
-from nemo_kd.runs.resume import continue_from, run_settings
+from nemo_kd.runs.resume import continue_from
 
 
 def dry_run(plan: Plan, world_size: int) -> None:
     """Tokenizes into the cache, as the counts need that, and writes nothing to `out_dir`."""
     config = plan.config
     data = inputs.prepared_data(plan)
-    start = continue_from(RunFolder(config.out_dir or "").progress(), plan, run_settings(plan, data))
+    start = continue_from(plan.saved, plan, data)
     print(data.summary())
     print(f"\nAn example, with the tokens that count between ⟦ and ⟧:\n{data.example()}\n")
     for pair in plan.objective.pairs:

@@ -1,22 +1,26 @@
 """A run's `out_dir`."""
 
+import contextlib
 import dataclasses
-import fcntl
+import itertools
 import json
+import logging
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import UserError
-from nemo_kd.files import write_text
+from nemo_kd.files import clear_leftovers, write_bytes, write_text
+from nemo_kd.lease import HeldError, Lease
+from nemo_kd.runs.integrity import Checksums, checksums_of, mismatch, read_object
 
+log = logging.getLogger(__name__)
 FORMAT = 1
-_PROGRESS = "progress.json"
+_PROGRESS, _CHECKSUMS = "progress.json", "checksums.json"
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "report.html", "pruning.json")
 
 
@@ -31,19 +35,23 @@ class Progress:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(file.read_bytes())
-        version = values.pop("format")
-    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
-        raise UserError(f"{file} is missing or damaged. Move {file.parent} away, or choose another out_dir.") from error
-    if version != FORMAT:
+def _read(file: Path) -> dict[str, Any] | None:
+    """`None` if the file is missing or damaged."""
+    values = read_object(file) or {}
+    version = values.pop("format", None)
+    if isinstance(version, int) and version > FORMAT:
         raise UserError(f"{file} has format {version}, and this release reads format {FORMAT}. Upgrade nemo_kd.")
-    return values
+    return values if version == FORMAT else None
 
 
 def _write(file: Path, values: dict[str, Any]) -> None:
     write_text(file, json.dumps({"format": FORMAT} | values, indent=2) + "\n")
+
+
+def set_aside(path: Path) -> Path:
+    """Rename something damaged, so that no run reads it, and none deletes it."""
+    names = (f"damaged_{path.name}{f'_{number}' if number > 1 else ''}" for number in itertools.count(1))
+    return path.rename(next(aside for aside in map(path.with_name, names) if not aside.exists()))
 
 
 class RunFolder:
@@ -62,31 +70,38 @@ class RunFolder:
             yield f"out_dir={self.path} can't be written: {existing} is not a writable folder. Choose another."
         elif not self._marker.exists() and (taken := [name for name in _OUTPUTS if (self.path / name).exists()]):
             yield f"out_dir={self.path} holds {taken[0]}, which no run wrote. Choose another, or move that away."
+        elif not self.steps() and self._has_results():
+            way_on = f"; student.path={self.hf} starts from its student" if self.hf.exists() else ""
+            yield (
+                f"out_dir={self.path} holds a run whose checkpoints are gone, and starting over would overwrite its "
+                f"results. Put them back, or choose another out_dir{way_on}."
+            )
 
-    @contextmanager
+    def _has_results(self) -> bool:
+        """An unfinished run whose checkpoints were all found damaged may start over: nothing of it is deleted."""
+        lost_them = self.state.get("has_saved") and not any(self._checkpoints.glob("damaged_*"))
+        return bool(self.hf.exists() or self.state.get("exported_step") or lost_them)
+
+    @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases this kind of lock when its process ends, however it ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
+        with contextlib.ExitStack() as stack:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError) as error:
-                raise UserError(
-                    f"Another job is running in out_dir={self.path}. Wait for it, or choose another."
-                ) from error
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(Lease(self.path / ".lease", wait=False))
+            except HeldError:
+                message = f"Another job is running in out_dir={self.path}. Wait for it, or choose another."
+                raise UserError(message) from None
             except OSError as error:
-                raise UserError(
-                    f"out_dir={self.path} can't be locked: {error.strerror}. Choose another disk."
-                ) from error
+                raise UserError(f"out_dir={self.path} can't be written: {error.strerror}.") from error
             yield
 
     @property
-    def exported_step(self) -> int | None:
-        """The step that `hf/` and the report show."""
-        return _read(self._marker).get("exported_step") if self._marker.exists() else None
+    def state(self) -> dict[str, Any]:
+        """`run.json`. All that it holds can be done without, so a damaged one counts as empty."""
+        return _read(self._marker) or {}
 
-    def mark(self, exported_step: int | None) -> None:
-        _write(self._marker, {"exported_step": exported_step})
+    def note(self, **changes: Any) -> None:
+        _write(self._marker, {"exported_step": None} | self.state | changes)
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", folder.name) for folder in self._checkpoints.glob("step_*"))
@@ -99,31 +114,74 @@ class RunFolder:
         return self._checkpoints / f".step_{step:08d}_partial"
 
     def progress(self) -> Progress:
-        """Of the newest whole checkpoint."""
-        steps = self.steps()
-        return Progress(**_read(self.checkpoint(steps[-1]) / _PROGRESS)) if steps else Progress()
+        """Of the newest checkpoint in which it is readable. The weights are left to `damage`."""
+        return next(filter(None, map(self._progress, reversed(self.steps()))), Progress())
 
-    def commit(self, progress: Progress, context: Path) -> None:
-        """Turn the weights in `staging` into a checkpoint, in one step."""
+    def _progress(self, step: int) -> Progress | None:
+        folder = self.checkpoint(step)
+        values, checksums = _read(folder / _PROGRESS), self._checksums(step) or {}
+        if values is None or (_PROGRESS in checksums and mismatch(folder, {_PROGRESS: checksums[_PROGRESS]})):
+            return None
+        return Progress(**values) if set(values) == set(vars(Progress())) else None
+
+    def _checksums(self, step: int) -> Checksums | None:
+        files = (_read(self.checkpoint(step) / _CHECKSUMS) or {}).get("files")
+        return files if isinstance(files, dict) else None
+
+    def damage(self, step: int) -> str | None:
+        """Read a whole checkpoint back, and say what is wrong with it, if anything is."""
+        from nemo_kd import checkpoints
+
+        folder = self.checkpoint(step)
+        if self._progress(step) is None:
+            return f"{_PROGRESS} is missing or damaged"
+        if (folder / _CHECKSUMS).exists():
+            checksums = self._checksums(step)
+            return mismatch(folder, checksums) if checksums else f"{_CHECKSUMS} is damaged"
+        try:  # release 0.1.0 took no checksums, but each of torch's chunks has a CRC
+            checkpoints.open_model(folder)
+            checkpoints.check_tensors(folder / "weights")
+        except checkpoints.DamagedError as error:
+            return error.fault
+        return None
+
+    def set_aside_if_damaged(self, step: int) -> bool:
+        if damage := self.damage(step):
+            aside = set_aside(self.checkpoint(step))
+            log.warning("The checkpoint of step %d is damaged: %s. It is kept as %s", step, damage, aside)
+        return bool(damage)
+
+    def commit(self, progress: Progress, context: Path, checksums: Checksums) -> None:
+        """Turn the weights in `staging` into a checkpoint, in one step. `checksums` are those already taken."""
         staged = self.staging(progress.step)
         shutil.copytree(context, staged / "context")
         _write(staged / _PROGRESS, dataclasses.asdict(progress))
+        _write(staged / _CHECKSUMS, {"files": {**checksums, **checksums_of(staged, known=checksums)}})
         staged.rename(self.checkpoint(progress.step))
 
-    def thin_out(self, keep: int, keep_every: int | None) -> None:
-        for step in self.steps()[:-keep]:
-            if not keep_every or step % keep_every:
-                shutil.rmtree(self.checkpoint(step).rename(self.staging(step)))
+    def delete(self, steps: list[int]) -> None:
+        for step in steps:
+            shutil.rmtree(self.checkpoint(step).rename(self.staging(step)))
 
     def clear_unfinished(self) -> None:
-        for folder in [*self._checkpoints.glob(".step_*_partial"), *self.path.glob(".hf.*")]:
+        clear_leftovers(self.path)
+        for folder in self._checkpoints.glob(".step_*_partial"):
             shutil.rmtree(folder, ignore_errors=True)
 
     def forget_metrics_after(self, step: int) -> None:
         """Those steps will be trained again. Rows up to a checkpoint are on disk before it is."""
-        lines = (
-            self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if step and self.metrics.exists() else []
-        )
-        write_text(
-            self.metrics, "".join(line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step)
-        )
+        content = self.metrics.read_bytes() if self.metrics.exists() else b""
+        lines = [line.rpartition(b"\0")[2] for line in content.split(b"\n")[:-1]]  # a crash may leave NUL bytes
+        rows = [(at, line) for line in lines if step and (at := _step_of(line)) is not None and at <= step]
+        if lost := len(set(range(1, step + 1)) - {at for at, _ in rows}):
+            log.warning("%s is damaged, and lacks %d step(s). Training is not affected.", self.metrics, lost)
+        if (kept := b"".join(line + b"\n" for _, line in rows)) != content or not self.metrics.exists():
+            write_bytes(self.metrics, kept)
+
+
+def _step_of(line: bytes) -> int | None:
+    try:
+        row = json.loads(line.decode())
+        return int(row["step"]) if row["split"] in ("train", "val") else None
+    except (ValueError, TypeError, KeyError):
+        return None

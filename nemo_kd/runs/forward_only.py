@@ -1,5 +1,7 @@
 """The jobs that only run models forward: `record` and `evaluate`."""
 
+import contextlib
+import functools
 import json
 import logging
 import shutil
@@ -18,49 +20,68 @@ from nemo_kd.config.objective import BalancerConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData
 from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
-from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, write_text
+from nemo_kd.errors import UserError, refuse
+from nemo_kd.files import staged_folder, write_text
 from nemo_kd.runs import inputs
+from nemo_kd.runs.children import Rank, warm_up
+from nemo_kd.runs.devices import ranks_for, uses_gpu
 from nemo_kd.runs.placement import Placement
-from nemo_kd.runs.plan import Plan, make_plan, uses_gpu
-from nemo_kd.runs.ranks import Rank, Ranks, warm_up
+from nemo_kd.runs.plan import Plan, make_plan, recorded_teacher_problems
+from nemo_kd.runs.ranks import CachedInputs
+from nemo_kd.runs.team import Team
 from nemo_kd.runs.work import ForwardWork
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: RunConfig, placement: Placement) -> dict[str, float]:
+def evaluate(config: RunConfig, placement: Placement, team: Team | None) -> dict[str, float]:
     """A validation of `student.path`, as a run would make it."""
     warm_up(uses_gpu(config))
+    return _on_ranks("evaluate", functools.partial(_evaluation, config, placement), placement, team, print)
+
+
+def _evaluation(config: RunConfig, placement: Placement) -> tuple[ForwardWork]:
     plan = make_plan(config, list(rank_problems(config, placement.world_size)), trains=False)
-    work = inputs.forward_work(plan, inputs.prepared_data(plan), plan.student_source)
-    return _on_ranks("evaluate", work, placement, print)
+    return (inputs.forward_work(plan, inputs.prepared_data(plan), plan.student_source),)
 
 
-def record(config: RunConfig, placement: Placement) -> None:
-    no_student = {"student": StudentConfig(path=config.student.path, tokenizer=config.student.tokenizer)}
-    live = config.model_copy(update=no_student | {"teacher": config.teacher.model_copy(update={"logits": None})})
-    plan = make_plan(live, list(rank_problems(config, placement.world_size)), trains=False)
-    data = inputs.prepared_data(plan)  # a student has a say in the tokenizer, if one is named
+def record(config: RunConfig, placement: Placement, team: Team | None) -> None:
+    plan, data = _with_live_teacher(config, placement)
     log.info("%s", data.summary())
-    assert plan.teacher is not None
     wanted = _describe(plan, data, Path(config.teacher.logits or "").expanduser().absolute())
     if config.dry_run:
         print(f"{wanted.samples:,} sequences would go to {wanted.folder}. Nothing was recorded.")
         return
 
-    recording = _begin(wanted, plan.teacher.tokenizer_dir)
+    recording = _begin(wanted, plan)
     if missing := recording.missing_shards():
         warm_up(uses_gpu(config))
-        # The ranks hold one model, which stands where the student would.
-        alone = live.model_copy(update={"teacher": TeacherConfig(), "balancer": BalancerConfig(alpha=0)})
-        teacher = Plan(alone, plan.data, None, plan.teacher, plan.teacher.architecture, alone.objective())
-        work = replace(inputs.forward_work(teacher, data, plan.teacher), vocab_size=plan.vocab_size)
-        with tqdm(desc="Recording", total=len(missing), unit="file", disable=not placement.leads, mininterval=5) as bar:
-            _on_ranks("record", work, placement, bar.update, recording, missing)
-    if placement.leads:
-        size = sum(file.stat().st_size for file in recording.folder.glob("shard_*"))
-        print(f"{recording.folder} holds all {recording.samples:,} sequences, in {size / 1e6:,.1f} MB.")
+        arguments = functools.partial(_recording, config, placement, recording, missing)
+        with tqdm(desc="Recording", total=len(missing), unit="file", mininterval=5) as bar:
+            _on_ranks(
+                "record", arguments, placement, team, bar.update, (_teacher_alone(plan, data), recording, missing)
+            )
+    size = sum(file.stat().st_size for file in recording.folder.glob("shard_*"))
+    print(f"{recording.folder} holds all {recording.samples:,} sequences, in {size / 1e6:,.1f} MB.")
+
+
+def _with_live_teacher(config: RunConfig, placement: Placement) -> tuple[Plan, PreparedData]:
+    no_student = {"student": StudentConfig(path=config.student.path, tokenizer=config.student.tokenizer)}
+    live = config.model_copy(update=no_student | {"teacher": config.teacher.model_copy(update={"logits": None})})
+    plan = make_plan(live, list(rank_problems(config, placement.world_size)), trains=False)
+    return plan, inputs.prepared_data(plan)  # a student has a say in the tokenizer, if one is named
+
+
+def _teacher_alone(plan: Plan, data: PreparedData) -> ForwardWork:
+    """The ranks hold one model, which stands where the student would."""
+    assert plan.teacher is not None
+    alone = plan.config.model_copy(update={"teacher": TeacherConfig(), "balancer": BalancerConfig(alpha=0)})
+    teacher = Plan(alone, plan.data, None, plan.teacher, plan.teacher.architecture, alone.objective())
+    return replace(inputs.forward_work(teacher, data, plan.teacher), vocab_size=plan.vocab_size)
+
+
+def _recording(config: RunConfig, placement: Placement, *rest: object) -> tuple[Any, ...]:
+    return _teacher_alone(*_with_live_teacher(config, placement)), *rest
 
 
 def _describe(plan: Plan, data: PreparedData, folder: Path) -> Recording:
@@ -75,37 +96,49 @@ def _describe(plan: Plan, data: PreparedData, folder: Path) -> Recording:
         shard_size=config.record.shard_size,
         seed=config.seed,
         data=data.fingerprint,
-        teacher=plan.teacher.fingerprint if plan.teacher else "",
+        teacher=plan.teacher.identity.fingerprint if plan.teacher else "",
     )
 
 
-def _begin(wanted: Recording, tokenizer_dir: Path | None) -> Recording:
-    def start(folder: Path) -> None:
-        if tokenizer_dir:
-            copy_tokenizer(tokenizer_dir, folder / TOKENIZER)
-        write_text(folder / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")  # last: it makes this a recording
-
+def _begin(wanted: Recording, plan: Plan) -> Recording:
     folder = wanted.folder
-    if folder.is_dir() and not any(folder.iterdir()):
-        start(folder)
-    elif folder.exists() and not (folder / MANIFEST).exists():
-        raise UserError(f"teacher.logits={folder} exists, and is no recording. Choose another folder.")
-    found = Recording.open(cached_folder(folder, start))
+    if not (folder / MANIFEST).exists():
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"teacher.logits={folder} exists, and is no recording. Choose another folder.")
+        # An empty folder is filled in place, as it may be a mount point or a link.
+        with contextlib.nullcontext(folder) if folder.exists() else staged_folder(folder) as target:
+            if plan.teacher_tokenizer:
+                copy_tokenizer(plan.teacher_tokenizer, target / TOKENIZER)
+            write_text(target / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")  # last: it marks a recording
+    found = Recording.open(folder)
     if changes := wanted.changes_from(found):
         raise UserError(f"teacher.logits={folder} was begun with another {', '.join(changes)}. Choose another folder.")
+    refuse(recorded_teacher_problems(found, plan.teacher, plan.config))
     return found
 
 
 def _on_ranks(
-    job: str, work: ForwardWork, placement: Placement, on_message: Callable[[Any], object], *args: Any
+    job: str,
+    make_arguments: Callable[[], tuple[Any, ...]],
+    placement: Placement,
+    team: Team | None,
+    on_message: Callable[[Any], object],
+    arguments: tuple[Any, ...] = (),
 ) -> Any:
-    logs = Path(tempfile.mkdtemp(prefix=f"nemo_kd_{job}_"))
-    results = Ranks(placement, logs, on_gpu=uses_gpu(work.config)).run(_start, job, work, *args, on_message=on_message)
+    """The first of the arguments is a `ForwardWork`. A node with a cache of its own makes them anew."""
+    arguments = arguments or make_arguments()
+    config, logs = arguments[0].config, Path(tempfile.mkdtemp(prefix=f"nemo_kd_{job}_"))
+    results = ranks_for(config, placement, team, logs).run(
+        functools.partial(_start, job),
+        *arguments,
+        on_message=on_message,
+        inputs=CachedInputs(config.cache, make_arguments),
+    )
     shutil.rmtree(logs)  # after a failure, the message points to them
     return results[0]
 
 
-def _start(rank: Rank, job: str, work: ForwardWork, *args: Any) -> Any:
+def _start(job: str, rank: Rank, *args: Any) -> Any:
     from nemo_kd.training import forward_only
 
-    return getattr(forward_only, job)(rank, work, *args)
+    return getattr(forward_only, job)(rank, *args)

@@ -1,14 +1,26 @@
 """A run's inputs in the form that ranks read: tokenized, pruned and converted, once, into the cache."""
 
+import functools
+import logging
+import shutil
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nemo_kd.checkpoints import Model, sharded_weights
+from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import PreparedData, prepare_data
+from nemo_kd.errors import refuse
 from nemo_kd.pruning import pruned_student
-from nemo_kd.runs.plan import Plan, run_dtype
+from nemo_kd.runs.children import Rank
+from nemo_kd.runs.devices import run_dtype, uses_gpu
+from nemo_kd.runs.placement import Placement
+from nemo_kd.runs.plan import Plan
+from nemo_kd.runs.ranks import Ranks
 from nemo_kd.runs.work import ForwardWork
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -18,7 +30,8 @@ class Student:
 
 
 def prepared_data(plan: Plan) -> PreparedData:
-    data = prepare_data(
+    prepare = functools.partial(
+        prepare_data,
         plan.data,
         teacher_tokenizer=plan.teacher_tokenizer,
         student_tokenizer=plan.student_source.tokenizer_dir,
@@ -26,16 +39,36 @@ def prepared_data(plan: Plan) -> PreparedData:
         cache_dir=plan.config.cache,
         seed=plan.config.seed,
     )
+    data, saved = prepare(), plan.saved.settings
     if plan.recording:
         plan.recording.check_data(data)
+    elif not data.held_out and saved.get("held_out") and saved["data.path"] == data.training_fingerprint:
+        data = prepare(held_out=saved["held_out"])  # only validation has changed, so training keeps its rows
+    count = data.train.num_ids + len(data.val)
+    refuse(
+        f"data.skip_sequences has {number}, and the data's sequences end at {count - 1}. Remove it."
+        for number in plan.data.skip_sequences
+        if number >= count
+    )
     return data
 
 
 def starting_student(plan: Plan, data: PreparedData) -> Student:
-    if not plan.config.student.prune.requested:
+    config = plan.config
+    if not config.student.prune.requested:
         return Student(plan.student_source)
-    pruned = pruned_student(plan.student_source, plan.config.student.prune, data, plan.config.cache)
+    arguments = (plan.student_source, config.student.prune, data, config.cache)
+    if uses_gpu(config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
+        log.info("Pruning on the first GPU.")
+        logs = Path(tempfile.mkdtemp(prefix="nemo_kd_prune_"))
+        Ranks(Placement.alone(1), logs, on_gpu=True).run(_prune_on_gpu, *arguments)
+        shutil.rmtree(logs)  # after a failure, the message points to them
+    pruned = pruned_student(*arguments)
     return Student(pruned.model, pruned.kept)
+
+
+def _prune_on_gpu(rank: Rank, model: Model, config: PruneConfig, data: PreparedData, cache: Path) -> None:
+    pruned_student(model, config, data, cache, "cuda")  # into the cache
 
 
 def teacher_weights(plan: Plan) -> Path | None:

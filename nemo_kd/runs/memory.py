@@ -11,7 +11,8 @@ from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
 from nemo_kd.architecture.tensors import OUTPUT, sections, split_axis
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.losses.head import default_chunk_tokens
-from nemo_kd.runs.plan import Plan, uses_gpu
+from nemo_kd.runs.devices import uses_gpu
+from nemo_kd.runs.plan import Plan
 
 
 class Memory(NamedTuple):
@@ -32,8 +33,13 @@ def memory_report(plan: Plan, world_size: int) -> str:
     return "\n".join(filter(None, [*lines, memory_warning(plan, world_size)]))
 
 
+def rank_bytes(plan: Plan, world_size: int) -> float:
+    """On the stage that needs most."""
+    return max(map(sum, _estimate(plan, world_size)))
+
+
 def memory_warning(plan: Plan, world_size: int) -> str | None:
-    needed, have = max(map(sum, _estimate(plan, world_size))) / 1e9, plan.config.trainer.device_memory_gb
+    needed, have = rank_bytes(plan, world_size) / 1e9, plan.config.trainer.device_memory_gb
     if have is None or needed <= have:
         return None
     return (

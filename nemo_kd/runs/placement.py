@@ -5,9 +5,27 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nemo_kd.errors import UserError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """This process, as one of several that `torchrun` or `srun` has started."""
+
+    launcher: str
+    index: int
+    count: int
+    nodes: int | None  # if the launcher says
+    host: str  # where they meet
+    port: int
+
+    def ranks(self, world_size: int) -> range:
+        each = world_size // self.count
+        return range(self.index * each, (self.index + 1) * each)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +33,6 @@ class Placement:
     devices: int  # ranks on each node
     num_nodes: int = 1
     ranks: range  # those that this process starts
-    address: dict[str, str] = field(default_factory=dict)  # empty if it starts them all
 
     @classmethod
     def alone(cls, devices: int) -> "Placement":
@@ -31,52 +48,56 @@ class Placement:
     def world_size(self) -> int:
         return self.devices * self.num_nodes
 
-    @property
-    def leads(self) -> bool:
-        """Whether this is the one process that writes to the run's folder."""
-        return 0 in self.ranks
-
     def environment(self, rank: int) -> dict[str, str]:
         """What `torchrun` would set."""
         node, local_rank = divmod(rank, self.devices)
         numbers = {"RANK": rank, "WORLD_SIZE": self.world_size, "GROUP_RANK": node}
         numbers |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": self.devices}
-        return {name: str(number) for name, number in numbers.items()} | self.address
+        return {name: str(number) for name, number in numbers.items()}
+
+
+def find_task() -> Task | None:
+    """`None` if this process is the whole job."""
+    env = os.environ
+    in_step = (env.get("SLURM_PROCID"), env.get("SLURM_STEP_NUM_TASKS"))
+    index, count = (env["RANK"], env["WORLD_SIZE"]) if "RANK" in env and "WORLD_SIZE" in env else in_step
+    if index is None or count is None or int(count) == 1:
+        return None
+    # Pyxis copies Slurm's numbers into RANK and WORLD_SIZE, but only torchrun sets LOCAL_WORLD_SIZE.
+    if "LOCAL_WORLD_SIZE" in env:
+        launcher, nodes = "torchrun", int(count) // int(env["LOCAL_WORLD_SIZE"])
+    elif (index, count) == in_step:
+        launcher, nodes = "srun", int(env["SLURM_STEP_NUM_NODES"])
+    else:
+        launcher, nodes = "The launcher", None
+    if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")) and "SLURM_JOB_ID" not in env:
+        raise UserError("RANK and WORLD_SIZE are set, but MASTER_ADDR and MASTER_PORT are not. Set all or none.")
+    host = LOOPBACK if (launcher, nodes) == ("srun", 1) else env.get("MASTER_ADDR") or _first_slurm_node()
+    port = int(env.get("MASTER_PORT") or 15000 + int(env["SLURM_JOB_ID"]) % 10000)
+    return Task(launcher=launcher, index=int(index), count=int(count), nodes=nodes, host=host, port=port)
+
+
+def _first_slurm_node() -> str:
+    """The first of "gpu[03-07,09],other", read here because containers have no scontrol."""
+    first = re.match(r"(?:[^,\[]|\[[^\]]*\])+", os.environ.get("SLURM_STEP_NODELIST", ""))
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0]) if first else LOOPBACK
 
 
 def find_placement(devices: int | None, num_nodes: int | None, least: int) -> Placement:
-    """From `trainer.devices` and `trainer.num_nodes`, and from `torchrun` or `srun` if one started this process."""
-    env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
-        launcher, task, tasks = "torchrun", int(env["RANK"]), int(env["WORLD_SIZE"])
-        nodes = tasks // int(env.get("LOCAL_WORLD_SIZE", devices or tasks))
-    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        launcher, task, tasks = "srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        nodes = int(env["SLURM_STEP_NUM_NODES"])
-    elif (num_nodes or 1) > 1:
-        raise UserError(f"trainer.num_nodes={num_nodes} needs a launcher: use `nemo-kd launch`, srun or torchrun.")
-    else:
+    """From `trainer.devices` and `trainer.num_nodes`, and from the launcher if one started this process."""
+    if (task := find_task()) is None:
+        if (num_nodes or 1) > 1:
+            raise UserError(f"trainer.num_nodes={num_nodes} needs a launcher: use `nemo-kd launch`, srun or torchrun.")
         return Placement.alone(devices or least)
-
-    devices = devices or tasks // nodes
-    if (num_nodes or nodes) != nodes or tasks not in (nodes, nodes * devices):
+    nodes = task.nodes or num_nodes or task.count // (devices or task.count) or task.count
+    devices = devices or max(task.count // nodes, 1)
+    if (num_nodes or nodes) != nodes or task.count not in (nodes, nodes * devices):
         raise UserError(
-            f"{launcher} started {tasks} task(s) on {nodes} node(s), but trainer.num_nodes={num_nodes or nodes} and "
-            f"trainer.devices={devices}. Start one task for each device or for each node, or leave these keys out."
+            f"{task.launcher} started {task.count} task(s) on {nodes} node(s), but "
+            f"trainer.num_nodes={num_nodes or nodes} and trainer.devices={devices}. Start one task for each device or "
+            "for each node, or leave these keys out."
         )
-    each = nodes * devices // tasks
-    address = {} if "MASTER_ADDR" in env and "MASTER_PORT" in env else _slurm_address(nodes)
-    address = {name: env.get(name) or address[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
-    return Placement(devices=devices, num_nodes=nodes, ranks=range(task * each, (task + 1) * each), address=address)
-
-
-def _slurm_address(nodes: int) -> dict[str, str]:
-    if "SLURM_JOB_ID" not in os.environ:
-        raise UserError("RANK and WORLD_SIZE are set, but MASTER_ADDR and MASTER_PORT are not. Set all or none.")
-    # The first of "gpu[03-07,09],other", read here because containers have no scontrol.
-    first = re.match(r"(?:[^,\[]|\[[^\]]*\])+", os.environ.get("SLURM_STEP_NODELIST", "localhost"))
-    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0]) if first and nodes > 1 else "127.0.0.1"
-    return {"MASTER_ADDR": host, "MASTER_PORT": str(15000 + int(os.environ["SLURM_JOB_ID"]) % 10000)}
+    return Placement(devices=devices, num_nodes=nodes, ranks=task.ranks(nodes * devices))
 
 
 def slurm_time_limit() -> tuple[float, float] | None:

@@ -1,25 +1,29 @@
 """A config checked against its files and its ranks. No weights load here."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
-
 from nemo_kd.architecture import Architecture
-from nemo_kd.checkpoints import Model, is_quantized, open_model
+from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
+from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.data import DataConfig
+from nemo_kd.config.models import StudentConfig, TeacherConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import check_same_vocabulary, load_tokenizer, source_problems, vocabulary_size
 from nemo_kd.data.recording import Recording
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.losses import Objective
 from nemo_kd.runs.demo_text import with_demo_text
+from nemo_kd.runs.folder import Progress, RunFolder
 from nemo_kd.runs.quantizing import quantizing_problems
 from nemo_kd.runs.shapes import layer_problems, shape_problems, training_problems
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Plan:
     student: Architecture
     objective: Objective
     recording: Recording | None = None  # in the teacher's place
+    saved: Progress = field(default_factory=Progress)  # of the run that this job resumes
+    source_is_checkpoint: bool = False  # the run's own stands in for a `student_source` that is gone
 
     @property
     def teacher_tokenizer(self) -> Path | None:
@@ -63,24 +69,34 @@ def make_plan(config: RunConfig, earlier_problems: list[str], *, trains: bool = 
         data = with_demo_text(data, config.cache)
         problems += source_problems(data)
 
-    models: dict[str, Model] = {}
-    for role, section in (("student", config.student), ("teacher", config.teacher)):
-        with collecting(problems, f"{role}.path"):
-            if section.path:
-                fallback = models["student"].architecture if "student" in models else None
-                models[role] = _language_model(open_model(section.path, tokenizer=section.tokenizer, fallback=fallback))
-    teacher, source = models.get("teacher"), models.get("student" if config.student.path else "teacher")
-    recording = None
+    folder = RunFolder(config.out_dir) if trains and config.out_dir else None
+    saved = Progress()
+    with collecting(problems):
+        saved = folder.progress() if folder else saved
+
+    student = teacher = recording = None
+    unless_resuming: list[str] = []  # of what only gives the student's first weights
+    with collecting(unless_resuming, "student.path"):
+        student = _language_model(config.student, None)
+    with collecting(unless_resuming if config.teacher.logits else problems, "teacher.path"):
+        teacher = _as_before(_language_model(config.teacher, student), saved)
     with collecting(problems, "teacher.logits"):
         if config.teacher.logits:
             recording = Recording.open(Path(config.teacher.logits))
-            problems += recording.problems(config, teacher.fingerprint if teacher else None)
+            problems += [*recording.problems(config), *recorded_teacher_problems(recording, teacher, config)]
     tokenizer = recording.tokenizer_dir if recording else teacher.tokenizer_dir if teacher else None
+    source = student if config.student.path else teacher
     if config.student.from_scratch:
         source = None
-        with collecting(problems):
+        with collecting(unless_resuming):
             if teacher or not config.teacher.path:
                 source = random_model(config.student, teacher, tokenizer, config.seed)
+    checkpoint = _saved_student(folder) if folder and unless_resuming else None
+    if checkpoint:
+        log.info("%s\nThe run goes on without it, from its checkpoint.", unless_resuming[0])
+        source = checkpoint
+    else:
+        problems += unless_resuming
     if config.teacher.logits:
         teacher = None  # at most a source for the student
     if recording and source and source.architecture.vocab_size < recording.vocab_size:
@@ -94,7 +110,7 @@ def make_plan(config: RunConfig, earlier_problems: list[str], *, trains: bool = 
     if trains and "student" in shapes:
         problems += training_problems(config, shapes["student"])
         with collecting(problems):
-            whole = {"teacher": teacher, "student": None if config.student.prune.requested else source}
+            whole = {"teacher": teacher, "student": None if config.student.prune.requested or checkpoint else source}
             quantized = [role for role, model in whole.items() if model and is_quantized(model)]
             problems += list(quantizing_problems(config, shapes["student"], quantized))
     with collecting(problems):
@@ -108,28 +124,36 @@ def make_plan(config: RunConfig, earlier_problems: list[str], *, trains: bool = 
             problems += layer_problems(objective, shapes)
     refuse(problems)
     assert source is not None
-    return Plan(config, data, teacher, source, shapes["student"], objective, recording)
+    return Plan(config, data, teacher, source, shapes["student"], objective, recording, saved, bool(checkpoint))
 
 
-def _language_model(model: Model) -> Model:
+def _language_model(section: StudentConfig | TeacherConfig, like: Model | None) -> Model | None:
+    if not section.path:
+        return None
+    model = open_model(section.path, tokenizer=section.tokenizer, fallback=like.architecture if like else None)
     if model.kind != "lm":
         raise UserError(f"{model.path} is a {model.kind} model. Distillation needs a language model.")
     return model
 
 
-def uses_gpu(config: RunConfig) -> bool:
-    return config.trainer.accelerator != "cpu" and torch.cuda.is_available()
+def _as_before(teacher: Model | None, saved: Progress) -> Model | None:
+    """A run that meets a new copy of its teacher keeps the weights that it has converted."""
+    if teacher is None or (key := saved.settings.get("teacher_cache_key")) is None:
+        return teacher
+    is_same = saved.settings["teacher.path"] == teacher.identity.fingerprint
+    return replace(teacher, identity=teacher.identity.cached_as(key)) if is_same else teacher
 
 
-def run_dtype(config: RunConfig) -> torch.dtype:
-    if config.trainer.precision == "auto":
-        return torch.bfloat16 if uses_gpu(config) and torch.cuda.is_bf16_supported(False) else torch.float32
-    return {"fp32": torch.float32, "bf16": torch.bfloat16}[config.trainer.precision]
+def _saved_student(folder: RunFolder) -> Model | None:
+    step = next((step for step in reversed(folder.steps()) if not folder.damage(step)), None)
+    return open_model(folder.checkpoint(step)) if step else None
 
 
-def device_problems(config: RunConfig, devices: int) -> Iterator[str]:
-    found = torch.cuda.device_count()
-    if config.trainer.accelerator == "gpu" and not found:
-        yield "trainer.accelerator=gpu, but torch finds no GPU. Check the driver, or use trainer.accelerator=cpu."
-    elif uses_gpu(config) and devices > found:
-        yield f"trainer.devices={devices}, but there are {found} GPU(s). Lower it, or use trainer.accelerator=cpu."
+def recorded_teacher_problems(recording: Recording, teacher: Model | None, config: RunConfig) -> Iterator[str]:
+    if teacher is None or is_same_model(teacher, recording.teacher, config.cache):
+        return
+    where = f"teacher.logits={recording.folder} was not recorded from teacher.path={config.teacher.path} as it is now."
+    if not is_stamp(recording.teacher):
+        yield f"{where} Name the teacher that it was made with, or another folder."
+    elif not config.resume.allow_changes:
+        yield f"{where} {STAMP_HINT}"

@@ -1,13 +1,12 @@
-"""Imported by the fork server, so that all ranks share one import of NeMo, which takes 20 seconds."""
+"""Imported by the fork server, so that all ranks on a CPU share one import of NeMo, which takes 20 seconds."""
 
 import gc
 import os
-import signal
 import tempfile
 
-# Slurm signals every process of a job, and the ranks need the server while they save. It ends with its parent.
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+from nemo_kd.portable.importing import hide_gpus
+
+hide_gpus()
 
 with tempfile.TemporaryFile() as _output:
     os.dup2(_output.fileno(), 1)

@@ -1,4 +1,4 @@
-"""What the supervising process hands to each rank."""
+"""What the supervising process hands to each rank, and what it hears back."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,10 @@ class ForwardWork:
     teacher_weights: Path | None
     recording: Recording | None
     data: PreparedData
+
+
+class Saved:
+    """Rank 0's message that a checkpoint has got its name."""
 
 
 @dataclass(frozen=True, kw_only=True)

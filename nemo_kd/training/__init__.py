@@ -1,1 +1,3 @@
-"""The LightningModule, its teacher, the pipeline payload and the callbacks."""
+from nemo_kd.portable.importing import import_megatron
+
+import_megatron()

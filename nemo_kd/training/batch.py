@@ -23,6 +23,7 @@ class Batch:
     counted_here: Tensor  # the same, within this rank's slice under sequence parallelism
     labels: Tensor  # one for each counted row
     recorded: Recorded | None  # the teacher's predictions for those, if the data brings them
+    numbers: Tensor | None = None  # [batch], of the sequences within a run's prepared data; -1 for a blank
 
     @classmethod
     def from_loader(cls, batch: Mapping[str, Tensor], sequence_parallel: bool) -> "Batch":
@@ -56,6 +57,7 @@ class Batch:
             counted_here=send(local_mask.flatten().nonzero()[:, 0]),
             labels=send(mine(batch["labels"]).T[mask]),
             recorded=recorded,
+            numbers=batch.get("sequence_number"),
         )
 
 

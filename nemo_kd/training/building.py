@@ -67,13 +67,17 @@ def choose_layers(config: llm.GPTConfig, *, local: bool, packed: bool, paired: l
     spec = getattr(config, "transformer_layer_spec", None)
     separate = any(name.endswith((".input_layernorm", ".pre_mlp_layernorm")) for name in paired)
     engine = layers.has_transformer_engine() and not local and spec is not base.local_layer_spec
-    engine &= not (quantized and packed)  # ModelOpt's layers have only the engine's attention
+    own_attention = not layers.engine_can_attend(config, packed=packed)
+    # ModelOpt's layers and Megatron's Mamba stack have only the engine's attention.
+    engine &= not (own_attention and (quantized or isinstance(config, ssm.SSMConfig)))
     if (real_quant_cfg := getattr(config, "real_quant_cfg", None)) and not engine:
         raise UserError(f"real_quant_cfg={real_quant_cfg} needs Transformer Engine's layers. Remove it.")
     if quantized:
         config.gradient_accumulation_fusion = False  # it would bypass the quantizers' backward pass
     if not engine:
         vars(config).update(UNFUSED, bias_activation_fusion=config.bias_activation_fusion)
+    if config.window_size and config.cp_comm_type in (None, "p2p"):
+        config.cp_comm_type = "all_gather"  # the engine's ring of keys knows no window
     if packed:
         config.apply_rope_fusion = False  # it can't give each sequence its own positions
     if isinstance(config, ssm.SSMConfig):
@@ -87,7 +91,7 @@ def choose_layers(config: llm.GPTConfig, *, local: bool, packed: bool, paired: l
         options = {"remap_te_layernorm": True, "real_quant_cfg": str(real_quant_cfg)}
         config.transformer_layer_spec = functools.partial(get_gpt_modelopt_spec, **options)
     elif spec in _STOCK_SPECS:
-        engine_spec = functools.partial(layers.engine_layer_spec, packed=packed, separate_norms=separate)
+        engine_spec = functools.partial(layers.engine_layer_spec, own_attention=own_attention, separate_norms=separate)
         config.transformer_layer_spec = engine_spec if engine else layers.local_layer_spec
 
 

@@ -9,6 +9,7 @@ from torch.nn.modules.loss import _Loss
 from nemo_kd.losses import Head, fused_head
 from nemo_kd.losses.pairs import PairLoss
 from nemo_kd.training.batch import Batch
+from nemo_kd.training.culprits import broken_sequences
 from nemo_kd.training.ledger import Ledger, Sums
 from nemo_kd.training.payload import Slot, States
 
@@ -58,6 +59,9 @@ class Criterion(_Loss):
             teachers = [counted(Slot("teacher", pair.teacher)) for pair in objective.pairs]
             kd_hidden = self._whole(self.pair_loss(students, teachers))
             loss = loss + weights.kd_hidden * kd_hidden
+        if batch.numbers is not None:
+            heads, terms = [student, teacher] if teacher else [student], loss + kd_logits + head.lm
+            self.ledger.sequences.append((batch.numbers, broken_sequences(batch, terms.detach(), heads)))
         tokens = torch.full_like(head.lm, len(batch.counted))
         return torch.stack(
             Sums(loss, kd_logits, kd_hidden, head.lm, head.teacher_lm, head.top1_agreement, tokens, tokens * 0)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from nemo import lightning as nl
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Sample, blank_sample
 from nemo_kd.runs.folder import Progress
+from nemo_kd.runs.watchdog import made_progress
 from nemo_kd.runs.work import ForwardWork
 
 
@@ -28,6 +30,7 @@ class PreparedDataModule(pl.LightningDataModule):
     def __init__(self, work: ForwardWork, start: Progress) -> None:
         super().__init__()
         self.data, self.config, self.recording = work.data, work.config.data, work.recording
+        self.skipped = set(self.config.skip_sequences)
         self.reset_position_ids = self.config.pack
         self.data_sampler = _Sampler(
             self.config.seq_length,
@@ -42,12 +45,11 @@ class PreparedDataModule(pl.LightningDataModule):
         return DataLoader(_Endless(self))
 
     def sample(self, number: int | None) -> Sample:
-        """By its number in a recording. `None` gives a blank."""
-        train = self.data.train
-        if number is None:
-            sample = blank_sample(self.config.seq_length)
-        else:
-            sample = train.by_id(number) if number < train.num_ids else self.data.val[number - train.num_ids]
+        """`None` gives a blank."""
+        made_progress()
+        number = None if number in self.skipped else number
+        sample = blank_sample(self.config.seq_length) if number is None else self.data.by_number(number)
+        sample["sequence_number"] = np.array(-1 if number is None else number)
         return self.recording.attach(sample, number) if self.recording else sample
 
     def run_forward(self, chunks: MegatronParallel, numbers: Sequence[int], most: int) -> None:

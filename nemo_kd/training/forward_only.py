@@ -18,8 +18,8 @@ from nemo_kd.losses.head import Head, default_chunk_tokens, product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.portable.attention import context_slice
 from nemo_kd.portable.speed import fastest_products
+from nemo_kd.runs.children import Rank
 from nemo_kd.runs.folder import Progress
-from nemo_kd.runs.ranks import Rank
 from nemo_kd.runs.work import ForwardWork
 from nemo_kd.training.batch import Batch
 from nemo_kd.training.data_module import PreparedDataModule

@@ -32,6 +32,7 @@ class Ledger:
         self._measured = False
         self.has_experts = False
         self.router: Tensor | float = 0.0  # this rank's sum, so far in this step
+        self.sequences: list[tuple[Tensor, Tensor]] = []  # of each micro-batch: their numbers, and which are broken
 
     @property
     def needs_priming(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,24 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from nemo.collections import llm
 
 from nemo_kd import checkpoints, portable
+from nemo_kd.cache import default_cache_dir
 from nemo_kd.checkpoints.quantizers import modelopt_state
 from nemo_kd.errors import refuse
-from nemo_kd.files import default_cache_dir
 from nemo_kd.training.building import build_chunks, choose_layers
 from nemo_kd.training.gated_ranges import has_halves_apart, with_halves_apart
 from nemo_kd.training.quantizing import restore_quantizers
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The path of a NeMo 2 checkpoint whose pickles the supervisor has found harmless, so that no rank has to."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    __str__ = __fspath__
 
 
 def teacher_provider(
@@ -50,7 +63,8 @@ def load_weights(chunks: Sequence[Any], name: str | os.PathLike[str], trainer: p
     """All chunks load together, as Megatron checks that each tensor is read whole."""
     folder = Path(os.fspath(name).removeprefix("nemo://"))
     if (folder / "weights" / ".metadata").is_file():
-        checkpoints.check_pickles(folder / "weights")
+        if not isinstance(name, Checked):
+            checkpoints.check_pickles(folder / "weights")
     else:
         folder = checkpoints.sharded_weights(checkpoints.open_model(os.fspath(name)), default_cache_dir())
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import signal
 import time
 from typing import Any
 
@@ -12,10 +11,12 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 
 from nemo_kd.architecture.costs import step_flops
-from nemo_kd.errors import RunError
+from nemo_kd.errors import LastingError
 from nemo_kd.portable.speed import matmul_rate, peak_memory
-from nemo_kd.runs.ranks import Rank
+from nemo_kd.runs.children import Rank
+from nemo_kd.runs.watchdog import made_progress
 from nemo_kd.runs.work import Work
+from nemo_kd.training.culprits import explain
 from nemo_kd.training.ledger import Sums
 from nemo_kd.training.metrics import Metrics
 from nemo_kd.training.saving import Saver, last_whole
@@ -28,10 +29,9 @@ class Loop(pl.Callback):
         self.rank, self.work, self.config = rank, work, work.config
         self.progress = work.start
         self.metrics = Metrics(rank, work) if rank.index == 0 else None
-        self.saver = Saver(work)
+        self.saver = Saver(rank, work)
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Lightning's handler would stop without saving
         teacher = self.work.teacher if self.work.objective.balancer.uses_teacher else None
         flops = step_flops(self.work.student, teacher, self.config.data.seq_length)
         self._most_tokens = matmul_rate(self.work.dtype) * self.rank.placement.world_size / flops  # a second
@@ -39,6 +39,7 @@ class Loop(pl.Callback):
             self._validate(trainer, model)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
+        made_progress()
         self._started = time.perf_counter()
         optim, step = self.config.optim, self.progress.step + 1
         self._lr = optim.rate(step, self.progress.max_steps)
@@ -46,6 +47,7 @@ class Loop(pl.Callback):
         for group in trainer.optimizers[0].param_groups:
             decay = optim.weight_decay * group["pre_wd_mult"]
             group.update(lr=self._lr, weight_decay=decay, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+            group["bias_correction"] = True  # Transformer Engine's Adam needs it, and older checkpoints lack it
         # Tensor-parallel ranks share a seed, from which Megatron derives one for each.
         place = (parallel_state.get_pipeline_model_parallel_rank(), parallel_state.get_data_parallel_rank(True))
         seed = np.random.SeedSequence([self.config.seed, step, *place]).generate_state(1)[0]
@@ -91,7 +93,7 @@ class Loop(pl.Callback):
 
     @staticmethod
     def _agree(*wishes: bool) -> list[bool]:
-        """Clocks and signals differ between ranks. What one wants, all do."""
+        """Clocks and signals differ between ranks. If any rank wants to save or stop, every rank does."""
         votes = torch.tensor(wishes, dtype=torch.int32, device=torch.cuda.current_device())
         torch.distributed.all_reduce(votes)
         return votes.bool().tolist()
@@ -105,9 +107,9 @@ class Loop(pl.Callback):
     def _record(self, trainer: pl.Trainer, split: str, values: dict[str, float]) -> None:
         if broken := [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]:
             self.saver.wait(trainer)
-            raise RunError(
+            raise LastingError(
                 f"At step {self.progress.step}, {' and '.join(broken)}, so the run stopped without saving it. "
-                f"{last_whole(self.work)} Check the models' weights, or lower optim.lr."
+                f"{last_whole(self.work)}\n{explain(trainer.lightning_module.ledger.sequences, self.work)}"
             )
         if self.metrics:
             self.metrics.write({"split": split, "step": self.progress.step} | values)

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from nemo_kd.files import digest
-from nemo_kd.runs.ranks import Rank
+from nemo_kd.runs.children import Rank
 from nemo_kd.runs.work import Work
 
 

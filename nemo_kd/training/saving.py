@@ -4,18 +4,23 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_kd.errors import RunError
+from nemo_kd.runs.children import Rank
 from nemo_kd.runs.folder import Progress
-from nemo_kd.runs.work import Work
+from nemo_kd.runs.integrity import checksums_of
+from nemo_kd.runs.watchdog import made_progress
+from nemo_kd.runs.work import Saved, Work
 
 
 class Saver:
-    def __init__(self, work: Work) -> None:
-        self._work, self._config = work, work.config.checkpoint
+    def __init__(self, rank: Rank, work: Work) -> None:
+        self._rank, self._work, self._config = rank, work, work.config.checkpoint
         self._last_save = time.time()
         self.longest_seconds = 0.0
 
@@ -29,29 +34,32 @@ class Saver:
     def save(self, trainer: pl.Trainer, progress: Progress) -> None:
         self.wait(trainer)
         started, folder = time.time(), self._work.folder
+        staged = folder.staging(progress.step)
 
         def commit() -> None:
+            # Each rank hashes its own files, which its node still has in memory.
+            ranks: list[Any] = [None] * self._rank.placement.world_size
+            torch.distributed.all_gather_object(ranks, checksums_of(staged, f"weights/__{self._rank.index}_*.distcp"))
             if trainer.is_global_zero:
-                folder.commit(progress, self._work.context)
-                folder.thin_out(self._config.keep, self._config.keep_every)
+                folder.commit(progress, self._work.context, dict(item for each in ranks for item in each.items()))
+                self._rank.report(Saved())
             self.longest_seconds = max(self.longest_seconds, time.time() - started)
 
-        with self._explaining():
+        with self._writing():
             in_background = self._config.async_save
-            trainer.save_checkpoint(
-                folder.staging(progress.step), storage_options={"finalize_fn": commit} if in_background else {}
-            )
+            trainer.save_checkpoint(staged, storage_options={"finalize_fn": commit} if in_background else {})
             if not in_background:
                 commit()
         self._last_save = time.time()
 
     def wait(self, trainer: pl.Trainer, *, blocking: bool = True) -> None:
         if self._config.async_save:
-            with self._explaining():
+            with self._writing():
                 trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=blocking)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
+        made_progress(saving=True)
         try:
             yield
         except (OSError, RuntimeError, CheckpointException) as error:
@@ -62,6 +70,7 @@ class Saver:
                 f"A checkpoint couldn't be written to {folder.path}, where {free:.1f} GB are free: {cause}\n"
                 f"{last_whole(self._work)}"
             ) from error
+        made_progress()
 
 
 def last_whole(work: Work) -> str:

@@ -1,5 +1,6 @@
 """NeMo's model and trainer for one rank, made from the config."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -7,13 +8,16 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
+from torch.distributed import distributed_c10d
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.portable.layers import has_transformer_engine
+from nemo_kd.runs.children import Rank
 from nemo_kd.runs.quantizing import quantization_config
-from nemo_kd.runs.ranks import Rank
+from nemo_kd.runs.watchdog import made_progress
 from nemo_kd.runs.work import ForwardWork
 from nemo_kd.training.gpt_config import gpt_config
+from nemo_kd.training.loading import Checked
 from nemo_kd.training.model import DistillationGPTModel
 from nemo_kd.training.quantizing import calibrate
 
@@ -31,6 +35,13 @@ class _Strategy(nl.MegatronStrategy):
         self.expert_model_parallel_size: int = ranks if model.config.num_moe_experts else 1
         super().connect(model)
         self.expert_model_parallel_size = ranks
+
+    def setup_distributed(self) -> None:
+        """The supervisor ends a job that hangs. torch's own limits would come first, and blame a rank that waits."""
+        super().setup_distributed()
+        for group in distributed_c10d._world.pg_map:
+            distributed_c10d._set_pg_timeout(timedelta(days=7), group)
+        made_progress()
 
     @property
     def sharded_state_dict_metadata(self) -> dict[str, Any]:
@@ -59,15 +70,13 @@ def make_model(work: ForwardWork, kind: type[DistillationGPTModel] = Distillatio
         student.moe_aux_loss_coeff = config.student.router_loss_weight
     optimizer = OptimizerConfig(lr=config.optim.lr, clip_grad=config.optim.clip_grad, use_distributed_optimizer=True)
     teacher = gpt_config(work.teacher, **_fusions(work.teacher)) if work.teacher else None
-    if teacher:
-        teacher.real_quant_cfg = config.teacher.real_quant_cfg
     model = (_FromRecording if work.recording else kind)(
         student,
         teacher,
-        work.teacher_weights,
+        work.teacher_weights and Checked(work.teacher_weights),
         optim=nl.MegatronOptimizerModule(optimizer),
         objective=work.objective,
-        student_ckpt_path=work.student_weights,
+        student_ckpt_path=work.student_weights and Checked(work.student_weights),
         vocab_size=work.vocab_size,
         local_layers=config.trainer.local_layers,
         seed=config.seed,
@@ -96,8 +105,7 @@ def make_trainer(rank: Rank, work: ForwardWork, *, trains: bool, **options: Any)
         logger=False,
         **options,
     )
-    if rank.store_path:
-        trainer.strategy.store = torch.distributed.FileStore(rank.store_path, rank.placement.world_size)
+    trainer.strategy.store = rank.store()
     return trainer
 
 

@@ -46,6 +46,7 @@ class DistillationStep(MegatronStep):
     def _run(self) -> bool:
         """Leave the global sums in the ledger, on every rank. Returns whether this rank computed the loss."""
         ledger, rows = self.pl_module.ledger, self.pl_module.core_module.payload.rows(self.micro_batch_size)
+        ledger.sequences.clear()
         outputs = MegatronStep.__call__(dataclasses.replace(self, micro_batch_size=rows))
         sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=torch.cuda.current_device())
         if parallel_state.get_tensor_model_parallel_rank() == 0:  # the others hold copies

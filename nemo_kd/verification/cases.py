@@ -35,7 +35,8 @@ class Case:
     steps: int = 1  # one step checks each gradient; several check the weights that AdamW reaches
     student: Mapping[str, Any] = field(default_factory=dict)  # changes to STUDENT
     teacher: Mapping[str, Any] = field(default_factory=dict)
-    tolerance: float = 1e-4
+    bf16: bool = False
+    resumed_with: str | None = None  # the run stops after two steps, and goes on with these further keys
 
 
 # First stage to last, last to first, one layer in two pairs, and outputs from inside a layer.
@@ -52,8 +53,18 @@ ENDS = (
     "balancer.alpha=0.7 pairs.layers=[[decoder.layers.0,decoder.layers.3],[decoder.final_layernorm,decoder.layers.1]]"
 )
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
-MAMBA = {"model_type": "mamba2", "num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 8}
+MAMBA = {"model_type": "mamba2", "num_heads": 16, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 8}
+MAMBA |= {"expand": 4}  # the CUDA convolution wants a multiple of 8 channels on each rank
 MAMBA |= {"tie_word_embeddings": False}  # `transformers` can't save it tied
+# The fused attention kernels take heads of a multiple of 8 channels.
+HEADS = {"head_dim": 16}
+WINDOW = {"model_type": "mistral", "sliding_window": 4}
+EVERY_EXPERT = EXPERTS | {"num_experts_per_tok": 4}  # rounding would otherwise change which ones are picked
+
+
+def in_bf16(name: str, ranks: int, overrides: str, student: Mapping[str, Any] = HEADS, **more: Any) -> Case:
+    return Case(f"bf16, {name}", ranks, overrides, student=student, teacher=HEADS, bf16=True, **more)
+
 
 CASES = (
     Case("one rank", 1),
@@ -76,6 +87,8 @@ CASES = (
     Case("packed, CP=2", 2, f"{MIXED} {PACK} {CP}"),
     Case("JSD, top-k, TP=2", 2, f"loss=jsd loss.temperature=2 loss.top_k=7 balancer=static pairs=final {TP}"),
     Case("no teacher in training, PP=2", 2, f"balancer.alpha=0 {PP}"),
+    Case("experts", 1, ENDS, student=EXPERTS, teacher=EXPERTS),
+    Case("Mamba", 1, ENDS, student=MAMBA),
     Case("experts, EP=2", 2, f"{ENDS} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
     Case("experts, TP=2, SP x PP=2, recompute", 4, f"{ENDS} {SP} {PP} {FULL}", student=EXPERTS, teacher=EXPERTS),
     Case("Mamba, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", student=MAMBA),
@@ -85,4 +98,17 @@ CASES = (
     Case("5 steps, PP=2 x VPP=2", 2, f"{MIXED} {VPP}", steps=5),
     Case("5 steps, CP=2", 2, f"{MIXED} {CP}", steps=5),
     Case("5 steps, PP=2 x DP=2, overlapped", 4, f"{MIXED} {PP} parallel.bucket_size=3000", steps=5),
+    Case("resumed", 1, MIXED, steps=5, resumed_with=""),
+    Case("resumed with torch's layers", 1, ENDS, steps=5, resumed_with="trainer.local_layers=true"),
+    Case("resumed from DP=2 at TP=2", 2, f"{MIXED} checkpoint.async_save=true", steps=5, resumed_with=TP),
+    in_bf16("one rank", 1, "balancer.alpha=0.7"),
+    in_bf16("pairs, full recompute", 1, f"{MIXED} {FULL}"),
+    in_bf16("packed", 1, f"{ENDS} {PACK}"),
+    in_bf16("sliding window", 1, ENDS, HEADS | WINDOW),
+    in_bf16("experts", 1, ENDS, HEADS | EVERY_EXPERT),
+    in_bf16("resumed", 1, f"{ENDS} checkpoint.async_save=true", steps=5, resumed_with=""),
+    in_bf16("CP=2", 2, f"{ENDS} {CP}"),
+    in_bf16("CP=2, sliding window", 2, f"{ENDS} {CP}", HEADS | WINDOW),
+    in_bf16("TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}"),
+    in_bf16("resumed, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=3000", steps=5, resumed_with=""),
 )

@@ -5,11 +5,15 @@ multiple of its gradient, so the check covers the reduction, the optimizer and t
 """
 
 import contextlib
+import functools
 import io
 import json
+import shutil
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -30,7 +34,12 @@ from nemo_kd.verification import reference
 from nemo_kd.verification.cases import STUDENT, TEACHER, Case
 from nemo_kd.verification.inputs import write_model, write_rows
 
+TOLERANCE = 1e-4
+ROUNDING_MARGIN = 2
+"""In bf16, an error may be this many times that of `transformers` in bf16 on the same case."""
+
 _GRADIENT_STEP = "optim.lr=16e6 optim.eps=1e6 optim.weight_decay=0 optim.clip_grad=0"
+_BF16_GRADIENT_STEP = f"{_GRADIENT_STEP} optim.lr=1024e6"  # so large that rounding the old weight hides nothing
 # An epsilon below the gradients' rounding error would blow that error up to a full step, and a high rate
 # would grow it from step to step.
 _ADAMW = "optim.lr=0.003 optim.eps=1e-3"
@@ -38,55 +47,103 @@ _ADAMW = "optim.lr=0.003 optim.eps=1e-3"
 
 @dataclass(frozen=True)
 class Outcome:
-    """Relative errors, by name. A tensor's is its largest error over the largest change that it should make."""
+    """Relative errors, by name. A tensor's is relative to the change that it should make."""
 
     metrics: dict[str, float]
     weights: dict[str, float]
+    allowed: dict[str, float] = field(default_factory=dict)  # where that is not `TOLERANCE`
 
-    def over(self, tolerance: float) -> dict[str, float]:
-        return {name: error for name, error in (self.metrics | self.weights).items() if not error <= tolerance}
+    def wrong(self) -> dict[str, tuple[float, float]]:
+        """Each error that is too large, with its limit."""
+        errors = {
+            name: (error, self.allowed.get(name, TOLERANCE)) for name, error in (self.metrics | self.weights).items()
+        }
+        return {name: (error, limit) for name, (error, limit) in errors.items() if not error <= limit}
+
+
+class _Result(NamedTuple):
+    rows: list[dict[str, float]]  # the first validation's, then each step's
+    weights: dict[str, Tensor]
 
 
 def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
     transformers.logging.disable_progress_bar()
+    dtype = torch.bfloat16 if case.bf16 else torch.float32
     rows = write_rows(folder / "train.jsonl", [16, 3, 9, 16, 5, 12, 2, 7], seed=1)
     held_out = write_rows(folder / "val.jsonl", [16, 4, 11, 6, 9], seed=2)
+    write_model(folder / "student", STUDENT | dict(case.student), 3, dtype)
+    write_model(folder / "teacher", TEACHER | dict(case.teacher), 4, dtype)
+    plan, ours = _train(case, folder, overrides)
+
+    projections = [weight.to(dtype) for weight in _first_projections(plan)]
+    before = reference.Reference(plan.config, projections).weights()
+
+    def in_transformers(dtype: torch.dtype) -> _Result:
+        run = reference.Reference(plan.config, projections, dtype)
+        with torch.no_grad():
+            validation = {f"val_{name}": term.item() for name, term in run.terms(held_out).items()}
+        return _Result([validation, *run.train(rows)], run.weights())
+
+    exact = in_transformers(torch.float64)
+    if not case.bf16:
+        return _errors(ours, exact, before, torch.inf)
+    # Rounding moves single entries a lot, and averages out over a tensor, while a wrong gradient doesn't.
+    outcome, rounding = (_errors(result, exact, before, 2) for result in (ours, in_transformers(dtype)))
+    typical, of_metrics = statistics.median(rounding.weights.values()), max(rounding.metrics.values())
+    allowed = {name: max(error, typical) for name, error in rounding.weights.items()}
+    allowed |= dict.fromkeys(outcome.metrics, max(of_metrics, torch.finfo(dtype).eps / 2))
+    allowed = {name: ROUNDING_MARGIN * error for name, error in allowed.items()}
+    if case.resumed_with is not None:
+        # Lost master weights would pass for rounding. Beside a run without a break, which rounds alike, they show.
+        shutil.rmtree(folder / "run")
+        _, unbroken = _train(replace(case, resumed_with=None), folder, overrides)
+        drift = _errors(ours._replace(rows=[]), unbroken._replace(rows=[]), before, 2).weights
+        drift = {f"{name}, beside an unbroken run,": error for name, error in drift.items()}
+        outcome, allowed = (
+            replace(outcome, weights=outcome.weights | drift),
+            allowed | dict.fromkeys(drift, typical / 4),
+        )
+    return replace(outcome, allowed=allowed)
+
+
+def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[Plan, _Result]:
     arguments = [
-        f"student.path={write_model(folder / 'student', STUDENT | dict(case.student), seed=3)}",
-        f"teacher.path={write_model(folder / 'teacher', TEACHER | dict(case.teacher), seed=4)}",
-        f"data.path={folder / 'train.jsonl'}",
-        f"data.val_path={folder / 'val.jsonl'}",
-        f"out_dir={folder / 'run'}",
-        f"cache_dir={folder / 'cache'}",
-        f"trainer.max_steps={case.steps}",
-        *(_GRADIENT_STEP if case.steps == 1 else _ADAMW).split(),
-        *("optim.schedule=constant", "optim.warmup_steps=0", "trainer.precision=fp32", "log.tensorboard=false"),
+        *(f"student.path={folder / 'student'}", f"teacher.path={folder / 'teacher'}"),
+        *(f"data.path={folder / 'train.jsonl'}", f"data.val_path={folder / 'val.jsonl'}"),
+        *(f"out_dir={folder / 'run'}", f"cache_dir={folder / 'cache'}"),
+        *(f"trainer.max_steps={case.steps}", f"trainer.precision={'bf16' if case.bf16 else 'fp32'}"),
+        *(_ADAMW if case.steps > 1 else _BF16_GRADIENT_STEP if case.bf16 else _GRADIENT_STEP).split(),
+        *("optim.schedule=constant", "optim.warmup_steps=0", "log.tensorboard=false", "trainer.timeout_minutes=5"),
         *("data.seq_length=16", "data.micro_batch_size=2", "data.global_batch_size=8"),
         *case.overrides.split(),
         *overrides,
     ]
     plan = _plan(arguments, case.ranks)
     if plan.data.pack:  # a step must be whole epochs for its mean to be that of the rows
-        plan = _plan([*arguments, f"data.global_batch_size={4 * prepared_data(plan).train.epoch_size}"], case.ranks)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        supervise(plan, Placement.alone(case.ranks))
+        arguments.append(f"data.global_batch_size={4 * prepared_data(plan).train.epoch_size}")
+    jobs = [[]] if case.resumed_with is None else [["trainer.max_steps=2"], case.resumed_with.split()]
+    for more in jobs:
+        plan = _plan([*arguments, *more], case.ranks)
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            supervise(plan, Placement.alone(case.ranks))
     run = RunFolder(folder / "run")
+    first, *later = map(json.loads, run.metrics.read_text().splitlines())
+    weights = dict(reference.load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
+    return plan, _Result([first, *(row for row in later if row["split"] == "train")], weights)
 
-    expected = reference.Reference(plan.config, _first_projections(plan))
-    before = {name: weight.detach().clone() for name, weight in expected.weights().items()}
-    with torch.no_grad():
-        validation = {f"val_{name}": term.item() for name, term in expected.terms(held_out).items()}
-    logged = [json.loads(line) for line in run.metrics.read_text().splitlines()]
+
+@torch.no_grad()
+def _errors(result: _Result, exact: _Result, before: dict[str, Tensor], norm: float) -> Outcome:
     metrics = {
-        f"{name} at step {ours['step']}": abs(ours[name] - theirs[name]) / (abs(theirs[name]) or 1)
-        for ours, theirs in zip(logged[:-1], [validation, *expected.train(rows)], strict=True)
-        for name in theirs
-        if name in ours
+        f"{name} at step {step}": abs(row[name] - value) / (abs(value) or 1)
+        for step, (row, exact_row) in enumerate(zip(result.rows, exact.rows, strict=True))
+        for name, value in exact_row.items()
+        if name in row and not (norm == 2 and "top1" in name)  # rounding breaks a tie either way
     }
-    after = dict(reference.load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
+    size = functools.partial(torch.linalg.vector_norm, ord=norm)
     weights = {
-        name: ((after[name] - weight).abs().max() / (weight - before[name]).abs().max().clamp(min=1e-3)).item()
-        for name, weight in expected.weights().items()
+        name: (size(result.weights[name] - weight) / size(weight - before[name]).clamp(min=1e-3)).item()
+        for name, weight in exact.weights.items()
     }
     return Outcome(metrics, weights)
 

@@ -15,7 +15,7 @@ from nemo_kd.verification.cases import TOKENS
 Row = dict[str, list[int]]
 
 
-def write_model(folder: Path, settings: Mapping[str, Any], seed: int) -> Path:
+def write_model(folder: Path, settings: Mapping[str, Any], seed: int, dtype: torch.dtype = torch.float32) -> Path:
     """No gain is 1 and no bias is 0, so that a tensor that fails to load shows."""
     defaults = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
     special = {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
@@ -25,7 +25,7 @@ def write_model(folder: Path, settings: Mapping[str, Any], seed: int) -> Path:
     for name, weight in model.named_parameters():
         is_gain = weight.ndim == 1 and name.endswith("weight")
         weight.data = 0.2 * torch.randn(weight.shape, generator=generator) + is_gain
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(TOKENS)}, unk_token="w1"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
     return folder

@@ -27,8 +27,8 @@ _LAYER_PARTS = {
 }
 
 
-def load(folder: Path | str) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64).eval()
+def load(folder: Path | str, dtype: torch.dtype = torch.float64) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
     for name, module in model.named_modules():
         if name.endswith("mixer.norm"):
             module.register_forward_hook(functools.partial(_norm_by_group, model.config.n_groups))
@@ -58,7 +58,7 @@ def _router_loss(model: Any, rows: list[Row]) -> Tensor:
         for logits in model(torch.tensor([row["input_ids"][:-1]]), output_router_logits=True).router_logits:
             picks = logits[counted].topk(model.config.num_experts_per_tok).indices.flatten()
             shares = picks.bincount(minlength=logits.size(1)).double() / len(picks)
-            per_token.append(logits.size(1) * logits[counted].softmax(-1) @ shares)
+            per_token.append(logits.size(1) * logits[counted].double().softmax(-1) @ shares)
     return torch.cat(per_token).mean()
 
 
@@ -78,15 +78,17 @@ def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]
     for hook in hooks:
         hook.remove()
     counted = torch.tensor([label != -100 for row in rows for label in row["labels"][1:]])
-    return {name: torch.cat(parts)[counted] for name, parts in outputs.items()}
+    return {name: torch.cat(parts)[counted].double() for name, parts in outputs.items()}
 
 
 class Reference:
-    def __init__(self, config: RunConfig, projections: list[Tensor]) -> None:
+    """With another `dtype`, the models hold their weights and states in that, which shows what rounding alone does."""
+
+    def __init__(self, config: RunConfig, projections: list[Tensor], dtype: torch.dtype = torch.float64) -> None:
         self.config = config
-        self.student, self.teacher = load(str(config.student.path)), load(str(config.teacher.path))
+        self.student, self.teacher = load(str(config.student.path), dtype), load(str(config.teacher.path), dtype)
         self.pairs = config.pairs.resolve(self.student.config.num_hidden_layers, self.teacher.config.num_hidden_layers)
-        self.projections = [weight.detach().double().requires_grad_() for weight in projections]
+        self.projections = [weight.detach().to(dtype).requires_grad_() for weight in projections]
 
     def weights(self) -> dict[str, Tensor]:
         projections = {f"projection {index}": weight for index, weight in enumerate(self.projections)}
@@ -104,7 +106,8 @@ class Reference:
         for index, (student, teacher, *kind) in enumerate(self.pairs):
             state = ours[student]
             if self.projections:
-                state = state @ self.projections[index if len(self.projections) > 1 else 0].T
+                projection = self.projections[index if len(self.projections) > 1 else 0]
+                state = (state.to(projection.dtype) @ projection.T).double()
             hidden = hidden + formulas.distance("".join(kind), state, theirs[teacher]).mean() / len(self.pairs)
         student, teacher = logit_layers or ("logits", "logits")
         return {
@@ -117,7 +120,8 @@ class Reference:
 
     def train(self, rows: list[Row]) -> list[dict[str, float]]:
         """Each step takes all the rows, at a constant learning rate. Returns each step's metrics."""
-        optim, weights = self.config.optim, list(self.weights().values())
+        optim, held = self.config.optim, list(self.weights().values())
+        weights = [weight.detach().double().clone() for weight in held]  # the optimizer's own
         groups = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
@@ -128,16 +132,19 @@ class Reference:
             terms = self.terms(rows)
             values = {name: term.item() for name, term in terms.items()}
             loss = formulas.total(self.config.balancer, terms, metrics[-1] if metrics else values)
-            optimizer.zero_grad()
             loss.backward()
             if hasattr(self.student.config, "num_experts_per_tok"):
                 router = _router_loss(self.student, rows)
-                weight = (
+                factor = (
                     0.01 if self.config.student.router_loss_weight is None else self.config.student.router_loss_weight
                 )
-                (weight * self.student.config.num_hidden_layers * router).backward()
+                (factor * self.student.config.num_hidden_layers * router).backward()
                 values["router"] = router.item()
+            for weight, source in zip(weights, held, strict=True):
+                weight.grad, source.grad = None if source.grad is None else source.grad.double(), None
             norm = torch.nn.utils.clip_grad_norm_(weights, optim.clip_grad or torch.inf)
             optimizer.step()
+            for weight, target in zip(weights, held, strict=True):
+                target.data.copy_(weight)
             metrics.append(values | {"loss": loss.item(), "grad_norm": norm.item()})
         return metrics

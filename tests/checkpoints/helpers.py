@@ -7,6 +7,7 @@ import transformers
 from nemo_kd import convert
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.checkpoints import Model
+from nemo_kd.checkpoints.identity import Identity
 
 LANGUAGE_MODELS = [
     "hf_llama",
@@ -30,7 +31,9 @@ def random_model(architecture=None, *, dtype=torch.float32, kind="lm", head=None
     generator = torch.Generator().manual_seed(seed)
     shapes = tensor_shapes(architecture) | head
     tensors = {name: (0.3 * torch.randn(shape, generator=generator)).to(dtype) for name, shape in shapes.items()}
-    return Model(architecture=architecture, tensors=tensors, dtype=dtype, kind=kind, head=head, fingerprint=str(seed))
+    return Model(
+        architecture=architecture, tensors=tensors, dtype=dtype, kind=kind, head=head, identity=Identity(str(seed))
+    )
 
 
 def assert_same(actual, expected):

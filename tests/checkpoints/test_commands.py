@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import torch
 import transformers
 
 from nemo_kd import describe
-from nemo_kd.checkpoints import Layout, Model, open_model, write_hf, write_megatron, write_nemo
+from nemo_kd.checkpoints import Layout, open_model, write_hf, write_megatron, write_nemo
 from nemo_kd.errors import UserError
 from tests.checkpoints.helpers import assert_same, load_rank, random_model, run_convert, small_architecture
 
@@ -107,9 +108,7 @@ def test_an_interruption_leaves_what_was_there(tmp_path, write):
     model = random_model()
     write(model, tmp_path / "out")
     with pytest.raises(KeyboardInterrupt):
-        write(
-            Model(architecture=model.architecture, tensors=Interrupted(random_model(seed=1).tensors)), tmp_path / "out"
-        )
+        write(dataclasses.replace(model, tensors=Interrupted(random_model(seed=1).tensors)), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert_same(open_model(tmp_path / "out"), model)
 

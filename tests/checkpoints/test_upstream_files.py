@@ -66,7 +66,7 @@ def test_io_json_alone_describes_the_model(upstream, tmp_path):
     ],
 )
 def test_any_level_names_the_model(upstream, inner):
-    assert open_model(upstream / inner).fingerprint == open_model(upstream / inner.split("/")[0]).fingerprint
+    assert open_model(upstream / inner).identity == open_model(upstream / inner.split("/")[0]).identity
 
 
 def test_prefixes(upstream, monkeypatch):

@@ -100,13 +100,6 @@ def test_prepared_data_pickles_small(prepare, tmp_path):
     assert counted([copy.train[7], *copy.val]) == expected
 
 
-def test_a_damaged_cache_is_named(prepare, tmp_path):
-    prepare(path := jsonl(tmp_path / "a.jsonl", numbered([5])), teacher=None)
-    next(tmp_path.glob(".cache/data/*/tokens")).write_bytes(b"1234")
-    with pytest.raises(UserError, match=r"is damaged\. Delete that folder"):
-        prepare(path, teacher=None)
-
-
 def test_text_needs_a_tokenizer(prepare, tmp_path):
     with pytest.raises(UserError, match=r"Set data\.tokenizer"):
         prepare(jsonl(tmp_path / "a.jsonl", [{"text": "a"}]), teacher=None)

@@ -80,8 +80,8 @@ def test_a_dataset_by_name(read, tmp_path, monkeypatch):
     jsonl(tmp_path / "hub" / "owner" / "set" / "test.jsonl", rows(9))
     load = datasets.load_dataset
 
-    def load_from_folder(name, subset, split):
-        return load(str(tmp_path / "hub" / name), subset, split=split, cache_dir=tmp_path / "datasets")
+    def load_from_folder(name, subset, **options):
+        return load(str(tmp_path / "hub" / name), subset, **options, cache_dir=tmp_path / "datasets")
 
     monkeypatch.setattr(datasets, "load_dataset", load_from_folder)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.launching.loopback_hub import LoopbackHub
 from tests.training_runs import free_port, wait_for
 
 
@@ -32,17 +33,24 @@ def slurm():
         "ClusterName": "tests",
         "SlurmctldHost": f"{host}(127.0.0.1)",
         "SlurmUser": getpass.getuser(),
-        "AuthInfo": f"socket={scratch}/munge",
+        "AuthInfo": f"socket={scratch}/munge,cred_expire=5",
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "ProctrackType": "proctrack/linuxproc",
         "SelectType": "select/cons_tres",
         "SlurmdParameters": "config_overrides",
         **{f"{daemon}Port": free_port() for daemon in ("Slurmctld", "Slurmd")},
         **{key: scratch / key for key in ("StateSaveLocation", "SlurmdSpoolDir", "SlurmctldPidFile", "SlurmdPidFile")},
-        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2",
-        "PartitionName": "cpu Nodes=ALL Default=YES",
+        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+        "GresTypes": "gpu",
     }
-    (scratch / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    # The second node never starts. It is there to be asked about.
+    nodes = f"""
+        NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+        NodeName=big NodeAddr=127.0.0.1 Port={free_port()} CPUs=48 RealMemory=400000 Gres=gpu:h100:8 State=DOWN
+        PartitionName=cpu Nodes={host} Default=YES
+        PartitionName=gpu Nodes=big
+    """
+    (scratch / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()) + nodes)
     for key in ("StateSaveLocation", "SlurmdSpoolDir"):
         settings[key].mkdir()
     environment["SLURM_CONF"] = str(scratch / "slurm.conf")
@@ -63,3 +71,9 @@ def slurm():
             daemon.terminate()
             daemon.wait()
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@pytest.fixture
+def hub():
+    with LoopbackHub() as server:
+        yield server

@@ -2,7 +2,9 @@
 
 import io
 import os
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +12,21 @@ import yaml
 
 from nemo_kd import launch, train
 from nemo_kd.launching import bundle
-from tests.training_runs import arguments
+from tests.training_runs import arguments, succeed
+
+
+def _without_slurm(folder):
+    folder.mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name not in ("sinfo", "sbatch"):
+            (folder / program.name).symlink_to(program)
+    return folder
 
 
 @pytest.fixture
 def dry(job, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO())  # nemo-run passes it on to its commands
+    monkeypatch.setenv("PATH", str(_without_slurm(tmp_path / "bin")))
 
     def run(keys, status=0):
         slurm = {
@@ -94,3 +105,57 @@ def test_a_dry_run_shows_the_data_and_warns_of_memory(job, tmp_path, capsys):
         assert "40 rows" in printed and "⟦" in printed and "optimizer" in printed
         assert ("won't fit" in printed) == warns
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_shows_every_job_of_the_chain(dry, tmp_path):
+    scripts = dry({"executor.jobs": 2}).split("# The job ")[1:]
+    for script, name, after in zip(
+        scripts, ("prepare", "train_1", "train_2"), (None, "prepare", "train_1"), strict=True
+    ):
+        assert f"#SBATCH --job-name=run.{name}\n" in script and f"{tmp_path}/run/logs/{name}_" in script
+        assert re.findall(r"--dependency=afterany:ID_OF_(\w+)", script) == [after] * bool(after)
+
+
+def test_an_image_and_its_mounts_stay_text(dry, tmp_path):
+    image, mount = "/img/a b$(touch hacked).sqsh", "/it's `touch hacked`;"
+    dry({"executor.container_image": image, "executor.mounts": f'[{tmp_path.parent},"{mount}"]'})
+    for program, body in {"srun": f'printf "%s\\n" "$@" > {tmp_path}/seen', "scontrol": ""}.items():
+        (tmp_path / "bin" / program).unlink(missing_ok=True)
+        (tmp_path / "bin" / program).write_text(f"#!/bin/sh\n{body}")
+        (tmp_path / "bin" / program).chmod(0o755)
+    for script in tmp_path.glob("jobs/experiments/*/*/*_sbatch.sh"):
+        succeed(["bash", script], cwd=tmp_path)
+        seen = (tmp_path / "seen").read_text().splitlines()
+        assert seen[seen.index("--container-image") + 1] == image
+        assert f"{mount}:{mount}" in seen[seen.index("--container-mounts") + 1].split(",")
+    assert not list(tmp_path.rglob("hacked"))
+
+
+def test_a_container_keeps_its_downloads_under_a_mount_and_gets_the_token(dry, tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
+    monkeypatch.setenv("HF_HOME", "/not/mounted")
+    keys = {"executor.container_image": "image.sqsh", "executor.mounts": f"[{tmp_path.parent}]"}
+    script = dry(keys)
+    assert f"export HF_HOME={cache_dir}/huggingface\n" in script
+    assert "--container-env HF_TOKEN" in script and "hf_s3cret" not in script
+    script = dry(keys | {"executor.mounts": f"[{tmp_path.parent},/not:/inside]"})
+    assert "export HF_HUB_CACHE=/inside/mounted/hub\n" in script
+
+
+def test_a_large_preset_asks_for_gpus_though_its_models_cannot_be_reached(tmp_path):
+    (tmp_path / "corpus.txt").write_text("Some text.")
+    keys = [
+        "recipe=llama31_70b_to_8b",
+        "data.path=corpus.txt",
+        "executor=slurm",
+        "executor.job_dir=jobs",
+        "dry_run=true",
+    ]
+    offline = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path),
+        "PATH": str(_without_slurm(tmp_path / "bin")),
+    }
+    printed = succeed([sys.executable, "-m", "nemo_kd.launch", *keys], env=offline, cwd=tmp_path)
+    for flag in ("gpus-per-node=8", "nodes=4", "cpus-per-task=8", "mem=524288M"):
+        assert f"#SBATCH --{flag}\n" in printed

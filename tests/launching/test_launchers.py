@@ -9,23 +9,18 @@ from pathlib import Path
 import pytest
 
 from nemo_kd.runs.folder import RunFolder
-from tests.training_runs import arguments, assert_same_run, free_port, rows, run_train, wait_for
+from tests.training_runs import arguments, assert_same_run, free_port, rows, run_train, succeed, wait_for
 
 pytestmark = pytest.mark.stack
 LAUNCH = [sys.executable, "-m", "nemo_kd.launch"]
 
 
-def succeed(command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    return result.stdout
-
-
 @pytest.mark.slurm
 def test_a_slurm_job_that_is_signalled_and_submitted_again_equals_the_local_run(job, slurm, tmp_path):
-    keys = job | {"parallel.pp": 2, "trainer.max_steps": 150}
+    keys = job | {"trainer.accelerator": "cpu", "parallel.pp": 2, "trainer.max_steps": 150}
     run = tmp_path / """it's a "run" $(touch hacked)"""
     executor = {"executor": "slurm", "executor.partition": "cpu", "executor.env.HF_TOKEN": "hf_very_secret"}
+    executor |= {"executor.prepare.enabled": False}
     executor |= {"executor.env.NEMO_KD_TEST": "a b,'c'", "executor.job_dir": tmp_path / "jobs", "out_dir": run}
 
     def submit(more):
@@ -62,7 +57,8 @@ def _trains(pid):
 
 def test_two_torchrun_agents_as_two_nodes(job, finished, tmp_path):
     meet = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    train = ["-m", "nemo_kd.train", *arguments(job, {"out_dir": tmp_path / "run", "trainer.num_nodes": 2})]
+    keys = {"out_dir": tmp_path / "run", "trainer.num_nodes": 2, "trainer.accelerator": "cpu"}
+    train = ["-m", "nemo_kd.train", *arguments(job, keys)]
     agents = [
         subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *meet, f"--node-rank={node}", *train],
@@ -78,6 +74,7 @@ def test_two_torchrun_agents_as_two_nodes(job, finished, tmp_path):
     assert_same_run(tmp_path / "run", finished, tolerance=1e-4)
 
 
+@pytest.mark.container
 def test_the_local_executor(job, finished, tmp_path):
     home = {"NEMORUN_HOME": str(tmp_path / "home")}
     printed = succeed([*LAUNCH, *arguments(job, {"out_dir": "run"})], env=os.environ | home, cwd=tmp_path)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from nemo_kd.architecture import tensor_shapes
 from nemo_kd.checkpoints import open_model, write_hf
+from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.data import prepare_data
@@ -54,7 +55,7 @@ def test_a_cut_on_every_axis_exports(models, family, tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert pruned.kept["after"]["parameters"] == loaded.num_parameters()
     assert json.loads(json.dumps(pruned.kept)) == pruned.kept
-    assert student.path is None and student.fingerprint != models[family].fingerprint
+    assert student.path is None and student.identity != models[family].identity
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -175,12 +176,12 @@ def test_the_choice_is_cached_by_model_config_and_data(models, tmp_path):
             settings, teacher_tokenizer=None, student_tokenizer=None, vocab_size=50, cache_dir=tmp_path, seed=seed
         )
         tensors.reads = 0
-        model = replace(models["llama"], tensors=tensors, fingerprint=fingerprint)
+        model = replace(models["llama"], tensors=tensors, identity=Identity(fingerprint))
         return pruned_student(model, config, data, tmp_path), tensors.reads
 
     (first, measured), (again, measured_again) = run(), run()
     assert measured and not measured_again
-    assert (again.kept, again.model.fingerprint) == (first.kept, first.model.fingerprint)
+    assert (again.kept, again.model.identity) == (first.kept, first.model.identity)
     assert torch.equal(our_logits(again.model), our_logits(first.model))
     for change in ({"fingerprint": "b"}, {"config": PruneConfig(num_layers=3)}, {"rows": TOKENS[:3]}, {"seed": 1}):
         assert run(**change)[1], change

@@ -23,7 +23,7 @@ FORMATS = {"hf": [], "nemo": [], "megatron": ["--tp", "2", "--pp", "3"]}
 def stored(release, tmp_path_factory):
     """The folder of all that the release wrote, and the keys of its runs. Tests copy what they change."""
     folder = tmp_path_factory.mktemp("stored")
-    job = tiny_job(folder) | {"cache_dir": folder / "cache"}
+    job = tiny_job(folder) | {"cache_dir": folder / "cache", "trainer.accelerator": "cpu"}
     recorded = RECORDED | {"teacher.logits": folder / "logits"}
     commands = [({}, ["record", *arguments(job, recorded)])]
     for name, keys in (("pairs", {}), ("quantized", QUANTIZED), ("recorded", recorded)):

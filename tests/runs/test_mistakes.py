@@ -64,7 +64,7 @@ def test_tokenizers_with_two_ids_swapped(refused, job, tmp_path):
 
 
 def test_an_unsupported_release(refused, monkeypatch):
-    monkeypatch.setitem(versions.SUPPORTED, "megatron-core", ">=9.1.0.dev0,<9.2")
+    monkeypatch.setitem(versions.SUPPORTED, "megatron-core", ">=9.1,<9.2")
     message = refused({})
     assert f"megatron-core {metadata.version('megatron-core')}" in message
     assert "megatron-core>=9.1,<9.2" in message

@@ -10,14 +10,14 @@ from nemo_kd.losses import Head, fused_head
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf, tiny_tokenizer
-from tests.training_runs import arguments, assert_same_run, rows, run_train
+from tests.training_runs import assert_same_run, on_this_machine, rows, run_train
 
 PLAIN = {"pairs": None, "trainer.max_steps": 3}
 NO_TEACHER = {"teacher.path": None}
 
 
 def run_record(folder, *keys, status=0):
-    assert record.main(arguments(*keys, {"teacher.logits": folder, "student.path": None})) == status
+    assert record.main(on_this_machine(*keys, {"teacher.logits": folder, "student.path": None})) == status
     return {"teacher.logits": folder}
 
 

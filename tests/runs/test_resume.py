@@ -9,7 +9,7 @@ from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
 from tests.training_runs import assert_same_run, rows, run_train, saved_state
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 OVERLAPPED = {"trainer.devices": 2, "parallel.bucket_size": 3000}
 
 
@@ -21,6 +21,7 @@ def halfway(run, destination):
     return destination
 
 
+@pytest.mark.container
 def test_three_and_three_steps_equal_six(job, finished, tmp_path):
     run = run_train(halfway(finished, tmp_path / "run"), job)
     assert_same_run(run, finished)

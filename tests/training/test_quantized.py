@@ -62,6 +62,7 @@ def int4(itself, tmp_path_factory):
     return run_train(tmp_path_factory.mktemp("int4") / "run", itself, keys)
 
 
+@pytest.mark.container
 @pytest.mark.parametrize(("layout", "tolerance"), [({}, 0), ({"parallel.tp": 2, "parallel.pp": 2}, 1e-4)])
 def test_a_quantized_run_resumes(itself, int4, tmp_path, layout, tolerance):
     run = shutil.copytree(int4, tmp_path / "run")

@@ -38,9 +38,6 @@ MORE = [
         f"{MIXED} parallel.overlap_grad_reduce=false parallel.overlap_param_gather=false",
         steps=5,
     ),
-    Case(
-        "bf16, TP=2 x PP=2", 4, f"trainer.precision=bf16 pairs=final {SP} {PP}", tolerance=0.2
-    ),  # rounding, not a factor
 ]
 
 QWEN_EXPERTS = {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
@@ -63,14 +60,21 @@ MORE += [
     Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
     Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
     Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
-    Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 10, "num_hidden_layers": 4}),
+    Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 20, "num_hidden_layers": 4}),
 ]
 
 
-@pytest.mark.parametrize("case", [*CASES, *MORE], ids=lambda case: case.name)
+IN_THE_CONTAINER = ("TP=2 x PP=2", "resumed from DP=2 at TP=2", "bf16, resumed")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.container] * (case.name in IN_THE_CONTAINER)) for case in [*CASES, *MORE]],
+    ids=lambda case: case.name,
+)
 def test_run_matches_float64(case, tmp_path):
     accelerator = "gpu" if torch.cuda.device_count() >= case.ranks else "cpu"
     outcome = check(case, tmp_path, [f"trainer.accelerator={accelerator}"])
-    assert outcome.over(case.tolerance) == {}
+    assert outcome.wrong() == {}
     assert {"loss at step 1", "grad_norm at step 1", "val_kd_logits at step 0"} <= set(outcome.metrics)
     assert len(outcome.weights) > 10

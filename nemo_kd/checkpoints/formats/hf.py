@@ -83,6 +83,7 @@ def download(name: str) -> Path:
     """Fetch one kind of weights, and only once the config has shown that we can use them."""
     folder = hub.download(name, ["config.json", "generation_config.json", *tokenizer.FILES], "model")
     _family(read_json(folder / "config.json"))
+    name = hub.at_revision_of(name, folder)
     for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
         if _weights_file(folder := hub.download(name, patterns, "model")):
             break
@@ -123,7 +124,7 @@ def read(folder: Path) -> Found:
     tensors: dict[str, list[Shards]] = {}
     for name, fusion in fusions.items():
         sources = [stored[source] for source in fusion.shapes]
-        tensors[name] = [[Stored(shapes[name], sources[0].dtype, partial(fusion.join, shapes[name], sources))]]
+        tensors[name] = [[Stored.made_of(sources, shapes[name], partial(fusion.join, shapes[name], sources))]]
     generation = folder / "generation_config.json"
     return Found(
         format="hf",

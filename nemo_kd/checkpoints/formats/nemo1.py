@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
 
+from nemo_kd.cache import cached_folder, default_cache_dir
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
@@ -14,7 +15,7 @@ from nemo_kd.checkpoints.per_rank import Rank, join_ranks, model_chunks
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, default_cache_dir, digest
+from nemo_kd.files import digest
 
 _RANK_FILE = re.compile(r"(?:(?:mp|tp)_rank_(\d+)(?:_pp_rank_(\d+))?/)?model_weights\.ckpt")
 

@@ -5,21 +5,22 @@ from pathlib import Path
 
 from nemo_kd.architecture.dialects import nemo2
 from nemo_kd.architecture.resolve import DEFAULTS
+from nemo_kd.cache import cached_folder
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import has_local_spec_keys, read_distributed, write_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.formats.nemo_context import ARTIFACTS, read_model_object, write_nemo_context
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE, modelopt_state
-from nemo_kd.checkpoints.storage.chunked import check_pickles
+from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors
 from nemo_kd.checkpoints.storage.stored import Files
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import read_notes
 from nemo_kd.errors import UserError
-from nemo_kd.files import cached_folder, digest, staged_folder
+from nemo_kd.files import clear_leftovers, digest, staged_folder
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 def locate(path: Path) -> Path | None:
@@ -57,13 +58,23 @@ def write_nemo(model: Model, folder: Path) -> None:
 
 def sharded_weights(model: Model, cache_dir: Path) -> Path:
     """A NeMo 2 checkpoint of the model that is safe to give to Megatron: the source, or a copy made once."""
+    cache = Path(cache_dir) / "weights"
+    clear_leftovers(cache)
     if is_quantized(model):
-        return _with_its_quantizers(model, Path(cache_dir))
-    if model.format == "nemo" and model.path and _loads_as_it_is(model, model.path / "weights"):
-        return model.path
-    assert model.fingerprint, "a derived model needs a fingerprint of its own"
-    key = digest(_CACHE_VERSION, model.fingerprint, model.architecture, model.dtype)
-    return cached_folder(Path(cache_dir) / "weights" / key, partial(_fill, model, for_any_spec=False))
+        folder = _with_its_quantizers(model, cache)
+    elif model.format == "nemo" and model.path and _loads_as_it_is(model, model.path / "weights"):
+        folder = model.path
+    else:
+        key = digest(_CACHE_VERSION, model.identity.cache_key, model.architecture, model.dtype)
+        return cached_folder(cache / key, partial(_fill, model, for_any_spec=False))
+    # An empty entry, which says that these files have passed.
+    cached_folder(cache / digest("checked", model.identity.cache_key), lambda _: check_tensors(_weights(model)))
+    return folder
+
+
+def copy_by_stamp(model: Model, stamp: str, cache_dir: Path) -> Path:
+    """Where release 0.1.0 kept its copy of a model that had this shape and this `Identity.stamp`."""
+    return cache_dir / "weights" / digest(1, stamp, model.architecture, model.dtype)
 
 
 def is_quantized(model: Model) -> bool:
@@ -76,7 +87,7 @@ def _weights(model: Model) -> Path:
     return model.path / "weights" if model.format == "nemo" else model.path
 
 
-def _with_its_quantizers(model: Model, cache_dir: Path) -> Path:
+def _with_its_quantizers(model: Model, cache: Path) -> Path:
     """A copy would lose them, so the source is read in place. NeMo wants it in a folder named `weights`."""
     weights = _weights(model)
     if not (weights / ".metadata").is_file() or not modelopt_state(weights):
@@ -87,7 +98,7 @@ def _with_its_quantizers(model: Model, cache_dir: Path) -> Path:
     check_pickles(weights)
     if model.format == "nemo":
         return weights.parent
-    link = cache_dir / "weights" / digest("link", weights)
+    link = cache / digest("link", weights)
     return cached_folder(link, lambda folder: (folder / "weights").symlink_to(weights))
 
 

@@ -3,8 +3,7 @@
 import io
 import itertools
 import math
-import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.checkpoints.storage.stored import Files, Span, Stored, damaged
-from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_pickle, read_torch_file
 from nemo_kd.errors import UserError
 
@@ -47,18 +46,27 @@ class Chunked:
                 groups.setdefault(index, []).append(chunk)
         shape = self.shape[axes:]
         return {
-            index: Stored(shape, self.dtype, partial(_gather, index, shape, self.dtype, chunks))
+            index: Stored(
+                shape,
+                self.dtype,
+                partial(_gather, index, shape, self.dtype, chunks),
+                tuple(chunk.span for chunk in chunks),
+            )
             for index, chunks in groups.items()
         }
 
 
+def _read_chunk(chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+    stored = Stored.at(chunk.span, dtype, chunk.shape) if chunk.raw else read_torch_file(chunk.span, strict=True)
+    if not isinstance(stored, Stored) or math.prod(stored.shape) != math.prod(chunk.shape):
+        raise damaged(chunk.span, "a chunk is not what its index says")
+    return stored.load().view(chunk.shape)
+
+
 def _gather(index: Shape, shape: Shape, dtype: torch.dtype, chunks: list[Chunk]) -> torch.Tensor:
     def read(chunk: Chunk) -> torch.Tensor:
-        stored = Stored.at(chunk.span, dtype, chunk.shape) if chunk.raw else read_torch_file(chunk.span, strict=True)
-        if not isinstance(stored, Stored) or math.prod(stored.shape) != math.prod(chunk.shape):
-            raise damaged(chunk.span, "a chunk is not what its index says")
         within = tuple(position - offset for position, offset in zip(index, chunk.offsets, strict=False))
-        return stored.load().view(chunk.shape)[within]
+        return _read_chunk(chunk, dtype)[within]
 
     if len(chunks) == 1:
         return read(chunks[0])
@@ -133,46 +141,9 @@ def check_pickles(weights_folder: Path, *, with_modelopt_state: bool = False) ->
                 read_pickle(io.BytesIO(state.load().numpy().tobytes()), f"{span} ({key})")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A tensor, and its place in the global tensor that is stored under each of `keys`."""
-
-    keys: Sequence[str]
-    index: Shape
-    stack: Shape
-    tensor: torch.Tensor
-
-
-def write_torch_dist(folder: Path, pieces: Iterable[Piece], empty_objects: Iterable[str], common: object) -> None:
-    """Write without a process group, and with one tensor in memory, which torch's own writer can't."""
-    from torch.distributed.checkpoint import filesystem
-    from torch.distributed.checkpoint import metadata as md
-
-    entries: dict[str, Any] = {}
-    places = {}
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "__0_0.distcp").open("wb") as file:
-
-        def append(content: object) -> Any:
-            start = file.tell()
-            torch.save(content, file)
-            return filesystem._StorageInfo("__0_0.distcp", start, file.tell() - start)
-
-        for piece in pieces:
-            tensor = piece.tensor.contiguous().view(*[1] * len(piece.index), *piece.tensor.shape)
-            if tensor.untyped_storage().nbytes() != tensor.nbytes:  # torch.save stores all that lies under a view
-                tensor = tensor.clone()
-            offsets, place = torch.Size([*piece.index, *[0] * piece.tensor.ndim]), append(tensor)
-            for key in piece.keys:
-                size = torch.Size([*piece.stack, *piece.tensor.shape])
-                entry = entries.setdefault(key, md.TensorStorageMetadata(md.TensorProperties(tensor.dtype), size, []))
-                entry.chunks.append(md.ChunkStorageMetadata(offsets, tensor.shape))
-                places[md.MetadataIndex(key, offsets)] = place
-            del piece, tensor  # before the next is read
-        nothing = append([None])
-        for key in empty_objects:
-            entries[key], places[md.MetadataIndex(key)] = md.BytesStorageMetadata(), nothing
-    (folder / ".metadata").write_bytes(pickle.dumps(md.Metadata(entries, storage_data=places)))
-    torch.save(common, folder / "common.pt")
-    backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
-    write_json(folder / "metadata.json", backends | {f"{name}_version": 1 for name in backends})
+def check_tensors(weights_folder: Path) -> None:
+    """Read every chunk, and refuse the checkpoint if one fails its CRC. Megatron's loader doesn't look at those."""
+    tensors, _ = read_chunked(Files.of(weights_folder))
+    for tensor in tensors.values():
+        for chunk in tensor.chunks:
+            _read_chunk(chunk, tensor.dtype)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +15,16 @@ from nemo_kd.architecture.tensors import Shape
 from nemo_kd.errors import UserError
 
 
-def damaged(file: object, detail: object) -> UserError:
-    return UserError(f"{file} is cut off or damaged ({detail}). Copy or download it again.")
+class DamagedError(UserError):
+    """A file of a checkpoint is missing, or doesn't hold what was written."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault}. Copy or download it again.")
+        self.fault = fault
+
+
+def damaged(file: object, detail: object) -> DamagedError:
+    return DamagedError(f"{file} is cut off or damaged ({detail})")
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Span:
     start: int
     size: int
     label: str
+    crc: int | None = None  # of these bytes, where the file has one
 
     def __str__(self) -> str:
         return self.label
@@ -40,7 +50,7 @@ class Span:
     def part(self, offset: int, size: int) -> "Span":
         if offset < 0 or size < 0 or offset + size > self.size:
             raise damaged(self, f"it has {self.size:,} bytes and needs {offset + size:,}")
-        return Span(self.path, self.start + offset, size, self.label)
+        return self if size == self.size else Span(self.path, self.start + offset, size, self.label)
 
     def open(self) -> io.BufferedReader:
         try:
@@ -86,7 +96,7 @@ class Files(dict[str, Span]):
         self.where = where
 
     def __missing__(self, name: str) -> Span:
-        raise UserError(f"{self.where}/{name} is missing. Copy or download the checkpoint again.")
+        raise DamagedError(f"{self.where}/{name} is missing")
 
     @classmethod
     def of(cls, folder: Path) -> "Files":
@@ -103,6 +113,11 @@ class Stored:
     shape: Shape
     dtype: torch.dtype
     load: Callable[[], torch.Tensor]  # a `partial` of a module's function, so that a Model can be pickled
+    spans: tuple[Span, ...] = ()  # where its bytes lie
+
+    @classmethod
+    def made_of(cls, parts: Sequence["Stored"], shape: Shape, load: Callable[[], torch.Tensor]) -> "Stored":
+        return cls(shape, parts[0].dtype, load, tuple(span for part in parts for span in part.spans))
 
     @classmethod
     def at(cls, span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None = None) -> "Stored":
@@ -110,7 +125,8 @@ class Stored:
         count = math.prod(shape)
         if stride is not None and count:
             count = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        return cls(tuple(shape), dtype, partial(_read, span.part(0, count * dtype.itemsize), dtype, shape, stride))
+        span = span.part(0, count * dtype.itemsize)
+        return cls(tuple(shape), dtype, partial(_read, span, dtype, shape, stride), (span,))
 
 
 def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None) -> torch.Tensor:
@@ -118,6 +134,8 @@ def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence
     with span.open() as stream:
         if stream.readinto(data.numpy().data) != span.size:
             raise damaged(span, "it ended early")
+    if span.crc and zlib.crc32(data.numpy().data) != span.crc:
+        raise damaged(span, "a tensor fails its checksum")
     values = data.view(dtype)
     return values.view(tuple(shape)) if stride is None else values.as_strided(shape, stride).contiguous()
 

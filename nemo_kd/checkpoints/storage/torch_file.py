@@ -6,7 +6,7 @@ import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,7 +65,7 @@ def _read_zip(stream: IO[bytes], span: Span) -> tuple[Any, list[str]]:
                 raise ValueError("its tensors are compressed, which torch.save never does")
             stream.seek(entry.header_offset + 26)  # the lengths of the name and the padding that precede the data
             start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
-            storages[key] = span.part(start, entry.file_size)
+            storages[key] = replace(span.part(start, entry.file_size), crc=entry.CRC)  # 0 if torch was told to skip it
     unpickler = DataUnpickler(io.BytesIO(archive.read(pickles[0])), storages)
     return unpickler.load(), unpickler.unknown
 

@@ -13,6 +13,7 @@ parallel:
   sp: true
 trainer:
   devices: 8
+  device_memory_gb: 80
   num_nodes: 4
   max_steps: 10000
 optim:

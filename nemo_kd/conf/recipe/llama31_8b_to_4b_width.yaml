@@ -14,6 +14,7 @@ parallel:
   sp: true
 trainer:
   devices: 8
+  device_memory_gb: 80
   max_steps: 10000
 optim:
   lr: 1e-4

@@ -9,6 +9,7 @@ data:
   global_batch_size: 512
 trainer:
   devices: 8
+  device_memory_gb: 80
   max_steps: 10000
 optim:
   lr: 1e-4

@@ -1,0 +1,46 @@
+"""How jobs reach Hugging Face's Hub from nodes that may see no home folder: one cache, a token, and fixed revisions."""
+
+import os
+from pathlib import Path
+
+from nemo_kd.config.executor import ExecutorConfig
+from nemo_kd.config.schema import RunConfig
+
+_MODEL_KEYS = ("teacher.path", "student.path", "teacher.tokenizer", "student.tokenizer")
+_CACHES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
+
+
+def hub_variables(config: RunConfig, executor: ExecutorConfig) -> dict[str, str]:
+    """Where a Slurm job keeps its downloads, as it sees them. Empty if it can use those of the submitting shell."""
+    given, ours = executor.variables(secret=False), {} if executor.ssh_host else os.environ
+    is_settled = executor.ssh_host or not config.cache_dir or {"HF_HOME", "HF_HUB_OFFLINE", *_CACHES} & set(ours)
+    if executor.name != "slurm" or (is_settled and not executor.container_image and "HF_HOME" not in given):
+        return {}
+
+    def chosen(name: str, default: str) -> str:
+        return given.get(name) or executor.in_container(ours.get(name, "")) or default
+
+    usual = "" if executor.ssh_host else executor.in_container(str(Path.home() / ".cache/huggingface"))
+    home = chosen("HF_HOME", usual or str(config.cache / "huggingface"))
+    return {"HF_HOME": home} | {name: chosen(name, f"{home}/{folder}") for name, folder in _CACHES.items()}
+
+
+def hub_token(executor: ExecutorConfig) -> dict[str, str]:
+    """The token of `hf auth login`, which lies in the home folder."""
+    from huggingface_hub import get_token
+
+    token = get_token() if executor.name == "slurm" and not executor.ssh_host else None
+    return {"HF_TOKEN": token} if token else {}
+
+
+def with_fixed_revisions(config: RunConfig) -> RunConfig:
+    """Each Hub id with its commit of today, so that all of a chain's jobs get the same files."""
+    from nemo_kd.checkpoints import hub
+
+    def fixed(key: str, name: str) -> str:
+        repository = name.removeprefix("hf://")
+        if key not in _MODEL_KEYS or not hub.is_id(repository) or Path(repository).exists():
+            return name
+        return hub.at_revision_of(name, hub.download(repository, ["config.json", "tokenizer_config.json"], key))
+
+    return config.with_paths(fixed)

@@ -1,0 +1,29 @@
+"""What has to happen before NeMo and Megatron-Core are imported."""
+
+import functools
+import os
+import sys
+from unittest import mock
+
+_GPU_PACKAGES = (
+    *("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"),
+    *("flash_attn", "mamba_ssm", "causal_conv1d"),
+)
+
+
+def hide_gpus() -> None:
+    """Megatron takes these packages' kernels wherever it can import them, for Adam and gradient norms too."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    sys.modules.update(dict.fromkeys(_GPU_PACKAGES))  # type: ignore[arg-type]
+
+
+@functools.cache
+def import_megatron() -> None:
+    """Import it without the CUDA allocator that it would compile for its inference engine.
+
+    With the CUDA toolkit and no GPU, compiling raises. It also takes a lock that a killed job never gives back.
+    """
+    from torch.utils import cpp_extension
+
+    with mock.patch.object(cpp_extension, "load_inline", side_effect=RuntimeError):
+        import megatron.core.inference.unified_memory  # noqa: F401

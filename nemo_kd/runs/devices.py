@@ -1,0 +1,36 @@
+"""What a config means for the devices. With `trainer.accelerator=cpu`, nothing here touches CUDA."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.runs.placement import Placement
+from nemo_kd.runs.ranks import Ranks
+from nemo_kd.runs.team import Team
+
+# Transformer Engine, cuDNN, Triton and NVIDIA's build of torch would each round fp32 factors to TF32's 10 bits.
+_NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+
+
+def uses_gpu(config: RunConfig) -> bool:
+    return config.trainer.accelerator != "cpu" and torch.cuda.is_available()
+
+
+def run_dtype(config: RunConfig) -> torch.dtype:
+    if config.trainer.precision == "auto":
+        return torch.bfloat16 if uses_gpu(config) and torch.cuda.is_bf16_supported(False) else torch.float32
+    return {"fp32": torch.float32, "bf16": torch.bfloat16}[config.trainer.precision]
+
+
+def device_problems(config: RunConfig, devices: int) -> Iterator[str]:
+    if config.trainer.accelerator == "gpu" and not uses_gpu(config):
+        yield "trainer.accelerator=gpu, but torch finds no GPU. Check the driver, or use trainer.accelerator=cpu."
+    elif uses_gpu(config) and devices > (found := torch.cuda.device_count()):
+        yield f"trainer.devices={devices}, but there are {found} GPU(s). Lower it, or use trainer.accelerator=cpu."
+
+
+def ranks_for(config: RunConfig, placement: Placement, team: Team | None, log_dir: Path) -> Ranks:
+    variables = _NO_TF32 if run_dtype(config) == torch.float32 else {}
+    return Ranks(placement, log_dir, uses_gpu(config), team, 60 * config.trainer.timeout_minutes, variables)

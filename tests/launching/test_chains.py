@@ -1,0 +1,128 @@
+"""Chains of jobs, and what they ask for, on a real Slurm."""
+
+import io
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from nemo_kd import launch
+from tests.launching.loopback_hub import NAME, TOKEN
+from tests.tiny import tiny_hf
+from tests.training_runs import arguments, assert_same_run, run_train, succeed, wait_for
+
+pytestmark = [pytest.mark.stack, pytest.mark.slurm]
+
+
+def submit(environment, tmp_path, *keys):
+    """Each job's number and log."""
+    slurm = {"executor": "slurm", "executor.job_dir": tmp_path / "jobs", "trainer.accelerator": "cpu"}
+    printed = succeed([sys.executable, "-m", "nemo_kd.launch", *arguments(slurm, *keys)], env=environment, cwd=tmp_path)
+    return [(number, Path(log)) for number, log in re.findall(r"Submitted .*job (\d+)\. Its log is (.*)", printed)]
+
+
+def states(slurm, jobs):
+    wait_for(lambda: not succeed(["squeue", "--noheader"], env=slurm), seconds=360)
+    return [re.search(r"JobState=(\w+)", succeed(["scontrol", "show", "job", job], env=slurm))[1] for job, _ in jobs]
+
+
+@pytest.mark.container
+def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(job, slurm, hub, tmp_path):
+    teacher, login_home = shutil.copytree(job["teacher.path"], tmp_path / "teacher"), tmp_path / "login"
+    commit = hub.push(job["student.path"])
+    (login_home / ".cache/huggingface").mkdir(parents=True)
+    (login_home / ".cache/huggingface/token").write_text(TOKEN)
+    python = tmp_path / "python"
+    python.write_text(
+        f"""#!/bin/bash
+        export HOME=$(mktemp -d -p {tmp_path})
+        [ "$HF_TOKEN" = "$(cat {login_home}/.cache/huggingface/token)" ] || exit 9
+        rm -r {teacher} && cp -r {job["teacher.path"]} {teacher}
+        mkdir {tmp_path}/out_of_time 2>/dev/null && kill -USR1 $$  # what Slurm sends shortly before the limit
+        exec {shlex.quote(sys.executable)} "$@"
+        """
+    )
+    python.chmod(0o755)
+    run, steps = tmp_path / "nemo_runs" / "100% it's", {"trainer.max_steps": 3}
+    keys = {"teacher.path": teacher, "student.path": NAME, "out_dir": run, "cache_dir": tmp_path / "cache"}
+    keys |= {"executor.jobs": 3, "executor.python": python, "checkpoint.margin_seconds": 10**6}  # one step in each job
+    environment = {name: value for name, value in slurm.items() if not name.startswith(("HF_", "NEMO_KD", "XDG_"))}
+
+    jobs = submit(environment | hub.variables | {"HOME": str(login_home)}, tmp_path, job, steps, keys)
+    hub.push(tiny_hf(tmp_path / "newer", seed=9, num_hidden_layers=2))
+
+    assert states(slurm, jobs) == ["COMPLETED"] * 4
+    logs = [log.read_text() for _, log in jobs]
+    assert {log.parent for _, log in jobs} == {run / "logs"}
+    assert "Restarts=1" in succeed(["scontrol", "show", "job", jobs[0][0]], env=slurm)
+    assert "Ready to train" in logs[0] and "Saved step 1" in logs[1] and "Resuming from step 2" in logs[3]
+    assert_same_run(run, run_train(tmp_path / "unbroken", job, steps, {"trainer.accelerator": "cpu"}))
+    assert f"{NAME}@{commit}" in (run / "config.yaml").read_text()
+    assert hub.downloads.count("model.safetensors") == 1
+    assert len(list(tmp_path.glob("cache/weights/*/weights"))) == 2
+    assert [file.name for file in tmp_path.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()] == [
+        "token"
+    ]
+
+
+def test_a_loss_that_is_not_finite_ends_the_chain(job, slurm, tmp_path):
+    keys = {"optim.lr": 1e30, "out_dir": tmp_path / "run", "executor.jobs": 3, "executor.prepare.enabled": False}
+    jobs = submit(slurm, tmp_path, job, keys)
+    first, *later = states(slurm, jobs)
+    assert first == "FAILED" and set(later) <= {"CANCELLED", "FAILED"} and later[0] == "CANCELLED"
+    assert re.search(r"(?s)is (nan|inf).*The chain ends here", jobs[0][1].read_text())
+    assert [log for _, log in jobs[1:] if log.exists() and "Starting" in log.read_text()] == []
+
+
+@pytest.fixture
+def launch_here(job, slurm, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_CONF", slurm["SLURM_CONF"])
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+
+    def run(keys, status=0):
+        common = {"executor": "slurm", "executor.job_dir": tmp_path / "jobs", "out_dir": tmp_path / "run"}
+        assert launch.main(arguments(job, common, keys)) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def requests(printed):
+    scripts = printed.out.split("# The job ")[1:]
+    return [dict(re.findall(r"^#SBATCH --([\w-]+)=(.*)", script, re.M)) for script in scripts]
+
+
+def test_a_job_asks_for_its_share_of_the_partitions_nodes(launch_here):
+    keys = {"dry_run": True, "executor.partition": "gpu", "trainer.devices": 2, "executor.prepare.partition": "cpu"}
+    prepare, train = requests(launch_here(keys))
+    assert (train["gpus-per-node"], train["cpus-per-task"], train["mem"]) == ("2", "6", "90000M")
+    assert (prepare["partition"], prepare["cpus-per-task"], prepare["signal"]) == ("cpu", "2", "USR1@60")
+    assert not {"gpus-per-node", "mem"} & set(prepare)  # that partition doesn't count memory
+
+    _, train = requests(launch_here(keys | {"executor.cpus_per_task": 3, "executor.mem": "20G"}))
+    assert (train["cpus-per-task"], train["mem"]) == ("3", "20G")
+    prepare, train = requests(
+        launch_here(keys | {"executor.sbatch.gres": "gpu:2", "executor.sbatch.mem-per-gpu": "9G"})
+    )
+    assert not {"gpus-per-node", "mem"} & set(train) and not {"gres", "mem-per-gpu"} & set(prepare)
+
+
+def test_a_site_that_refuses_the_preparing_job_still_gets_the_chain(launch_here, slurm, tmp_path, monkeypatch):
+    sbatch = tmp_path / "bin/sbatch"
+    sbatch.parent.mkdir()
+    sbatch.write_text(
+        f'#!/bin/bash\ngrep -q gpus-per-node "${{@: -1}}" && exec {shutil.which("sbatch")} "$@"\n'
+        "echo 'sbatch: error: QOSMinGRES' >&2; exit 1"
+    )
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{sbatch.parent}:{slurm['PATH']}")
+    try:
+        printed = launch_here({"executor.partition": "gpu"})
+        assert succeed(["squeue", "--noheader", "--format=%j %b"], env=slurm).split() == ["run.train_1", "gres:gpu:1"]
+    finally:
+        succeed(["scancel", "--partition=gpu"], env=slurm)
+    assert "QOSMinGRES" in printed.err and "will prepare instead" in printed.err
+    assert "QOSMinGRES" in launch_here({"executor.partition": "gpu", "executor.prepare.cpus": 4}, status=2).err
