@@ -9,10 +9,12 @@ from nemo_kd.runs.placement import Placement
 from nemo_kd.runs.ranks import Ranks
 
 
-def run_ranks(function, world_size, *args, join=True):
+def run_ranks(function, world_size, *args, join=True, on_gpu=True):
     """Each rank's `function(*args)`. With `join`, the process group is ready, and Megatron's are left to the test."""
     with tempfile.TemporaryDirectory() as logs:
-        ranks = Ranks(Placement.alone(world_size), Path(logs), on_gpu=torch.cuda.device_count() >= world_size)
+        ranks = Ranks(
+            Placement.alone(world_size), Path(logs), on_gpu=on_gpu and torch.cuda.device_count() >= world_size
+        )
         return ranks.run(_on_rank, function, args, join)
 
 

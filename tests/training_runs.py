@@ -65,7 +65,7 @@ def run_train(out_dir, *keys, status=0):
 
 
 def start_train(out_dir, *keys, environment=None, log=None):
-    """`train` in a process of its own, to send signals to. On a CPU it borrows our fork server, which has NeMo imported."""
+    """`train` in a process of its own, to send signals to. On a CPU it borrows our fork server, for speed."""
     warm_up(on_gpu=False)
     address = multiprocessing.forkserver._forkserver._forkserver_address
     environment = dict(os.environ) | (environment or {})

@@ -62,6 +62,7 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
     columns = math.ceil(student.vocab_size / parallel.tp)
+    models = [student, teacher] if teacher else [student]
 
     stages = []
     for stage in range(parallel.pp):
@@ -74,7 +75,13 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
             per_token = in_flight * len(kept) * _stream(student, parallel) + max(kept, default=0)
         else:
             per_token = in_flight * sum(kept)
+        # The layer at work holds about as much again as it would keep, be it the teacher's or one in its backward pass.
+        per_token += max(_kept_per_token(arch, parallel, layer) for arch in models for layer in range(arch.num_layers))
+        if parallel.pp > 1:  # what the stages send each other, and its gradient
+            per_token += (in_flight + 1) * sum(_stream(arch, parallel) for arch in models)
         activations = size * tokens * per_token
+        if stage in (0, parallel.pp - 1):  # a vocabulary's gradient, before it is added to the sum
+            activations += size * columns * student.hidden_size
         if stage == parallel.pp - 1:  # three chunks of logits, and the output layer's gradient
             chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
             activations += 4 * columns * (3 * chunk + student.hidden_size)

@@ -10,6 +10,7 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same
 from tests.released.conftest import run_with
+from tests.tiny import tiny_hf
 from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, rows, run_train, tiny_job
 
 pytestmark = pytest.mark.stack
@@ -69,3 +70,13 @@ def test_a_converted_checkpoint_opens_and_teaches(stored, tmp_path, name):
     assert_same(open_model(folder / name), open_model(job["teacher.path"]))
     run = run_train(tmp_path / "run", job, {"teacher.path": folder / name})
     assert_same_run(run, folder / "pairs_whole", TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["pairs", "recorded"])
+def test_a_copy_of_the_teacher_still_matches_and_another_teacher_does_not(stored, tmp_path, name):
+    folder, job = stored
+    keys = job | (RECORDED | {"teacher.logits": folder / "logits"} if name == "recorded" else {})
+    run = shutil.copytree(folder / name, tmp_path / "run")
+    run_train(run, keys, {"teacher.path": tiny_hf(tmp_path / "other", hidden_size=40, num_hidden_layers=3)}, status=2)
+    copy = shutil.copytree(job["teacher.path"], tmp_path / "copy", copy_function=shutil.copyfile)
+    assert_same_run(run_train(run, keys, {"teacher.path": copy}), folder / f"{name}_whole", TOLERANCE)

@@ -1,5 +1,6 @@
 """Signals, crashes and full disks."""
 
+import functools
 import os
 import random
 import shutil
@@ -11,12 +12,26 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from nemo_kd import train
 from nemo_kd.errors import RunError
+from nemo_kd.runs import supervisor, watchdog
 from nemo_kd.runs.folder import RunFolder
 from tests.ranks import run_ranks
-from tests.training_runs import assert_same_run, rows, run_train, saved_state, start_train, wait_for
+from tests.runs.harm import processes_of, send
+from tests.training_runs import (
+    GPUS,
+    OUT_OF_TIME,
+    assert_same_run,
+    on_this_machine,
+    rows,
+    run_train,
+    saved_state,
+    start_train,
+    wait_for,
+)
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.gpu]
+STOPPING = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]
 LONG = {"trainer.max_steps": 40, "trainer.val_check_interval": 5}
 
 
@@ -51,12 +66,12 @@ def test_kill_9_at_any_moment(job, unbroken, tmp_path):
     assert not saving()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_a_signal_saves_and_stops(job, unbroken, tmp_path, number):
+@pytest.mark.parametrize("number", STOPPING, ids=lambda number: number.name)
+def test_a_signal_to_every_process_saves_and_stops(job, unbroken, tmp_path, number):
     run = tmp_path / "run"
     process = start_train(run, job, LONG)
     wait_for(lambda: rows(run))
-    os.kill(process.pid, number)
+    send(processes_of(process), number)
     process.join()
     assert process.exitcode == 128 + number
     assert RunFolder(run).steps() == [len(rows(run))] and len(rows(run)) < 40
@@ -69,6 +84,57 @@ def test_the_time_limit_counts_from_the_start_of_the_job(job, tmp_path, monkeypa
     run = run_train(tmp_path / "run", job)
     assert RunFolder(run).steps() == [1]
     assert not (run / "hf").exists()
+
+
+def test_a_sweep_stops_at_the_time_limit(job, tmp_path, monkeypatch):
+    for name, value in OUT_OF_TIME.items():
+        monkeypatch.setenv(name, value)
+    assert train.main(["--multirun", *on_this_machine(job, {"seed": "1,2", "out_dir": tmp_path})]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+
+
+def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
+    os.mkfifo(tmp_path / "run.log")
+    process = start_train(tmp_path / "run", job, LONG)
+    with (tmp_path / "run.log").open() as messages:
+        next(line for line in messages if "Starting" in line)
+    process.join()
+    assert process.exitcode == 0
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+def _fit_until_rank_1_hangs(how, rank, work):
+    from nemo_kd.training.fit import fit
+    from nemo_kd.training.loop import Loop
+
+    start = Loop.on_train_batch_start
+
+    def stuck_here(loop, *arguments):
+        if rank.index == 1 and loop.progress.step == 2:
+            if how == "stopped":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if how == "signalled":
+                os.kill(int(os.environ["SUPERVISOR"]), signal.SIGTERM)
+            time.sleep(1000)
+        start(loop, *arguments)
+
+    Loop.on_train_batch_start = stuck_here
+    return fit(rank, work)
+
+
+@pytest.mark.parametrize(
+    ("how", "layout"),
+    [("asleep", {"parallel.pp": 2}), ("stopped", {"trainer.devices": 2}), ("signalled", {"parallel.tp": 2})],
+)
+def test_a_rank_that_hangs_is_named_and_the_job_ends(job, tmp_path, monkeypatch, capsys, how, layout):
+    monkeypatch.setattr(supervisor, "_fit", functools.partial(_fit_until_rank_1_hangs, how))
+    monkeypatch.setattr(watchdog, "_GRACE_SECONDS", 5)
+    monkeypatch.setenv("SUPERVISOR", str(os.getpid()))
+    timeout = {"trainer.timeout_minutes": None if how == "signalled" else 2 if GPUS else 0.2}
+    run_train(tmp_path / "run", job, layout, timeout, status=1)
+    said = capsys.readouterr().err
+    assert "error: Rank 1 made no progress" in said
+    assert ("Rank 1 doesn't answer" if how == "stopped" else "in stuck_here") in said
 
 
 def test_two_jobs_cannot_share_a_folder(job, tmp_path, capsys):

@@ -80,7 +80,11 @@ def test_recording_goes_on_where_it_stopped(job, draws, tmp_path, capsys):
     assert "lacks 1 file(s)" in capsys.readouterr().err
     run_record(folder, job, PLAIN, {"record.shard_size": 8, "record.k": 9}, status=2)
     assert "begun with another k" in capsys.readouterr().err
-    run_record(folder, job, PLAIN, {"record.shard_size": 8})
+    other = tiny_hf(tmp_path / "other", hidden_size=40, num_hidden_layers=3)
+    run_record(folder, job, PLAIN, {"record.shard_size": 8, "teacher.path": other}, status=2)
+    assert "was not recorded from teacher.path" in capsys.readouterr().err
+    copy = shutil.copytree(job["teacher.path"], tmp_path / "copy", copy_function=shutil.copyfile)
+    run_record(folder, job, PLAIN, {"record.shard_size": 8, "teacher.path": copy})
     assert (first.stat().st_mtime_ns, second.read_bytes()) == (written, content)
 
     for shard in folder.glob("shard_*"):

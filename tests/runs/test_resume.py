@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from nemo_kd import hashing
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
@@ -99,3 +100,44 @@ def test_an_accepted_change_has_its_effect(job, finished, tmp_path):
     after = saved_state(run)["module.output_layer.weight"]
     shutil.rmtree(run / "checkpoints/step_00000006")
     assert after.equal(saved_state(run)["module.output_layer.weight"])
+
+
+@pytest.mark.parametrize("sample_bytes", [hashing.SAMPLE_BYTES, 1000], ids=["small", "large"])
+def test_another_copy_of_the_teacher_is_the_same_teacher(job, finished, tmp_path, monkeypatch, sample_bytes):
+    monkeypatch.setattr(hashing, "SAMPLE_BYTES", sample_bytes)
+    keys = {"cache_dir": tmp_path / "cache", "checkpoint.keep_every": 3}
+    run = halfway(run_train(tmp_path / "whole", job, keys), tmp_path / "run")
+    copies = {f"{role}.path": shutil.copytree(job[f"{role}.path"], tmp_path / role) for role in ("teacher", "student")}
+    (tmp_path / "teacher/model.safetensors").touch()
+    assert_same_run(run_train(run, job, keys, copies), finished)
+    assert len(list(tmp_path.glob("cache/weights/*/weights"))) == 2
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"student.prune.num_layers": 1, "pairs": None}, {"student.quantize": "int8"}], ids=str
+)
+def test_the_starting_student_may_be_gone(job, tmp_path, keys):
+    keys = keys | {"student.path": shutil.copytree(job["student.path"], tmp_path / "student")}
+    whole = run_train(tmp_path / "whole", job, keys, {"checkpoint.keep_every": 3})
+    shutil.rmtree(tmp_path / "student")
+    assert_same_run(run_train(halfway(whole, tmp_path / "run"), job, keys), whole)
+    run_train(tmp_path / "new", job, keys, status=2)
+
+
+@pytest.mark.parametrize("change", ["data.val_max_tokens", "data.val_path", "data.val_fraction"])
+def test_other_validation_data_leaves_training_as_it_was(job, finished, tmp_path, change):
+    write_rows(tmp_path / "other.jsonl", [9] * 3, seed=5)
+    values = {"data.val_max_tokens": 17, "data.val_path": tmp_path / "other.jsonl", "data.val_fraction": 0}
+    keys = {"data.val_fraction": 0 if change == "data.val_path" else 0.1, change: values[change]}
+    run = run_train(halfway(finished, tmp_path / "run"), job, keys)
+    assert [row["loss"] for row in rows(run)] == pytest.approx([row["loss"] for row in rows(finished)], rel=1e-5)
+    assert rows(run, "val")[-1] != rows(finished, "val")[-1]
+
+
+def test_what_moves_the_position_or_the_split_is_announced(job, finished, tmp_path, capsys):
+    run = run_train(halfway(finished, tmp_path / "split"), job, {"data.val_fraction": 0.2})
+    assert "held out went from 0.1 to 0.2" in capsys.readouterr().err
+    assert RunFolder(run).progress().consumed_samples == 24
+    run = run_train(halfway(finished, tmp_path / "data"), job, {"data.seq_length": 12, "resume.allow_changes": True})
+    assert "the position of 12 sequences is reset" in capsys.readouterr().err
+    assert RunFolder(run).progress().consumed_samples == 12

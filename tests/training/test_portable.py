@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import torch
 
 from nemo_kd import selftest
 from nemo_kd.portable.speed import fastest_products
+from nemo_kd.runs import supervisor
 from nemo_kd.verification import formulas
 
 
@@ -33,10 +35,48 @@ def test_the_fastest_products_are_the_same_products(rows, view):
 
 
 @pytest.mark.stack
-def test_selftest_prints_a_line_a_layout_and_notices_a_wrong_result(capsys, monkeypatch):
+def test_selftest_prints_a_line_a_case_and_notices_a_wrong_result(capsys, monkeypatch):
     assert selftest.main(["--only", "selective"]) == 0
-    assert "ok    selective recompute" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "ok    selective recompute" in printed
+    assert re.search(r"(?s)For a bug report:.*megatron-core 0\.15.*CPU: \d+ x .*GPU: ", printed)
     distance = formulas.distance
     monkeypatch.setattr(formulas, "distance", lambda *args: 1.001 * distance(*args))
     assert selftest.main(["--only", "selective"]) == 1
     assert "FAIL  selective recompute" in capsys.readouterr().out
+
+
+def _fit_with_a_wrong_gradient(rank, work):
+    """That of one tensor is 5% too large, which the losses don't show."""
+    from nemo_kd.training.fit import fit
+    from nemo_kd.training.loop import Loop
+
+    def spoil(loop, trainer, model):
+        model.core_module.decoder.layers[2].mlp.linear_fc2.weight.register_hook(lambda gradient: 1.05 * gradient)
+
+    Loop.on_fit_start = spoil
+    return fit(rank, work)
+
+
+def _fit_without_master_weights(rank, work):
+    """Resuming takes them from the rounded weights."""
+    from nemo_kd.training.fit import fit
+    from nemo_kd.training.loop import Loop
+
+    start = Loop.on_train_start
+    Loop.on_train_start = lambda *args: (start(*args), args[1].optimizers[0].mcore_optimizer.reload_model_params())
+    return fit(rank, work)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("case", "fit", "named"),
+    [
+        ("bf16, one rank", _fit_with_a_wrong_gradient, "layers.2.mlp.down_proj"),
+        ("bf16, resumed, DP", _fit_without_master_weights, "beside an unbroken run"),
+    ],
+)
+def test_selftest_tells_an_error_from_the_rounding_of_bf16(capsys, monkeypatch, case, fit, named):
+    monkeypatch.setattr(supervisor, "_fit", fit)
+    assert selftest.main(["--only", case]) == 1
+    assert named in capsys.readouterr().out

@@ -1,0 +1,135 @@
+"""What matters only on a GPU, as far as a CPU can show it."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from nemo_kd.checkpoints import open_model, sharded_weights, write_nemo
+from nemo_kd.checkpoints.storage import chunked_writer
+from nemo_kd.runs import supervisor
+from nemo_kd.runs.folder import RunFolder
+from tests.checkpoints.helpers import assert_same, small_architecture
+from tests.ranks import run_ranks
+from tests.tiny import tiny_hf
+from tests.training_runs import run_train
+
+pytestmark = pytest.mark.stack
+
+
+def _fit_and_check_the_environment(rank, work):
+    """Raises in the rank, which fails the run."""
+    from nemo.lightning import megatron_parallel
+
+    from nemo_kd import portable
+    from nemo_kd.training.fit import fit
+
+    portable.install()
+    events, make_buffers = [], megatron_parallel.DDP.__init__
+    torch.cuda.synchronize = lambda *_: events.append("wait")
+    megatron_parallel.DDP.__init__ = lambda *args, **kwargs: events.append("buffers") or make_buffers(*args, **kwargs)
+    step = fit(rank, work)
+    assert events[events.index("buffers") - 1 :][:3] == ["wait", "buffers", "wait"]
+    assert os.environ["NVIDIA_TF32_OVERRIDE"] == os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "0"
+    assert sys.modules["transformer_engine"] is None and os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    return step
+
+
+def test_a_run_on_the_cpu_leaves_a_gpu_alone_waits_for_its_buffers_and_forbids_tf32(job, tmp_path, monkeypatch):
+    def touched(*_):
+        raise AssertionError("CUDA was initialized")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", touched)
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")  # as NVIDIA's images have it
+    monkeypatch.setattr(supervisor, "_fit", _fit_and_check_the_environment)
+    keys = {"trainer.accelerator": "cpu", "trainer.precision": "auto", "student.prune.num_layers": 1, "pairs": None}
+    assert RunFolder(run_train(tmp_path / "run", job, keys)).steps() == [6]
+
+
+def test_the_api_imports_where_compiling_for_cuda_would_fail():
+    script = (
+        "import torch.utils.cpp_extension as compiler\n"
+        "compiler.load_inline = lambda **_: [][-1]  # as with the toolkit and no GPU\n"
+        "import torch, nemo_kd.portable\n"
+        "nemo_kd.recipes.distillation_recipe('student', 'teacher')\n"
+        "torch.cuda.is_available = lambda: True\n"
+        "nemo_kd.portable.install()\n"
+        "from megatron.core.optimizer import DistributedOptimizer\n"
+        "assert DistributedOptimizer.load_state_dict.__wrapped__, 'fp32 resumes on a GPU too'"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+
+
+def _chosen_with_the_engine(store, cases):
+    from nemo_kd.portable import layers
+    from nemo_kd.training.building import choose_layers
+    from nemo_kd.training.gpt_config import gpt_config
+
+    layers.has_transformer_engine = lambda: True
+    chosen = []
+    for dtype, cp, changes in cases:
+        config = gpt_config(small_architecture(**changes), params_dtype=dtype, context_parallel_size=cp)
+        choose_layers(config, local=False, packed=False, paired=[], quantized=False)
+        chosen.append((config.transformer_layer_spec.keywords["own_attention"], config.cp_comm_type))
+    return chosen
+
+
+def test_transformer_engine_gets_only_the_attention_that_it_has_kernels_for():
+    cases = {
+        (torch.float32, 1, 8, None): (False, None),
+        (torch.float32, 2, 8, None): (True, None),
+        (torch.bfloat16, 2, 4, None): (True, None),
+        (torch.bfloat16, 2, 8, None): (False, None),
+        (torch.bfloat16, 2, 8, 5): (False, "all_gather"),
+    }
+    asked = [(dtype, cp, {"kv_channels": width, "sliding_window": window}) for dtype, cp, width, window in cases]
+    assert run_ranks(_chosen_with_the_engine, 1, asked, join=False) == [list(cases.values())]
+
+
+def _load_as_the_engines_layers_would(folder):
+    """Strictly, with an `_extra_state` for each linear layer and each norm that Transformer Engine leaves unfused."""
+    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+
+    from nemo_kd.training.building import build_chunks, choose_layers
+    from nemo_kd.training.gpt_config import gpt_config
+
+    tp = torch.distributed.get_world_size()
+    parallel_state.initialize_model_parallel(tp)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    config = gpt_config(open_model(folder).architecture, tensor_model_parallel_size=tp)
+    choose_layers(config, local=True, packed=False, paired=[], quantized=False)
+    wanted = build_chunks(config, None)[0].sharded_state_dict("module.")
+    for name in [name for name in wanted if wanted[name].key.endswith("layer_norm__extra_state")]:
+        if config.num_moe_experts and "pre_mlp" in name:
+            wanted[name].key = wanted[name].key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+        else:
+            del wanted[name]
+    before = psutil.Process().io_counters().read_chars
+    loaded = dist_checkpointing.load(wanted, str(folder / "weights"), strict="raise_unexpected")
+    return [name for name in loaded if "norm._extra_state" in name], psutil.Process().io_counters().read_chars - before
+
+
+@pytest.mark.parametrize(("family", "norms"), [("llama", 1), ("qwen3_moe", 13), ("a run", 1)])
+def test_checkpoints_hold_the_extra_state_of_the_engines_norms(finished, tmp_path, family, norms):
+    folder = RunFolder(finished).checkpoint(6) if family == "a run" else tmp_path / "nemo"
+    if family != "a run":
+        write_nemo(open_model(tiny_hf(tmp_path / "hf", family)), folder)
+    ((loaded, _),) = run_ranks(_load_as_the_engines_layers_would, 1, folder)
+    assert len(loaded) == norms
+
+
+def test_each_rank_reads_only_its_share_of_a_converted_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunked_writer, "FILE_BYTES", 2**24)
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_key_value_heads": 4, "vocab_size": 4096}
+    model = open_model(tiny_hf(tmp_path / "hf", **sizes))
+    folder = sharded_weights(model, tmp_path / "cache")
+    files = [file.stat().st_size for file in folder.glob("weights/*.distcp")]
+    assert len(files) > 4 and max(files) < 2**24 + 2**21
+    assert_same(open_model(folder), model)
+    for _, read in run_ranks(_load_as_the_engines_layers_would, 4, folder):
+        assert 0.24 < read / sum(files) < 0.33
