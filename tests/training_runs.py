@@ -54,7 +54,7 @@ def arguments(*keys):
 
 def on_this_machine(*keys):
     """`arguments`, for GPUs if there are enough of them."""
-    merged = {key: value for more in keys for key, value in more.items() if value is not None}
+    merged = {key: value for more in keys for key, value in more.items()}
     ranks = merged.get("trainer.devices") or math.prod(merged.get(f"parallel.{axis}", 1) for axis in _AXES)
     return arguments({"trainer.accelerator": "gpu" if ranks <= GPUS else "cpu"}, merged)
 
@@ -84,6 +84,7 @@ def _train(address, argv, log, environment):
     with Path(log).open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # the old one takes its file for one that it can seek in
     sys.exit(train.main(argv))
 
 

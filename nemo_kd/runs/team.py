@@ -105,10 +105,13 @@ def _follow(task: Task) -> int:
     finally:
         children.end()
     with contextlib.suppress(DistError):
-        store.add("left", 1)
-        while not _launcher_has_a_store() and store.add("left", 0):  # until the first task closes the store
+        store.add("dismissed", 1)
+        while store.add("dismissed", 0) < task.count - 1:
             time.sleep(_POLL_SECONDS)
-    time.sleep(2 if status else 0)  # a launcher kills all tasks when one fails, and the first has yet to say why
+        store.add("left", 1)
+    # The first task closes the store now, before a next command could meet it. If it failed, it also says why, which
+    # a launcher that kills all tasks when one fails would cut short.
+    time.sleep(2)
     return status
 
 

@@ -60,7 +60,8 @@ class Criterion(_Loss):
             kd_hidden = self._whole(self.pair_loss(students, teachers))
             loss = loss + weights.kd_hidden * kd_hidden
         if batch.numbers is not None:
-            heads, terms = [student, teacher] if teacher else [student], loss + kd_logits + head.lm
+            # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
+            heads, terms = [student, teacher] if teacher else [student], kd_logits + kd_hidden + head.lm
             self.ledger.sequences.append((batch.numbers, broken_sequences(batch, terms.detach(), heads)))
         tokens = torch.full_like(head.lm, len(batch.counted))
         return torch.stack(

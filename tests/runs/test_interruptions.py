@@ -1,6 +1,7 @@
 """Signals, crashes and full disks."""
 
 import functools
+import itertools
 import os
 import random
 import shutil
@@ -97,7 +98,7 @@ def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
     os.mkfifo(tmp_path / "run.log")
     process = start_train(tmp_path / "run", job, LONG)
     with (tmp_path / "run.log").open() as messages:
-        next(line for line in messages if "Starting" in line)
+        assert "Starting" in "".join(itertools.islice(messages, 4))
     process.join()
     assert process.exitcode == 0
     assert_same_run(tmp_path / "run", unbroken)

@@ -35,7 +35,7 @@ def test_the_row_is_named_with_a_way_past_it(job, tmp_path, capsys, layout):
     assert re.findall(r"sequence \d+: (.*)", said) == [f"{tmp_path}/rows.jsonl, line 13"]
     assert "optim.lr" not in said
 
-    key, value = re.search(r"add '(.*)=(.*)'", said).groups()
+    key, value = re.search(r"add '(.*)=(.*?)'", said).groups()
     run = run_train(tmp_path / "run", keys, {key: value})
     assert sum(row["step_tokens"] for row in rows(run)) == 2 * 11 * 3  # two epochs without it
 
