@@ -1,6 +1,7 @@
 """Which releases of other packages are taken."""
 
 import re
+import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -52,6 +53,12 @@ def test_the_second_environment_has_the_containers_releases():
     if Path(sys.prefix).name != ".venv-25.11":
         pytest.skip("runs in .venv-25.11")
     assert {name: metadata.version(name) for name in IN_25_11} == IN_25_11
+
+
+@pytest.mark.container
+def test_other_packages_hydra_plugins_stay_quiet():
+    command = [sys.executable, "-m", "nemo_kd.train", "loss=jsd", "--cfg", "job"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""
 
 
 @pytest.mark.container
