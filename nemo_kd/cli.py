@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
-from nemo_kd.errors import LastingError, RunError, UserError
+from nemo_kd.errors import LastingError, LateUserError, RunError, UserError
 
 END_CHAIN = "NEMO_KD_END_CHAIN"
 """A variable that names a file. A job creates it to have the jobs that are queued behind it cancelled."""
@@ -58,7 +58,7 @@ def command(body: Callable[[list[str]], int | None]) -> Command:
                 return body(list(sys.argv[1:] if argv is None else argv)) or 0
             except (UserError, RunError) as error:
                 print(f"error: {error}", file=sys.stderr)
-                if isinstance(error, UserError | LastingError) and (marker := os.environ.get(END_CHAIN)):
+                if isinstance(error, LateUserError | LastingError) and (marker := os.environ.get(END_CHAIN)):
                     Path(marker).touch()
                 return 2 if isinstance(error, UserError) else 1
             except KeyboardInterrupt:

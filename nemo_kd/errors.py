@@ -25,7 +25,15 @@ class RunError(RuntimeError):
 
 
 class LastingError(RunError):
-    """A failure that running the command again would only repeat. Like a `UserError`, it ends a chain of jobs."""
+    """A failure that the next job of a chain would train for a while to reach again. It ends the chain."""
+
+
+class LateUserError(UserError):
+    """A mistake that only a rank has found. It ends a chain too; one that a check finds costs the next job little."""
+
+
+class HangError(RunError):
+    """Ranks were ended for making no progress."""
 
 
 def refuse(problems: Iterable[str]) -> None:

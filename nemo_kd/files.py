@@ -96,11 +96,13 @@ def clear_leftovers(folder: Path) -> None:
     for path in sorted(folder.glob(".*")) if folder.is_dir() else ():
         if not (match := _LEFTOVER.fullmatch(path.name)):
             continue
-        destination = folder / match[1]
-        file = _beside(destination, "lease")
         with contextlib.suppress(OSError):  # another user's, perhaps
-            is_ours = file.exists() or (match[2] and path.is_dir())  # older releases took no lease, and a random name
-            if is_ours and is_abandoned(file):
+            destination = folder / (match[1] + (match[2] or ""))
+            if not _beside(destination, "lease").exists():
+                if not (match[2] and path.is_dir()):
+                    continue
+                destination = folder / match[1]  # release 0.1.0 took no lease, and added a random part to the name
+            if is_abandoned(file := _beside(destination, "lease")):
                 with Lease(file):
                     for leftover in {path, _beside(destination, "partial"), _beside(destination, "replaced")} - {file}:
                         if leftover.suffix == ".replaced":

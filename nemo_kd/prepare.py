@@ -4,8 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-from nemo_kd.cli import command
+from nemo_kd.cli import END_CHAIN, command
 from nemo_kd.config.command_line import Job, read_command_line
+from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.portable.importing import hide_gpus
 from nemo_kd.runs.checks import check_job
@@ -23,10 +24,19 @@ def main(argv: list[str]) -> None:
         data = inputs.prepared_data(plan)
         print(data.summary())
         if not plan.config.dry_run:
-            if not plan.saved.step:
+            if _is_better_pruned_on_a_gpu(plan.config):
+                print("Pruning on so many tokens is left to the first job with a GPU.")
+            elif not plan.saved.step:
                 sharded_weights(inputs.starting_student(plan, data).model, plan.config.cache)
             inputs.teacher_weights(plan)
             print(f"Ready to train, with cache_dir={plan.config.cache}")
+
+
+def _is_better_pruned_on_a_gpu(config: RunConfig) -> bool:
+    """The default token counts suit a CPU. With more, a chain's first job might never finish."""
+    prune, usual = config.student.prune, PruneConfig()
+    is_raised = prune.depth_tokens > usual.depth_tokens or prune.width_tokens > usual.width_tokens
+    return is_raised and config.trainer.accelerator == "gpu" and END_CHAIN in os.environ
 
 
 def _before_recording(job: Job[RunConfig]) -> Job[RunConfig]:

@@ -7,6 +7,7 @@ chosen on the command line, and keys given there.
 import logging
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,8 +97,9 @@ def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> Di
     empty = [{group: None} for group in group_options(None) if re.search(rf"override /?{group}\b", texts)]
     recipe = [*(entry for entry in empty if "recipe" not in entry or not preset), *preset, *[_USERS_FILE] * has_file]
     config = OmegaConf.create()
-    # NVIDIA's container holds a Hydra plugin for object stores, which logs a traceback whenever none is set up.
+    # NVIDIA's container holds a Hydra plugin for object stores, which complains whenever none is set up.
     logging.getLogger("multistorageclient.contrib.hydra").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "provider=msc-universal")
     with hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
         for defaults in [recipe] * ("recipe" in chosen or has_file) + [groups] * bool(groups):
             root = {"defaults": [*defaults, "_self_"], "hydra": {"searchpath": [f"file://{search_path}"]}}

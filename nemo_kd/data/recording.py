@@ -120,7 +120,10 @@ class Recording:
         ids = np.zeros((len(counted), self.k), np.int32)
         values = np.zeros((len(counted), _SCORES + (self.k + 1 if self.kind == "top_k" else 0)), np.float32)
         if number is not None:
-            ids[counted], values[counted] = _decode(self._blob(number), self.k, values.shape[1])
+            stored = _decode(self._blob(number), self.k, values.shape[1])
+            if counted.any() and not len(stored[0]):
+                raise UserError(f"{self.folder} was recorded without sequence {number}. Add it to data.skip_sequences.")
+            ids[counted], values[counted] = stored
         return sample | {"recorded_ids": ids, "recorded_values": values}
 
     def _blob(self, number: int) -> bytes:

@@ -26,6 +26,11 @@ finish() {{
 trap finish EXIT
 if has_ended; then exit 1; fi"""
 
+# Slurm before 23.02 doesn't set these, and a container has no squeue to ask.
+_TIME_LIMIT = """
+read -r start end <<<"$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format '%S %e')"
+if [[ "$start $end" =~ ^[0-9]+\\ [0-9]+$ ]]; then export SLURM_JOB_START_TIME=$start SLURM_JOB_END_TIME=$end; fi"""
+
 _REQUEUE = f"""
     elif [ "$status" = {_SIGUSR1_STATUS} ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {MOST_REQUEUES} ]; then
         scontrol requeue "$SLURM_JOB_ID"  # its time is nearly up, and it goes on where it stopped"""
@@ -60,6 +65,7 @@ def setup_lines(
         requeue=_REQUEUE * requeues,
     )
     is_old = (installed("nemo-run") or Version("0")).release < (0, 9)
+    lines += _TIME_LIMIT
     return lines + _TOKEN_ON_THE_CLUSTER * (over_ssh and in_container) + _WITHOUT_PYXIS * (is_old and not in_container)
 
 

@@ -29,9 +29,11 @@ def write_bundle(folder: Path, config: RunConfig, executor: ExecutorConfig, vari
 def script(command: str, executor: ExecutorConfig, variables: dict[str, str]) -> str:
     """It runs inside the container, so its variables beat the image's."""
     python = executor.python or ("python" if executor.container_image or executor.ssh_host else sys.executable)
+    may_lack_home = "HF_HOME" in variables and "HF_HOME" not in executor.env and not executor.container_image
     lines = [
         'cd "$(dirname "$0")" || exit',
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        *['[ -d "$HF_HOME" ] || export HF_HOME="$NEMO_KD_CACHE/huggingface"'] * may_lack_home,
         *[f'export {END_CHAIN}="$PWD/{END_CHAIN_FILE}"'] * (executor.name == "slurm"),
         'export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"',
         f"exec {shlex.quote(python)} -m nemo_kd.{command} --config-name config.yaml",

@@ -53,7 +53,8 @@ def checked(job: Job[LaunchConfig]) -> Launch:
         config = config.model_copy(update={"cache_dir": str(config.cache)}).with_absolute_paths()
         problems += _unmounted(config, executor)
         # What the checks download is then in the job's own cache, for nodes that can't reach the Hub.
-        cache = {"HF_HUB_CACHE": executor.on_host(variables["HF_HUB_CACHE"])} if variables and not problems else {}
+        hub = variables.get("HF_HUB_CACHE")
+        cache = {"HF_HUB_CACHE": executor.on_host(hub)} if hub and not problems else {}
         with mock.patch.dict(os.environ, cache | secrets):
             config, plan = _with_files_checked(Job(config, job.problems), executor, placement.world_size, problems)
     variables |= {"NEMO_KD_CACHE": config.cache_dir} if config.cache_dir else {}

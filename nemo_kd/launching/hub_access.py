@@ -11,17 +11,18 @@ _CACHES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
 
 
 def hub_variables(config: RunConfig, executor: ExecutorConfig) -> dict[str, str]:
-    """Where a Slurm job keeps its downloads, as it sees them. Empty if it can use those of the submitting shell."""
+    """Where a Slurm job keeps its downloads, as it sees them. Empty if it needs no more than it inherits."""
     given, ours = executor.variables(secret=False), {} if executor.ssh_host else os.environ
-    is_settled = executor.ssh_host or not config.cache_dir or {"HF_HOME", "HF_HUB_OFFLINE", *_CACHES} & set(ours)
-    if executor.name != "slurm" or (is_settled and not executor.container_image and "HF_HOME" not in given):
+    usual = "" if executor.ssh_host else str(Path(ours.get("XDG_CACHE_HOME") or "~/.cache", "huggingface").expanduser())
+    if executor.name != "slurm":
         return {}
+    if not executor.container_image:  # the job's script turns to `cache_dir` if its node doesn't see this
+        return {"HF_HOME": usual} if usual and not {"HF_HOME", *_CACHES} & {*ours, *executor.env} else {}
 
     def chosen(name: str, default: str) -> str:
         return given.get(name) or executor.in_container(ours.get(name, "")) or default
 
-    usual = "" if executor.ssh_host else executor.in_container(str(Path.home() / ".cache/huggingface"))
-    home = chosen("HF_HOME", usual or str(config.cache / "huggingface"))
+    home = chosen("HF_HOME", executor.in_container(usual) or str(config.cache / "huggingface"))
     return {"HF_HOME": home} | {name: chosen(name, f"{home}/{folder}") for name, folder in _CACHES.items()}
 
 

@@ -87,7 +87,13 @@ def _queue_chain(launch: Launch, training: dict[str, Request], bundle: str) -> N
     prepare = launch.executor.prepare
     if prepare.enabled:
         try:
-            return _queue(launch, {_PREPARE: for_preparing(launch.executor)} | training, bundle)
+            _queue(launch, {_PREPARE: for_preparing(launch.executor)} | training, bundle)
+            if prepare == PrepareConfig() and training["train_1"].gpus_per_node:
+                log.info(
+                    "The preparing job asks for no GPU. If this partition leaves such jobs pending, cancel the chain, "
+                    "and set executor.prepare.partition or executor.prepare.enabled=false."
+                )
+            return
         except _FirstJobRefusedError as error:
             if prepare != PrepareConfig():
                 raise

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from nemo_kd.errors import LastingError, RunError, UserError
+from nemo_kd.errors import LateUserError, RunError, UserError
 from nemo_kd.runs.placement import Placement
 from nemo_kd.runs.signals import deaf_children
 from nemo_kd.runs.watchdog import Pulse, pulse_interval
@@ -55,6 +55,11 @@ class Failure:
     rank: int
     text: str = field(compare=False)
     error: type[Exception] | None = field(default=None, compare=False)  # None for a crash
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        kind = LateUserError if isinstance(error, UserError) else type(error) if isinstance(error, RunError) else None
+        return cls(time.time(), rank, str(error) if kind else "".join(traceback.format_exception(error)), kind)
 
 
 @dataclass
@@ -141,8 +146,11 @@ class Children:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.kill()
+        deadline = time.monotonic() + 10
         for process in processes.values():
-            process.join()
+            process.join(max(deadline - time.monotonic(), 0))
+            # One that is stuck in a driver or on a dead mount outlives SIGKILL, and Python would wait for it at exit.
+            multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
 
 
 def _environment(order: Order, index: int) -> dict[str, str]:
@@ -200,8 +208,7 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
         function, args = pickle.loads(order.call)  # made by this job in `Ranks.run`, and never read from a file
         outcome = ("result", function(rank, *args))
     except BaseException as error:
-        kind = next((kind for kind in (UserError, LastingError, RunError) if isinstance(error, kind)), None)
-        outcome = ("failure", Failure(time.time(), rank.index, str(error) if kind else traceback.format_exc(), kind))
+        outcome = ("failure", Failure.of(error, rank.index))
         with contextlib.suppress(OSError):
             traceback.print_exc()
     with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import itertools
 import json
 import logging
@@ -83,17 +84,19 @@ class RunFolder:
         return bool(self.hf.exists() or self.state.get("exported_step") or lost_them)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[Lease]:
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(Lease(self.path / ".lease", wait=False))
-            except HeldError:
+                lease = stack.enter_context(Lease(self.path / ".lease", wait=False))
+                if (older := self.path / ".lock").exists():  # a chain that release 0.1.0 queued may still be running
+                    fcntl.lockf(stack.enter_context(older.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (HeldError, BlockingIOError):
                 message = f"Another job is running in out_dir={self.path}. Wait for it, or choose another."
                 raise UserError(message) from None
             except OSError as error:
                 raise UserError(f"out_dir={self.path} can't be written: {error.strerror}.") from error
-            yield
+            yield lease
 
     @property
     def state(self) -> dict[str, Any]:

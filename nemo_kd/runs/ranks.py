@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.errors import RunError
+from nemo_kd.errors import HangError, RunError
 from nemo_kd.runs.children import Children, Failure, Order
 from nemo_kd.runs.placement import Placement
 from nemo_kd.runs.team import Start, Team
@@ -61,12 +61,12 @@ class Ranks:
                 store=self.team.store_for_ranks() if self.team else functools.partial(_file_store, file),
                 call=pickle.dumps((function, args)),
             )
+            stack.callback(self._children.end)  # after the other tasks are told, as it may take a while
             if self.team:
                 assert inputs, "the other tasks may need to make their own"
                 probe = stack.enter_context(_probe(inputs.cache))
                 remake = functools.partial(_pickled_call, function, inputs.arguments)
                 stack.enter_context(self.team.running(Start(order, probe, remake)))
-            stack.callback(self._children.end)
             self._children.start(order)
             return self._watch(order, on_message)
 
@@ -90,7 +90,7 @@ class Ranks:
                     # One failure breaks the others' collectives. Listen a moment, then tell the cause from its echoes.
                     deadline = min(deadline, time.monotonic() + 1)
             if not failures and (hang := watchdog.hang(stopping=self._children.stopping)):
-                raise RunError(f"{hang}\nThe ranks' logs are in {order.log_dir}")
+                raise HangError(f"{hang}\nThe ranks' logs are in {order.log_dir}")
         if not failures:
             return [results[rank] for rank in everyone]
         first = min(failures)

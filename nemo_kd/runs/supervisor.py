@@ -14,8 +14,9 @@ from nemo_kd import checkpoints
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData
-from nemo_kd.errors import RunError, UserError, refuse
+from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.files import write_text
+from nemo_kd.lease import Lease
 from nemo_kd.report.run import read_run
 from nemo_kd.runs import inputs
 from nemo_kd.runs.children import Rank, warm_up
@@ -47,7 +48,7 @@ class Ending:
 def supervise(plan: Plan, placement: Placement, team: Team | None = None) -> Ending:
     config = plan.config
     folder = RunFolder(config.out_dir or "")
-    with folder.locked():
+    with folder.locked() as lease:
         folder.clear_unfinished()
         if plan.saved.step < (config.trainer.max_steps or 0):
             warm_up(uses_gpu(config))
@@ -67,9 +68,12 @@ def supervise(plan: Plan, placement: Placement, team: Team | None = None) -> End
             return Ending(finished=True)
 
         try:
-            step, signals = _train(plan, placement, team, folder, data, start)
+            step, signals = _train(plan, placement, team, folder, lease, data, start)
         finally:
-            folder.clear_unfinished()
+            if lease.is_ours:
+                folder.clear_unfinished()
+        if step is None:
+            return Ending(finished=False, signal=signals[0])
         if folder.steps()[-1:] != [step]:
             raise RunError(f"The checkpoint of step {step} didn't read back as written. Check the disk, and run again.")
         if step == start.max_steps:
@@ -90,9 +94,15 @@ def _last_good_checkpoint(folder: RunFolder) -> Progress:
 
 
 def _train(
-    plan: Plan, placement: Placement, team: Team | None, folder: RunFolder, data: PreparedData, start: Progress
-) -> tuple[int, list[int]]:
-    """The step that was saved last, and the signals that came."""
+    plan: Plan,
+    placement: Placement,
+    team: Team | None,
+    folder: RunFolder,
+    lease: Lease,
+    data: PreparedData,
+    start: Progress,
+) -> tuple[int | None, list[int]]:
+    """The step that was saved last, or `None` if a signal found the ranks unable to save; and the signals."""
     config = plan.config
     log.info("%s", data.summary())
     if warning := memory_warning(plan, placement.world_size):
@@ -121,6 +131,8 @@ def _train(
             log.info("\nGot %s: saving after this step.", number.name)
 
         def hear(message: Any) -> None:
+            if not lease.is_ours:
+                raise RunError(f"Another job took over out_dir={folder.path} while this one was suspended.")
             if isinstance(message, Saved):
                 retention.after_save()
             else:
@@ -130,7 +142,13 @@ def _train(
         retention = stack.enter_context(contextlib.closing(Retention(folder, config.checkpoint)))
         console = stack.enter_context(contextlib.closing(Console(start.step, start.max_steps)))
         cached = CachedInputs(config.cache, functools.partial(_with_this_nodes_cache, work))
-        return ranks.run(_fit, work, on_message=hear, inputs=cached)[0], signals
+        try:
+            return ranks.run(_fit, work, on_message=hear, inputs=cached)[0], signals
+        except HangError as error:
+            if not signals:
+                raise
+            log.warning("Stopped without saving. %s", error)
+            return None, signals
 
 
 def _student(plan: Plan, data: PreparedData, folder: RunFolder, start: Progress) -> inputs.Student:

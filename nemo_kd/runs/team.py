@@ -10,6 +10,7 @@ import logging
 import os
 import pickle
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,13 +19,15 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import RunError
-from nemo_kd.runs.children import Children, Event, Order
+from nemo_kd.runs.children import Children, Event, Failure, Order
 from nemo_kd.runs.placement import LOOPBACK, Task, find_task
 from nemo_kd.runs.signals import handling_signals
+from nemo_kd.runs.watchdog import AwakeTime
 
 log = logging.getLogger(__name__)
 _JOIN_SECONDS = 900  # a node may still be pulling its container
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _BEAT_SECONDS = 0.25, 2
+SILENT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Team:
         self._server = None if _launcher_has_a_store() else _serve(task)
         self._store, self._prefix = _join(task)
         self._orders = self._events = 0
+        self._time, self._looked = AwakeTime(), 0.0
+        self._beats = dict.fromkeys(range(1, task.count), (0, 0.0))  # each one's count, and when it last rose
 
     def store_for_ranks(self) -> Callable[[], Any]:
         return functools.partial(_connect, self._task, f"{self._prefix}/ranks_{self._orders}")
@@ -66,14 +71,18 @@ class Team:
     def running(self, start: Start) -> Iterator[None]:
         self._tell(start)
         try:
+            while self._store.add(f"ready/{self._orders}", 0) < self._task.count - 1:
+                self._check_alive()
+                time.sleep(_POLL_SECONDS)
             yield
         finally:
             self._tell(None)
 
     def events(self) -> Iterator[Event]:
         """Those of the other tasks' ranks, since the last `running` began."""
+        self._check_alive()
         while self._store.check([key := f"events/{self._events + 1}"]):
-            orders, events = pickle.loads(self._store.get(key))  # from this job's tasks, as in torch's collectives
+            orders, events = pickle.loads(self._store.get(key))  # from this job's other tasks
             self._store.delete_key(key)
             self._events += 1
             yield from events if orders == self._orders else ()
@@ -84,6 +93,19 @@ class Team:
         while self._store.add("left", 0) < self._task.count - 1 and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         self._server = None
+
+    def _check_alive(self) -> None:
+        """srun by itself lets the other tasks go on when one dies."""
+        if (now := self._time.now()) < self._looked + _BEAT_SECONDS:
+            return
+        self._looked = now
+        for index, (before, since) in self._beats.items():
+            if (count := self._store.add(f"beats/{index}", 0)) != before:
+                self._beats[index] = (count, now)
+            elif now - since > (SILENT_SECONDS if count else _JOIN_SECONDS):
+                raise RunError(
+                    f"Task {index} has {'stopped answering' if count else 'not joined'}, so the job was ended."
+                )
 
     def _tell(self, order: Start | int | None) -> None:
         """`None` ends the ranks, and a number ends the tasks with that status."""
@@ -96,8 +118,8 @@ def _follow(task: Task) -> int:
 
     children = Children()
     try:
-        store, _ = _join(task)
-        with handling_signals(lambda _: children.ask_to_stop()):
+        store, prefix = _join(task)
+        with _beating(task, prefix), handling_signals(lambda _: children.ask_to_stop()):
             status = _obey(task, store, children)
     except DistError as error:
         cause = str(error).splitlines()[0]
@@ -115,25 +137,56 @@ def _follow(task: Task) -> int:
     return status
 
 
+@contextlib.contextmanager
+def _beating(task: Task, prefix: str) -> Iterator[None]:
+    from torch.distributed import DistError
+
+    def beat() -> None:
+        with contextlib.suppress(DistError):
+            while store.add(f"beats/{task.index}", 1) and not over.wait(_BEAT_SECONDS):
+                pass
+
+    store, over = _connect(task, prefix), threading.Event()
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
 def _obey(task: Task, store: Any, children: Children) -> int:
-    orders = 0
+    def post(events: list[Event]) -> None:
+        store.set(f"events/{store.add('events', 1)}", pickle.dumps((orders, events)))
+
+    orders, waiting = 0, None
     while True:
         if events := list(children.events(_POLL_SECONDS)):
-            store.set(f"events/{store.add('events', 1)}", pickle.dumps((orders, events)))
-        if not store.check([f"orders/{orders + 1}"]):
-            continue
-        orders += 1
-        told = pickle.loads(store.get(f"orders/{orders}"))  # from this job's first task
-        children.end()
-        if isinstance(told, int):
-            return told
-        if told:
-            placement = replace(told.order.placement, ranks=task.ranks(told.order.placement.world_size))
-            order = replace(told.order, placement=placement)
-            if told.probe and not told.probe.exists():
-                log.info("Task %d doesn't see the first task's cache_dir, and prepares its own inputs.", task.index)
-                order = replace(order, call=told.remake())
-            children.start(order)
+            post(events)
+        if store.check([f"orders/{orders + 1}"]):
+            orders, waiting = orders + 1, None
+            told = pickle.loads(store.get(f"orders/{orders}"))  # from this job's first task
+            children.end()
+            if isinstance(told, int):
+                return told
+            if told:
+                try:
+                    waiting = _own_order(task, told)
+                except Exception as error:
+                    rank = task.ranks(told.order.placement.world_size)[0]
+                    post([Event(rank, "failure", Failure.of(error, rank))])
+                store.add(f"ready/{orders}", 1)
+        # All start together, so that no rank's time runs out while another node prepares.
+        if waiting and store.add(f"ready/{orders}", 0) == task.count - 1:
+            children.start(waiting)
+            waiting = None
+
+
+def _own_order(task: Task, start: Start) -> Order:
+    order = start.order
+    if start.probe and not start.probe.exists():
+        log.info("Task %d doesn't see the first task's cache_dir, and prepares its own inputs.", task.index)
+        order = replace(order, call=start.remake())
+    return replace(order, placement=replace(order.placement, ranks=task.ranks(order.placement.world_size)))
 
 
 def _launcher_has_a_store() -> bool:

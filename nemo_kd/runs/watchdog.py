@@ -44,12 +44,25 @@ def pulse_interval(timeout: float) -> float:
     return min(timeout / 20, 2)
 
 
+class AwakeTime:
+    """Seconds, for a loop that asks often. A long gap means that the job was suspended, and hardly counts."""
+
+    def __init__(self) -> None:
+        self._seconds, self._asked = 0.0, time.monotonic()
+
+    def now(self) -> float:
+        before, self._asked = self._asked, time.monotonic()
+        self._seconds += min(self._asked - before, 5)
+        return self._seconds
+
+
 class Watchdog:
     def __init__(self, ranks: Iterable[int], timeout: float) -> None:
         self._timeout = timeout
         self._pulses = dict.fromkeys(ranks, Pulse())
         self._heard, self._moved = dict.fromkeys(self._pulses, 0.0), dict.fromkeys(self._pulses, 0.0)
-        self._clock, self._checked, self._longest_pause = 0.0, time.monotonic(), 0.0
+        self._time = AwakeTime()
+        self._clock = self._not_stopping = self._longest_pause = 0.0
 
     def hear(self, rank: int, pulse: Pulse) -> None:
         if rank not in self._pulses:
@@ -65,11 +78,12 @@ class Watchdog:
 
     def hang(self, *, stopping: bool) -> str | None:
         """What to tell the user, once a rank has stood still for too long. A job that should stop waits less."""
-        now = time.monotonic()
-        self._clock, self._checked = self._clock + min(now - self._checked, 5), now  # a suspended job isn't hanging
-        limit = self._timeout
-        if stopping and not any(pulse.saving for pulse in self._pulses.values()):
-            limit = min(limit, max(_GRACE_SECONDS, 5 * self._longest_pause))
+        self._clock = self._time.now()
+        if not stopping:
+            self._not_stopping = self._clock
+        limit, grace = self._timeout, max(_GRACE_SECONDS, 5 * self._longest_pause)
+        if self._clock - self._not_stopping > grace and not any(pulse.saving for pulse in self._pulses.values()):
+            limit = min(limit, grace)
         idle = {rank: self._clock - self._moved[rank] for rank in self._pulses}
         if (longest := max(idle.values(), default=0)) <= limit:
             return None

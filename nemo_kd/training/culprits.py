@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_kd.losses import Head
-from nemo_kd.runs.work import Work
+from nemo_kd.runs.work import ForwardWork
 from nemo_kd.training.batch import Batch
 
 _NAMED_AT_MOST = 8
@@ -24,7 +24,7 @@ def broken_sequences(batch: Batch, loss: Tensor, heads: list[Head]) -> Tensor:
     return owners.new_zeros(len(batch.tokens)).index_add_(0, owners, broken.long()) > 0
 
 
-def explain(seen: list[tuple[Tensor, Tensor]], work: Work) -> str:
+def explain(seen: list[tuple[Tensor, Tensor]], work: ForwardWork) -> str:
     """The cause and the way out, from each micro-batch's sequence numbers and `broken_sequences`. All ranks call it."""
     ranks: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(ranks, [(numbers.tolist(), broken.tolist()) for numbers, broken in seen])
@@ -35,10 +35,15 @@ def explain(seen: list[tuple[Tensor, Tensor]], work: Work) -> str:
     cause = f"It comes from {len(broken)} of {len(everything)} sequence(s):"
     if not broken:
         cause, broken = "The forward pass was finite. The gradient overflowed on one of these:", sorted(everything)
+    return f"{cause}\n{named(broken, work)}"
+
+
+def named(broken: list[int], work: ForwardWork) -> str:
+    """Where these sequences come from, and how to leave them out."""
     skip = ",".join(map(str, sorted({*work.config.data.skip_sequences, *broken})))
     lines = [f"  sequence {number}: {_listed(work.data.places(number))}" for number in broken[:_NAMED_AT_MOST]]
     way_out = f"To go past them, add 'data.skip_sequences=[{skip}]'. If others follow, check the models' weights."
-    return "\n".join([cause, *lines, way_out])
+    return "\n".join([*lines, way_out])
 
 
 def _listed(places: list[str]) -> str:

@@ -22,6 +22,7 @@ from nemo_kd.runs.children import Rank
 from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.work import ForwardWork
 from nemo_kd.training.batch import Batch
+from nemo_kd.training.culprits import named
 from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.ledger import Sums
 from nemo_kd.training.model import DistillationGPTModel
@@ -39,7 +40,7 @@ def evaluate(rank: Rank, work: ForwardWork) -> dict[str, float]:
 @fastest_products()
 def record(rank: Rank, work: ForwardWork, recording: Recording, shards: list[int]) -> None:
     """Each data-parallel replica takes whole files, which one rank of its last stage writes."""
-    recorder = _Recorder(recording, work.config.data.seq_length)
+    recorder = _Recorder(recording, work)
     model = make_model(work, _RecordedModel)
     model.make_recorder = lambda: recorder
     data, chunks = _start(rank, work, model)
@@ -83,9 +84,9 @@ class _RecordedModel(DistillationGPTModel):
 class _Recorder(_Loss):
     """In the criterion's place, it sees the micro-batches in the order of their samples."""
 
-    def __init__(self, recording: Recording, seq_length: int) -> None:
+    def __init__(self, recording: Recording, work: ForwardWork) -> None:
         super().__init__()
-        self.recording, self.seq_length = recording, seq_length
+        self.recording, self.work, self.seq_length = recording, work, work.config.data.seq_length
 
     def begin(self, numbers: range) -> None:
         self.numbers = iter(numbers)
@@ -104,7 +105,7 @@ class _Recorder(_Loss):
             torch.distributed.all_gather_object(parts, (where, *mine), context)
             where, ids, values = map(np.concatenate, zip(*parts, strict=True))
             if not np.isfinite(values).all():
-                raise RunError("The teacher's predictions are not finite. Check its weights, and trainer.precision.")
+                raise RunError(f"The teacher's predictions are not finite for:\n{named([number], self.work)}")
             if writes:
                 self.predictions.append((ids[where.argsort()], values[where.argsort()]))
         return head.hidden.new_zeros(len(Sums._fields), dtype=torch.float32)

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nemo_kd import launch, train
+from nemo_kd import launch, prepare, train
+from nemo_kd.cli import END_CHAIN
 from nemo_kd.launching import bundle
 from tests.training_runs import arguments, succeed
 
@@ -159,3 +160,11 @@ def test_a_large_preset_asks_for_gpus_though_its_models_cannot_be_reached(tmp_pa
     printed = succeed([sys.executable, "-m", "nemo_kd.launch", *keys], env=offline, cwd=tmp_path)
     for flag in ("gpus-per-node=8", "nodes=4", "cpus-per-task=8", "mem=524288M"):
         assert f"#SBATCH --{flag}\n" in printed
+
+
+@pytest.mark.parametrize(("tokens", "pruned"), [(256, True), (10**6, False)])
+def test_the_preparing_job_leaves_a_long_calibration_to_the_gpus(job, tmp_path, monkeypatch, tokens, pruned):
+    monkeypatch.setenv(END_CHAIN, str(tmp_path / "end"))
+    keys = {"student.prune.num_layers": 1, "student.prune.depth_tokens": tokens, "trainer.accelerator": "gpu"}
+    assert prepare.main(arguments(job, keys, {"cache_dir": tmp_path, "pairs": None})) == 0
+    assert (tmp_path / "pruning").exists() == pruned and (tmp_path / "weights").exists()

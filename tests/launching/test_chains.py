@@ -39,7 +39,8 @@ def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(j
     python.write_text(
         f"""#!/bin/bash
         export HOME=$(mktemp -d -p {tmp_path})
-        [ "$HF_TOKEN" = "$(cat {login_home}/.cache/huggingface/token)" ] || exit 9
+        [ "$HF_TOKEN" = "$(cat {tmp_path}/unmounted/.cache/huggingface/token)" ] || exit 9
+        [ "$SLURM_JOB_END_TIME" -gt "$SLURM_JOB_START_TIME" ] || exit 8  # a container couldn't ask squeue
         rm -r {teacher} && cp -r {job["teacher.path"]} {teacher}
         mkdir {tmp_path}/out_of_time 2>/dev/null && kill -USR1 $$  # what Slurm sends shortly before the limit
         exec {shlex.quote(sys.executable)} "$@"
@@ -51,8 +52,13 @@ def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(j
     keys |= {"executor.jobs": 3, "executor.python": python, "checkpoint.margin_seconds": 10**6}  # one step in each job
     environment = {name: value for name, value in slurm.items() if not name.startswith(("HF_", "NEMO_KD", "XDG_"))}
 
-    jobs = submit(environment | hub.variables | {"HOME": str(login_home)}, tmp_path, job, steps, keys)
-    hub.push(tiny_hf(tmp_path / "newer", seed=9, num_hidden_layers=2))
+    succeed(["scontrol", "update", "partition=cpu", "state=down"], env=slurm)
+    try:
+        jobs = submit(environment | hub.variables | {"HOME": str(login_home)}, tmp_path, job, steps, keys)
+        login_home.rename(tmp_path / "unmounted")
+        hub.push(tiny_hf(tmp_path / "newer", seed=9, num_hidden_layers=2))
+    finally:
+        succeed(["scontrol", "update", "partition=cpu", "state=up"], env=slurm)
 
     assert states(slurm, jobs) == ["COMPLETED"] * 4
     logs = [log.read_text() for _, log in jobs]
@@ -61,7 +67,7 @@ def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(j
     assert "Ready to train" in logs[0] and "Saved step 1" in logs[1] and "Resuming from step 2" in logs[3]
     assert_same_run(run, run_train(tmp_path / "unbroken", job, steps, {"trainer.accelerator": "cpu"}))
     assert f"{NAME}@{commit}" in (run / "config.yaml").read_text()
-    assert hub.downloads.count("model.safetensors") == 1
+    assert hub.downloads.count("model.safetensors") == 2  # on the login node, and for the whole chain
     assert len(list(tmp_path.glob("cache/weights/*/weights"))) == 2
     assert [file.name for file in tmp_path.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()] == [
         "token"

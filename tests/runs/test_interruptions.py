@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nemo_kd import train
+from nemo_kd.cli import END_CHAIN
 from nemo_kd.errors import RunError
 from nemo_kd.runs import supervisor, watchdog
 from nemo_kd.runs.folder import RunFolder
@@ -132,9 +133,9 @@ def test_a_rank_that_hangs_is_named_and_the_job_ends(job, tmp_path, monkeypatch,
     monkeypatch.setattr(watchdog, "_GRACE_SECONDS", 5)
     monkeypatch.setenv("SUPERVISOR", str(os.getpid()))
     timeout = {"trainer.timeout_minutes": None if how == "signalled" else 2 if GPUS else 0.2}
-    run_train(tmp_path / "run", job, layout, timeout, status=1)
+    run_train(tmp_path / "run", job, layout, timeout, status=128 + signal.SIGTERM if how == "signalled" else 1)
     said = capsys.readouterr().err
-    assert "error: Rank 1 made no progress" in said
+    assert "Rank 1 made no progress" in said
     assert ("Rank 1 doesn't answer" if how == "stopped" else "in stuck_here") in said
 
 
@@ -147,6 +148,24 @@ def test_two_jobs_cannot_share_a_folder(job, tmp_path, capsys):
     finally:
         process.kill()
     assert "Another job is running" in capsys.readouterr().err
+
+
+def test_a_job_that_lost_its_lease_stops(job, tmp_path):
+    process = start_train(tmp_path / "run", job, {"trainer.max_steps": 10**6})
+    wait_for(lambda: rows(tmp_path / "run"))
+    (tmp_path / "run/checkpoints/.step_00000009_partial").mkdir(parents=True)
+    (tmp_path / "run/.lease").unlink()
+    process.join()
+    assert process.exitcode == 1 and "Another job took over" in (tmp_path / "run.log").read_text()
+    assert (tmp_path / "run/checkpoints/.step_00000009_partial").exists()
+
+
+def test_only_a_failure_that_would_cost_the_next_job_time_ends_a_chain(job, tmp_path, monkeypatch):
+    monkeypatch.setenv(END_CHAIN, str(tmp_path / "end"))
+    run_train(tmp_path / "run", job, {"trainer.accelerator": "gpu", "trainer.devices": 64}, status=2)
+    assert not (tmp_path / "end").exists()
+    run_train(tmp_path / "run", job, {"optim.lr": 1e30}, status=1)
+    assert (tmp_path / "end").exists()
 
 
 def test_a_loss_that_is_not_finite_spoils_no_checkpoint(job, finished, tmp_path, capsys):

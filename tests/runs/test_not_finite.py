@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.training_runs import rows, run_train
+from nemo_kd import record
+from tests.training_runs import on_this_machine, rows, run_train
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 
@@ -53,3 +54,19 @@ def test_a_validation_document_is_named_too(job, tmp_path, capsys):
 def test_a_sequence_that_does_not_exist_cannot_be_skipped(job, tmp_path, capsys):
     run_train(tmp_path / "run", job, {"data.skip_sequences": "[40]"}, status=2)
     assert "end at 39" in capsys.readouterr().err
+
+
+def test_recording_names_the_row_and_training_must_skip_it_too(job, tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"input_ids": [3, {token}, 5]}}\n' for token in (4, 49, 6, 7)))
+    keys = job | {"data.path": tmp_path / "rows.jsonl", "data.val_fraction": 0, "pairs": None}
+    keys |= {
+        "teacher.path": poisoned(job["teacher.path"], tmp_path / "teacher", 49),
+        "teacher.logits": tmp_path / "logits",
+    }
+    assert record.main(on_this_machine(keys)) == 1
+    assert f"sequence 1: {tmp_path}/rows.jsonl, line 2" in capsys.readouterr().err
+    skip = {"data.skip_sequences": "[1]"}
+    assert record.main(on_this_machine(keys, skip)) == 0
+    run_train(tmp_path / "run", keys, status=2)
+    assert "recorded without sequence 1" in capsys.readouterr().err
+    assert [row["step_tokens"] for row in rows(run_train(tmp_path / "run", keys, skip))] == [6] * 6

@@ -10,7 +10,7 @@ import pytest
 
 from nemo_kd import checkpoints, record
 from nemo_kd.errors import UserError
-from nemo_kd.runs import supervisor
+from nemo_kd.runs import supervisor, team
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.placement import find_placement
 from tests.training_runs import arguments, assert_same_run, free_port, rows, run_train, start_train, wait_for
@@ -124,3 +124,18 @@ def test_a_node_with_a_cache_of_its_own_prepares_for_itself(job, tmp_path):
     assert record.main(arguments(keys, {"teacher.logits": tmp_path / "one"})) == 0
     one, two = ({file.name: file.read_bytes() for file in Path(tmp_path, n).glob("shard_*")} for n in ("one", "two"))
     assert one == two and len(one) == 5
+
+
+@pytest.mark.stack
+def test_a_task_that_dies_ends_the_job(job, tmp_path, monkeypatch, capsys):
+    keys, port = job | ON_CPU | {"trainer.max_steps": 10**6}, free_port()
+    second = start_train(tmp_path / "run", keys, environment=under_pyxis(1, 2, 1, port))
+    monkeypatch.setattr(team, "SILENT_SECONDS", 5)
+    monkeypatch.setattr("nemo_kd.runs.console.Console.__call__", lambda *_: os.kill(second.pid, signal.SIGSTOP))
+    for name, value in under_pyxis(0, 2, 1, port).items():
+        monkeypatch.setenv(name, value)
+    try:
+        run_train(tmp_path / "run", keys, status=1)
+    finally:
+        second.kill()
+    assert "Task 1 has stopped answering" in capsys.readouterr().err
