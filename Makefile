@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test test-all test-container quick lint
 
 demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
-test: .venv/installed .venv-25.11/installed
+# Side by side, as most tests keep only one core busy.
+test: .venv/installed
+	$(MAKE) --jobs=2 --keep-going test-all test-container
+
+test-all: .venv/installed
 	$(BIN)/pytest
-	.venv-25.11/bin/python -m pytest -m container
+
+test-container: .venv-25.11/installed
+	.venv-25.11/bin/python -m pytest -m container -p no:cacheprovider --quiet
 
 # Without ranks, NeMo or downloads.
 quick: .venv/installed

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,14 @@ def write_bytes(path: Path, content: bytes) -> None:
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def clear_partial_files(folder: Path, older_than_seconds: float = 0) -> None:
+    """Remove what `write_bytes` left in `folder` when it was killed."""
+    for file in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        with contextlib.suppress(OSError):
+            if not older_than_seconds or time.time() - file.stat().st_mtime > older_than_seconds:
+                file.unlink()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import UserError
-from nemo_kd.files import clear_leftovers, write_bytes, write_text
+from nemo_kd.files import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.lease import HeldError, Lease
 from nemo_kd.runs.integrity import Checksums, checksums_of, mismatch, read_object
 
@@ -167,7 +167,9 @@ class RunFolder:
             shutil.rmtree(self.checkpoint(step).rename(self.staging(step)))
 
     def clear_unfinished(self) -> None:
+        """Only for the job that holds the lock."""
         clear_leftovers(self.path)
+        clear_partial_files(self.path)
         for folder in self._checkpoints.glob(".step_*_partial"):
             shutil.rmtree(folder, ignore_errors=True)
 

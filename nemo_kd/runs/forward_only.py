@@ -21,7 +21,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData
 from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import staged_folder, write_text
+from nemo_kd.files import clear_partial_files, staged_folder, write_text
 from nemo_kd.runs import inputs
 from nemo_kd.runs.children import Rank, warm_up
 from nemo_kd.runs.devices import ranks_for, uses_gpu
@@ -111,6 +111,7 @@ def _begin(wanted: Recording, plan: Plan) -> Recording:
                 copy_tokenizer(plan.teacher_tokenizer, target / TOKENIZER)
             write_text(target / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")  # last: it marks a recording
     found = Recording.open(folder)
+    clear_partial_files(folder, older_than_seconds=600)  # a newer one may be another job's
     if changes := wanted.changes_from(found):
         raise UserError(f"teacher.logits={folder} was begun with another {', '.join(changes)}. Choose another folder.")
     refuse(recorded_teacher_problems(found, plan.teacher, plan.config))

@@ -105,6 +105,7 @@ class Trials:
         done = f"{harm}, after {len(rows(folder / 'run')) if 'metrics' not in harm else 'some'} steps"
         print(f"Trial {seed}: {done}")
         actual = saved_state(run_train(folder / "run", keys))
-        assert (folder / "run/hf/model.safetensors").is_file() and not list(folder.glob("run/**/.*partial"))
+        left = list(folder.glob("run/**/.*partial"))
+        assert (folder / "run/hf/model.safetensors").is_file() and not left, (done, left)
         shutil.rmtree(folder)
         return done, actual, expected

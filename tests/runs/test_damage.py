@@ -111,7 +111,9 @@ def test_what_a_crashed_machine_leaves_in_the_small_files(job, finished, run, mo
         file.write(b'{"split": "tr' + bytes(300) + b'{"split": "train", "step": 9}\n\xff' + bytes(300))
     for name in ("run.json", "config.yaml"):
         (run / name).write_bytes(bytes(100))
+    (run / ".report.html.0123abcd.partial").touch()
     assert rows(run_train(run, job, more))[:6] == rows(finished)
+    assert not list(run.glob(".*"))
     assert len(rows(run)) == json.loads((run / "run.json").read_text())["exported_step"] == 6 + bool(more)
 
 
