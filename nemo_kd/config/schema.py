@@ -29,7 +29,8 @@ def _absolute(key: str, name: str) -> str:
     """An input that names nothing on disk, like a Hugging Face id or a weight, stays as it is."""
     if key in _FOLDERS_TO_WRITE:
         return str(Path(name).expanduser().absolute())
-    if name in ("teacher", "student", "none") or "{%" in name or "{{" in name:
+    is_keyword = key in ("data.tokenizer", "data.chat_template") and name in ("teacher", "student", "none")
+    if is_keyword or "{%" in name or "{{" in name:
         return name
     path = os.path.expanduser(name)  # noqa: PTH111
     on_disk = os.path.lexists(path) or os.path.lexists(f"{path}.idx") or next(glob.iglob(path, recursive=True), None)  # noqa: PTH207

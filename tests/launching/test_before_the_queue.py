@@ -168,3 +168,10 @@ def test_the_preparing_job_leaves_a_long_calibration_to_the_gpus(job, tmp_path, 
     keys = {"student.prune.num_layers": 1, "student.prune.depth_tokens": tokens, "trainer.accelerator": "gpu"}
     assert prepare.main(arguments(job, keys, {"cache_dir": tmp_path, "pairs": None})) == 0
     assert (tmp_path / "pruning").exists() == pruned and (tmp_path / "weights").exists()
+
+
+def test_a_folder_named_teacher_reaches_the_job_as_a_path(dry, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(job["teacher.path"].parent)
+    dry({"teacher.path": "teacher", "data.tokenizer": "teacher"})
+    config = yaml.safe_load(next(tmp_path.glob("jobs/experiments/*/*/train_1/code/config.yaml")).read_text())
+    assert (config["teacher"]["path"], config["data"]["tokenizer"]) == (str(job["teacher.path"]), "teacher")
