@@ -1,20 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-container quick lint
+.PHONY: demo test test-first-lane test-second-lane quick lint
 
 demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
-# Side by side, as most tests keep only one core busy.
+# In two lanes, as most tests keep only one core busy. The second has those that start Python anew, and Slurm.
+SLOW_STARTS := tests/launching tests/released
 test: .venv/installed
-	$(MAKE) --jobs=2 --keep-going test-all test-container
+	$(MAKE) --jobs=2 --keep-going --output-sync test-first-lane test-second-lane
 
-test-all: .venv/installed
-	$(BIN)/pytest
+test-first-lane: .venv/installed
+	$(BIN)/pytest $(addprefix --ignore=,$(SLOW_STARTS))
 
-test-container: .venv-25.11/installed
-	.venv-25.11/bin/python -m pytest -m container -p no:cacheprovider --quiet
+test-second-lane: .venv-25.11/installed
+	$(BIN)/pytest -p no:cacheprovider $(SLOW_STARTS)
+	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
 
 # Without ranks, NeMo or downloads.
 quick: .venv/installed

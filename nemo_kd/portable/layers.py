@@ -36,15 +36,6 @@ class Norm(torch.nn.Module):
             # Each rank then sees a part of the sequence, and Megatron sums the gradients that carry this mark.
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
-    def get_extra_state(self) -> None:
-        """Transformer Engine's norms have one, and stock NeMo refuses a checkpoint that lacks it."""
-
-    def set_extra_state(self, state: object) -> None:
-        pass
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        super()._load_from_state_dict({f"{prefix}_extra_state": None} | state, prefix, *args)
-
     def forward(self, hidden: Tensor) -> Tensor:
         gain = self.weight + 1 if self.zero_centered else self.weight
         if self.bias is None and hidden.is_cpu and hidden.dtype == torch.float32:

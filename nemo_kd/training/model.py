@@ -25,6 +25,7 @@ from nemo_kd.training.batch import Batch
 from nemo_kd.training.building import build_chunks, choose_layers, in_layout_of
 from nemo_kd.training.criterion import Criterion
 from nemo_kd.training.distiller import Distiller, make_distillers
+from nemo_kd.training.extra_states import norm_extra_states
 from nemo_kd.training.ledger import Ledger
 from nemo_kd.training.loading import holds_quantizers, load_weights, teacher_provider
 from nemo_kd.training.step import DistillationSteps, SumReduction
@@ -188,6 +189,9 @@ class DistillationGPTModel(llm.GPTModel):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_CHECKPOINT_KEY] = self.ledger.state()
+        checkpoint["norm_extra_states"] = norm_extra_states(
+            self.trainer.strategy.megatron_parallel.sharded_state_dict()
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.ledger.restore(checkpoint.get(_CHECKPOINT_KEY, {}))

@@ -1,6 +1,7 @@
 """What matters only on a GPU, as far as a CPU can show it."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same, small_architecture
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
-from tests.training_runs import run_train
+from tests.training_runs import assert_same_run, run_train
 
 pytestmark = pytest.mark.stack
 
@@ -91,6 +92,26 @@ def test_transformer_engine_gets_only_the_attention_that_it_has_kernels_for():
     assert run_ranks(_chosen_with_the_engine, 1, asked, join=False) == [list(cases.values())]
 
 
+def _give_norms_an_extra_state():
+    from nemo_kd.portable.layers import Norm
+
+    Norm.get_extra_state, Norm.set_extra_state = lambda _: None, lambda *_: None
+
+
+def _fit_with_extra_states(rank, work):
+    from nemo_kd.training.fit import fit
+
+    _give_norms_an_extra_state()
+    return fit(rank, work)
+
+
+def test_a_run_resumes_in_layers_that_have_other_extra_states(job, finished, tmp_path, monkeypatch):
+    run = shutil.copytree(finished, tmp_path / "run")
+    RunFolder(run).delete([6])
+    monkeypatch.setattr(supervisor, "_fit", _fit_with_extra_states)
+    assert_same_run(run_train(run, job), finished)
+
+
 def _load_as_the_engines_layers_would(folder):
     """Strictly, with an `_extra_state` for each linear layer and each norm that Transformer Engine leaves unfused."""
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
@@ -98,6 +119,7 @@ def _load_as_the_engines_layers_would(folder):
     from nemo_kd.training.building import build_chunks, choose_layers
     from nemo_kd.training.gpt_config import gpt_config
 
+    _give_norms_an_extra_state()
     tp = torch.distributed.get_world_size()
     parallel_state.initialize_model_parallel(tp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -114,11 +136,22 @@ def _load_as_the_engines_layers_would(folder):
     return [name for name in loaded if "norm._extra_state" in name], psutil.Process().io_counters().read_chars - before
 
 
-@pytest.mark.parametrize(("family", "norms"), [("llama", 1), ("qwen3_moe", 13), ("a run", 1)])
-def test_checkpoints_hold_the_extra_state_of_the_engines_norms(finished, tmp_path, family, norms):
-    folder = RunFolder(finished).checkpoint(6) if family == "a run" else tmp_path / "nemo"
-    if family != "a run":
-        write_nemo(open_model(tiny_hf(tmp_path / "hf", family)), folder)
+@pytest.mark.parametrize(
+    ("family", "layout", "norms"),
+    [
+        ("llama", None, 1),
+        ("qwen3_moe", None, 13),
+        ("qwen3", {"parallel.tp": 2, "parallel.pp": 2, "parallel.vpp": 2}, 9),
+    ],
+    ids=["converted", "converted, with experts", "trained"],
+)
+def test_checkpoints_hold_the_extra_state_of_the_engines_norms(job, tmp_path, family, layout, norms):
+    model, folder = tiny_hf(tmp_path / "hf", family), tmp_path / "nemo"
+    if layout:
+        run = run_train(tmp_path / "run", job, layout, {"student.path": model, "trainer.max_steps": 1})
+        folder = RunFolder(run).checkpoint(1)
+    else:
+        write_nemo(open_model(model), folder)
     ((loaded, _),) = run_ranks(_load_as_the_engines_layers_would, 1, folder)
     assert len(loaded) == norms
 
