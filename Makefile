@@ -6,16 +6,16 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
-# In two lanes, as most tests keep only one core busy. The second has those that start Python anew, and Slurm.
-SLOW_STARTS := tests/launching tests/released
+# In two lanes of about equal length, as most tests keep only one core busy. All that need Slurm are in one.
+SECOND_LANE := tests/checkpoints tests/data tests/launching tests/released
 test: .venv/installed
 	$(MAKE) --jobs=2 --keep-going --output-sync test-first-lane test-second-lane
 
 test-first-lane: .venv/installed
-	$(BIN)/pytest $(addprefix --ignore=,$(SLOW_STARTS))
+	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_LANE))
 
 test-second-lane: .venv-25.11/installed
-	$(BIN)/pytest -p no:cacheprovider $(SLOW_STARTS)
+	$(BIN)/pytest -p no:cacheprovider $(SECOND_LANE)
 	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
 
 # Without ranks, NeMo or downloads.

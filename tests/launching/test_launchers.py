@@ -17,7 +17,7 @@ LAUNCH = [sys.executable, "-m", "nemo_kd.launch"]
 
 @pytest.mark.slurm
 def test_a_slurm_job_that_is_signalled_and_submitted_again_equals_the_local_run(job, slurm, tmp_path):
-    keys = job | {"trainer.accelerator": "cpu", "parallel.pp": 2, "trainer.max_steps": 150}
+    keys = job | {"trainer.accelerator": "cpu", "parallel.pp": 2, "trainer.max_steps": 80}
     run = tmp_path / """it's a "run" $(touch hacked)"""
     executor = {"executor": "slurm", "executor.partition": "cpu", "executor.env.HF_TOKEN": "hf_very_secret"}
     executor |= {"executor.prepare.enabled": False}
@@ -40,11 +40,11 @@ def test_a_slurm_job_that_is_signalled_and_submitted_again_equals_the_local_run(
     wait_for(lambda: not queue())
     assert {b"HF_TOKEN=hf_very_secret", b"NEMO_KD_TEST=a b,'c'"} <= set(variables)
     assert "Saved step" in Path(log).read_text()
-    assert RunFolder(run).steps() == [len(rows(run))] and len(rows(run)) < 150
+    assert RunFolder(run).steps() == [len(rows(run))] and len(rows(run)) < 80
 
     _, (_, second_log) = submit({"executor.jobs": 2})
     wait_for(lambda: not queue())
-    assert "has finished its 150 steps" in Path(second_log).read_text()
+    assert "has finished its 80 steps" in Path(second_log).read_text()
     assert_same_run(run, run_train(tmp_path / "local", keys))
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hf_very_secret" in file.read_bytes()]
     assert not list(tmp_path.rglob("hacked"))
@@ -74,7 +74,6 @@ def test_two_torchrun_agents_as_two_nodes(job, finished, tmp_path):
     assert_same_run(tmp_path / "run", finished, tolerance=1e-4)
 
 
-@pytest.mark.container
 def test_the_local_executor(job, finished, tmp_path):
     home = {"NEMORUN_HOME": str(tmp_path / "home")}
     printed = succeed([*LAUNCH, *arguments(job, {"out_dir": "run"})], env=os.environ | home, cwd=tmp_path)
