@@ -1,6 +1,7 @@
 """The output layers and the loss alone, forward and backward: ours, plain torch, and Liger's if it is installed."""
 
 import argparse
+import functools
 import importlib.util
 import multiprocessing
 import time
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from nemo_kd.losses import Head, fused_head
 
-VOCABULARY, TOKENS, WIDTHS = 49152, 2048, (576, 960)
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if torch.cuda.is_available():
+    DEVICE, DTYPE, VOCABULARY, TOKENS, WIDTHS = "cuda", torch.bfloat16, 128256, 8192, (2048, 4096)
+else:
+    DEVICE, DTYPE, VOCABULARY, TOKENS, WIDTHS = "cpu", torch.float32, 49152, 2048, (576, 960)
 
 
 def ours(student: Head, teacher: Head, counted: Tensor) -> Tensor:
@@ -24,7 +27,7 @@ def ours(student: Head, teacher: Head, counted: Tensor) -> Tensor:
 
 
 def plain(student: Head, teacher: Head, counted: Tensor) -> Tensor:
-    log_s, log_t = ((head.hidden @ head.weight.T).log_softmax(-1) for head in (student, teacher))
+    log_s, log_t = ((head.hidden @ head.weight.T).float().log_softmax(-1) for head in (student, teacher))
     return (log_t.exp() * (log_t - log_s)).sum(-1)[counted].mean()
 
 
@@ -45,12 +48,10 @@ def held(peak: bool) -> int:
 def measure(loss: Callable[..., Tensor], tokens: int, every: int) -> tuple[float, float, float]:
     """The best seconds, the MB beyond inputs and gradients, and the loss."""
     torch.manual_seed(0)
-    student, teacher = (
-        Head(torch.randn(tokens, width).to(DEVICE), torch.randn(VOCABULARY, width).mul_(width**-0.5).to(DEVICE))
-        for width in WIDTHS
-    )
+    noise = functools.partial(torch.randn, device=DEVICE, dtype=DTYPE)
+    student, teacher = (Head(noise(tokens, width), noise(VOCABULARY, width).mul_(width**-0.5)) for width in WIDTHS)
     counted, times = torch.arange(0, tokens, every, device=DEVICE), []
-    for _ in range(3 if tokens == TOKENS else 2):  # the first may compile
+    for _ in range(10 if DEVICE == "cuda" else 3 if tokens == TOKENS else 2):  # the first may compile
         for tensor in student:
             tensor.requires_grad_().grad = None
         torch.cuda.reset_peak_memory_stats() if DEVICE == "cuda" else Path("/proc/self/clear_refs").write_text("5")
@@ -71,7 +72,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             seconds, extra, value = pool.submit(measure, loss, tokens, every).result()
         print(
-            f"| {loss.__name__} | {tokens:,} | {tokens // every:,} | {seconds:.2f} | {extra:,.0f} | {value:.4f} |",
+            f"| {loss.__name__} | {tokens:,} | {tokens // every:,} | {seconds:.3g} | {extra:,.0f} | {value:.4f} |",
             flush=True,
         )
 

@@ -48,11 +48,14 @@ def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
         gpt_config(student.architecture),
         gpt_config(teacher.architecture),
         str(sharded_weights(teacher, folder / "cache")),
-        optim=nl.MegatronOptimizerModule(OptimizerConfig(lr=1e-4)),
+        optim=nl.MegatronOptimizerModule(OptimizerConfig(lr=1e-4, use_distributed_optimizer=shape.precision == "bf16")),
     )
     quiet = {"enable_checkpointing": False, "logger": False, "enable_progress_bar": False, "limit_val_batches": 0}
-    strategy = nl.MegatronStrategy(pipeline_dtype=torch.float32, ckpt_async_save=False)
-    trainer = nl.Trainer(devices=1, max_steps=STEPS, strategy=strategy, use_distributed_sampler=False, **quiet)
+    strategy = nl.MegatronStrategy(pipeline_dtype=shape.dtype, ckpt_async_save=False)
+    mixed = [nl.MegatronMixedPrecision("bf16-mixed")] if shape.precision == "bf16" else []
+    trainer = nl.Trainer(
+        devices=1, max_steps=STEPS, strategy=strategy, plugins=mixed, use_distributed_sampler=False, **quiet
+    )
     trainer.callbacks.append(Clock())
     trainer.strategy.store = torch.distributed.HashStore()
     trainer.fit(model, Data())
@@ -74,9 +77,15 @@ def trl(shape: Shape, folder: Path, step_ends: list[float]) -> None:
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids, "prompts": ids[:, :1]}
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
-    options = {"bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
+    options = {
+        "bf16": shape.precision == "bf16",
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+    }
     options |= {"per_device_train_batch_size": shape.batch, "max_steps": STEPS, "lmbda": 0, "beta": 0, "temperature": 1}
-    student, teacher = (transformers.LlamaForCausalLM.from_pretrained(folder / role) for role in ("student", "teacher"))
+    student = transformers.LlamaForCausalLM.from_pretrained(folder / "student")  # in fp32, as master weights
+    teacher = transformers.LlamaForCausalLM.from_pretrained(folder / "teacher", dtype=shape.dtype)
     GKDTrainer(
         student,
         teacher,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-VOCABULARY, STEPS = 49152, 4
+STEPS = 12 if torch.cuda.is_available() else 4
 
 
 class Shape(NamedTuple):
@@ -15,13 +15,21 @@ class Shape(NamedTuple):
     batch: int
     student: tuple[int, int, int, int, int]  # layers, width, neurons, heads, groups
     teacher: tuple[int, int, int, int, int]
+    vocabulary: int = 49152
+    precision: str = "fp32"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"fp32": torch.float32, "bf16": torch.bfloat16}[self.precision]
 
 
 SHAPES = {
     "head": Shape(1024, 2, (4, 256, 768, 4, 2), (6, 384, 1024, 6, 2)),
     "long": Shape(2048, 1, (8, 576, 1536, 9, 3), (8, 960, 2560, 15, 5)),
     "smol": Shape(512, 2, (30, 576, 1536, 9, 3), (32, 960, 2560, 15, 5)),
+    "llama": Shape(2048, 2, (16, 2048, 8192, 32, 8), (28, 3072, 8192, 24, 8), 128256, "bf16"),  # 3.2's 1B and 3B
 }
+FOR_THIS_MACHINE = ["llama"] if torch.cuda.is_available() else ["head", "long", "smol"]
 
 
 def write_inputs(shape: Shape, folder: Path) -> list[str]:
@@ -30,15 +38,17 @@ def write_inputs(shape: Shape, folder: Path) -> list[str]:
     if not (folder / "rows.jsonl").exists():
         for role in ("student", "teacher"):
             sizes = dict(zip(names, getattr(shape, role), strict=True))
-            config = transformers.LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes)
-            transformers.LlamaForCausalLM(config).save_pretrained(folder / role)
-        rows = torch.randint(VOCABULARY, (STEPS * shape.batch, shape.length + 1)).tolist()
+            config = transformers.LlamaConfig(vocab_size=shape.vocabulary, tie_word_embeddings=True, **sizes)
+            with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+                transformers.LlamaForCausalLM(config).to(shape.dtype).save_pretrained(folder / role)
+        torch.cuda.empty_cache()
+        rows = torch.randint(shape.vocabulary, (STEPS * shape.batch, shape.length + 1)).tolist()
         (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return [
         *(f"{role}.path={folder / role}" for role in ("student", "teacher")),
         *(f"data.{key}_batch_size={shape.batch}" for key in ("micro", "global")),
         *(f"data.path={folder / 'rows.jsonl'}", f"data.seq_length={shape.length}", "data.val_fraction=0"),
-        *(f"cache_dir={folder / 'cache'}", f"trainer.max_steps={STEPS}", "trainer.precision=fp32"),
+        *(f"cache_dir={folder / 'cache'}", f"trainer.max_steps={STEPS}", f"trainer.precision={shape.precision}"),
     ]
 
 

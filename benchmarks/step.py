@@ -1,4 +1,4 @@
-"""A training step's time and peak memory: ours, stock NeMo's and TRL's, in turn, on the same shapes in fp32.
+"""A training step's time and peak memory: ours, stock NeMo's and TRL's, in turn, on the same shapes.
 
 Needs the `benchmarks` extra. Each keeps its best of all rounds, as other work on the machine only ever slows one.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from shapes import SHAPES, write_inputs
+from shapes import FOR_THIS_MACHINE, SHAPES, write_inputs
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.checkpoints import open_model
@@ -54,7 +54,7 @@ def measure(who: str, name: str, folder: Path) -> tuple[float, float]:
 @fastest_products()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=FOR_THIS_MACHINE)
     parser.add_argument("--who", nargs="+", choices=(everyone := ["nemo", "trl", "ours", "recorded"]), default=everyone)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
@@ -63,13 +63,13 @@ def main() -> None:
     for name in options.shapes:
         shape, rate = SHAPES[name], 0.0
         results: dict[str, list[tuple[float, float]]] = {
-            who: [] for who in options.who if who != "recorded" or name == "smol"
+            who: [] for who in options.who if who != "recorded" or name in ("smol", "llama")
         }
         with tempfile.TemporaryDirectory() as scratch:
             for _ in range(options.rounds):
                 for who in results:
                     results[who].append(measure(who, name, Path(scratch)))
-                    rate = max(rate, matmul_rate(repeats=20))
+                    rate = max(rate, matmul_rate(shape.dtype, repeats=20))
             student, teacher = (open_model(Path(scratch, role)).architecture for role in ("student", "teacher"))
         best = {who: tuple(map(min, zip(*runs, strict=True))) for who, runs in results.items()}
         first_seconds, first_peak = next(iter(best.values()))
@@ -77,7 +77,7 @@ def main() -> None:
             flops = (
                 step_flops(student, None if who == "recorded" else teacher, shape.length) * shape.length * shape.batch
             )
-            cells = [f"{seconds:.2f}", f"{peak:.2f}", f"{flops / rate / seconds:.0%}"]
+            cells = [f"{seconds:.3g}", f"{peak:.2f}", f"{flops / rate / seconds:.0%}"]
             cells += [f"{first_seconds / seconds:.2f}×", f"{peak / first_peak:.2f}×"]
             print(f"| `{name}` | {who} | {' | '.join(cells)} |", flush=True)
         print(f"A large product ran at {rate / 1e9:.0f} GFLOP/s.", file=sys.stderr)

@@ -16,7 +16,11 @@ def matmul_rate(dtype: torch.dtype = torch.float32, repeats: int = 3) -> float:
     """FLOPs a second of a large product, at best. A CPU is measured in fp32: many take minutes in bf16."""
     on_gpu = torch.cuda.is_available()
     size = 8192 if on_gpu else 1024
-    left, right = torch.ones(2, size, size, device="cuda" if on_gpu else "cpu", dtype=dtype if on_gpu else None)
+    # Random factors, as a GPU draws less power on constant ones, and so runs faster than it will in training.
+    generator = torch.Generator("cuda" if on_gpu else "cpu")
+    left, right = torch.randn(
+        2, size, size, generator=generator, device=generator.device, dtype=dtype if on_gpu else None
+    )
     best = float("inf")
     for _ in range(repeats):
         started = time.perf_counter()
