@@ -21,7 +21,7 @@ def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
 
     from nemo_kd import portable
     from nemo_kd.checkpoints import open_model, sharded_weights
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.nemo_config import nemo_config
 
     portable.install()
     fixed = {"loss_mask": torch.ones(shape.length), "position_ids": torch.arange(shape.length)}
@@ -45,8 +45,8 @@ def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
 
     student, teacher = (open_model(folder / role) for role in ("student", "teacher"))
     model = DistillationGPTModel(
-        gpt_config(student.architecture),
-        gpt_config(teacher.architecture),
+        nemo_config(student.architecture),
+        nemo_config(teacher.architecture),
         str(sharded_weights(teacher, folder / "cache")),
         optim=nl.MegatronOptimizerModule(OptimizerConfig(lr=1e-4, use_distributed_optimizer=shape.precision == "bf16")),
     )
@@ -104,7 +104,7 @@ def now() -> float:
 
 
 if __name__ == "__main__":
-    from nemo_kd.portable.speed import peak_memory
+    from nemo_kd.training.speed import peak_memory
 
     ends: list[float] = []
     {"nemo": stock_nemo, "trl": trl}[sys.argv[1]](SHAPES[sys.argv[2]], Path(sys.argv[3]), ends)

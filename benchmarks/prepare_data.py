@@ -17,8 +17,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data import load_tokenizer, prepare_data, vocabulary_size
-from nemo_kd.data.tokenizer import find_tokenizer
+from nemo_kd.data import count_tokens, load_tokenizer, prepare_data
+from nemo_kd.data.tokenizer import tokenizer_folder
 
 DOCUMENT = 4000
 
@@ -54,7 +54,7 @@ def bare(tokenizer_dir: Path, megabytes: int) -> Cost:
 
 
 def prepare(tokenizer_dir: Path, megabytes: int, suffix: str) -> Cost:
-    vocab_size = vocabulary_size(load_tokenizer(tokenizer_dir))
+    vocab_size = count_tokens(tokenizer_dir)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"text.{suffix}")
         with path.open("w", encoding="utf-8") as file:
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--megabytes", type=int, default=200)
     arguments = parser.parse_args()
-    tokenizer_dir, size = find_tokenizer("--tokenizer", arguments.tokenizer), arguments.megabytes
+    tokenizer_dir, size = tokenizer_folder(arguments.tokenizer), arguments.megabytes
 
     def run(name: str, job: Callable[..., Cost], *settings: object) -> Cost:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

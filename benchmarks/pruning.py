@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from nemo_kd.cache import default_cache_dir
 from nemo_kd.checkpoints import Model, open_model, write_hf
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import PreparedData, prepare_data
+from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.pruning import pruned_student
 from nemo_kd.pruning.cut import CutTensors
 from nemo_kd.pruning.plan import Width

@@ -19,7 +19,8 @@ from shapes import FOR_THIS_MACHINE, SHAPES, write_inputs
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.checkpoints import open_model
-from nemo_kd.portable.speed import fastest_products, matmul_rate
+from nemo_kd.portable.speed import fastest_products
+from nemo_kd.training.speed import matmul_rate
 
 
 def watch(command: list[str], log: Path) -> float:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_kd import losses, recipes
+    from nemo_kd.distillation.model import DistillationGPTModel
+    from nemo_kd.distillation.teachers.megatron import teacher_provider
     from nemo_kd.training.api import distill
-    from nemo_kd.training.loading import teacher_provider
-    from nemo_kd.training.model import DistillationGPTModel
 
 __all__ = ["DistillationGPTModel", "distill", "losses", "recipes", "teacher_provider"]
 
 _HOMES = {
     "distill": "nemo_kd.training.api",
-    "DistillationGPTModel": "nemo_kd.training.model",
-    "teacher_provider": "nemo_kd.training.loading",
+    "DistillationGPTModel": "nemo_kd.distillation.model",
+    "teacher_provider": "nemo_kd.distillation.teachers.megatron",
 }
 
 

@@ -1,5 +1,6 @@
 """What every command shares: messages on standard error, and exit statuses."""
 
+import argparse
 import contextlib
 import errno
 import functools
@@ -40,6 +41,13 @@ class _Unread:
             with Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
         return len(text)
+
+
+def positive(text: str) -> int:
+    """The type of a flag that takes a count."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
 def command(body: Callable[[list[str]], int | None]) -> Command:

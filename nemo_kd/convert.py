@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_kd.cli import command
+from nemo_kd.cli import command, positive
+from nemo_kd.config.formats import WRITABLE
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import clear_leftovers
+from nemo_kd.files.writing import clear_leftovers
 
 if TYPE_CHECKING:
     from nemo_kd.checkpoints import Layout, Model
@@ -25,14 +26,8 @@ _WITHOUT_EFFECT = (
 )
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
 def _iteration(text: str) -> int | str:
-    return text if text == "release" else _positive(text)
+    return text if text == "release" else positive(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,19 +35,19 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("source", nargs="?", metavar="SRC", help="a Hugging Face id, a checkpoint of any format, or a run's out_dir")
     add("destination", nargs="?", metavar="DST", help="the folder to create")
-    add("--to", choices=("nemo", "hf", "megatron"), help="default: the source's format")
+    add("--to", choices=WRITABLE, help="default: the source's format")
     add("--dtype", choices=_DTYPES, help="default: the source's")
     add("--tokenizer", "--tokenizer-model", "--vocab-file", metavar="NAME", help="a folder, file or Hugging Face id")
-    add("--true-vocab-size", type=_positive, metavar="N", help="the embedding's rows without the padding")
+    add("--true-vocab-size", type=positive, metavar="N", help="the embedding's rows without the padding")
     add("--drop-head", action="store_true", help="keep only the language model of a reward model")
-    add("--new-head", type=_positive, nargs="?", const=1, metavar="SCORES", help="add an untrained reward head")
+    add("--new-head", type=positive, nargs="?", const=1, metavar="SCORES", help="add an untrained reward head")
     add("--overwrite", action="store_true", help="replace a checkpoint that is at DST")
 
     add = parser.add_argument_group("with --to megatron (each defaults to the source's)").add_argument
-    add("--tp", "--target-tensor-parallel-size", type=_positive, metavar="N")
-    add("--pp", "--target-pipeline-parallel-size", type=_positive, metavar="N")
-    add("--ep", "--target-expert-parallel-size", type=_positive, metavar="N")
-    add("--vpp", type=_positive, metavar="N", help="chunks on each stage, for interleaving (default: 1)")
+    add("--tp", "--target-tensor-parallel-size", type=positive, metavar="N")
+    add("--pp", "--target-pipeline-parallel-size", type=positive, metavar="N")
+    add("--ep", "--target-expert-parallel-size", type=positive, metavar="N")
+    add("--vpp", type=positive, metavar="N", help="chunks on each stage, for interleaving (default: 1)")
     add("--saver", choices=_SAVER_IS_LEGACY, help="legacy (megatron) or Megatron-Core (mcore) key names")
     add("--saver-transformer-impl", choices=("local", "transformer_engine"), help="whose names the norms have")
     add("--iteration", type=_iteration, metavar="N|release")
@@ -90,20 +85,19 @@ def main(argv: list[str]) -> None:
     if options.dtype:
         model = replace(model, dtype=getattr(torch, _DTYPES[options.dtype]))
     target = _target(model, options)
+    details = ""
+    if target == "megatron":
+        model = replace(model, layout=(layout := _layout(model, options)))
+        details = f", TP {layout.tp}, PP {layout.pp}, {layout.names} names"
     try:
-        if target == "megatron":
-            layout = _layout(model, options)
-            checkpoints.write_megatron(model, destination, layout)
-            target += f", TP {layout.tp}, PP {layout.pp}, {layout.names} names"
-        else:
-            (checkpoints.write_hf if target == "hf" else checkpoints.write_nemo)(model, destination)
+        checkpoints.write_model(model, destination, target)
     except OSError as error:
         raise UserError(f"Can't write {destination}: {error.strerror}. Nothing was kept.") from error
     for part in model.skipped:
         logger.warning(f"The source's {part} is not converted.")
-    if target in ("hf", "nemo") and not model.tokenizer_dir:
+    if target != "megatron" and not model.tokenizer_dir:
         logger.warning("The source has no tokenizer, so none was written. --tokenizer adds one.")
-    print(f"Wrote {destination} ({target}).")
+    print(f"Wrote {destination} ({target}{details}).")
 
 
 def _paths(options: argparse.Namespace) -> tuple[str, Path]:
@@ -149,7 +143,7 @@ def _target(model: "Model", options: argparse.Namespace) -> str:
     flags = ("tp", "pp", "ep", "vpp", "saver", "saver_transformer_impl", "iteration")
     given = {f"--{flag.replace('_', '-')}": getattr(options, flag) for flag in flags if getattr(options, flag)}
     if options.to is None:
-        return "megatron" if given or options.load_dir else "nemo" if model.format == "nemo1" else model.format
+        return "megatron" if given or options.load_dir else model.format if model.format in WRITABLE else "nemo"
     refuse(
         f"{flag} {value} applies to --to megatron only: a checkpoint in the {options.to} format loads in any layout."
         for flag, value in given.items()

@@ -11,8 +11,8 @@ from typing import Any
 from nemo_kd.architecture import Architecture, pair_layers
 from nemo_kd.architecture.families import nearest_family
 from nemo_kd.cli import command
+from nemo_kd.config.formats import FORMATS
 
-_FORMATS = {"hf": "Hugging Face", "nemo": "NeMo 2", "nemo1": "NeMo 1", "megatron": "Megatron-LM"}
 _KINDS = {"lm": "language model", "reward": "reward model", "bert": "BERT"}
 
 
@@ -44,7 +44,7 @@ def _text(facts: dict[str, Any]) -> str:
 
     rows = {
         "Path": facts["path"],
-        "Format": _FORMATS[facts["format"]],
+        "Format": FORMATS[facts["format"]].title,
         "Layout": listed(facts["layout"]),
         "Kind": _KINDS[facts["kind"]],
         "Family": facts["family"] or "none in Hugging Face",

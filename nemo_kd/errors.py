@@ -1,23 +1,42 @@
 """Errors that are shown without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+
+class Problem(NamedTuple):
+    """One mistake. Code looks at `key` and `kind`; `text` is for the user, and names the cause and the way out."""
+
+    key: str  # empty for a fault that lies in a file
+    kind: Literal["invalid", "missing", "unknown", "unused"]
+    text: str
+
+
+def invalid(key: str, value: object, reason: str) -> Problem:
+    return Problem(key, "invalid", f"{key}={value:g} {reason}" if type(value) is float else f"{key}={value} {reason}")
+
+
+def missing(key: str, advice: str) -> Problem:
+    return Problem(key, "missing", f"{key} is not set. {advice}")
+
+
+def unused(key: str, reason: str) -> Problem:
+    return Problem(key, "unused", f"{key} has no effect {reason}")
 
 
 class UserError(ValueError):
-    """One or more mistakes that the user can fix. Commands print them and exit with status 2.
+    """One or more mistakes that the user can fix. Commands print them and exit with status 2."""
 
-    Each names the key or file, the value, and the way out.
-    """
-
-    def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-        self.problems = problems
+    def __init__(self, *problems: Problem | str) -> None:
+        self.problems = [Problem("", "invalid", each) if isinstance(each, str) else each for each in problems]
+        super().__init__(*(problem.text for problem in self.problems))
 
     def __str__(self) -> str:
-        if len(self.problems) == 1:
-            return self.problems[0]
-        return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
+        if len(self.args) == 1:
+            return self.args[0]
+        return "\n".join([f"{len(self.args)} problems:", *(f"  - {text}" for text in self.args)])
 
 
 class RunError(RuntimeError):
@@ -36,10 +55,26 @@ class HangError(RunError):
     """Ranks were ended for making no progress."""
 
 
-def refuse(problems: Iterable[str]) -> None:
-    """Raise all the problems together, if there are any."""
-    if unique := dict.fromkeys(problems):
-        raise UserError(*unique)
+def refuse(problems: Iterable[Problem | str]) -> None:
+    """Raise all the problems together, if there are any. A key that is mistyped is not also reported as missing."""
+    found = UserError(*dict.fromkeys(problems)).problems
+    mistyped = {problem.key for problem in found if problem.kind != "missing"}
+    if found:
+        raise UserError(*(problem for problem in found if problem.kind != "missing" or problem.key not in mistyped))
+
+
+@contextlib.contextmanager
+def collecting(problems: list[Problem], key: str = "") -> Iterator[None]:
+    """Note the block's mistakes and go on, so that all are reported together. `key` names the input that it reads."""
+    try:
+        yield
+    except UserError as error:
+        problems += [Problem(key, "invalid", f"{key}: {each.text}") if key else each for each in error.problems]
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, as one sentence."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ") + "."
 
 
 def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.cli import command
-from nemo_kd.config.command_line import Job
 from nemo_kd.config.compose import compose
 from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
-from nemo_kd.config.yaml_file import read_yaml
-from nemo_kd.errors import refuse
-from nemo_kd.runs.checks import place
-from nemo_kd.runs.team import Team, lead_or_follow
+from nemo_kd.errors import refuse, unused
+from nemo_kd.files.text import read_yaml
+from nemo_kd.planning.checks import check_here
+from nemo_kd.processes.team import Team, lead_or_follow
 
 _SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "student.tokenizer")
 _FOR_TRAINING = (
@@ -48,7 +47,7 @@ def main(argv: list[str]) -> int:
 def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     given = [parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in options.keys]
     refuse(
-        f"{override.key} has no effect on `evaluate`. Remove it."
+        unused(override.key, "on `evaluate`. Remove it.")
         for override in given
         if not override.key.startswith(_SECTIONS) or override.key.startswith(_FOR_TRAINING)
     )
@@ -58,20 +57,21 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     values.pop("recipe", None)
     values["student"]["path"], values["teacher"]["path"] = options.model, options.teacher
     values["data"] |= {"path": options.data, "val_path": options.data}
-    values["balancer"]["alpha"] = None if options.teacher else 0
     if "data.seq_length" not in keys:
         values["data"]["seq_length"] = _longest(filter(None, (options.model, options.teacher)))
     config, invalid = validate(RunConfig, values)
-    placement, more = place(Job(config, problems + invalid))
-    refuse(problems + invalid + more)
+    mistakes = [each for each in problems + invalid if (each.key, each.kind) != ("teacher.path", "missing")]
+    spec, placement = check_here("evaluate", config, mistakes)
 
-    from nemo_kd.runs.forward_only import evaluate
+    from nemo_kd.jobs.evaluate import evaluate
 
-    measured = evaluate(config, placement, team)
-    names = {"val_teacher_lm": "teacher_loss", "val_kd_logits": "kl", "val_top1_agreement": "top1_agreement"}
-    result = {"tokens": int(measured["tokens"]), "loss": measured["val_lm"]}
-    result["perplexity"] = math.exp(min(result["loss"], 700))
-    result |= {name: measured[key] for key, name in names.items() if key in measured}
+    measured = evaluate(spec, placement, team)
+    result = {
+        "tokens": measured["tokens"],
+        "loss": measured["loss"],
+        "perplexity": math.exp(min(measured["loss"], 700)),
+    }
+    result |= measured
     lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
     print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
 

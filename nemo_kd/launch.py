@@ -10,12 +10,12 @@ from nemo_kd.launching.checks import checked
 
 @command
 def main(argv: list[str]) -> None:
-    for launch in [checked(job) for job in read_command_line(argv, "launch", __doc__, LaunchConfig)]:
+    for launch in [checked(*job) for job in read_command_line(argv, "launch", __doc__, LaunchConfig)]:
         from nemo_kd.launching.submit import submit
-        from nemo_kd.runs.memory import memory_report
+        from nemo_kd.planning.memory import memory_report
 
-        if launch.config.dry_run and launch.plan:
-            print(memory_report(launch.plan, launch.placement.world_size), end="\n\n")
+        if launch.config.dry_run and launch.spec:
+            print(memory_report(launch.spec, launch.placement.world_size), end="\n\n")
         submit(launch)
 
 

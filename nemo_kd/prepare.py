@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from nemo_kd.cli import END_CHAIN, command
-from nemo_kd.config.command_line import Job, read_command_line
+from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.planning.checks import check
 from nemo_kd.portable.importing import hide_gpus
-from nemo_kd.runs.checks import check_job
 
 
 @command
@@ -17,19 +17,15 @@ def main(argv: list[str]) -> None:
     jobs = read_command_line(argv, "prepare", __doc__, RunConfig)
     if os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void":  # NVIDIA's container with no driver, as `launch` starts it
         hide_gpus()
-    for plan in [check_job(_before_recording(job), None, []) for job in jobs]:
-        from nemo_kd.checkpoints import sharded_weights
-        from nemo_kd.runs import inputs
-
-        data = inputs.prepared_data(plan)
-        print(data.summary())
-        if not plan.config.dry_run:
-            if _is_better_pruned_on_a_gpu(plan.config):
+    for spec in [check("train", _before_recording(config), mistakes) for config, mistakes in jobs]:
+        print(spec.data.summary())
+        if not spec.config.dry_run:
+            if _is_better_pruned_on_a_gpu(spec.config):
                 print("Pruning on so many tokens is left to the first job with a GPU.")
-            elif not plan.saved.step:
-                sharded_weights(inputs.starting_student(plan, data).model, plan.config.cache)
-            inputs.teacher_weights(plan)
-            print(f"Ready to train, with cache_dir={plan.config.cache}")
+            elif not spec.saved.step:
+                spec.prepare(["student_weights"])
+            spec.prepare(["teacher_weights"])
+            print(f"Ready to train, with cache_dir={spec.config.cache}")
 
 
 def _is_better_pruned_on_a_gpu(config: RunConfig) -> bool:
@@ -39,12 +35,12 @@ def _is_better_pruned_on_a_gpu(config: RunConfig) -> bool:
     return is_raised and config.trainer.accelerator == "gpu" and END_CHAIN in os.environ
 
 
-def _before_recording(job: Job[RunConfig]) -> Job[RunConfig]:
+def _before_recording(config: RunConfig) -> RunConfig:
     """If the recording is still to be made, prepare the teacher for that."""
-    teacher = job.config.teacher
+    teacher = config.teacher
     if not (teacher.logits and teacher.path) or any(Path(teacher.logits).expanduser().glob("shard_*")):
-        return job
-    return Job(job.config.model_copy(update={"teacher": teacher.model_copy(update={"logits": None})}), job.problems)
+        return config
+    return config.model_copy(update={"teacher": teacher.model_copy(update={"logits": None})})
 
 
 if __name__ == "__main__":

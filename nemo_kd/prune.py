@@ -3,36 +3,34 @@
 import argparse
 import json
 import logging
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_kd.cache import default_cache_dir
-from nemo_kd.cli import command
+from nemo_kd.cli import command, positive
 from nemo_kd.config.data import DataConfig
+from nemo_kd.config.formats import WRITABLE
 from nemo_kd.config.prune import AXES, PruneConfig
-from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import write_text
-from nemo_kd.runs import demo_text
+from nemo_kd.data import demo_text
+from nemo_kd.errors import Problem, UserError, refuse
+from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.writing import write_text
 
 logger = logging.getLogger("nemo_kd.prune")
 
-_FLAGS = {f"student.prune.{key}": f"--{key.replace('_', '-')}" for key in PruneConfig.model_fields} | {
-    "data.path": "--data",
-    "data.seq_length": "--seq-length",
-    "data.tokenizer": "--tokenizer",
-}
+
+class _Flags(PruneConfig):
+    @staticmethod
+    def key(name: str) -> str:
+        return f"--{name.replace('_', '-')}"
 
 
 @command
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
-    config = PruneConfig(**{key: getattr(args, key) for key in PruneConfig.model_fields})
-    with _keys_as_flags():
-        refuse(_problems(args, config))
-        _prune(args, config)
+    config = _Flags(**{key: getattr(args, key) for key in PruneConfig.model_fields})
+    refuse(_problems(args, config))
+    _prune(args, config)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("destination", metavar="DST", type=_path, help="A new or empty folder.")
     for key, field in PruneConfig.model_fields.items():
         text = f"{field.description} Default: {field.default}." if field.default else field.description
-        parser.add_argument(_FLAGS[f"student.prune.{key}"], type=_size, default=field.default, metavar="N", help=text)
+        parser.add_argument(_Flags.key(key), type=positive, default=field.default, metavar="N", help=text)
     parser.add_argument(
         "--data",
         nargs="+",
@@ -50,17 +48,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--seq-length",
-        type=_size,
+        type=positive,
         default=DataConfig.model_fields["seq_length"].default,
         metavar="N",
         help="Tokens in a calibration sequence. Default: %(default)s.",
     )
     parser.add_argument("--tokenizer", metavar="PATH", help="For a checkpoint that has none.")
-    parser.add_argument(
-        "--to",
-        choices=["hf", "nemo", "megatron"],
-        help="Default: hf, or nemo if no Hugging Face class holds the result.",
-    )
+    parser.add_argument("--to", choices=WRITABLE, help="Default: hf, or nemo if no Hugging Face class holds it.")
     return parser
 
 
@@ -68,25 +62,9 @@ def _path(text: str) -> Path:
     return Path(text).expanduser().resolve()
 
 
-def _size(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
-    return int(text)
-
-
-@contextmanager
-def _keys_as_flags() -> Iterator[None]:
-    """The checks are shared with `train`, and name its keys."""
-    keys = re.compile(rf"(?<![\w./])({'|'.join(map(re.escape, _FLAGS))})\b")
-    try:
-        yield
-    except UserError as error:
-        raise UserError(*(keys.sub(lambda key: _FLAGS[key[0]], problem) for problem in error.problems)) from error
-
-
-def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[str]:
+def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[Problem | str]:
     if not config.requested:
-        yield f"No size is given. Set any of {', '.join(f'student.prune.{axis}' for axis in AXES)}."
+        yield f"No size is given. Set any of {', '.join(map(config.key, AXES))}."
     yield from config.problems()
     if args.destination.exists() and (not args.destination.is_dir() or any(args.destination.iterdir())):
         yield f"{args.destination} already exists. Name a new or empty folder."
@@ -98,6 +76,7 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
 
     from nemo_kd import checkpoints
     from nemo_kd.data import prepare_data
+    from nemo_kd.data.sources import find_sources
     from nemo_kd.pruning import pruned_student
 
     model = checkpoints.open_model(args.source, tokenizer=args.tokenizer)
@@ -107,28 +86,31 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
             "No Hugging Face class holds the result. Use --to nemo or, for a family that ties the width to the "
             f"heads (GPT-2), make --hidden-size {model.architecture.kv_channels} times --num-attention-heads."
         )
-    if not args.data and not model.tokenizer_dir:
-        raise UserError(f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data.")
+    no_tokenizer = UserError(f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data.")
 
     cache_dir = default_cache_dir()
     if not args.data:
         logger.warning("No --data: calibrating on the prose of Python's help. Text from your domain chooses better.")
     source = DataConfig(path=args.data or demo_text.NAME, seq_length=args.seq_length, val_fraction=0)
-    data = prepare_data(
-        demo_text.with_demo_text(source, cache_dir),
-        teacher_tokenizer=model.tokenizer_dir,
-        student_tokenizer=model.tokenizer_dir,
-        vocab_size=model.architecture.vocab_size,
-        cache_dir=cache_dir,
-        seed=0,
-    )
+    for name in args.data or ():
+        find_sources("--data", name)
+    try:
+        data = prepare_data(
+            demo_text.with_demo_text(source, cache_dir),
+            teacher_tokenizer=model.tokenizer_dir,
+            student_tokenizer=model.tokenizer_dir,
+            vocab_size=model.architecture.vocab_size,
+            cache_dir=cache_dir,
+            seed=0,
+        )
+    except UserError as error:
+        if error.problems[0].key == "data.tokenizer":
+            raise no_tokenizer from error
+        raise
     pruned = pruned_student(model, config, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
 
     output_format = args.to or ("hf" if fits_hf else "nemo")
-    if output_format == "megatron":
-        checkpoints.write_megatron(pruned.model, args.destination, checkpoints.Layout())
-    else:
-        (checkpoints.write_hf if output_format == "hf" else checkpoints.write_nemo)(pruned.model, args.destination)
+    checkpoints.write_model(pruned.model, args.destination, output_format)
     write_text(args.destination / "pruning.json", json.dumps(pruned.kept))
 
     for name, before in pruned.kept["before"].items():

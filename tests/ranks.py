@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from nemo_kd.runs.placement import Placement
-from nemo_kd.runs.ranks import Ranks
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.ranks import Ranks
 
 
 def run_ranks(function, world_size, *args, join=True, on_gpu=True):

@@ -34,7 +34,7 @@ def test_links_lead_somewhere_and_commands_use_real_keys(page, tmp_path, monkeyp
     assert [link for link in re.findall(r"\]\(((?!http)[^)#]+)", text) if not (page.parent / link).exists()] == []
     for arguments in re.findall(r"^nemo-kd (?:train|prepare|record|launch) (.*)", text.replace("\\\n", ""), re.M):
         jobs = read_command_line(shlex.split(arguments, comments=True), "launch", "", LaunchConfig)
-        assert [problem for job in jobs for problem in job.problems if " is not set" not in problem] == []
+        assert [problem for _, problems in jobs for problem in problems if problem.kind != "missing"] == []
 
 
 if __name__ == "__main__":

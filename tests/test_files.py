@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nemo_kd import convert, lease
-from nemo_kd.cache import cached_folder
+from nemo_kd import convert
 from nemo_kd.errors import UserError
-from nemo_kd.files import clear_leftovers, staged_folder
+from nemo_kd.files import lease
+from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.writing import clear_leftovers, staged_folder
 from nemo_kd.runs.folder import RunFolder
 
 
@@ -28,7 +29,7 @@ def other_machines(monkeypatch):
 
 @contextlib.contextmanager
 def writer_of(destination):
-    script = "import sys, pathlib\nfrom nemo_kd.files import staged_folder\n"
+    script = "import sys, pathlib\nfrom nemo_kd.files.writing import staged_folder\n"
     script += "with staged_folder(pathlib.Path(sys.argv[1])) as outer, staged_folder(outer) as folder:\n"
     script += "    (folder / 'half').touch(); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script, destination], stdin=-1, stdout=-1) as process:

@@ -11,6 +11,7 @@ import pytest
 
 from nemo_kd.data.huggingface import HubDataset
 from nemo_kd.errors import UserError
+from nemo_kd.files.hub import hub_id
 from nemo_kd.portable.versions import CONTAINER, FOR_DATASETS, FOR_LAUNCHING, SUPPORTED, check_versions
 
 ROOT = Path(__file__).parents[1]
@@ -69,5 +70,5 @@ def test_a_datasets_script_never_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_TRUST_REMOTE_CODE", True, raising=False)
     with pytest.raises(UserError, match=r"script|custom code|dataset script|execute"):
-        _ = HubDataset.parse("owner/set").dataset
+        _ = HubDataset("owner/set", hub_id("owner/set")).dataset
     assert not (tmp_path / "ran").exists()

@@ -1,6 +1,6 @@
 """One description of a model, whatever format it came in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -119,3 +119,8 @@ class Architecture:
                 yield "A hybrid stack (hybrid_override_pattern) can't have experts (num_moe_experts)."
         if self.mamba_num_heads and self.mamba_num_heads % self.mamba_num_groups:
             yield f"mamba_num_groups ({self.mamba_num_groups}) must divide the {self.mamba_num_heads} Mamba heads."
+
+
+def real_tokens(in_tokenizer: int | None, embedding_rows: Iterable[int]) -> int:
+    """How many tokens the tokenizer and all the models share. A model's further rows are padding."""
+    return min(filter(None, [in_tokenizer, *embedding_rows]))

@@ -6,7 +6,7 @@ from nemo_kd.checkpoints.formats.megatron_writer import write_megatron
 from nemo_kd.checkpoints.formats.nemo2 import is_quantized, sharded_weights, write_nemo
 from nemo_kd.checkpoints.formats.nemo_context import write_nemo_context
 from nemo_kd.checkpoints.model import Layout, Model
-from nemo_kd.checkpoints.opening import is_same_model, open_model
+from nemo_kd.checkpoints.opening import is_same_model, open_model, write_model
 from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors
 from nemo_kd.checkpoints.storage.stored import DamagedError
 
@@ -23,6 +23,7 @@ __all__ = [
     "sharded_weights",
     "write_hf",
     "write_megatron",
+    "write_model",
     "write_nemo",
     "write_nemo_context",
 ]

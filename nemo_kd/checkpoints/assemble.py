@@ -15,11 +15,10 @@ from nemo_kd.architecture.settings import Fields
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, VOCABULARY_TENSORS, Shape, sections, split_axis
 from nemo_kd.checkpoints.heads import expected_head
 from nemo_kd.checkpoints.identity import Identity, stated_settings
-from nemo_kd.checkpoints.model import Format, Layout, Model
+from nemo_kd.checkpoints.model import Layout, Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, as_bytes
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import digest
-from nemo_kd.hashing import Stretch
+from nemo_kd.files.hashing import Stretch, digest
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NAMED_AT_MOST = 8
@@ -32,7 +31,7 @@ Shards = Sequence[Stored]
 class Found:
     """What a reader found. `tensors` lists every copy of each tensor, and the copies have to be equal."""
 
-    format: Format
+    format: str
     path: Path
     tensors: dict[str, list[Shards]]
     settings: Fields

@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.files import digest
-from nemo_kd.hashing import Stretch, is_read_whole, sampled_hash
+from nemo_kd.files.hashing import Stretch, digest, is_read_whole, sampled_hash
 
 _BY_CONTENT = "content:"
 STAMP_HINT = (

@@ -11,7 +11,6 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.tensors import OUTPUT, Shape
 from nemo_kd.checkpoints.identity import Identity
 
-Format = Literal["hf", "nemo", "nemo1", "megatron"]
 Kind = Literal["lm", "reward", "bert"]
 Names = Literal["legacy", "local", "transformer_engine"]
 
@@ -39,7 +38,7 @@ class Model:
     architecture: Architecture
     tensors: Mapping[str, torch.Tensor] = field(repr=False)
     dtype: torch.dtype = torch.float32
-    format: Format = "nemo"
+    format: str = "nemo"  # a key of `FORMATS`
     path: Path | None = None  # None if derived
     tokenizer_dir: Path | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)

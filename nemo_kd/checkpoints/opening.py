@@ -1,7 +1,9 @@
 """From any name of a model to a Model."""
 
+import importlib
 import logging
 import os
+import pkgutil
 from pathlib import Path
 from types import ModuleType
 
@@ -9,15 +11,17 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.resolve import resolve
 from nemo_kd.architecture.tensors import EMBEDDING
 from nemo_kd.checkpoints.assemble import Found, assemble
-from nemo_kd.checkpoints.formats import hf, megatron, nemo1, nemo2
+from nemo_kd.checkpoints.formats import hf, megatron, nemo2
 from nemo_kd.checkpoints.identity import is_stamp
 from nemo_kd.checkpoints.model import Model
-from nemo_kd.checkpoints.tokenizer import count_tokens, tokenizer_folder
+from nemo_kd.config.formats import FORMATS
+from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_FORMATS = (nemo2, nemo1, megatron, hf)
+_PACKAGE = "nemo_kd.checkpoints.formats"
+_READERS = [importlib.import_module(f"{_PACKAGE}.{entry.reader}") for entry in FORMATS.values()]
 _INNER_FOLDERS = ("weights", "context", "nemo_tokenizer", "artifacts", "model_weights", "mp_rank_*", "tp_rank_*")
 
 
@@ -52,6 +56,10 @@ def open_model(
     return assemble(found, resolve(found.settings, shapes, fallback, found.path), tokenizer_dir)
 
 
+def write_model(model: Model, folder: Path, format_name: str) -> None:
+    pkgutil.resolve_name(f"{_PACKAGE}.{FORMATS[format_name].writer}")(model, folder)
+
+
 def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     """Whether a run or a recording that stored this fingerprint, or this stamp, was made with `model`."""
     if not is_stamp(stored):
@@ -66,7 +74,7 @@ def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return any(reader.locate(folder) for reader in _FORMATS)
+    return any(reader.locate(folder) for reader in _READERS)
 
 
 def _own_tokenizer(found: Found) -> Path | None:
@@ -103,7 +111,7 @@ def _locate(path: Path) -> tuple[ModuleType, Path]:
         if len(archives := list(path.glob("*.nemo"))) == 1:
             candidates += archives
     for candidate in candidates:
-        for reader in _FORMATS:
+        for reader in _READERS:
             if location := reader.locate(candidate):
                 return reader, location
     if (path / ".metadata").is_file():  # NeMo's weights without the rest

@@ -19,7 +19,7 @@ _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 _EXPERT = re.compile(r"(?<=\.local_experts\.)\d+")
 
 
-class Rank(NamedTuple):
+class Coordinates(NamedTuple):
     tp: int
     pp: int
     ep: int
@@ -30,16 +30,18 @@ def model_chunks(content: dict[str, Any]) -> list[dict[str, Any]]:
     return [content[key] for key in itertools.takewhile(content.__contains__, map("model{}".format, itertools.count()))]
 
 
-def join_ranks(ranks: Mapping[Rank, list[dict[str, Any]]], where: object) -> tuple[dict[str, list[Shards]], Names]:
+def join_ranks(
+    ranks: Mapping[Coordinates, list[dict[str, Any]]], where: object
+) -> tuple[dict[str, list[Shards]], Names]:
     """`ranks` holds the model chunks of every rank. Layers and experts get their global indices."""
     tp, pp, ep = (1 + max(axis) for axis in zip(*ranks, strict=True))
     if len({len(chunks) for chunks in ranks.values()}) > 1:
         raise UserError(f"{where}: the ranks hold different numbers of chunks. They come from different checkpoints.")
     tensors: dict[str, list[Shards]] = {}
     first_layer = 0
-    for chunk, stage in itertools.product(range(len(ranks[Rank(0, 0, 0)])), range(pp)):
+    for chunk, stage in itertools.product(range(len(ranks[Coordinates(0, 0, 0)])), range(pp)):
         for expert_rank in range(ep):
-            held = [_weights(ranks[Rank(rank, stage, expert_rank)][chunk]) for rank in range(tp)]
+            held = [_weights(ranks[Coordinates(rank, stage, expert_rank)][chunk]) for rank in range(tp)]
             names = dict.fromkeys(itertools.chain(*held))
             layers, experts = _count(_LAYER, names), _count(_EXPERT, names)
             for name in names:

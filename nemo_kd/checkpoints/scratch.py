@@ -17,10 +17,10 @@ from nemo_kd.checkpoints.formats.model_config import read_model_config
 from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Stored
-from nemo_kd.checkpoints.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.config.models import StudentConfig
+from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError, did_you_mean, refuse
-from nemo_kd.files import digest
+from nemo_kd.files.hashing import digest
 
 _RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Architecture)} | dict.fromkeys(_RATIOS, float)

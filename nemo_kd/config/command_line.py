@@ -5,9 +5,8 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
@@ -16,19 +15,18 @@ from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
 from nemo_kd.config.validation import keys_of, validate
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.errors import Problem, UserError, collecting, refuse
 
 Config = TypeVar("Config", bound=RunConfig)
 
 
-@dataclass(frozen=True)
-class Job(Generic[Config]):
-    config: Config
-    problems: list[str]  # reported later, with those that only the files show
+def read_command_line(
+    argv: list[str], name: str, purpose: str, schema: type[Config]
+) -> list[tuple[Config, list[Problem]]]:
+    """One config, or those of a `--multirun`. None after `--help` or `--cfg`, which only print.
 
-
-def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Config]) -> list[Job[Config]]:
-    """One job, or those of a `--multirun`. None after `--help` or `--cfg`, which only print."""
+    Each comes with its mistakes, to be reported together with those that only the files show.
+    """
     parser = argparse.ArgumentParser(prog=f"nemo-kd {name}", description=purpose, add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a key or a group from the lists below")
     parser.add_argument("-h", "--help", action="store_true", help="show this")
@@ -46,12 +44,10 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         return []
 
     overrides, known = [], keys_of(schema)
-    problems: list[str] = []
+    problems: list[Problem] = []
     for argument in options.overrides:
-        try:
+        with collecting(problems):
             overrides.append(parse_override(argument, known, sweeps=options.multirun))
-        except UserError as error:
-            problems += error.problems
     settings = {override.key: override.choices for override in overrides if not override.deletes}
     deleted = [override.key for override in overrides if override.deletes]
     config_file = _config_file(config_dir, options.config_name) if options.config_name else None
@@ -63,12 +59,12 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         if options.multirun and isinstance(values.get("out_dir"), str):
             values["out_dir"] = str(Path(values["out_dir"], str(index)))
         config, invalid = validate(schema, values)
-        jobs.append(Job(config, problems + found + invalid))
+        jobs.append((config, problems + found + invalid))
         if config.loss.target and config_dir and str(config_dir) not in sys.path:
             sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML
     if options.cfg:
-        refuse(problem for job in jobs for problem in job.problems if " is not set." not in problem)
-        print(*(to_yaml(job.config) for job in jobs), sep="---\n", end="")
+        refuse(problem for _, found in jobs for problem in found if problem.kind != "missing")
+        print(*(to_yaml(config) for config, _ in jobs), sep="---\n", end="")
         return []
     return jobs
 

@@ -4,12 +4,12 @@ Each layer overrides those before it: the defaults, the recipe, the user's confi
 chosen on the command line, and keys given there.
 """
 
+import contextlib
 import logging
 import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_kd.config.distill_file import read_distill_file
+from nemo_kd.config.objective import DIVERGENCES
 from nemo_kd.config.section import Section
-from nemo_kd.config.yaml_file import read_yaml_text
-from nemo_kd.errors import UserError, did_you_mean, refuse
+from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, invalid, refuse
+from nemo_kd.files.text import read_text, read_yaml
 
 _CONF = Path(__file__).parents[1] / "conf"
 _MODEL_KEYS = ("teacher.path", "teacher.logits", "student.path", "student.architecture", "student.architecture_file")
@@ -31,7 +32,7 @@ _USERS_FILE = "nemo_kd_users_file"
 
 def group_options(config_dir: Path | None) -> dict[str, list[str]]:
     """Each config group with its options, ours and the user's."""
-    groups: dict[str, set[str]] = {}
+    groups = {"loss": set(DIVERGENCES)}
     for root in filter(None, (_CONF, config_dir)):
         for file in root.glob("[!.]*/*.yaml"):
             groups.setdefault(file.parent.name, set()).add(file.stem)
@@ -45,15 +46,18 @@ def compose(
     deleted: Sequence[str] = (),
     config_dir: Path | None = None,
     config_file: Path | None = None,
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, Any], list[Problem]]:
     """The values, with interpolations resolved, and the mistakes found on the way."""
     options = group_options(config_dir)
     is_group = {key: key in options and isinstance(value, str | None) for key, value in overrides.items()}
     chosen = {key: value for key, value in overrides.items() if is_group[key] and value is not None}
     keys = {key: value for key, value in overrides.items() if not is_group[key]}
     problems = [
-        f"{group}={option} doesn't exist.{did_you_mean(option, options[group])} "
-        f"Choose from {', '.join(options[group])}."
+        invalid(
+            group,
+            option,
+            f"doesn't exist.{did_you_mean(option, options[group])} Choose from {', '.join(options[group])}.",
+        )
         for group, option in chosen.items()
         if option not in options[group]
     ]
@@ -73,18 +77,17 @@ def compose(
         config.merge_with(layers)
         if distill_file := keys.pop("distill_file", config.get("distill_file")):
             config.distill_file = None  # it lives on in the groups
-            try:
+            with collecting(problems):
                 groups = read_distill_file(distill_file)
                 config.merge_with({name: groups[name] for name in groups if name == "loss" or name not in chosen})
-            except UserError as error:
-                problems += error.problems
         for key, value in keys.items():
             OmegaConf.update(config, key, value, merge=isinstance(value, dict))
         for key in deleted:
             OmegaConf.update(config, key, OmegaConf.select(OmegaConf.create(defaults), key), merge=False)
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(*problems, f"The config can't be composed: {_first_lines(error)}") from error
+        cause = " ".join(str(error).partition("\n\n")[0].splitlines()[:2])  # the rest describes Hydra's own state
+        raise UserError(*problems, f"The config can't be composed: {cause}") from error
     return values, problems
 
 
@@ -108,28 +111,21 @@ def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> Di
     return config
 
 
-@contextmanager
+@contextlib.contextmanager
 def _search_path(config_dir: Path | None, config_file: Path | None, chosen: Mapping[str, str]) -> Iterator[Path]:
-    """A copy of the user's files as Hydra needs them: in UTF-8, with no byte-order mark to hide `# @package`."""
+    """An option for each divergence, and the user's files in UTF-8, with no byte-order mark to hide `# @package`."""
     files = {f"{_USERS_FILE}.yaml": config_file} if config_file else {}
     if config_dir is not None:
         found = [*config_dir.glob("*.yaml"), *config_dir.glob("[!.]*/*.yaml")]
         files |= {str(file.relative_to(config_dir)): file for file in found}
     used = {f"{_USERS_FILE}.yaml", *(f"{group}/{option}.yaml" for group, option in chosen.items())}
+    texts = {f"loss/{name}.yaml": f"{{name: {name}, beta: null, _target_: null}}" for name in DIVERGENCES}
+    for name, file in files.items():
+        with contextlib.nullcontext() if name in used else contextlib.suppress(UserError):
+            read_yaml(file)  # for its errors, which name the file
+            texts.setdefault(name, read_text(file))
     with tempfile.TemporaryDirectory() as scratch:
-        for name, file in files.items():
-            try:
-                text = read_yaml_text(file)
-            except UserError:
-                if name in used:
-                    raise
-                continue
+        for name, text in texts.items():
             Path(scratch, name).parent.mkdir(exist_ok=True)
             Path(scratch, name).write_text(text, encoding="utf-8")
         yield Path(scratch)
-
-
-def _first_lines(error: Exception) -> str:
-    return " ".join(
-        str(error).split("Config search path")[0].split("reference_type")[0].split("object_type")[0].split()
-    )

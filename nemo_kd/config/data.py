@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import UserError
+from nemo_kd.errors import Problem, UserError, invalid, missing
 
 Paths = str | list[str | float]
 _VAL_FRACTION = 0.01
@@ -44,16 +44,18 @@ class DataConfig(Section):
     global_batch_size: PositiveInt = 32
     """Sequences in one optimizer step."""
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         for key, paths in self.named_paths().items():
             try:
                 weighted_paths(key, paths)
             except UserError as error:
                 yield from error.problems
         if self.val_path is not None and self.val_fraction not in (0, _VAL_FRACTION):
-            yield f"data.val_fraction={self.val_fraction} has no effect beside data.val_path. Set it to 0."
+            yield invalid("data.val_fraction", self.val_fraction, "has no effect beside data.val_path. Set it to 0.")
         if (self.prompt_column is None) != (self.completion_column is None):
-            yield "data.prompt_column and data.completion_column go together. Set both or neither."
+            yield missing(
+                f"data.{'completion' if self.prompt_column else 'prompt'}_column", "The two columns go together."
+            )
 
     def named_paths(self) -> dict[str, Paths]:
         """The keys that name data and are set, with their values."""

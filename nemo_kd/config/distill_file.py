@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from nemo_kd.config.objective import ObjectiveConfig, PairsConfig
+from nemo_kd.config.objective import ObjectiveConfig, pair_problems
 from nemo_kd.config.section import Section
 from nemo_kd.config.validation import validate
-from nemo_kd.config.yaml_file import read_yaml
-from nemo_kd.errors import refuse
+from nemo_kd.errors import Problem, invalid, refuse
+from nemo_kd.files.text import read_yaml
 
 if TYPE_CHECKING:
     from nemo_kd.losses import Objective
@@ -30,11 +30,10 @@ class _Upstream(Section):
     logit_kl_topk: PositiveInt | None = None
     logit_kl_top_p: float | None = Field(default=None, gt=0, le=1)
 
-    def problems(self) -> Iterator[str]:
-        for problem in PairsConfig(layers=self.intermediate_layer_pairs).problems():
-            yield problem.replace("pairs.layers", "intermediate_layer_pairs")
-        if self.kd_loss_alpha is not None and self.skip_lm_loss not in (None, self.kd_loss_alpha == 1):
-            yield f"kd_loss_alpha={self.kd_loss_alpha} contradicts skip_lm_loss={self.skip_lm_loss}. Remove one."
+    def problems(self) -> Iterator[Problem]:
+        yield from pair_problems("intermediate_layer_pairs", self.intermediate_layer_pairs)
+        if (alpha := self.kd_loss_alpha) is not None and self.skip_lm_loss not in (None, alpha == 1):
+            yield invalid("kd_loss_alpha", alpha, f"contradicts skip_lm_loss={self.skip_lm_loss}. Remove one.")
 
 
 def read_distill_file(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
@@ -46,7 +45,7 @@ def read_distill_file(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]
             log.info("Only kd_config is read from %s. Layout, data and optimizer come from the run's own keys.", path)
         values = model["kd_config"]
     file, problems = validate(_Upstream, values)
-    refuse(f"{path}: {problem.replace(' `--help` lists them.', '')}" for problem in problems)
+    refuse(f"{path}: {problem.text}" for problem in problems)
 
     balancer = {"name": "dynamic", "alpha": file.kd_loss_alpha, "hidden_weight": None, "kd_loss_scale": None}
     if file.skip_lm_loss is False and file.kd_loss_alpha is None:
@@ -68,5 +67,5 @@ def read_distill_file(path: str | os.PathLike[str]) -> dict[str, dict[str, Any]]
 
 def objective_from_file(path: str | os.PathLike[str]) -> "Objective":
     config, problems = validate(ObjectiveConfig, read_distill_file(path))
-    refuse(f"{path}: {problem}" for problem in problems)
+    refuse(f"{path}: {problem.text}" for problem in problems)
     return config.objective()

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, field_valida
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
+from nemo_kd.errors import Problem, invalid, unused
 
 # nemo-run puts these into shell commands unquoted.
 PLAIN = r"^[\w./:,+@=-]+$"
@@ -32,9 +33,9 @@ class PrepareConfig(Section):
     sbatch: dict[Word, Word] = Field(default_factory=dict)
     """Its options for sbatch, over those of `executor.sbatch` that don't concern GPUs or size."""
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         for key in self.model_dump(exclude_defaults=True, exclude={"enabled"}) if not self.enabled else ():
-            yield f"executor.prepare.{key} has no effect with executor.prepare.enabled=false. Remove one."
+            yield unused(f"executor.prepare.{key}", "with executor.prepare.enabled=false. Remove one.")
 
 
 class ExecutorConfig(Section):
@@ -109,31 +110,36 @@ class ExecutorConfig(Section):
         parts = (mount.split(":") for mount in self.mounts)
         return {mount[min(1, len(mount) - 1)]: mount[0] for mount in parts}
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         changed = [key for key in self.model_dump(exclude_defaults=True) if key not in ("name", "env")]
         if self.name == "local":
-            yield from (f"executor.{key} has no effect with executor=local. Use executor=slurm." for key in changed)
+            yield from (unused(f"executor.{key}", "with executor=local. Use executor=slurm.") for key in changed)
         for key, time in (("time", self.time), ("prepare.time", self.prepare.time)):
             if time is not None and not re.fullmatch(r"(\d+-)?\d+:[0-5]\d:[0-5]\d", time):
-                yield f"executor.{key}={time} is not [DAYS-]HH:MM:SS. In a YAML file, put it in quotes."
+                yield invalid(f"executor.{key}", time, "is not [DAYS-]HH:MM:SS. In a YAML file, put it in quotes.")
         for key, start in (("cpus_per_task", "cpus"), ("mem", "mem")):
             if getattr(self, key) and (other := next((name for name in self.sbatch if name.startswith(start)), None)):
-                yield f"executor.{key} and executor.sbatch.{other} ask for the same thing. Remove one."
+                yield invalid(
+                    f"executor.{key}", getattr(self, key), f"and executor.sbatch.{other} ask for the same thing."
+                )
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                yield f"executor.env has {name!r}, which is not the name of a variable."
+                yield invalid("executor.env", name, "is not the name of a variable.")
         if self.mounts and not self.container_image:
-            yield "executor.mounts has no effect without executor.container_image. Remove it, or name an image."
+            yield unused("executor.mounts", "without executor.container_image. Remove it, or name an image.")
         for mount in self.mounts:
             if "," in mount or not all(path.startswith("/") for path in mount.split(":")[:2]):
-                yield f"executor.mounts has {mount}. Pyxis takes absolute paths with no comma."
+                yield invalid("executor.mounts", mount, "won't do: Pyxis takes absolute paths with no comma.")
         if not self.ssh_host:
-            yield from (f"executor.{key} needs executor.ssh_host." for key in _SSH_KEYS if key in changed)
+            yield from (unused(f"executor.{key}", "without executor.ssh_host.") for key in _SSH_KEYS if key in changed)
             return
         if not (self.job_dir or "").startswith("/"):
-            yield "executor.ssh_host needs executor.job_dir: the absolute path of a folder on the cluster."
+            yield invalid(
+                "executor.ssh_host", self.ssh_host, "needs executor.job_dir: an absolute path on the cluster."
+            )
         for name in self.variables(secret=True):
-            yield f"executor.env.{name} can't cross SSH unsaved. Export it in the cluster's shell, and give null here."
+            text = f"executor.env.{name} can't cross SSH unsaved. Export it in the cluster's shell, and give null here."
+            yield Problem("executor.env", "invalid", text)
 
 
 def _moved(path: str, folders: dict[str, str]) -> str | None:

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.section import Section
+from nemo_kd.errors import Problem, invalid, unused
 
 
 class TeacherConfig(Section):
@@ -19,12 +20,14 @@ class TeacherConfig(Section):
     real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None
     """Refused: Megatron-Core's FP8 layers load only compressed weights, which no format here has."""
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         if self.real_quant_cfg:
-            yield (
-                f"teacher.real_quant_cfg={self.real_quant_cfg} needs Transformer Engine's layers and a teacher that is "
+            yield invalid(
+                "teacher.real_quant_cfg",
+                self.real_quant_cfg,
+                "needs Transformer Engine's layers and a teacher that is "
                 "compressed to FP8 already, which teacher.path can't read. Remove it. To save the teacher's memory, "
-                "raise parallel.tp or parallel.pp, or record its logits first."
+                "raise parallel.tp or parallel.pp, or record its logits first.",
             )
 
 
@@ -53,13 +56,15 @@ class StudentConfig(Section):
     def from_scratch(self) -> bool:
         return bool(self.architecture or self.architecture_file)
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         if self.from_scratch and (self.path or self.prune.requested):
-            yield "student.architecture starts from random weights, unlike student.path and student.prune.*. Keep one."
+            yield unused(
+                "student.architecture", "beside student.path or student.prune.*, as it starts from random weights."
+            )
         if self.tokenizer and not self.path and not self.from_scratch:
-            yield "student.tokenizer has no effect without student.path. Use teacher.tokenizer."
+            yield unused("student.tokenizer", "without student.path. Use teacher.tokenizer.")
         if not self.quantize and self.calibration_sequences != StudentConfig().calibration_sequences:
-            yield "student.calibration_sequences has no effect without student.quantize. Remove it."
+            yield unused("student.calibration_sequences", "without student.quantize. Remove it.")
 
 
 class RecordConfig(Section):

@@ -1,30 +1,25 @@
 """The `loss.*`, `pairs.*` and `balancer.*` keys."""
 
+import pkgutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import UserError
+from nemo_kd.errors import Problem, UserError, invalid, unused
 
 if TYPE_CHECKING:
     from nemo_kd import losses
 
-_DIVERGENCES = {
-    "forward_kl": "ForwardKL",
-    "reverse_kl": "ReverseKL",
-    "jsd": "JSD",
-    "skew_kl": "SkewKL",
-    "skew_reverse_kl": "SkewReverseKL",
-    "tvd": "TVD",
-}
-_WITH_BETA = ("jsd", "skew_kl", "skew_reverse_kl")
+# Found by their files, as importing them would import torch.
+DIVERGENCES = tuple(sorted(file.stem for file in Path(__file__).parents[1].glob("losses/divergences/[!_]*.py")))
 FINAL_NORM = "decoder.final_layernorm"
 
 
 class LossConfig(Section):
-    name: Literal["forward_kl", "reverse_kl", "jsd", "skew_kl", "skew_reverse_kl", "tvd"] = "forward_kl"
+    name: Literal[DIVERGENCES] = "forward_kl"  # type: ignore[valid-type]
     """The divergence; `loss=NAME` sets it."""
     temperature: PositiveFloat = 1.0
     """Divides both models' logits."""
@@ -52,24 +47,27 @@ class LossConfig(Section):
         extra = {key: value for key, value in values.items() if key not in own and value is not None}
         return {key: values[key] for key in own & set(values)} | {"arguments": (values.get("arguments") or {}) | extra}
 
-    def problems(self) -> Iterator[str]:
-        if self.beta is not None and self.name not in _WITH_BETA:
-            yield f"loss.beta={self.beta} doesn't apply to loss={self.name}. Remove it, or use {', '.join(_WITH_BETA)}."
+    def problems(self) -> Iterator[Problem]:
+        if self.beta is not None and not hasattr(self._divergence_class(), "beta"):
+            yield invalid("loss.beta", self.beta, f"doesn't apply to loss={self.name}. Remove it.")
         if self.target and self.name != "forward_kl":
-            yield f"loss={self.name} and loss._target_={self.target} each name a divergence. Remove one."
+            yield invalid("loss", self.name, f"and loss._target_={self.target} each name a divergence. Remove one.")
         if self.arguments and not self.target:
-            yield "loss.arguments has no effect without loss._target_. Remove it."
+            yield unused("loss.arguments", "without loss._target_. Remove it.")
 
     def build(self) -> "losses.LogitLoss":
         from nemo_kd import losses
 
         beta = {} if self.beta is None else {"beta": self.beta}
-        divergence = self._users_own(self.target) if self.target else getattr(losses, _DIVERGENCES[self.name])(**beta)
+        divergence = self._users_own(self.target) if self.target else self._divergence_class()(**beta)
         return losses.LogitLoss(divergence, self.temperature, self.scale_by_t2, self.top_k, self.top_p)
 
-    def _users_own(self, target: str) -> "losses.Divergence":
-        import pkgutil
+    def _divergence_class(self) -> "type[losses.Divergence]":
+        from nemo_kd.losses.divergences import divergence_class
 
+        return divergence_class(self.name)
+
+    def _users_own(self, target: str) -> "losses.Divergence":
         from nemo_kd.losses import Divergence
 
         try:
@@ -80,6 +78,13 @@ class LossConfig(Section):
             return found(**self.arguments)
         except (ImportError, AttributeError, TypeError, ValueError) as error:
             raise UserError(f"loss._target_={target} can't be used: {error}.") from error
+
+
+def pair_problems(key: str, pairs: list[list[str]] | None) -> Iterator[Problem]:
+    for pair in pairs or []:
+        if len(pair) < 2 or pair[2:] not in ([], ["cosine"], ["mse"]):
+            text = f"{key} has {pair}. Write [STUDENT,TEACHER], with cosine or mse as an optional third item."
+            yield Problem(key, "invalid", text)
 
 
 class PairsConfig(Section):
@@ -94,12 +99,12 @@ class PairsConfig(Section):
     def any(self) -> bool:
         return self.name != "none" if self.layers is None else bool(self.layers)
 
-    def problems(self) -> Iterator[str]:
-        for pair in self.layers or []:
-            if len(pair) < 2 or pair[2:] not in ([], ["cosine"], ["mse"]):
-                yield f"pairs.layers has {pair}. Write [STUDENT,TEACHER], with cosine or mse as an optional third item."
+    def problems(self) -> Iterator[Problem]:
+        yield from pair_problems("pairs.layers", self.layers)
         if self.projection != "shared" and not self.any:
-            yield f"pairs.projection={self.projection} has no effect without pairs. Remove it, or choose pairs."
+            yield invalid(
+                "pairs.projection", self.projection, "has no effect without pairs. Remove it, or choose pairs."
+            )
 
     def resolve(self, student_depth: int, teacher_depth: int) -> list[list[str]]:
         if self.layers is not None:
@@ -119,12 +124,12 @@ class BalancerConfig(Section):
     kd_loss_scale: PositiveFloat | None = None
     """The size of distillation against the language-model loss, for `matched`. Default: 1."""
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         users = {"alpha": ("dynamic", "static"), "hidden_weight": ("static",), "kd_loss_scale": ("matched",)}
         for key, value in self._given().items():
             if self.name not in users[key]:
                 way_out = f"Remove it, or use balancer={users[key][0]}."
-                yield f"balancer.{key}={value:g} doesn't apply to balancer={self.name}. {way_out}"
+                yield invalid(f"balancer.{key}", value, f"doesn't apply to balancer={self.name}. {way_out}")
 
     def _given(self) -> dict[str, float]:
         return self.model_dump(exclude={"name"}, exclude_none=True)
@@ -142,11 +147,13 @@ class ObjectiveConfig(Section):
     pairs: PairsConfig = PairsConfig()
     balancer: BalancerConfig = BalancerConfig()
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         if self.balancer.alpha == 0 and self.pairs.any:
-            yield "Pairs have no effect with balancer.alpha=0. Set pairs=none, or raise balancer.alpha."
+            yield unused("pairs", "with balancer.alpha=0. Set pairs=none, or raise balancer.alpha.")
         if self.balancer.hidden_weight is not None and not self.pairs.any:
-            yield f"balancer.hidden_weight={self.balancer.hidden_weight:g} has no effect without pairs. Choose some."
+            yield invalid(
+                "balancer.hidden_weight", self.balancer.hidden_weight, "has no effect without pairs. Choose some."
+            )
 
     def objective(self, student_depth: int = 0, teacher_depth: int = 0) -> "losses.Objective":
         """The depths place the layers of `pairs=minitron`."""

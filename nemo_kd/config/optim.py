@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_kd.config.section import Section
+from nemo_kd.errors import Problem, invalid
 
 
 class OptimConfig(Section):
@@ -31,12 +32,14 @@ class OptimConfig(Section):
     clip_grad: NonNegativeFloat = 1.0
     """The largest gradient norm; 0 for no clipping."""
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         if self.min_lr is not None and self.min_lr > self.lr:
-            yield f"optim.min_lr={self.min_lr:g} is above optim.lr={self.lr:g}. Lower it."
+            yield invalid("optim.min_lr", self.min_lr, f"is above optim.lr={self.lr:g}. Lower it.")
         for key in ("min_lr", "decay_steps"):
             if self.schedule == "constant" and getattr(self, key) is not None:
-                yield f"optim.{key}={getattr(self, key)} doesn't apply to optim.schedule=constant. Remove it."
+                yield invalid(
+                    f"optim.{key}", getattr(self, key), "doesn't apply to optim.schedule=constant. Remove it."
+                )
 
     def rate(self, step: int, max_steps: int) -> float:
         """The learning rate of a step, counted from 1."""

@@ -1,16 +1,23 @@
 """The `student.prune.*` keys."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from pydantic import PositiveInt
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.config.section import Section
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.errors import Problem, UserError, invalid, refuse
 
 WIDTH_AXES = ("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups")
 AXES = ("num_layers", *WIDTH_AXES)
+# The settings that `pruning/forward.py` computes. A model that has any other is refused.
+_UNDERSTOOD = (
+    *(*AXES, "kv_channels", "vocab_size", "max_positions", "share_embeddings_and_output_weights", "sliding_window"),
+    *("normalization", "layernorm_epsilon", "layernorm_zero_centered_gamma", "qk_layernorm", "activation"),
+    *("gated_linear_unit", "add_bias_linear", "add_qkv_bias", "position_embedding_type", "rope_scaling"),
+    *("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor"),
+)
 
 
 class PruneConfig(Section):
@@ -33,25 +40,31 @@ class PruneConfig(Section):
     def requested(self) -> bool:
         return any(getattr(self, axis) for axis in AXES)
 
-    def problems(self) -> Iterator[str]:
-        for key, axes in (("depth_tokens", AXES[:1]), ("width_tokens", WIDTH_AXES)):
-            value = getattr(self, key)
-            if value != type(self).model_fields[key].default and not any(getattr(self, axis) for axis in axes):
-                wanted = " or ".join(f"student.prune.{axis}" for axis in axes)
-                yield f"student.prune.{key}={value} has no effect by itself. Remove it, or set {wanted}."
+    @staticmethod
+    def key(name: str) -> str:
+        """How the user spells a field."""
+        return f"student.prune.{name}"
+
+    def problems(self) -> Iterator[Problem]:
+        for name, axes in (("depth_tokens", AXES[:1]), ("width_tokens", WIDTH_AXES)):
+            value = getattr(self, name)
+            if value != type(self).model_fields[name].default and not any(getattr(self, axis) for axis in axes):
+                wanted = " or ".join(map(self.key, axes))
+                yield invalid(self.key(name), value, f"has no effect by itself. Remove it, or set {wanted}.")
 
     def pruned_architecture(self, arch: Architecture) -> Architecture:
         """What `arch` becomes. Raises `UserError` for sizes that can't be cut from it."""
         if not self.requested:
             return arch
-        if arch.num_moe_experts or arch.hybrid_override_pattern:
+        stated = (field.name for field in fields(arch) if getattr(arch, field.name) != field.default)
+        if others := [name for name in stated if name not in _UNDERSTOOD]:
             raise UserError(
-                "Only dense transformers can be pruned, and this model has experts or Mamba layers. "
+                f"Only dense transformers can be pruned, and pruning doesn't understand this model's {others[0]}. "
                 "Distil into a smaller model of the family instead (student.path)."
             )
         sizes = {axis: size for axis in AXES if (size := getattr(self, axis))}
         refuse(
-            f"student.prune.{axis}={size} is more than the source has. Choose at most {getattr(arch, axis)}."
+            invalid(self.key(axis), size, f"is more than the source has. Choose at most {getattr(arch, axis)}.")
             for axis, size in sizes.items()
             if size > getattr(arch, axis)
         )
@@ -65,8 +78,7 @@ class PruneConfig(Section):
         heads = self.num_attention_heads or groups * per_group
         if heads % groups or heads > groups * per_group:
             possible = ", ".join(str(groups * count) for count in range(1, per_group + 1))
-            raise UserError(
-                f"student.prune.num_attention_heads={heads} doesn't fit {groups} query group(s): each keeps the same "
-                f"number of its {per_group} head(s). Choose from {possible}, or change student.prune.num_query_groups."
-            )
+            reason = f"doesn't fit {groups} query group(s): each keeps the same number of its {per_group} head(s)."
+            way_out = f"Choose from {possible}, or change {self.key('num_query_groups')}."
+            raise UserError(invalid(self.key("num_attention_heads"), heads, f"{reason} {way_out}"))
         return heads, groups

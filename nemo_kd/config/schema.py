@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from nemo_kd.cache import default_cache_dir
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.optim import OptimConfig
 from nemo_kd.config.section import Section
+from nemo_kd.errors import Problem, invalid, missing, unused
+from nemo_kd.files.cache import default_cache_dir
 
-NO_STUDENT = "student.path is not set. Name the student, or make one with student.prune.* or student.architecture.*."
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
 _FOLDERS_TO_WRITE = ("out_dir", "cache_dir", "teacher.logits")
 _PATHS = (
@@ -71,13 +71,13 @@ class ParallelConfig(Section):
     def interleaved(self) -> bool:
         return (self.vpp or 1) > 1
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         if self.sp and self.tp == 1:
-            yield "parallel.sp=true needs parallel.tp above 1. Raise that, or remove this."
+            yield invalid("parallel.sp", "true", "needs parallel.tp above 1. Raise that, or remove this.")
         if self.interleaved and self.pp == 1:
-            yield f"parallel.vpp={self.vpp} needs parallel.pp above 1. Raise that, or remove this."
+            yield invalid("parallel.vpp", self.vpp, "needs parallel.pp above 1. Raise that, or remove this.")
         if self.bucket_size and not self.overlap_grad_reduce:
-            yield f"parallel.bucket_size={self.bucket_size} needs parallel.overlap_grad_reduce=true."
+            yield invalid("parallel.bucket_size", self.bucket_size, "needs parallel.overlap_grad_reduce=true.")
 
 
 class TrainerConfig(Section):
@@ -184,31 +184,35 @@ class RunConfig(ObjectiveConfig):
         self.with_paths(note)
         return found
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         yield from super().problems()
         teacher, student = self.teacher, self.student
         if not teacher.path and not teacher.logits:
             if self.balancer.alpha != 0:
-                yield "teacher.path is not set. Name the teacher, or train without one with balancer.alpha=0."
+                yield missing("teacher.path", "Name the teacher, or train without one with balancer.alpha=0.")
             elif self.loss != LossConfig():
-                yield "The loss.* keys have no effect without a teacher. Remove them."
+                yield unused("loss.*", "without a teacher. Remove those keys.")
         if teacher.tokenizer and not teacher.path:
-            yield "teacher.tokenizer has no effect without teacher.path. Remove it."
+            yield unused("teacher.tokenizer", "without teacher.path. Remove it.")
         if self.record != RecordConfig() and not teacher.logits:
-            yield "The record.* keys have no effect without teacher.logits. Name a folder for the recording."
+            yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
         if teacher.logits and (self.pairs.any or self.loss.layers):
-            yield "teacher.logits holds no hidden states, which pairs and loss.layers need. Remove it, or them."
+            yield invalid("teacher.logits", teacher.logits, "holds no hidden states, which pairs and loss.layers need.")
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
-            yield NO_STUDENT
+            yield missing(
+                "student.path", "Name the student, or make one with student.prune.* or student.architecture.*."
+            )
         if not self.data.path:
-            yield "data.path is not set. Name the training data."
+            yield missing("data.path", "Name the training data.")
         parts = (2 * self.parallel.cp if self.parallel.cp > 1 else 1) * (self.parallel.tp if self.parallel.sp else 1)
         if self.data.seq_length % parts:
-            yield f"data.seq_length={self.data.seq_length} must divide by {parts}, for parallel.cp and parallel.sp."
+            yield invalid(
+                "data.seq_length", self.data.seq_length, f"must divide by {parts}, for parallel.cp and parallel.sp."
+            )
 
-    def training_problems(self) -> Iterator[str]:
+    def training_problems(self) -> Iterator[Problem]:
         """What `train` needs beyond `prepare`."""
         if not self.trainer.max_steps:
-            yield "trainer.max_steps is not set. Say how many steps to train for."
+            yield missing("trainer.max_steps", "Say how many steps to train for.")
         if not self.out_dir:
-            yield "out_dir is not set. Name a folder for the run."
+            yield missing("out_dir", "Name a folder for the run.")

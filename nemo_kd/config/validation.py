@@ -1,6 +1,8 @@
 """From plain values to a typed config, with every mistake found in one pass."""
 
 import copy
+import difflib
+import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -8,7 +10,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import did_you_mean
+from nemo_kd.errors import Problem, invalid
 
 AnySection = TypeVar("AnySection", bound=Section)
 
@@ -24,10 +26,16 @@ def keys_of(schema: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
     return keys
 
 
-def validate(schema: type[AnySection], values: dict[str, Any]) -> tuple[AnySection, list[str]]:
+def values_of(config: Section) -> dict[str, Any]:
+    """Every key's value, as JSON has it."""
+    values = config.model_dump(mode="json", by_alias=True)
+    return {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in keys_of(type(config))}
+
+
+def validate(schema: type[AnySection], values: dict[str, Any]) -> tuple[AnySection, list[Problem]]:
     """The config and its mistakes. A key that is wrong falls back to its default, so that the rest can be checked."""
     values, known = copy.deepcopy(values), keys_of(schema)
-    wrong: dict[str, str] = {}
+    wrong: list[Problem] = []
     while True:
         try:
             config = schema.model_validate(values)
@@ -42,9 +50,8 @@ def validate(schema: type[AnySection], values: dict[str, Any]) -> tuple[AnySecti
                 if last in section:  # a union's further complaints about one value find it gone
                     key, value = ".".join(map(str, path)), section.pop(last)
                     unknown = error["type"] in ("extra_forbidden", "invalid_key")
-                    wrong[key] = _unknown(key, value, known) if unknown else _invalid(key, value, error["msg"], known)
-    echoes = tuple(f"{key} is not set" for key in wrong)
-    return config, [*wrong.values(), *(problem for problem in _problems(config) if not problem.startswith(echoes))]
+                    wrong.append(_unknown(key, value, known) if unknown else _invalid(key, value, error["msg"], known))
+    return config, [*wrong, *_problems(config)]
 
 
 def _key_path(location: tuple[Any, ...], known: dict[str, FieldInfo], values: Any) -> list[Any]:
@@ -58,25 +65,24 @@ def _key_path(location: tuple[Any, ...], known: dict[str, FieldInfo], values: An
     return path
 
 
-def _unknown(key: str, value: Any, known: dict[str, FieldInfo]) -> str:
+def _unknown(key: str, value: Any, known: dict[str, FieldInfo]) -> Problem:
+    """Its key is the one that was probably meant, if there is one."""
     while isinstance(value, dict) and value:
         name, value = next(iter(value.items()))
         key = f"{key}.{name}"
     same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = did_you_mean(key, same_ending or known)
-    if not hint and same_ending:
-        hint = f" Did you mean {same_ending[0]}?"
-    return f"{key} is not a key.{hint or ' `--help` lists them.'}"
+    meant = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0 if same_ending else 0.5)
+    hint = f"Did you mean {meant[0]}?" if meant else "Remove it."
+    return Problem(meant[0] if meant else key, "unknown", f"{key} is not a key. {hint}")
 
 
-def _invalid(key: str, value: Any, reason: str, known: dict[str, FieldInfo]) -> str:
+def _invalid(key: str, value: Any, reason: str, known: dict[str, FieldInfo]) -> Problem:
     if key not in known:
-        example = next(name for name in known if name.startswith(f"{key}."))
-        return f"{key}={value} is not valid: {key} is a group of keys, such as {example}."
-    return f"{key}={'null' if value is None else value} is not valid: {reason.replace('Input should', 'it should')}."
+        reason = f"{key} is a group of keys, such as {next(name for name in known if name.startswith(f'{key}.'))}"
+    return invalid(key, "null" if value is None else value, f"is not valid: {reason[0].lower()}{reason[1:]}.")
 
 
-def _problems(section: Section) -> Iterator[str]:
+def _problems(section: Section) -> Iterator[Problem]:
     for _, value in section:
         if isinstance(value, Section):
             yield from _problems(value)

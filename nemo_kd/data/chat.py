@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from nemo_kd.data.shapes import BadRow, Conversation, Message
-from nemo_kd.data.tokenizer import first_line
+from nemo_kd.errors import first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nemo_kd.cache import cached_folder
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus import VERSION
-from nemo_kd.data.decoding import check_decoded, open_text
-from nemo_kd.data.tokenizer import check_same_vocabulary, find_tokenizer, load_tokenizer
+from nemo_kd.data.tokenizer import check_same_vocabulary, load_tokenizer, tokenizer_folder
 from nemo_kd.errors import UserError
-from nemo_kd.files import digest
+from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.hashing import digest
+from nemo_kd.files.text import read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -48,7 +48,10 @@ def choose_tokenizer(
 
 def _folder(key: str, name: str, models: ModelTokenizers) -> Path:
     if name not in models:
-        return find_tokenizer(key, name)
+        try:
+            return tokenizer_folder(name)
+        except UserError as error:
+            raise UserError(f"{key}: {error} It also takes `teacher` or `student`.") from error
     if (folder := models[name]) is None:
         raise UserError(f"{key}={name}, but this run has no {name} with a tokenizer. Give a tokenizer's folder.")
     return folder
@@ -61,8 +64,7 @@ def _template(name: str, models: ModelTokenizers) -> Any:
         return name
     path = Path(name).expanduser()
     if name not in models and path.is_file() and path.suffix.lower() != ".json":
-        with open_text(path, lambda _: None) as file:
-            return check_decoded(file.read(), path, 1)
+        return read_text(path)
     if template := load_tokenizer(_folder("data.chat_template", name, models)).chat_template:
         return template
     raise UserError(f"data.chat_template={name} has no chat template. Give a Jinja file or an instruct model.")

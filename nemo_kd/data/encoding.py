@@ -17,8 +17,8 @@ from nemo_kd.data.corpus import CorpusWriter, Position
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.data.shapes import BadRow, Conversation, Document, Record, Tokenized
-from nemo_kd.errors import UserError
-from nemo_kd.files import digest
+from nemo_kd.errors import UserError, missing
+from nemo_kd.files.hashing import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -182,7 +182,9 @@ def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: Corp
         if isinstance(content, Tokenized):
             pieces = [_Piece(place, tokenized=content)] if len(content.ids) else []
         elif encoder is None:
-            raise UserError(f"{place} is text, and no model came with a tokenizer. Set data.tokenizer to a folder.")
+            raise UserError(
+                missing("data.tokenizer", f"{place} is text, and no model came with a tokenizer. Name one.")
+            )
         elif isinstance(content, Document):
             pieces = encoder.document_pieces(place, content)
         else:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.cache import cached_folder
 from nemo_kd.data.corpus import VERSION, Corpus, MappedArray
 from nemo_kd.data.holdout import held_out_runs
 from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
-from nemo_kd.files import digest
+from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.hashing import digest
 
 _ROWS_AT_ONCE = 256
 

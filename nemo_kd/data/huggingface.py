@@ -1,41 +1,30 @@
 """Hugging Face datasets, on the Hub or saved to disk. Both come down to Arrow files."""
 
-import json
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.data.tokenizer import first_line
-from nemo_kd.errors import UserError
-from nemo_kd.portable.versions import FOR_DATASETS, check_versions
-
-_NAME = re.compile(r"(?:hf://(?:datasets/)?)?([\w.-]+(?:/[\w.-]+)?)(?::([^@]+))?(?:@(.+))?", re.ASCII)
+from nemo_kd.errors import UserError, first_line
+from nemo_kd.files.hub import HubId
+from nemo_kd.portable.importing import import_datasets
 
 
 @dataclass(frozen=True)
 class HubDataset:
-    """`owner/name[:subset][@split]`."""
-
     name: str
-    repository: str
-    subset: str | None
-    split: str
+    id: HubId
 
-    @classmethod
-    def parse(cls, name: str) -> "HubDataset | None":
-        match = _NAME.fullmatch(name)
-        return cls(name, match[1], match[2], match[3] or "train") if match else None
+    @property
+    def split(self) -> str:
+        return self.id.revision or "train"
 
     @cached_property
     def dataset(self) -> Any:
         """Downloaded once into the `datasets` cache, which also serves it offline."""
-        check_versions(FOR_DATASETS)
-        import datasets
-
+        datasets = import_datasets()
         try:  # before release 4, `datasets` would otherwise offer to run a dataset's script
-            return datasets.load_dataset(self.repository, self.subset, split=self.split, trust_remote_code=False)
+            return datasets.load_dataset(self.id.repository, self.id.subset, split=self.split, trust_remote_code=False)
         except Exception as error:  # its errors share no base class
             raise UserError(
                 f"{self.name} is no file or folder, and doesn't load as a Hugging Face dataset: {first_line(error)} "
@@ -44,7 +33,7 @@ class HubDataset:
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return tuple(Path(file["filename"]) for file in self.dataset.cache_files)
+        return _files(self.dataset)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -55,16 +44,18 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def saved_dataset_files(folder: Path) -> tuple[Path, ...]:
     """The files that `save_to_disk` wrote, and not the caches that `map` leaves beside them."""
+    datasets = import_datasets()
     try:
-        if (folder / "dataset_dict.json").is_file():
-            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            if "train" not in splits and len(splits) > 1:
-                raise UserError(f"{folder} has the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
-            folder = folder / ("train" if "train" in splits else splits[0])
-        state = json.loads((folder / "state.json").read_bytes())
-        files = tuple(folder / file["filename"] for file in state["_data_files"])
-    except (json.JSONDecodeError, LookupError, TypeError) as error:
-        raise UserError(f"The dataset saved in {folder} is damaged: {first_line(error)} Save it again.") from error
-    for file in files:
-        file.stat()  # names a missing shard
-    return files
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except Exception as error:
+        raise UserError(f"The dataset saved in {folder} can't be read: {first_line(error)} Save it again.") from error
+    if not isinstance(saved, dict):
+        return _files(saved)
+    splits = list(saved)
+    if "train" not in splits and len(splits) > 1:
+        raise UserError(f"{folder} has the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
+    return _files(saved["train" if "train" in splits else splits[0]])
+
+
+def _files(dataset: Any) -> tuple[Path, ...]:
+    return tuple(Path(file["filename"]) for file in dataset.cache_files)

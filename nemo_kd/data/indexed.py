@@ -7,14 +7,14 @@ import numpy as np
 import xxhash
 
 from nemo_kd.data.corpus import Manifest
-from nemo_kd.data.decoding import Progress
+from nemo_kd.data.decoding import OnBytes
 from nemo_kd.data.sources import IndexedPair
 from nemo_kd.errors import UserError
 
 _BLOCK = 1 << 22
 
 
-def index_pair(pair: IndexedPair, folder: Path, progress: Progress) -> None:
+def index_pair(pair: IndexedPair, folder: Path, progress: OnBytes) -> None:
     """Check the pair, reading every id once."""
     offsets, dtype = _document_offsets(pair)
     tokens_file = pair.paths[0]

@@ -9,26 +9,26 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from nemo_kd.cache import cached_folder
 from nemo_kd.data.corpus import VERSION, Corpus, Position, write_corpus
-from nemo_kd.data.decoding import Progress
+from nemo_kd.data.decoding import OnBytes
 from nemo_kd.data.encoding import Encoder, RecordReader, encode_records
 from nemo_kd.data.huggingface import HubDataset
 from nemo_kd.data.indexed import index_pair
 from nemo_kd.data.readers import arrow_rows, read_rows
-from nemo_kd.data.shapes import Record, Shapes
+from nemo_kd.data.shapes import Record, RowShapes
 from nemo_kd.data.sources import IndexedPair, Source
 from nemo_kd.errors import UserError
-from nemo_kd.files import digest
+from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.hashing import digest
 
 log = logging.getLogger(__name__)
 
 
-def read_records(source: Source, shapes: Shapes) -> Iterator[Record]:
+def read_records(source: Source, shapes: RowShapes) -> Iterator[Record]:
     return (record for read in _readers(source, shapes, lambda _: None) for record in read())
 
 
-def _readers(source: Source, shapes: Shapes, progress: Progress) -> list[RecordReader]:
+def _readers(source: Source, shapes: RowShapes, progress: OnBytes) -> list[RecordReader]:
     """One for each file, so that tokenizing can go on without opening those that it has finished."""
 
     def read_dataset(source: HubDataset) -> Iterator[Record]:
@@ -45,7 +45,7 @@ def _readers(source: Source, shapes: Shapes, progress: Progress) -> list[RecordR
     return [] if isinstance(source, IndexedPair) else [partial(read_file, path) for path in source.paths]
 
 
-def load_corpus(source: Source, shapes: Shapes, encoder: Encoder | None, cache: Path) -> Corpus:
+def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Path) -> Corpus:
     files = _state(source)
 
     def build(folder: Path) -> None:

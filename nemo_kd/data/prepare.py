@@ -17,10 +17,10 @@ from nemo_kd.data.holdout import complement, held_out_tokens
 from nemo_kd.data.loading import load_corpus, read_records
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
-from nemo_kd.data.shapes import Conversation, Record, Shapes
+from nemo_kd.data.shapes import Conversation, Record, RowShapes
 from nemo_kd.data.sources import Files, Source, find_sources, source_problems
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import digest
+from nemo_kd.files.hashing import digest
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def prepare_data(
     training, validation = _groups("data.path", config), _groups("data.val_path", config)
     sources = list(dict.fromkeys(source for group in training + validation for source in group.sources))
 
-    shapes = Shapes(config)
+    shapes = RowShapes(config)
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse(_unused_columns(shapes, firsts))
     chat = any(isinstance(record.content, Conversation) for record in firsts)
@@ -111,7 +111,7 @@ def _groups(key: str, config: DataConfig) -> list[_Group]:
     return weighted or [_Group(1.0, [source for _, sources in entries for source in sources])]
 
 
-def _unused_columns(shapes: Shapes, firsts: list[Record]) -> Iterator[str]:
+def _unused_columns(shapes: RowShapes, firsts: list[Record]) -> Iterator[str]:
     for key, shape in shapes.named.items():
         if (name := "/".join(shape.columns)) not in {record.shape for record in firsts}:
             found = f": {firsts[0].place} reads as {firsts[0].shape}" if firsts else ""

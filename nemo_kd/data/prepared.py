@@ -38,7 +38,7 @@ class PreparedData:
         return self.train.places(number) if number < first else self.val.places(number - first)
 
     def summary(self) -> str:
-        """Shapes, counts of rows and tokens, and what was truncated or dropped."""
+        """RowShapes, counts of rows and tokens, and what was truncated or dropped."""
         return "\n".join(self.report)
 
     def example(self) -> str:

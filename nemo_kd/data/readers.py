@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from nemo_kd.data.decoding import COMPRESSED_SUFFIXES, Progress, check_decoded, open_text
-from nemo_kd.data.tokenizer import first_line
-from nemo_kd.errors import UserError
+from nemo_kd.data.decoding import COMPRESSIONS, OnBytes, check_decoded, open_text
+from nemo_kd.errors import UserError, first_line
 
 MAX_ROW_CHARACTERS = 64_000_000
 _BLOCK = 1 << 18
@@ -20,15 +19,15 @@ _GAP = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-ord
 Row = tuple[str, Any]
 """A place, such as `a.jsonl, line 3`, and a dict of columns, a string, or an iterator over one long text."""
 IsHeader = Callable[[list[str]], bool]
-Reader = Callable[[Path, Progress, IsHeader], Iterator[Row]]
+Reader = Callable[[Path, OnBytes, IsHeader], Iterator[Row]]
 
 
 def data_suffix(path: Path) -> str:
     """`.jsonl` for `a.JSONL.gz`."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def read_rows(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[Row]:
+def read_rows(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
     return READERS.get(data_suffix(path), _read_text)(path, progress, is_header)
 
 
@@ -36,7 +35,7 @@ def too_long(place: str) -> UserError:
     return UserError(f"{place}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it into several rows.")
 
 
-def _read_text(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[Row]:
+def _read_text(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
     """The whole file is one document, unless its first line shows that it holds JSON rows."""
     with open_text(path, lambda _: None) as file:
         head = file.read(_BLOCK)
@@ -47,7 +46,7 @@ def _read_text(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[
         yield str(path), _text_blocks(path, progress)
 
 
-def _text_blocks(path: Path, progress: Progress) -> Iterator[str]:
+def _text_blocks(path: Path, progress: OnBytes) -> Iterator[str]:
     """The text, without the blank lines before it and the white space after it."""
     line, held, started = 1, "", False
     with open_text(path, progress) as file:
@@ -62,7 +61,10 @@ def _text_blocks(path: Path, progress: Progress) -> Iterator[str]:
 
 
 class _JsonStream:
-    """Parses one value at a time, so that a huge array needs no more memory than JSON lines do."""
+    """Parses one value at a time, so that a huge array needs no more memory than JSON lines do.
+
+    The streaming libraries know no line numbers, and refuse the `NaN` that Python writes for an empty cell.
+    """
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
@@ -122,7 +124,7 @@ class _JsonStream:
         return UserError(f"{self.place}: the row is not valid JSON ({reason}). Mend or remove it.")
 
 
-def _read_json(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[Row]:
+def _read_json(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
     """JSON lines, an array, or indented objects one after another, under either extension."""
     with open_text(path, progress) as file:
         stream = _JsonStream(file, path)
@@ -152,7 +154,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield check_decoded(line, path, number)
 
 
-def _read_table(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[Row]:
+def _read_table(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path, progress) as file:
         lines = _lines(file, path)
@@ -172,9 +174,9 @@ def _read_table(path: Path, progress: Progress, is_header: IsHeader) -> Iterator
             try:
                 cells = next(table, None)
             except csv.Error as error:
-                if "field limit" in str(error):
-                    raise too_long(place) from None
-                raise UserError(f"{place}: the row's quotes don't match ({error}). Double each inner quote.") from None
+                raise UserError(
+                    f"{place}: the row's quotes don't match, or a cell is too long ({error}). Double each inner quote."
+                ) from None
             if cells is None:
                 return
             if not header:
@@ -204,7 +206,7 @@ def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[
     return number, max(delimiters, key=top[number].count)
 
 
-def _read_parquet(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[Row]:
+def _read_parquet(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
     def batches() -> Iterator[Any]:
         from pyarrow import parquet
 
@@ -217,7 +219,7 @@ def _read_parquet(path: Path, progress: Progress, is_header: IsHeader) -> Iterat
     return arrow_rows(str(path), batches())
 
 
-def _read_arrow(path: Path, progress: Progress, is_header: IsHeader) -> Iterator[Row]:
+def _read_arrow(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
     def batches() -> Iterator[Any]:
         import pyarrow
 

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,9 @@ from safetensors.numpy import save
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.samples import Sample
-from nemo_kd.errors import UserError
-from nemo_kd.files import digest, write_bytes
+from nemo_kd.errors import Problem, UserError, invalid
+from nemo_kd.files.hashing import digest
+from nemo_kd.files.writing import write_bytes
 
 FORMAT = 1
 MANIFEST, TOKENIZER = "recording.json", "tokenizer"
@@ -73,20 +74,20 @@ class Recording:
         present = set(self.folder.glob("shard_*"))
         return [index for index in range(-(-self.samples // self.shard_size)) if self.shard(index) not in present]
 
-    def problems(self, config: RunConfig) -> Iterator[str]:
+    def problems(self, config: RunConfig) -> Iterator[Problem]:
         """Why a run with this config can't use it."""
-        loss, where = config.loss, f"teacher.logits={self.folder}"
-        if missing := self.missing_shards():
-            yield f"{where} lacks {len(missing)} file(s), from {self.shard(missing[0]).name}. Run `record` again."
+        loss, unfit = config.loss, partial(invalid, "teacher.logits", self.folder)
+        if absent := self.missing_shards():
+            yield unfit(f"lacks {len(absent)} file(s), from {self.shard(absent[0]).name}. Run `record` again.")
         if loss.temperature != self.temperature:
-            yield f"{where} serves only loss.temperature={self.temperature:g}. Use that, or record again."
+            yield unfit(f"serves only loss.temperature={self.temperature:g}. Use that, or record again.")
         if self.kind == "sampled" and (loss.name != "forward_kl" or loss.target):
-            yield f"{where} holds draws, which serve only loss=forward_kl. Record with record.kind=top_k."
+            yield unfit("holds draws, which serve only loss=forward_kl. Record with record.kind=top_k.")
         if loss.top_p or loss.top_k not in (None, self.k if self.kind == "top_k" else None):
-            yield f"{where} is cut down already, so loss.top_k and loss.top_p don't apply. Remove them."
+            yield unfit("is cut down already, so loss.top_k and loss.top_p don't apply. Remove them.")
         for key, value in config.record.model_dump(exclude_defaults=True).items():
             if getattr(self, key) != (min(value, self.vocab_size) if key == "k" and self.kind == "top_k" else value):
-                yield f"{where} was made with record.{key}={getattr(self, key)}, not {value}. Remove that key."
+                yield unfit(f"was made with record.{key}={getattr(self, key)}, not {value}. Remove that key.")
 
     def check_data(self, data: PreparedData) -> None:
         if data.fingerprint != self.data:

@@ -51,7 +51,7 @@ class BadRow(ValueError):
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowShape:
     columns: tuple[str, ...]
     read: Callable[..., Content]
     """Takes the row, then the names of `columns`."""
@@ -194,14 +194,14 @@ def _tokenized(row: dict[str, Any], column: str) -> Tokenized:
 
 # The first that fits wins: instruction sets often carry a `text` column too.
 _SHAPES = (
-    Shape(("input_ids",), _tokenized),
-    *(Shape((column,), _turns) for column in ("messages", "conversations", "conversation")),
-    Shape(("prompt", "completion"), _pair),
-    *(Shape(("instruction", answer), _alpaca) for answer in ("output", "response")),
-    Shape(("input", "output"), _pair),
-    Shape(("prompt", "response"), _pair),
-    Shape(("text",), _text),
-    *(Shape(("question", answer), _pair) for answer in ("answer", "response")),
+    RowShape(("input_ids",), _tokenized),
+    *(RowShape((column,), _turns) for column in ("messages", "conversations", "conversation")),
+    RowShape(("prompt", "completion"), _pair),
+    *(RowShape(("instruction", answer), _alpaca) for answer in ("output", "response")),
+    RowShape(("input", "output"), _pair),
+    RowShape(("prompt", "response"), _pair),
+    RowShape(("text",), _text),
+    *(RowShape(("question", answer), _pair) for answer in ("answer", "response")),
 )
 
 
@@ -209,7 +209,7 @@ def _plain(column: str) -> str:
     return column.strip("\ufeff \t").lower()
 
 
-class Shapes:
+class RowShapes:
     """Tells the shape of each row from its columns. Those that the config names come first."""
 
     def __init__(self, config: DataConfig) -> None:
@@ -219,13 +219,13 @@ class Shapes:
             ("data.prompt_column/completion_column", (config.prompt_column, config.completion_column), _pair),
         ]
         self.named = {
-            key: Shape(tuple(_plain(str(column)) for column in columns), read)
+            key: RowShape(tuple(_plain(str(column)) for column in columns), read)
             for key, columns, read in keys
             if None not in columns
         }
         self._detect = lru_cache(maxsize=256)(self._find)
 
-    def _find(self, columns: tuple[str, ...]) -> Shape | None:
+    def _find(self, columns: tuple[str, ...]) -> RowShape | None:
         present = set(map(_plain, columns))
         return next((shape for shape in (*self.named.values(), *_SHAPES) if present.issuperset(shape.columns)), None)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.data.huggingface import HubDataset, is_saved_dataset, saved_dataset_files
 from nemo_kd.data.readers import READERS, data_suffix
-from nemo_kd.data.tokenizer import names_hub_repository
-from nemo_kd.errors import UserError, did_you_mean
+from nemo_kd.errors import Problem, UserError, collecting, did_you_mean
+from nemo_kd.files.hub import hub_id
 
 _INDEXED = (".bin", ".idx")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
@@ -40,19 +40,15 @@ class IndexedPair:
 Source = Files | IndexedPair | HubDataset
 
 
-def source_problems(config: DataConfig) -> Iterator[str]:
+def source_problems(config: DataConfig) -> list[Problem]:
     """Data that isn't there. Reads no rows and downloads nothing."""
+    problems: list[Problem] = []
     for key, paths in config.named_paths().items():
-        try:
-            entries = weighted_paths(key, paths)
-        except UserError as error:
-            yield from error.problems
-            continue
-        for _, name in entries:
-            try:
-                find_sources(key, name)
-            except UserError as error:
-                yield from error.problems
+        with collecting(problems):
+            for _, name in weighted_paths(key, paths):
+                with collecting(problems):
+                    find_sources(key, name)
+    return problems
 
 
 def find_sources(key: str, name: str) -> list[Source]:
@@ -77,8 +73,8 @@ def _find(key: str, name: str) -> list[Source]:
         return [_pair(key, path.with_suffix(""))] if path.suffix in _INDEXED else [Files(name, (path,))]
     if path.exists():
         raise UserError(f"{key}={name} is a pipe or a device, which can't be read twice. Save it to a file.")
-    if (dataset := HubDataset.parse(name)) and (name.startswith("hf://") or _is_hub_name(dataset.repository)):
-        return [dataset]
+    if (named := hub_id(name)) and (name.startswith("hf://") or not _is_a_slip(Path(named.repository))):
+        return [HubDataset(name, named)]
     if matches := _matches(path):
         found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
         return _group(key, name, list(dict.fromkeys(found)))
@@ -88,8 +84,9 @@ def _find(key: str, name: str) -> list[Source]:
     raise UserError(f"{key}={name} doesn't exist.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
 
 
-def _is_hub_name(name: str) -> bool:
-    return names_hub_repository(name) and not _is_data(Path(name))
+def _is_a_slip(path: Path) -> bool:
+    """Whether something that could be a dataset's id is more likely a mistyped relative path."""
+    return path.parent.exists() or _is_data(path)
 
 
 def _is_data(path: Path) -> bool:

@@ -1,22 +1,61 @@
-"""Opening tokenizers, and checking that two of them mean the same by each id."""
+"""Tokenizers. Whatever one came as, it ends as a folder that `transformers` opens."""
 
-import re
+import json
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_kd.errors import UserError
+from nemo_kd.errors import UserError, first_line
+from nemo_kd.files import hub
+from nemo_kd.files.cache import cached_folder, default_cache_dir
+from nemo_kd.files.hashing import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILES = ["tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*", "config.json"]
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+FILES = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_SETTINGS = ("tokenizer_config.json", "config.json")  # either names the tokenizer's class
 
 
-def load_tokenizer(folder: Path | str) -> "PreTrainedTokenizerFast":
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARIES)
+
+
+def copy_tokenizer(source: Path, destination: Path) -> None:
+    for file in (file for pattern in FILES for file in source.glob(pattern)):
+        target = destination / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def tokenizer_folder(name: str | Path) -> Path:
+    """`name` is a folder or a run, a Hub id, a `tokenizer.json`, a SentencePiece model, or a GPT-2 vocabulary."""
+    path = Path(str(name).removeprefix("hf://")).expanduser().absolute()
+    if not path.exists():
+        path = hub.download(str(name), [*FILES, *_SETTINGS], "tokenizer")
+    if path.is_dir():
+        if folder := next(filter(has_tokenizer, (path, path / "hf", path / "context/nemo_tokenizer")), None):
+            return folder
+        raise UserError(f"{name} holds no tokenizer (none of {', '.join(_VOCABULARIES)}).")
+    if path.name in FILES and any((path.parent / file).is_file() for file in _SETTINGS):
+        return path.parent
+    if path.name.endswith("vocab.json"):
+        merges = sorted(path.parent.glob("*merges.txt"))
+        if len(merges) != 1:
+            raise UserError(f"The vocabulary {path} needs one merges.txt beside it, and there are {len(merges)}.")
+        return _wrap("GPT2Tokenizer", {"vocab.json": path, "merges.txt": merges[0]})
+    if path.suffix == ".json":
+        return _wrap("PreTrainedTokenizerFast", {"tokenizer.json": path})
+    return _wrap_sentencepiece(path)
+
+
+def load_tokenizer(folder: Path | str, *, for_encoding: bool = True) -> "PreTrainedTokenizerFast":
     """Open the tokenizer in a folder, running none of the folder's code."""
-    if not Path(folder).is_dir():
-        raise UserError(f"The tokenizer folder {folder} doesn't exist. Set data.tokenizer to one that does.")
     from transformers import AutoTokenizer
 
     try:
@@ -24,16 +63,16 @@ def load_tokenizer(folder: Path | str) -> "PreTrainedTokenizerFast":
     except Exception as error:  # `tokenizers` raises the bare class
         raise UserError(
             f"Can't read a tokenizer in {folder}: {first_line(error)} "
-            "Set data.tokenizer to a folder with a whole tokenizer.json and tokenizer_config.json."
+            "Name a folder with a whole tokenizer.json and tokenizer_config.json."
         ) from error
-    if not getattr(tokenizer, "is_fast", False):
-        raise UserError(f"The tokenizer in {folder} has no tokenizer.json. Set data.tokenizer to one that has.")
+    if for_encoding and not getattr(tokenizer, "is_fast", False):
+        raise UserError(f"The tokenizer in {folder} has no tokenizer.json. Name one that has.")
     return tokenizer
 
 
-def vocabulary_size(tokenizer: "PreTrainedTokenizerFast") -> int:
+def count_tokens(folder: Path | str) -> int:
     """One more than the highest id, added tokens included."""
-    return int(max(tokenizer.get_vocab().values())) + 1
+    return int(max(load_tokenizer(folder, for_encoding=False).get_vocab().values())) + 1
 
 
 def check_same_vocabulary(
@@ -57,28 +96,23 @@ def check_same_vocabulary(
         )
 
 
-def find_tokenizer(key: str, name: str) -> Path:
-    """The folder for a path or a Hugging Face id. Downloads no weights."""
-    path = Path(name).expanduser()
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        inside = (folder / "hf", folder / "context" / "nemo_tokenizer")
-        return next((inner for inner in inside if inner.is_dir()), folder).absolute()
-    if not names_hub_repository(name):
-        raise UserError(f"{key}={name} doesn't exist. Give `teacher`, `student`, a folder or a Hugging Face id.")
-    from huggingface_hub import snapshot_download
+def _wrap_sentencepiece(path: Path) -> Path:
+    from sentencepiece import SentencePieceProcessor
 
     try:
-        return Path(snapshot_download(name.removeprefix("hf://"), allow_patterns=_FILES))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{key}={name} is no folder, and can't be downloaded: {first_line(error)}") from error
+        model = SentencePieceProcessor(model_file=str(path))
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"{path} is not a SentencePiece model. Name a Hugging Face tokenizer instead.") from error
+    ids = {"unk_token": model.unk_id(), "bos_token": model.bos_id(), "eos_token": model.eos_id()}
+    special = {role: model.id_to_piece(index) if index >= 0 else None for role, index in ids.items()}
+    return _wrap("LlamaTokenizer", {"tokenizer.model": path}, legacy=False, add_bos_token=False, **special)
 
 
-def names_hub_repository(name: str) -> bool:
-    """Whether a name that is no path looks like `owner/name`, rather than like a slip in a relative path."""
-    return name.startswith("hf://") or (bool(HUB_NAME.fullmatch(name)) and not Path(name).parent.exists())
+def _wrap(tokenizer_class: str, files: dict[str, Path], **settings: object) -> Path:
+    def build(folder: Path) -> None:
+        for name, file in files.items():
+            shutil.copyfile(file, folder / name)
+        (folder / _SETTINGS[0]).write_text(json.dumps({"tokenizer_class": tokenizer_class, **settings}, indent=2))
 
-
-def first_line(error: BaseException) -> str:
-    """Another library's message, as one sentence."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ") + "."
+    key = digest(tokenizer_class, [file.read_bytes().hex() for file in files.values()])
+    return cached_folder(default_cache_dir() / "tokenizers" / key, build)

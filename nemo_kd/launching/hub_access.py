@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_kd.config.executor import ExecutorConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.files import hub
 
 _MODEL_KEYS = ("teacher.path", "student.path", "teacher.tokenizer", "student.tokenizer")
 _CACHES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
@@ -36,12 +37,10 @@ def hub_token(executor: ExecutorConfig) -> dict[str, str]:
 
 def with_fixed_revisions(config: RunConfig) -> RunConfig:
     """Each Hub id with its commit of today, so that all of a chain's jobs get the same files."""
-    from nemo_kd.checkpoints import hub
 
     def fixed(key: str, name: str) -> str:
-        repository = name.removeprefix("hf://")
-        if key not in _MODEL_KEYS or not hub.is_id(repository) or Path(repository).exists():
+        if key not in _MODEL_KEYS or not hub.hub_id(name.removeprefix("hf://")):
             return name
-        return hub.at_revision_of(name, hub.download(repository, ["config.json", "tokenizer_config.json"], key))
+        return hub.at_revision_of(name, hub.download(name, ["config.json", "tokenizer_config.json"], key))
 
     return config.with_paths(fixed)

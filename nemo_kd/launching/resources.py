@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from nemo_kd.config.executor import ExecutorConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.runs.devices import uses_gpu
-from nemo_kd.runs.placement import Placement
+from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.processes.placement import Placement
 
 log = logging.getLogger(__name__)
 _CPUS_PER_RANK, _CPUS_TO_PREPARE = 8, 32

@@ -1,7 +1,13 @@
 """The objective: divergences, the fused head, layer pairs and balancers. Needs torch alone."""
 
 from nemo_kd.losses.balancers import Dynamic, Matched, Static
-from nemo_kd.losses.divergences import JSD, TVD, Divergence, ForwardKL, ReverseKL, SkewKL, SkewReverseKL
+from nemo_kd.losses.divergences import Divergence
+from nemo_kd.losses.divergences.forward_kl import ForwardKL
+from nemo_kd.losses.divergences.jsd import JSD
+from nemo_kd.losses.divergences.reverse_kl import ReverseKL
+from nemo_kd.losses.divergences.skew_kl import SkewKL
+from nemo_kd.losses.divergences.skew_reverse_kl import SkewReverseKL
+from nemo_kd.losses.divergences.tvd import TVD
 from nemo_kd.losses.head import Head, HeadSums, LogitLoss, fused_head
 from nemo_kd.losses.objective import Objective
 from nemo_kd.losses.pairs import Pair

@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_kd.errors import UserError
-from nemo_kd.losses.divergences import Divergence, ForwardKL
+from nemo_kd.losses.divergences import Divergence
+from nemo_kd.losses.divergences.forward_kl import ForwardKL
+from nemo_kd.losses.products import cpu_product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.vocabulary import ABSENT, Shard
-from nemo_kd.products import cpu_product
 
 # Logits in a chunk: enough for matrix products to run at full speed.
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
@@ -80,8 +81,10 @@ def fused_head(
     if isinstance(teacher, Head) and teacher.weight.size(0) != columns and shard.group:
         raise UserError("Split over ranks, the teacher's output layer needs as many rows as the student's.")
     chunk_tokens = chunk_tokens or default_chunk_tokens(student.hidden.device, columns)
-    work = _Work(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher, chunk_tokens, torch.is_grad_enabled())
-    total, sums = _FusedHead.apply(*student, teacher, labels, work)
+    chunk_loss = _ChunkLoss(
+        loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher, chunk_tokens, torch.is_grad_enabled()
+    )
+    total, sums = _FusedHead.apply(*student, teacher, labels, chunk_loss)
     return HeadSums(total, *sums)
 
 
@@ -91,7 +94,7 @@ def default_chunk_tokens(device: torch.device, columns: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Work:
+class _ChunkLoss:
     loss: LogitLoss
     shard: Shard
     kd_weight: Tensor | float
@@ -217,19 +220,24 @@ class _FusedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, teacher: Head | Recorded | None, labels: Tensor | None, work: _Work
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        teacher: Head | Recorded | None,
+        labels: Tensor | None,
+        chunk_loss: _ChunkLoss,
     ) -> tuple[Tensor, Tensor]:
-        shard, real = work.shard, work.shard.real
+        shard, real = chunk_loss.shard, chunk_loss.shard.real
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         sums = hidden.new_zeros(4, dtype=torch.float64)
-        wanted = [work.with_gradient and needed for needed in ctx.needs_input_grad]
+        wanted = [chunk_loss.with_gradient and needed for needed in ctx.needs_input_grad]
         hidden_gradient = torch.zeros_like(hidden) if wanted[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=dtype) if wanted[1] else None
 
         with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), work.chunk_tokens):
-                rows = slice(start, start + work.chunk_tokens)
-                gradient = work.chunk(
+            for start in range(0, len(hidden), chunk_loss.chunk_tokens):
+                rows = slice(start, start + chunk_loss.chunk_tokens)
+                gradient = chunk_loss.chunk(
                     _logits(Head(hidden, weight), rows, shard),
                     _logits(teacher, rows, shard) if isinstance(teacher, Head) else teacher and teacher.rows(rows),
                     None if labels is None else labels[rows],
@@ -247,7 +255,7 @@ class _FusedHead(torch.autograd.Function):
         ctx.save_for_backward(hidden_gradient, weight_gradient)
         sums = sums.to(dtype)
         ctx.mark_non_differentiable(sums)
-        return work.kd_weight * sums[0] + work.lm_weight * sums[1], sums
+        return chunk_loss.kd_weight * sums[0] + chunk_loss.lm_weight * sums[1], sums
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -1,9 +1,12 @@
-"""What has to happen before NeMo and Megatron-Core are imported."""
+"""What has to happen as NeMo, Megatron-Core and `datasets` are imported."""
 
 import functools
 import os
 import sys
+from typing import Any
 from unittest import mock
+
+from nemo_kd.portable.versions import FOR_DATASETS, check_versions
 
 _GPU_PACKAGES = (
     *("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"),
@@ -27,3 +30,12 @@ def import_megatron() -> None:
 
     with mock.patch.object(cpp_extension, "load_inline", side_effect=RuntimeError):
         import megatron.core.inference.unified_memory  # noqa: F401
+
+
+def import_datasets() -> Any:
+    """Release 4 renamed the column type `Sequence`. Without the new name, earlier ones can't open what it saves."""
+    check_versions(FOR_DATASETS)
+    import datasets
+
+    datasets.features.features._FEATURE_TYPES.setdefault("List", datasets.Sequence)
+    return datasets

@@ -3,19 +3,13 @@
 from typing import Any
 
 import torch
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE, get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE
 from megatron.core.ssm import mamba_block, mamba_mixer
-from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
-from megatron.core.ssm.mlp_layer import MLPLayer
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_kd.portable.attention import Attention
-from nemo_kd.portable.layers import NORM_KEYS, Norm
+from nemo_kd.portable.norm import Norm
 
 
 def chunked_scan(x: Tensor, decay: Tensor, into: Tensor, out_of: Tensor, chunk_size: int) -> Tensor:
@@ -68,44 +62,6 @@ class _GroupNorm(torch.nn.Module):
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         return make_sharded_tensors_for_checkpoint({"weight": self.weight}, prefix, {"weight": 0}, sharded_offsets)
-
-
-def local_stack_spec() -> ModuleSpec:
-    """Mamba, attention and MLP layers without Transformer Engine."""
-    parts = get_gpt_layer_local_spec().submodules
-    parts.self_attention.submodules.core_attention = Attention
-    parts.self_attention.submodules.q_layernorm = parts.self_attention.submodules.k_layernorm = _QKNorm
-    mixer = ModuleSpec(
-        mamba_mixer.MambaMixer, submodules=mamba_mixer.MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
-    )
-    mamba = MambaLayerSubmodules(
-        norm=Norm,
-        mixer=mixer,
-        mamba_bda=get_bias_dropout_add,
-        sharded_state_dict_keys_map={"norm.": "mixer.in_proj.layer_norm_"},
-    )
-    attention = TransformerLayerSubmodules(
-        input_layernorm=Norm,
-        self_attention=parts.self_attention,
-        self_attn_bda=get_bias_dropout_add,
-        sharded_state_dict_keys_map=NORM_KEYS,
-    )
-    mlp = TransformerLayerSubmodules(
-        pre_mlp_layernorm=Norm, mlp=parts.mlp, mlp_bda=get_bias_dropout_add, sharded_state_dict_keys_map=NORM_KEYS
-    )
-    layers = mamba_block.MambaStackSubmodules(
-        mamba_layer=ModuleSpec(MambaLayer, submodules=mamba),
-        attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
-        mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
-    )
-    return ModuleSpec(mamba_block.MambaStack, submodules=layers)
-
-
-class _QKNorm:
-    """A spec knows no config, and so can't tell whether there is such a norm."""
-
-    def __new__(cls, config: Any, **options: Any) -> Any:
-        return Norm(config, **options) if config.qk_layernorm else torch.nn.Identity()
 
 
 def install() -> None:

@@ -1,39 +1,12 @@
-"""How fast this device multiplies matrices, and how much memory a process has needed."""
+"""Faster matrix products on AMD's CPUs."""
 
-import resource
-import sys
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from nemo_kd.products import cpu_product, prefers_onednn
-
-
-def matmul_rate(dtype: torch.dtype = torch.float32, repeats: int = 3) -> float:
-    """FLOPs a second of a large product, at best. A CPU is measured in fp32: many take minutes in bf16."""
-    on_gpu = torch.cuda.is_available()
-    size = 8192 if on_gpu else 1024
-    # Random factors, as a GPU draws less power on constant ones, and so runs faster than it will in training.
-    generator = torch.Generator("cuda" if on_gpu else "cpu")
-    left, right = torch.randn(
-        2, size, size, generator=generator, device=generator.device, dtype=dtype if on_gpu else None
-    )
-    best = float("inf")
-    for _ in range(repeats):
-        started = time.perf_counter()
-        torch.mm(left, right)[0, 0].item()
-        best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
-
-
-def peak_memory() -> int:
-    """Bytes: of tensors on a GPU, else of the whole process."""
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+from nemo_kd.losses.products import cpu_product, prefers_onednn
 
 
 @contextmanager

@@ -15,7 +15,7 @@ _BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Batch:
+class Documents:
     """Documents laid end to end. Attention stays inside each, and its positions start at 0."""
 
     tokens: Tensor  # [tokens]
@@ -26,7 +26,7 @@ class Batch:
 
 def calibration_batches(
     samples: Iterable[Sample], tokens: int, device: torch.device, window: int | None = None
-) -> list[Batch]:
+) -> list[Documents]:
     """At most `tokens` tokens from the first samples, and at most `window` of them from any one document."""
     groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
     room = 0
@@ -44,7 +44,7 @@ def calibration_batches(
     if not groups:
         raise UserError("The calibration data has no counted token. Give data with text or answers in it.")
     return [
-        Batch(
+        Documents(
             tokens=torch.from_numpy(np.concatenate([ids for ids, _ in group]).astype(np.int64)).to(device),
             positions=torch.cat([torch.arange(len(ids)) for ids, _ in group]).to(device),
             counted=torch.from_numpy(np.concatenate([counted for _, counted in group])).to(device),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.errors import UserError
-from nemo_kd.pruning.calibration import Batch
+from nemo_kd.pruning.calibration import Documents
 
 Observer = Callable[[str, Tensor, Tensor], None]
 """Called with the name of each linear module, its input and its weight."""
@@ -37,13 +37,13 @@ class Piece:
         self.arch, self._tensors, self._device, self._observe = arch, tensors, device, observe
         self._loaded: dict[str, Tensor | None] = {}
 
-    def embed(self, batch: Batch) -> Tensor:
+    def embed(self, batch: Documents) -> Tensor:
         state = self._weight("embedding.word_embeddings")[batch.tokens]
         if self.arch.position_embedding_type == "learned_absolute":
             state += self._weight("embedding.position_embeddings")[batch.positions]
         return state
 
-    def layer(self, index: int, state: Tensor, batch: Batch) -> Tensor:
+    def layer(self, index: int, state: Tensor, batch: Documents) -> Tensor:
         layer = f"decoder.layers.{index}"
         state = state + self._attention(f"{layer}.self_attention", self._norm(f"{layer}.input_layernorm", state), batch)
         return state + self._mlp(f"{layer}.mlp", self._norm(f"{layer}.pre_mlp_layernorm", state))
@@ -85,7 +85,7 @@ class Piece:
             return self._linear(f"{module}.linear_fc2", activation(gate) * up)
         return self._linear(f"{module}.linear_fc2", activation(x))
 
-    def _attention(self, module: str, x: Tensor, batch: Batch) -> Tensor:
+    def _attention(self, module: str, x: Tensor, batch: Documents) -> Tensor:
         arch = self.arch
         # Each group holds its queries, its key and its value.
         qkv = self._linear(f"{module}.linear_qkv", x).view(len(x), arch.num_query_groups, -1, arch.kv_channels)

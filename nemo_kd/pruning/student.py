@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
-from nemo_kd.cache import cached_folder
 from nemo_kd.config.prune import AXES, WIDTH_AXES, PruneConfig
 from nemo_kd.errors import UserError
-from nemo_kd.files import digest
+from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.hashing import digest
 from nemo_kd.portable.speed import fastest_products
 from nemo_kd.pruning.calibration import Sample
 from nemo_kd.pruning.cut import CutTensors

@@ -14,9 +14,9 @@ from nemo_kd.errors import refuse
 
 def preset(name: str, *overrides: str) -> run.Partial:
     """The run of `train recipe=NAME OVERRIDES...`. Its keys stay open: `recipe.config.parallel.tp = 2`."""
-    (job,) = read_command_line([f"recipe={name}", *overrides], "train", "", RunConfig)
-    refuse(problem for problem in job.problems if " is not set." not in problem)
-    return run.Partial(run_training, config=_editable(job.config))
+    ((config, problems),) = read_command_line([f"recipe={name}", *overrides], "train", "", RunConfig)
+    refuse(problem for problem in problems if problem.kind != "missing")
+    return run.Partial(run_training, config=_editable(config))
 
 
 def _editable(section: Section) -> run.Config:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from nemo_kd.errors import UserError
+from nemo_kd.files.text import read_text, read_yaml
 
 Series = dict[int, float]  # by step, in order
 
@@ -37,21 +36,8 @@ class Run:
 
 
 def read_run(out_dir: Path) -> Run:
-    config_text = read_text(out_dir / "config.yaml")
-    try:
-        config = yaml.safe_load(config_text)
-    except yaml.YAMLError as error:
-        raise UserError(f"{out_dir / 'config.yaml'} is not valid YAML. Correct it: {error}") from error
-    rows = _read_rows(out_dir / "metrics.jsonl")
-    return Run(config_text, config, train=_columns(rows["train"]), val=_columns(rows["val"]))
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", "not UTF-8")
-        raise UserError(f"Can't read {path}: {reason}. A report needs the out_dir as the run wrote it.") from error
+    config, rows = out_dir / "config.yaml", _read_rows(out_dir / "metrics.jsonl")
+    return Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=_columns(rows["val"]))
 
 
 def _read_rows(path: Path) -> dict[str, dict[int, dict[str, Any]]]:

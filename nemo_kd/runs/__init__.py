@@ -1,1 +1,1 @@
-"""A run outside its ranks: checking, preparing, starting and watching them, and the folder that it writes."""
+"""A run's `out_dir`: its checkpoints, metrics and export."""

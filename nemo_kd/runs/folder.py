@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import itertools
 import json
 import logging
@@ -14,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.errors import UserError
-from nemo_kd.files import clear_leftovers, clear_partial_files, write_bytes, write_text
-from nemo_kd.lease import HeldError, Lease
+from nemo_kd.errors import Problem, UserError, invalid
+from nemo_kd.files.lease import HeldError, Lease
+from nemo_kd.files.writing import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.runs.integrity import Checksums, checksums_of, mismatch, read_object
 
 log = logging.getLogger(__name__)
@@ -65,17 +66,18 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
         self._marker = self.path / "run.json"
 
-    def problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        unfit = functools.partial(invalid, "out_dir", self.path)
         if not existing.is_dir() or not os.access(existing, os.W_OK):
-            yield f"out_dir={self.path} can't be written: {existing} is not a writable folder. Choose another."
+            yield unfit(f"can't be written: {existing} is not a writable folder. Choose another.")
         elif not self._marker.exists() and (taken := [name for name in _OUTPUTS if (self.path / name).exists()]):
-            yield f"out_dir={self.path} holds {taken[0]}, which no run wrote. Choose another, or move that away."
+            yield unfit(f"holds {taken[0]}, which no run wrote. Choose another, or move that away.")
         elif not self.steps() and self._has_results():
             way_on = f"; student.path={self.hf} starts from its student" if self.hf.exists() else ""
-            yield (
-                f"out_dir={self.path} holds a run whose checkpoints are gone, and starting over would overwrite its "
-                f"results. Put them back, or choose another out_dir{way_on}."
+            yield unfit(
+                "holds a run whose checkpoints are gone, and starting over would overwrite its results. "
+                f"Put them back, or choose another out_dir{way_on}."
             )
 
     def _has_results(self) -> bool:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from nemo_kd.hashing import file_hashes
+from nemo_kd.files.hashing import file_hashes
 
 Checksums = Mapping[str, str]
 """Each file's XXH3-128, by its path within the folder."""

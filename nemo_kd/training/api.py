@@ -9,11 +9,11 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers import AutoTokenizer
 
-from nemo_kd.checkpoints import open_model
-from nemo_kd.data import check_same_vocabulary
+from nemo_kd.data import check_same_vocabulary, count_tokens
+from nemo_kd.distillation.model import DistillationGPTModel, refuse_model_transform
 from nemo_kd.errors import UserError
-from nemo_kd.training.gpt_config import gpt_config
-from nemo_kd.training.model import DistillationGPTModel, refuse_model_transform
+from nemo_kd.modeling.nemo_config import nemo_config
+from nemo_kd.planning.planner import open_language_model
 
 
 def distill(
@@ -33,21 +33,22 @@ def distill(
     The models may be in any format, and are read as data. A `model_transform` is refused.
     """
     refuse_model_transform(model_transform)
-    student = open_model(os.fspath(student_model_path))
-    teacher = open_model(os.fspath(teacher_model_path), fallback=student.architecture)
+    student = open_language_model(os.fspath(student_model_path))
+    teacher = open_language_model(os.fspath(teacher_model_path), like=student)
     if student.tokenizer_dir and teacher.tokenizer_dir:
         check_same_vocabulary(teacher.tokenizer_dir, student.tokenizer_dir)
-    own = None
+    own = tokens = None
     if tokenizer in (None, "model"):
         if not (folder := student.tokenizer_dir or teacher.tokenizer_dir):
             raise UserError("Neither model has a tokenizer. Give one as `tokenizer`.")
-        own, tokenizer = AutoTokenizer(str(folder), use_fast=True), "model"
+        own, tokens, tokenizer = AutoTokenizer(str(folder), use_fast=True), count_tokens(folder), "model"
     model = DistillationGPTModel(
-        gpt_config(student.architecture),
-        gpt_config(teacher.architecture),
+        nemo_config(student.architecture),
+        nemo_config(teacher.architecture),
         teacher_model_path,
         distillation_config_path,
         tokenizer=own,
         student_ckpt_path=student_model_path,
+        vocab_size=tokens,
     )
     return Path(llm.train(model, data, trainer, log=log, resume=resume, optim=optim, tokenizer=tokenizer))

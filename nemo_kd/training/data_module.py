@@ -2,20 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import lightning.pytorch as pl
 import numpy as np
-import torch
 from megatron.core import parallel_state
 from nemo import lightning as nl
-from nemo.lightning.megatron_parallel import MegatronParallel, MegatronStep
+from nemo.lightning.megatron_parallel import MegatronStep
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Sample, blank_sample
-from nemo_kd.runs.folder import Progress
-from nemo_kd.runs.watchdog import made_progress
-from nemo_kd.runs.work import ForwardWork
+from nemo_kd.distillation.teachers import Teacher
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.watchdog import made_progress
 
 
 class _Sampler(nl.MegatronDataSampler):
@@ -27,17 +27,17 @@ class _Sampler(nl.MegatronDataSampler):
 
 
 class PreparedDataModule(pl.LightningDataModule):
-    def __init__(self, work: ForwardWork, start: Progress) -> None:
+    def __init__(self, spec: RunSpec, teacher: Teacher) -> None:
         super().__init__()
-        self.data, self.config, self.recording = work.data, work.config.data, work.recording
+        self.data, self.config, self.teacher = spec.data, spec.config.data, teacher
         self.skipped = set(self.config.skip_sequences)
         self.reset_position_ids = self.config.pack
         self.data_sampler = _Sampler(
             self.config.seq_length,
             self.config.micro_batch_size,
             self.config.global_batch_size,
-            init_consumed_samples=start.consumed_samples,
-            init_global_step=start.step,
+            init_consumed_samples=spec.start.consumed_samples,
+            init_global_step=spec.start.step,
             output_log=False,
         )
 
@@ -50,29 +50,24 @@ class PreparedDataModule(pl.LightningDataModule):
         number = None if number in self.skipped else number
         sample = blank_sample(self.config.seq_length) if number is None else self.data.by_number(number)
         sample["sequence_number"] = np.array(-1 if number is None else number)
-        return self.recording.attach(sample, number) if self.recording else sample
+        return self.teacher.annotate(sample, number)
 
-    def run_forward(self, chunks: MegatronParallel, numbers: Sequence[int], most: int) -> None:
-        """Pass this data-parallel rank's samples through the model. Blanks make up for the `most` that a rank has."""
-        size, interleaved = (
+    def micro_batches(self, numbers: Sequence[int], most: int) -> tuple[Iterator[Any], int]:
+        """This data-parallel rank's micro-batches, and their count. Blanks make up the `most` that a rank has."""
+        interleaved = parallel_state.get_virtual_pipeline_model_parallel_world_size()
+        size, group = (
             self.config.micro_batch_size,
-            parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+            parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1,
         )
-        group = parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1
         count = math.ceil(most / (size * group)) * group
         samples = map(self.sample, itertools.chain(numbers, itertools.repeat(None)))
-        batches = (default_collate(list(itertools.islice(samples, size))) for _ in range(count))
-        with torch.no_grad():
-            chunks.eval().validation_step(
-                batches, num_microbatches=count, seq_length=self.config.seq_length, micro_batch_size=size
-            )
-        chunks.train()
+        return (default_collate(list(itertools.islice(samples, size))) for _ in range(count)), count
 
-    def validate(self, chunks: MegatronParallel) -> None:
-        """Count each validation token once, into the model's ledger."""
+    def validation_batches(self) -> tuple[Iterator[Any], int]:
+        """Over all the ranks, they hold each validation token once."""
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
         numbers = range(self.data.train.num_ids, self.data.train.num_ids + len(self.data.val))
-        self.run_forward(chunks, numbers[rank::ranks], len(numbers[::ranks]))
+        return self.micro_batches(numbers[rank::ranks], len(numbers[::ranks]))
 
 
 class _Endless(Dataset):

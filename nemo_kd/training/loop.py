@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -11,30 +12,30 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 
 from nemo_kd.architecture.costs import step_flops
+from nemo_kd.distillation.tracker import Sums
 from nemo_kd.errors import LastingError
-from nemo_kd.portable.speed import matmul_rate, peak_memory
-from nemo_kd.runs.children import Rank
-from nemo_kd.runs.watchdog import made_progress
-from nemo_kd.runs.work import Work
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.children import Rank
+from nemo_kd.processes.watchdog import made_progress
+from nemo_kd.runs.metrics import Metrics
 from nemo_kd.training.culprits import explain
-from nemo_kd.training.ledger import Sums
-from nemo_kd.training.metrics import Metrics
 from nemo_kd.training.saving import Saver, last_whole
+from nemo_kd.training.speed import matmul_rate, peak_memory
 
 
 class Loop(pl.Callback):
     """Everything here follows from the config and the step's number, so a resumed run needs no more than that."""
 
-    def __init__(self, rank: Rank, work: Work) -> None:
-        self.rank, self.work, self.config = rank, work, work.config
-        self.progress = work.start
-        self.metrics = Metrics(rank, work) if rank.index == 0 else None
-        self.saver = Saver(rank, work)
+    def __init__(self, rank: Rank, spec: RunSpec, context: Path, deadline: float | None) -> None:
+        self.rank, self.spec, self.config = rank, spec, spec.config
+        self.progress, self.deadline = spec.start, deadline
+        self.metrics = Metrics(spec.folder, spec.config, spec.start.step) if rank.index == 0 else None
+        self.saver = Saver(rank, spec, context)
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
-        teacher = self.work.teacher if self.work.objective.balancer.uses_teacher else None
-        flops = step_flops(self.work.student, teacher, self.config.data.seq_length)
-        self._most_tokens = matmul_rate(self.work.dtype) * self.rank.placement.world_size / flops  # a second
+        teacher = self.spec.teacher if self.spec.objective.balancer.uses_teacher else None
+        flops = step_flops(self.spec.student, teacher, self.config.data.seq_length)
+        self._most_tokens = matmul_rate(self.spec.dtype) * self.rank.placement.world_size / flops  # a second
         if self.progress.step == 0:
             self._validate(trainer, model)
 
@@ -54,9 +55,9 @@ class Loop(pl.Callback):
         tensor_parallel.model_parallel_cuda_manual_seed(int(seed))
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
-        terms = model.ledger.metrics(model.ledger.sums, validation=False)
+        terms = model.tracker.metrics(model.tracker.sums, validation=False)
         terms["grad_norm"] = float(trainer.callback_metrics["grad_norm"])
-        tokens, seconds = int(Sums(*model.ledger.sums).tokens), time.perf_counter() - self._started
+        tokens, seconds = int(Sums(*model.tracker.sums).tokens), time.perf_counter() - self._started
         self.progress = progress = dataclasses.replace(
             self.progress,
             step=self.progress.step + 1,
@@ -89,7 +90,7 @@ class Loop(pl.Callback):
 
     def _time_is_short(self, step_seconds: float) -> bool:
         needed = 2 * step_seconds + self.saver.longest_seconds
-        return self.work.deadline is not None and time.time() + needed > self.work.deadline
+        return self.deadline is not None and time.time() + needed > self.deadline
 
     @staticmethod
     def _agree(*wishes: bool) -> list[bool]:
@@ -100,16 +101,21 @@ class Loop(pl.Callback):
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
-        if len(self.work.data.val):
-            trainer.datamodule.validate(trainer.strategy.megatron_parallel)
-            self._record(trainer, "val", model.ledger.metrics(model.ledger.sums, validation=True))
+        if len(self.spec.data.val):
+            chunks, (batches, count) = trainer.strategy.megatron_parallel, trainer.datamodule.validation_batches()
+            sizes = self.config.data.model_dump(include={"seq_length", "micro_batch_size"})
+            with torch.no_grad():
+                chunks.eval().validation_step(batches, num_microbatches=count, **sizes)
+            chunks.train()
+            self._record(trainer, "val", model.tracker.metrics(model.tracker.sums, validation=True))
 
     def _record(self, trainer: pl.Trainer, split: str, values: dict[str, float]) -> None:
         if broken := [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]:
             self.saver.wait(trainer)
             raise LastingError(
                 f"At step {self.progress.step}, {' and '.join(broken)}, so the run stopped without saving it. "
-                f"{last_whole(self.work)}\n{explain(trainer.lightning_module.ledger.sequences, self.work)}"
+                f"{last_whole(self.spec)}\n{explain(trainer.lightning_module.tracker.sequences, self.spec)}"
             )
         if self.metrics:
-            self.metrics.write({"split": split, "step": self.progress.step} | values)
+            self.metrics.write(row := {"split": split, "step": self.progress.step} | values)
+            self.rank.report(row)

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -11,17 +12,17 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_kd.errors import RunError
-from nemo_kd.runs.children import Rank
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.children import Rank
+from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.integrity import checksums_of
-from nemo_kd.runs.watchdog import made_progress
-from nemo_kd.runs.work import Saved, Work
 
 
 class Saver:
-    def __init__(self, rank: Rank, work: Work) -> None:
-        self._rank, self._work, self._config = rank, work, work.config.checkpoint
-        self._last_save = time.time()
+    def __init__(self, rank: Rank, spec: RunSpec, context: Path) -> None:
+        self._rank, self._spec, self._config = rank, spec, spec.config.checkpoint
+        self._context, self._last_save = context, time.time()
         self.longest_seconds = 0.0
 
     def is_due(self, step: int) -> bool:
@@ -33,7 +34,7 @@ class Saver:
 
     def save(self, trainer: pl.Trainer, progress: Progress) -> None:
         self.wait(trainer)
-        started, folder = time.time(), self._work.folder
+        started, folder = time.time(), self._spec.folder
         staged = folder.staging(progress.step)
 
         def commit() -> None:
@@ -41,8 +42,8 @@ class Saver:
             ranks: list[Any] = [None] * self._rank.placement.world_size
             torch.distributed.all_gather_object(ranks, checksums_of(staged, f"weights/__{self._rank.index}_*.distcp"))
             if trainer.is_global_zero:
-                folder.commit(progress, self._work.context, dict(item for each in ranks for item in each.items()))
-                self._rank.report(Saved())
+                folder.commit(progress, self._context, dict(item for each in ranks for item in each.items()))
+                self._rank.report(progress)
             self.longest_seconds = max(self.longest_seconds, time.time() - started)
 
         with self._writing():
@@ -63,16 +64,16 @@ class Saver:
         try:
             yield
         except (OSError, RuntimeError, CheckpointException) as error:
-            folder = self._work.folder
+            folder = self._spec.folder
             cause = str(error).strip().splitlines()[-1]
             free = shutil.disk_usage(folder.path).free / 1e9
             raise RunError(
                 f"A checkpoint couldn't be written to {folder.path}, where {free:.1f} GB are free: {cause}\n"
-                f"{last_whole(self._work)}"
+                f"{last_whole(self._spec)}"
             ) from error
         made_progress()
 
 
-def last_whole(work: Work) -> str:
-    steps = work.folder.steps()
+def last_whole(spec: RunSpec) -> str:
+    steps = spec.folder.steps()
     return f"The checkpoint of step {steps[-1]} is whole." if steps else "There is no checkpoint yet."

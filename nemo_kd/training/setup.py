@@ -1,4 +1,4 @@
-"""NeMo's model and trainer for one rank, made from the config."""
+"""A rank's trainer, models and teacher, made from the `RunSpec`."""
 
 from datetime import timedelta
 from typing import Any
@@ -8,18 +8,19 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
+from nemo.collections import llm
 from torch.distributed import distributed_c10d
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.portable.layers import has_transformer_engine
-from nemo_kd.runs.children import Rank
-from nemo_kd.runs.quantizing import quantization_config
-from nemo_kd.runs.watchdog import made_progress
-from nemo_kd.runs.work import ForwardWork
-from nemo_kd.training.gpt_config import gpt_config
-from nemo_kd.training.loading import Checked
-from nemo_kd.training.model import DistillationGPTModel
-from nemo_kd.training.quantizing import calibrate
+from nemo_kd.distillation.model import DistillationGPTModel
+from nemo_kd.distillation.teachers import MegatronTeacher, NoTeacher, RecordedTeacher, Teacher
+from nemo_kd.modeling.loading import Checked
+from nemo_kd.modeling.nemo_config import nemo_config
+from nemo_kd.modeling.quantizing import Quantize
+from nemo_kd.planning.quantizing import quantization_config
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.children import Rank
+from nemo_kd.processes.watchdog import made_progress
 
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
@@ -53,49 +54,61 @@ class _Strategy(nl.MegatronStrategy):
         return super().sharded_state_dict_metadata | {"distrib_optim_sharding_type": "fully_sharded_model_space"}
 
 
-class _FromRecording(DistillationGPTModel):
-    _batches_bring_the_teacher = True
+def make_teacher(spec: RunSpec) -> Teacher:
+    if spec.recording:
+        return RecordedTeacher(spec.recording)
+    if spec.teacher and spec.teacher_weights:
+        return MegatronTeacher(model_config(spec, spec.teacher), Checked(spec.teacher_weights))
+    return NoTeacher()
 
 
-def make_model(work: ForwardWork, kind: type[DistillationGPTModel] = DistillationGPTModel) -> DistillationGPTModel:
-    config = work.config
-    student = gpt_config(
-        work.student,
-        hidden_dropout=config.student.hidden_dropout,
-        attention_dropout=config.student.attention_dropout,
-        **_RECOMPUTE[config.parallel.recompute],
-        **_fusions(work.student),
+def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
+    config, student = spec.config, spec.config.student
+    settings = (
+        student.model_dump(include={"hidden_dropout", "attention_dropout"}) | _RECOMPUTE[config.parallel.recompute]
     )
-    if config.student.router_loss_weight is not None:
-        student.moe_aux_loss_coeff = config.student.router_loss_weight
+    if student.router_loss_weight is not None:
+        settings["moe_aux_loss_coeff"] = student.router_loss_weight
+    transforms = []
+    if student.quantize and not spec.start.step:  # a checkpoint brings its quantizers along
+        samples = [spec.data.train[position] for position in range(student.calibration_sequences)]
+        transforms.append(Quantize(quantization_config(student.quantize), samples))
     optimizer = OptimizerConfig(lr=config.optim.lr, clip_grad=config.optim.clip_grad, use_distributed_optimizer=True)
-    teacher = gpt_config(work.teacher, **_fusions(work.teacher)) if work.teacher else None
-    model = (_FromRecording if work.recording else kind)(
-        student,
-        teacher,
-        work.teacher_weights and Checked(work.teacher_weights),
+    return DistillationGPTModel(
+        model_config(spec, spec.student, **settings),
+        teacher_config=None,
+        teacher_ckpt_path=None,
         optim=nl.MegatronOptimizerModule(optimizer),
-        objective=work.objective,
-        student_ckpt_path=work.student_weights and Checked(work.student_weights),
-        vocab_size=work.vocab_size,
+        objective=spec.objective,
+        student_ckpt_path=spec.student_weights and Checked(spec.student_weights),
+        vocab_size=spec.vocab_size,
         local_layers=config.trainer.local_layers,
         seed=config.seed,
+        _teacher=teacher,
+        _transforms=transforms,
     )
-    if name := config.student.quantize:
-        samples = [work.data.train[position] for position in range(config.student.calibration_sequences)]
-        model._quantize = lambda chunk: calibrate(chunk, quantization_config(name), samples)
-    return model
 
 
-def make_trainer(rank: Rank, work: ForwardWork, *, trains: bool, **options: Any) -> nl.Trainer:
+def model_config(spec: RunSpec, architecture: Architecture, **settings: Any) -> llm.GPTConfig:
+    layout = _layout(spec) | ({} if architecture.num_moe_experts else {"expert_model_parallel_size": 1})
+    return nemo_config(architecture, str(spec.dtype).removeprefix("torch."), **layout | settings)
+
+
+def make_trainer(rank: Rank, spec: RunSpec, **options: Any) -> nl.Trainer:
     """Validation, saving and progress are left to the caller."""
-    precision = "bf16-mixed" if work.dtype == torch.bfloat16 else "32"
+    parallel, precision = spec.config.parallel, "bf16-mixed" if spec.dtype == torch.bfloat16 else "32"
+    replicated = rank.placement.world_size > parallel.tp * parallel.pp
+    ddp = DistributedDataParallelConfig(
+        overlap_grad_reduce=parallel.overlap_grad_reduce and replicated,
+        overlap_param_gather=parallel.overlap_param_gather and replicated,
+        bucket_size=parallel.bucket_size,
+    )
     trainer = nl.Trainer(
         accelerator="gpu" if torch.cuda.is_available() else "cpu",
         devices=rank.placement.devices,
         num_nodes=rank.placement.num_nodes,
-        strategy=_strategy(rank, work, trains),
-        plugins=[nl.MegatronMixedPrecision(precision, params_dtype=work.dtype), TorchElasticEnvironment()],
+        strategy=_Strategy(**_layout(spec), ckpt_async_save=spec.config.checkpoint.async_save, ddp=ddp),
+        plugins=[nl.MegatronMixedPrecision(precision, params_dtype=spec.dtype), TorchElasticEnvironment()],
         limit_val_batches=0,
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
@@ -109,30 +122,15 @@ def make_trainer(rank: Rank, work: ForwardWork, *, trains: bool, **options: Any)
     return trainer
 
 
-def _fusions(architecture: Architecture) -> dict[str, bool]:
-    """Those of NeMo's Llama recipes. SwiGLU's needs no Transformer Engine, and halves what an MLP keeps."""
-    swiglu = architecture.gated_linear_unit and architecture.activation == "silu"
-    rope = architecture.position_embedding_type == "rope" and not architecture.rotary_interleaved
-    wanted = {"apply_rope_fusion": rope, "bias_activation_fusion": swiglu, "bias_dropout_fusion": True}
-    return wanted if has_transformer_engine() else {"bias_activation_fusion": swiglu}
-
-
-def _strategy(rank: Rank, work: ForwardWork, trains: bool) -> nl.MegatronStrategy:
-    parallel = work.config.parallel
-    replicated = rank.placement.world_size > parallel.tp * parallel.pp
-    return _Strategy(
-        tensor_model_parallel_size=parallel.tp,
-        pipeline_model_parallel_size=parallel.pp,
-        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.interleaved else None,
-        context_parallel_size=parallel.cp,
-        expert_model_parallel_size=parallel.ep,
-        setup_optimizers=trains,
-        sequence_parallel=parallel.sp,
-        pipeline_dtype=work.dtype,
-        ckpt_async_save=work.config.checkpoint.async_save,
-        ddp=DistributedDataParallelConfig(
-            overlap_grad_reduce=parallel.overlap_grad_reduce and replicated,
-            overlap_param_gather=parallel.overlap_param_gather and replicated,
-            bucket_size=parallel.bucket_size,
-        ),
-    )
+def _layout(spec: RunSpec) -> dict[str, Any]:
+    """Under the names that Megatron's configs and NeMo's strategy share."""
+    parallel = spec.config.parallel
+    return {
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.interleaved else None,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep,
+        "sequence_parallel": parallel.sp,
+        "pipeline_dtype": spec.dtype,
+    }

@@ -23,13 +23,12 @@ from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.jobs.train import supervise
 from nemo_kd.losses.pairs import PairLoss
-from nemo_kd.runs.checks import check_job
+from nemo_kd.planning import checks
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.placement import Placement
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.runs.inputs import prepared_data
-from nemo_kd.runs.placement import Placement
-from nemo_kd.runs.plan import Plan
-from nemo_kd.runs.supervisor import supervise
 from nemo_kd.verification import reference
 from nemo_kd.verification.cases import STUDENT, TEACHER, Case
 from nemo_kd.verification.inputs import write_model, write_rows
@@ -73,13 +72,13 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
     held_out = write_rows(folder / "val.jsonl", [16, 4, 11, 6, 9], seed=2)
     write_model(folder / "student", STUDENT | dict(case.student), 3, dtype)
     write_model(folder / "teacher", TEACHER | dict(case.teacher), 4, dtype)
-    plan, ours = _train(case, folder, overrides)
+    spec, ours = _train(case, folder, overrides)
 
-    projections = [weight.to(dtype) for weight in _first_projections(plan)]
-    before = reference.Reference(plan.config, projections).weights()
+    projections = [weight.to(dtype) for weight in _first_projections(spec)]
+    before = reference.Reference(spec.config, projections).weights()
 
     def in_transformers(dtype: torch.dtype) -> _Result:
-        run = reference.Reference(plan.config, projections, dtype)
+        run = reference.Reference(spec.config, projections, dtype)
         with torch.no_grad():
             validation = {f"val_{name}": term.item() for name, term in run.terms(held_out).items()}
         return _Result([validation, *run.train(rows)], run.weights())
@@ -106,7 +105,7 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
     return replace(outcome, allowed=allowed)
 
 
-def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[Plan, _Result]:
+def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[RunSpec, _Result]:
     arguments = [
         *(f"student.path={folder / 'student'}", f"teacher.path={folder / 'teacher'}"),
         *(f"data.path={folder / 'train.jsonl'}", f"data.val_path={folder / 'val.jsonl'}"),
@@ -118,18 +117,18 @@ def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[Plan, _R
         *case.overrides.split(),
         *overrides,
     ]
-    plan = _plan(arguments, case.ranks)
-    if plan.data.pack:  # a step must be whole epochs for its mean to be that of the rows
-        arguments.append(f"data.global_batch_size={4 * prepared_data(plan).train.epoch_size}")
+    spec = _spec(arguments, case.ranks)
+    if spec.config.data.pack:  # a step must be whole epochs for its mean to be that of the rows
+        arguments.append(f"data.global_batch_size={4 * spec.data.train.epoch_size}")
     jobs = [[]] if case.resumed_with is None else [["trainer.max_steps=2"], case.resumed_with.split()]
     for more in jobs:
-        plan = _plan([*arguments, *more], case.ranks)
+        spec = _spec([*arguments, *more], case.ranks)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            supervise(plan, Placement.alone(case.ranks))
+            supervise(spec, Placement.alone(case.ranks))
     run = RunFolder(folder / "run")
     first, *later = map(json.loads, run.metrics.read_text().splitlines())
     weights = dict(reference.load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
-    return plan, _Result([first, *(row for row in later if row["split"] == "train")], weights)
+    return spec, _Result([first, *(row for row in later if row["split"] == "train")], weights)
 
 
 @torch.no_grad()
@@ -148,15 +147,15 @@ def _errors(result: _Result, exact: _Result, before: dict[str, Tensor], norm: fl
     return Outcome(metrics, weights)
 
 
-def _plan(arguments: list[str], ranks: int) -> Plan:
-    (job,) = read_command_line(arguments, "selftest", "", RunConfig)
-    return check_job(job, ranks, [])
+def _spec(arguments: list[str], ranks: int) -> RunSpec:
+    ((config, mistakes),) = read_command_line(arguments, "selftest", "", RunConfig)
+    return checks.check("train", config, mistakes, list(checks.run_problems(config, ranks)))
 
 
-def _first_projections(plan: Plan) -> list[Tensor]:
-    assert plan.teacher is not None
-    widths = (plan.student.hidden_size, plan.teacher.architecture.hidden_size)
-    loss = PairLoss(plan.objective.pairs, *widths, shared=plan.objective.shared_projection, seed=plan.config.seed)
+def _first_projections(spec: RunSpec) -> list[Tensor]:
+    assert spec.teacher is not None
+    widths = (spec.student.hidden_size, spec.teacher.hidden_size)
+    loss = PairLoss(spec.objective.pairs, *widths, shared=spec.objective.shared_projection, seed=spec.config.seed)
     return list(loss.parameters())
 
 

@@ -21,14 +21,18 @@ def divergence(loss: LossConfig, student_logits: Tensor, teacher_logits: Tensor)
 
     beta = loss.beta or (0.5 if loss.name == "jsd" else 0.1)
     mixture = beta * t + (1 - beta) * s
-    values = {
+    formula = {
         "forward_kl": lambda: kl(t, s),
         "reverse_kl": lambda: kl(s, t),
         "jsd": lambda: beta * kl(t, mixture) + (1 - beta) * kl(s, mixture),
         "skew_kl": lambda: kl(t, mixture),
         "skew_reverse_kl": lambda: kl(s, beta * s + (1 - beta) * t),
         "tvd": lambda: (t - s).abs().sum(-1) / 2,
-    }[loss.name]()
+    }.get(loss.name)
+    # One that has no formula here is held to its own terms, which still checks all that the head does with them.
+    values = (
+        formula() if formula else loss.build().divergence.terms(*(p.clamp(min=1e-300).log() for p in (t, s))).sum(-1)
+    )
     return values * loss.temperature**2 if loss.scale_by_t2 else values
 
 

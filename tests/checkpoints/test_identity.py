@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nemo_kd import hashing
 from nemo_kd.checkpoints import open_model, sharded_weights
+from nemo_kd.files import hashing
 from tests.tiny import tiny_hf
 
 

@@ -18,7 +18,7 @@ from nemo_kd.checkpoints import (
     write_nemo_context,
 )
 from nemo_kd.checkpoints.formats.megatron import rank_folder
-from nemo_kd.checkpoints.per_rank import Rank
+from nemo_kd.checkpoints.per_rank import Coordinates
 from tests.checkpoints.helpers import (
     LANGUAGE_MODELS,
     REWARD_MODELS,
@@ -74,7 +74,7 @@ def _start(layout):
     vpp = layout.vpp if layout.vpp > 1 else None
     parallel_state.initialize_model_parallel(layout.tp, layout.pp, vpp, expert_model_parallel_size=layout.ep)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    return Rank(
+    return Coordinates(
         parallel_state.get_tensor_model_parallel_rank(),
         parallel_state.get_pipeline_model_parallel_rank(),
         parallel_state.get_expert_model_parallel_rank(),
@@ -82,10 +82,10 @@ def _start(layout):
 
 
 def _config(architecture, layout):
-    from nemo_kd.portable.layers import local_layer_spec
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.layers import local_layer_spec
+    from nemo_kd.modeling.nemo_config import nemo_config
 
-    return gpt_config(
+    return nemo_config(
         architecture,
         vocab_size=128 * layout.tp,
         tensor_model_parallel_size=layout.tp,

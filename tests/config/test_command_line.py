@@ -11,9 +11,9 @@ OWN = ["teacher.path=a/b", "student.path=a/c", "data.path=x.txt"]
 
 
 def read(*argv):
-    (job,) = read_command_line([str(argument) for argument in argv], "train", "", RunConfig)
-    assert job.problems == []
-    return job.config
+    ((config, problems),) = read_command_line([str(argument) for argument in argv], "train", "", RunConfig)
+    assert problems == []
+    return config
 
 
 def test_the_demo_applies_only_when_no_model_is_named():

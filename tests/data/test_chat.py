@@ -5,7 +5,7 @@ import pytest
 from pyarrow import parquet
 
 from nemo_kd.data import load_tokenizer
-from nemo_kd.data.tokenizer import find_tokenizer
+from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from tests.data.helpers import CHATML, answers, jsonl, save_tokenizer, turns
 
@@ -80,7 +80,7 @@ def test_only_answers_and_their_end_tokens_count(sample, tokenizer, style, tags)
 
 @pytest.mark.hub
 def test_smollm2_counts_the_assistants_text_and_end_token(prepare, tmp_path):
-    folder = find_tokenizer("data.tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = load_tokenizer(folder)
     data = prepare(jsonl(tmp_path / "a.jsonl", [{"messages": CHAT[1:]}]), teacher=folder, seq_length=128)
     ids = tokenizer.apply_chat_template(CHAT[1:])

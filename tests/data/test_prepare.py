@@ -65,7 +65,7 @@ def test_text_and_chat_blend(prepare, tmp_path):
 )
 def test_mistakes_in_the_keys(keys, message):
     (problem,) = DataConfig(**keys).problems()
-    assert message in problem
+    assert message in problem.text
 
 
 def test_simultaneous_jobs_tokenize_once_and_write_nothing_beside_the_input(prepare, tmp_path, monkeypatch):
@@ -101,7 +101,7 @@ def test_prepared_data_pickles_small(prepare, tmp_path):
 
 
 def test_text_needs_a_tokenizer(prepare, tmp_path):
-    with pytest.raises(UserError, match=r"Set data\.tokenizer"):
+    with pytest.raises(UserError, match=r"data\.tokenizer is not set"):
         prepare(jsonl(tmp_path / "a.jsonl", [{"text": "a"}]), teacher=None)
 
 

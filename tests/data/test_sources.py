@@ -3,7 +3,6 @@ import pytest
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import source_problems
-from nemo_kd.data.huggingface import HubDataset
 from nemo_kd.data.sources import find_sources
 from nemo_kd.errors import UserError
 from tests.data.helpers import by_id, counted, jsonl
@@ -52,7 +51,7 @@ def test_all_missing_data_is_reported(tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     config = DataConfig(path=["data/corpus", "data/*.txt", "half", "gone/a.jsonl"], val_path="empty")
     expected = ["Did you mean corpus.jsonl?", "matches no file", "half.idx doesn't exist", "doesn't exist", "no data"]
-    assert all(part in problem for part, problem in zip(expected, source_problems(config), strict=True))
+    assert all(part in problem.text for part, problem in zip(expected, source_problems(config), strict=True))
 
 
 def test_a_dataset_saved_to_disk(read, tmp_path):
@@ -72,7 +71,8 @@ def test_a_dataset_saved_to_disk(read, tmp_path):
     ],
 )
 def test_names_on_the_hub(name, parts):
-    assert find_sources("data.path", name) == [HubDataset(name, *parts)]
+    (found,) = find_sources("data.path", name)
+    assert (found.id.repository, found.id.subset, found.split) == parts
 
 
 def test_a_dataset_by_name(read, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nemo_kd.data import check_same_vocabulary, load_tokenizer, vocabulary_size
+from nemo_kd.data import check_same_vocabulary, count_tokens, load_tokenizer
 from nemo_kd.errors import UserError
 from tests.data.helpers import jsonl, save_tokenizer
 
@@ -27,7 +27,7 @@ def test_another_template_and_end_token_are_accepted(tokenizer, tokenizer_dir, t
 
 def test_added_tokens_belong_to_the_vocabulary(tokenizer, tokenizer_dir, tmp_path):
     other = save_tokenizer(tmp_path, pad_token="<pad>")
-    assert vocabulary_size(load_tokenizer(other)) == vocabulary_size(tokenizer) + 1 == len(tokenizer) + 1
+    assert count_tokens(other) == count_tokens(tokenizer_dir) + 1 == len(tokenizer) + 1
     with pytest.raises(UserError, match="absent for the teacher and '<pad>'"):
         check_same_vocabulary(tokenizer_dir, other)
 

@@ -8,8 +8,8 @@ from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.compose import group_options
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.runs import memory
-from nemo_kd.runs.shapes import shape_problems
+from nemo_kd.planning import memory
+from nemo_kd.planning.shapes import shape_problems
 from tests.ranks import run_ranks
 
 
@@ -35,8 +35,9 @@ def _parameters_on_the_last_rank(store, parallel, world_size, architectures):
     from megatron.core import parallel_state, tensor_parallel
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from nemo_kd.training.building import build_chunks, choose_layers
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.building import build
+    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import ModelSpec
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=world_size - 1, world_size=world_size)
     parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, create_gloo_process_groups=False)
@@ -46,9 +47,8 @@ def _parameters_on_the_last_rank(store, parallel, world_size, architectures):
     layout |= {"sequence_parallel": parallel.sp, "pipeline_dtype": torch.float32, "init_model_with_meta_device": True}
     counts = []
     for architecture in architectures:
-        config = gpt_config(architecture, **layout)
-        choose_layers(config, local=True, packed=False, paired=[], quantized=False)
-        weights = list(build_chunks(config, None)[0].parameters())
+        config = nemo_config(architecture, **layout)
+        weights = list(build(ModelSpec(role="student", config=config, local_layers=True), None)[0].parameters())
         assert [tuple(weight.shape) for weight in weights if not weight.is_meta] == [], [
             w.shape for w in weights if not w.is_meta
         ][:5]
@@ -59,12 +59,14 @@ def _parameters_on_the_last_rank(store, parallel, world_size, architectures):
 @pytest.mark.stack
 @pytest.mark.parametrize("name", group_options(None)["recipe"])
 def test_it_builds_in_its_layout_and_fits_80_gb(name):
-    (job,) = read_command_line([f"recipe={name}", "data.path=x", "trainer.accelerator=gpu"], "train", "", RunConfig)
-    config, teacher = job.config, MODELS[job.config.teacher.path]
+    ((config, mistakes),) = read_command_line(
+        [f"recipe={name}", "data.path=x", "trainer.accelerator=gpu"], "train", "", RunConfig
+    )
+    teacher = MODELS[config.teacher.path]
     student = config.student.prune.pruned_architecture(MODELS.get(config.student.path, teacher))
     world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)
     problems = [*layout_problems(config, world_size), *shape_problems(config, {"student": student, "teacher": teacher})]
-    assert [*job.problems, *config.training_problems(), *problems] == []
+    assert [*mistakes, *config.training_problems(), *problems] == []
     assert max(map(sum, memory.estimate(config, student, teacher, world_size))) < 70e9
 
     (built,) = run_ranks(_parameters_on_the_last_rank, 1, config.parallel, world_size, (student, teacher), join=False)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.runs import memory
+from nemo_kd.planning import memory
 from tests.launching.test_presets import MODELS
 from tests.ranks import run_ranks
 
@@ -52,20 +52,23 @@ def _two_steps(store, config, rank, architectures):
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    from nemo_kd.distillation.distiller import make_distillers
+    from nemo_kd.distillation.teachers import MegatronTeacher
+    from nemo_kd.distillation.tracker import LossTracker
     from nemo_kd.losses import head
-    from nemo_kd.portable import adam, attention
-    from nemo_kd.training.batch import Batch
-    from nemo_kd.training.building import build_chunks, choose_layers, in_layout_of
-    from nemo_kd.training.criterion import Criterion
-    from nemo_kd.training.distiller import make_distillers
-    from nemo_kd.training.gpt_config import gpt_config
-    from nemo_kd.training.ledger import Ledger
+    from nemo_kd.modeling import attention
+    from nemo_kd.modeling.batch import Batch
+    from nemo_kd.modeling.building import build
+    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import ModelSpec
+    from nemo_kd.portable import adam
 
     parallel, length, meta = config.parallel, config.data.seq_length, torch.device("meta")
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=WORLD_SIZE)
     parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, create_gloo_process_groups=False)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     torch.cuda.current_device, torch.Tensor.cuda = lambda: meta, lambda self, **_: self.to(meta)
+    torch.nn.Module.cuda = lambda self: self.to(meta)
     attention.scaled_dot_product_attention, adam.adam = _flash_attention, lambda *_, **__: None  # it works in place
     type_of = torch.Tensor.type  # Megatron's optimizer asks for CUDA's types by name
     torch.Tensor.type = lambda self, *to: type_of(self, *to) if to else type_of(self).replace("meta", "cuda")
@@ -76,18 +79,22 @@ def _two_steps(store, config, rank, architectures):
     head.default_chunk_tokens = lambda _, columns: chunk_tokens(torch.device("cuda"), columns)
 
     settings = {"tensor_model_parallel_size": parallel.tp, "pipeline_model_parallel_size": parallel.pp}
-    settings |= {"sequence_parallel": parallel.sp, "bf16": True, "bias_activation_fusion": True}
+    settings |= {"sequence_parallel": parallel.sp, "bf16": True}
     settings |= {"params_dtype": torch.bfloat16, "pipeline_dtype": torch.bfloat16, "calculate_per_token_loss": True}
-    student = gpt_config(architectures[0], **settings)
-    teacher = in_layout_of(student, gpt_config(architectures[1], bias_activation_fusion=True))
-    ledger, stage = Ledger(config.objective(), True), parallel_state.get_pipeline_model_parallel_rank()
+    student = nemo_config(architectures[0], **settings)
+    spec, teacher = (
+        ModelSpec(role="student", config=student, local_layers=True),
+        MegatronTeacher(nemo_config(architectures[1]), None),
+    )
+    tracker, stage = (
+        LossTracker(config.objective(), has_teacher=True, has_experts=False),
+        parallel_state.get_pipeline_model_parallel_rank(),
+    )
 
     with Allocations() as allocations:
-        chunks = []
-        for each in (student, teacher):
-            choose_layers(each, local=True, packed=False, paired=[], quantized=False)
-            chunks.append([chunk.to(meta) for chunk in build_chunks(each, None)])
-        (model,) = make_distillers(*chunks, ledger, lambda: Criterion(ledger, student, 0, student.vocab_size, 0))
+        (chunk,) = build(spec, None)
+        teacher.load(spec, [], None)
+        (model,) = make_distillers([chunk.to(meta)], teacher, tracker, student.vocab_size, 0)
         sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         wrapped = DistributedDataParallel(student, sharing, model)
         optimizer_config = OptimizerConfig(lr=1, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
@@ -96,7 +103,7 @@ def _two_steps(store, config, rank, architectures):
         ).chained_optimizers
 
         tokens, rows = torch.zeros(1, length, dtype=torch.long, device=meta), torch.arange(length, device=meta)
-        batch = Batch(tokens, tokens, None, rows, rows[: length // parallel.tp], rows, None)
+        batch = Batch(tokens, tokens, None, rows, rows[: length // parallel.tp], rows, {}, None)
 
         def forward():
             shape = (length // parallel.tp, model.payload.rows(1), student.hidden_size)
@@ -118,8 +125,7 @@ def _two_steps(store, config, rank, architectures):
 @pytest.mark.stack
 @pytest.mark.parametrize("rank", [0, 13, WORLD_SIZE - 1])
 def test_a_rank_needs_no_more_than_the_plan_says(rank):
-    (job,) = read_command_line(["recipe=llama31_70b_to_8b", "data.path=x"], "train", "", RunConfig)
-    config = job.config
+    ((config, _),) = read_command_line(["recipe=llama31_70b_to_8b", "data.path=x"], "train", "", RunConfig)
     assert config.trainer.devices * config.trainer.num_nodes == WORLD_SIZE
     architectures = MODELS[config.student.path], MODELS[config.teacher.path]
 

@@ -88,5 +88,5 @@ def test_nothing_is_overwritten(source, capsys):
 def test_a_bad_size_is_refused_without_importing_torch():
     command = [sys.executable, "-X", "importtime", "-m", "nemo_kd.prune", "a", "b", "--num-layers", "0"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 2 and "0 is not a positive whole number" in result.stderr
+    assert result.returncode == 2 and "'0' is not a positive whole number" in result.stderr
     assert " torch\n" not in result.stderr

@@ -58,4 +58,4 @@ def test_a_calibration_size_needs_its_axis():
     assert not list(PruneConfig(**PruneConfig().model_dump()).problems())
     assert not list(PruneConfig(num_layers=2, depth_tokens=9).problems())
     (problem,) = PruneConfig(num_layers=2, width_tokens=9).problems()
-    assert "student.prune.width_tokens=9" in problem
+    assert "student.prune.width_tokens=9" in problem.text

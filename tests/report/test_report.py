@@ -180,7 +180,7 @@ def test_repeated_steps_and_an_unfinished_line(tmp_path):
     ("name", "content", "message"),
     [
         ("metrics.jsonl", b"\n[]\n", "metrics.jsonl, line 2"),
-        ("metrics.jsonl", b"\xff\xfe", "metrics.jsonl: not UTF-8"),
+        ("metrics.jsonl", b"\xff\xfd", "metrics.jsonl is not UTF-8"),
         ("config.yaml", b"a: [", "config.yaml is not valid"),
         ("pruning.json", b'{"version": 99}', "pruning.json is not a version 1"),
     ],

@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from nemo_kd import train
 from nemo_kd.cli import END_CHAIN
 from nemo_kd.errors import RunError
-from nemo_kd.runs import supervisor, watchdog
+from nemo_kd.jobs import train as supervisor
+from nemo_kd.processes import watchdog
 from nemo_kd.runs.folder import RunFolder
 from tests.ranks import run_ranks
 from tests.runs.harm import processes_of, send
@@ -105,7 +106,7 @@ def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
     assert_same_run(tmp_path / "run", unbroken)
 
 
-def _fit_until_rank_1_hangs(how, rank, work):
+def _fit_until_rank_1_hangs(how, rank, *job):
     from nemo_kd.training.fit import fit
     from nemo_kd.training.loop import Loop
 
@@ -121,7 +122,7 @@ def _fit_until_rank_1_hangs(how, rank, work):
         start(loop, *arguments)
 
     Loop.on_train_batch_start = stuck_here
-    return fit(rank, work)
+    return fit(rank, *job)
 
 
 @pytest.mark.parametrize(

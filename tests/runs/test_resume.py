@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from nemo_kd import hashing
+from nemo_kd.files import hashing
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf

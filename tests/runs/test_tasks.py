@@ -10,9 +10,10 @@ import pytest
 
 from nemo_kd import checkpoints, record
 from nemo_kd.errors import UserError
-from nemo_kd.runs import supervisor, team
+from nemo_kd.jobs import train as supervisor
+from nemo_kd.processes import team
+from nemo_kd.processes.placement import find_placement
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.runs.placement import find_placement
 from tests.training_runs import arguments, assert_same_run, free_port, rows, run_train, start_train, wait_for
 
 ON_CPU = {"trainer.accelerator": "cpu"}
@@ -69,11 +70,11 @@ def test_only_the_first_task_looks_at_the_inputs(job, finished, tmp_path):
     assert (tmp_path / "run_1.log").read_text() == ""
 
 
-def _fit_with_no_second_look(rank, work):
+def _fit_with_no_second_look(rank, *job):
     from nemo_kd.training.fit import fit
 
     checkpoints.check_pickles = None
-    return fit(rank, work)
+    return fit(rank, *job)
 
 
 @pytest.mark.stack

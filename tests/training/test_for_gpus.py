@@ -11,7 +11,7 @@ import torch
 
 from nemo_kd.checkpoints import open_model, sharded_weights, write_nemo
 from nemo_kd.checkpoints.storage import chunked_writer
-from nemo_kd.runs import supervisor
+from nemo_kd.jobs import train as supervisor
 from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same, small_architecture
 from tests.ranks import run_ranks
@@ -21,7 +21,7 @@ from tests.training_runs import assert_same_run, run_train
 pytestmark = pytest.mark.stack
 
 
-def _fit_and_check_the_environment(rank, work):
+def _fit_and_check_the_environment(rank, *job):
     """Raises in the rank, which fails the run."""
     from nemo.lightning import megatron_parallel
 
@@ -32,7 +32,7 @@ def _fit_and_check_the_environment(rank, work):
     events, make_buffers = [], megatron_parallel.DDP.__init__
     torch.cuda.synchronize = lambda *_: events.append("wait")
     megatron_parallel.DDP.__init__ = lambda *args, **kwargs: events.append("buffers") or make_buffers(*args, **kwargs)
-    step = fit(rank, work)
+    step = fit(rank, *job)
     assert events[events.index("buffers") - 1 :][:3] == ["wait", "buffers", "wait"]
     assert os.environ["NVIDIA_TF32_OVERRIDE"] == os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "0"
     assert sys.modules["transformer_engine"] is None and os.environ["CUDA_VISIBLE_DEVICES"] == ""
@@ -67,15 +67,16 @@ def test_the_api_imports_where_compiling_for_cuda_would_fail():
 
 
 def _chosen_with_the_engine(store, cases):
-    from nemo_kd.portable import layers
-    from nemo_kd.training.building import choose_layers
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling import layers
+    from nemo_kd.modeling.building import choose_layers
+    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import ModelSpec
 
     layers.has_transformer_engine = lambda: True
     chosen = []
     for dtype, cp, changes in cases:
-        config = gpt_config(small_architecture(**changes), params_dtype=dtype, context_parallel_size=cp)
-        choose_layers(config, local=False, packed=False, paired=[], quantized=False)
+        config = nemo_config(small_architecture(**changes), params_dtype=dtype, context_parallel_size=cp)
+        choose_layers(ModelSpec(role="student", config=config))
         chosen.append((config.transformer_layer_spec.keywords["own_attention"], config.cp_comm_type))
     return chosen
 
@@ -93,16 +94,16 @@ def test_transformer_engine_gets_only_the_attention_that_it_has_kernels_for():
 
 
 def _give_norms_an_extra_state():
-    from nemo_kd.portable.layers import Norm
+    from nemo_kd.portable.norm import Norm
 
     Norm.get_extra_state, Norm.set_extra_state = lambda _: None, lambda *_: None
 
 
-def _fit_with_extra_states(rank, work):
+def _fit_with_extra_states(rank, *job):
     from nemo_kd.training.fit import fit
 
     _give_norms_an_extra_state()
-    return fit(rank, work)
+    return fit(rank, *job)
 
 
 def test_a_run_resumes_in_layers_that_have_other_extra_states(job, finished, tmp_path, monkeypatch):
@@ -116,16 +117,16 @@ def _load_as_the_engines_layers_would(folder):
     """Strictly, with an `_extra_state` for each linear layer and each norm that Transformer Engine leaves unfused."""
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 
-    from nemo_kd.training.building import build_chunks, choose_layers
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.building import build
+    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import ModelSpec
 
     _give_norms_an_extra_state()
     tp = torch.distributed.get_world_size()
     parallel_state.initialize_model_parallel(tp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    config = gpt_config(open_model(folder).architecture, tensor_model_parallel_size=tp)
-    choose_layers(config, local=True, packed=False, paired=[], quantized=False)
-    wanted = build_chunks(config, None)[0].sharded_state_dict("module.")
+    config = nemo_config(open_model(folder).architecture, tensor_model_parallel_size=tp)
+    wanted = build(ModelSpec(role="student", config=config, local_layers=True), None)[0].sharded_state_dict("module.")
     for name in [name for name in wanted if wanted[name].key.endswith("layer_norm__extra_state")]:
         if config.num_moe_experts and "pre_mlp" in name:
             wanted[name].key = wanted[name].key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")

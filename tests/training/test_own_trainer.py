@@ -28,7 +28,7 @@ def _fit(store, models, yaml, stock=False, mask=None, poison=False, strictness=N
     from nemo.collections.llm.modelopt import DistillationGPTModel as Stock
 
     import nemo_kd
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.nemo_config import nemo_config
 
     mask = torch.ones(2, 15) if mask is None else mask
     samples = [
@@ -67,7 +67,7 @@ def _fit(store, models, yaml, stock=False, mask=None, poison=False, strictness=N
             seen["gradients"] = {name: weight.main_grad.cpu() for name, weight in weights if weight.requires_grad}
             seen["optimized"] = sum(w.numel() for group in trainer.optimizers[0].param_groups for w in group["params"])
 
-    configs = [gpt_config(open_model(models / f"{role}_hf").architecture) for role in ("student", "teacher")]
+    configs = [nemo_config(open_model(models / f"{role}_hf").architecture) for role in ("student", "teacher")]
     optim = nl.MegatronOptimizerModule(OptimizerConfig(lr=0.0, clip_grad=1e9))
     model = (Stock if stock else nemo_kd.DistillationGPTModel)(*configs, str(models / "teacher"), yaml, optim)
     trainer = nl.Trainer(

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from nemo_kd import selftest
+from nemo_kd.jobs import train as supervisor
 from nemo_kd.portable.speed import fastest_products
-from nemo_kd.runs import supervisor
 from nemo_kd.verification import formulas
 
 
@@ -46,7 +46,7 @@ def test_selftest_prints_a_line_a_case_and_notices_a_wrong_result(capsys, monkey
     assert "FAIL  selective recompute" in capsys.readouterr().out
 
 
-def _fit_with_a_wrong_gradient(rank, work):
+def _fit_with_a_wrong_gradient(rank, *job):
     """That of one tensor is 5% too large, which the losses don't show."""
     from nemo_kd.training.fit import fit
     from nemo_kd.training.loop import Loop
@@ -55,17 +55,17 @@ def _fit_with_a_wrong_gradient(rank, work):
         model.core_module.decoder.layers[2].mlp.linear_fc2.weight.register_hook(lambda gradient: 1.05 * gradient)
 
     Loop.on_fit_start = spoil
-    return fit(rank, work)
+    return fit(rank, *job)
 
 
-def _fit_without_master_weights(rank, work):
+def _fit_without_master_weights(rank, *job):
     """Resuming takes them from the rounded weights."""
     from nemo_kd.training.fit import fit
     from nemo_kd.training.loop import Loop
 
     start = Loop.on_train_start
     Loop.on_train_start = lambda *args: (start(*args), args[1].optimizers[0].mcore_optimizer.reload_model_params())
-    return fit(rank, work)
+    return fit(rank, *job)
 
 
 @pytest.mark.stack

@@ -98,13 +98,13 @@ def _save_as_megatron_lm_does(source, folder):
     import modelopt.torch.quantization as mtq
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 
-    from nemo_kd.portable.layers import local_layer_spec
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.layers import local_layer_spec
+    from nemo_kd.modeling.nemo_config import nemo_config
 
     parallel_state.initialize_model_parallel(2)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     layout = {"tensor_model_parallel_size": 2, "parallel_output": False, "transformer_layer_spec": local_layer_spec}
-    model = gpt_config(open_model(source).architecture, **layout).configure_model(None).cuda()
+    model = nemo_config(open_model(source).architecture, **layout).configure_model(None).cuda()
     loaded = dist_checkpointing.load(model.sharded_state_dict("module."), str(source / "weights"))
     model.load_state_dict({key.removeprefix("module."): value for key, value in loaded.items()}, strict=False)
     mtq.quantize(model, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, lambda model: model(TOKENS.cuda(), None, None))
@@ -134,12 +134,12 @@ def _save_in_kd_loss_mode(folder):
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
     from nemo.collections.llm.modelopt.distill.loss import HiddenStateCosineLoss
 
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.nemo_config import nemo_config
 
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     source = open_model(folder)
-    student, teacher = (gpt_config(source.architecture) for _ in range(2))
+    student, teacher = (nemo_config(source.architecture) for _ in range(2))
     teacher.hidden_size = 64
     model = student.configure_model(None)
     model.load_state_dict(dict(source.tensors), strict=False)

@@ -20,13 +20,13 @@ def _teachers_logits(store, tokens):
 
     import nemo_kd
     from nemo_kd.checkpoints import open_model
-    from nemo_kd.training.gpt_config import gpt_config
+    from nemo_kd.modeling.nemo_config import nemo_config
 
     torch.distributed.init_process_group(store=store, rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     trainer = nl.Trainer(devices=1, strategy=nl.MegatronStrategy(ckpt_async_save=False), logger=False)
-    teacher = nemo_kd.teacher_provider(gpt_config(open_model(SMOL).architecture), SMOL, None, trainer).cuda()
+    teacher = nemo_kd.teacher_provider(nemo_config(open_model(SMOL).architecture), SMOL, None, trainer).cuda()
     assert not any(weight.requires_grad for weight in teacher.parameters())
     return teacher(tokens.cuda(), None, None).cpu()
 

@@ -101,7 +101,10 @@ def write_model(arch: Architecture, dtype: str) -> dict[str, Any]:
     }
     if arch.hybrid_override_pattern:
         if arch.rope_scaling:
-            raise UserError("NeMo's hybrid models would ignore rope_scaling. Convert this one to another format.")
+            raise UserError(
+                "NeMo's hybrid models would ignore rope_scaling. Use another format, or for a student from random "
+                "weights, set student.architecture.rope_scaling=null."
+            )
         config |= {"_target_": f"{_MODELS}.ssm.SSMConfig", "is_hybrid_model": True}
         return {"_target_": f"{_MODELS}.ssm.MambaModel", "config": config}
     config["vocab_size"] = arch.vocab_size

@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,6 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.families import FAMILIES, Family, nearest_family
 from nemo_kd.architecture.settings import Settings, build
 from nemo_kd.architecture.tensors import OUTPUT, Shape, sections
-from nemo_kd.checkpoints import hub, tokenizer
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
@@ -25,8 +23,10 @@ from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
 from nemo_kd.checkpoints.storage.text import read_json, write_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import stream
+from nemo_kd.data import tokenizer
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files import staged_folder
+from nemo_kd.files import hub
+from nemo_kd.files.writing import staged_folder
 
 logger = logging.getLogger(__name__)
 
@@ -186,21 +186,15 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
         shards[-1].append(name)
         room -= size
     tensors = stream(model, shapes)
-
-    def parts(count: int) -> Iterator[torch.Tensor]:
-        for name, tensor in itertools.islice(tensors, count):
-            yield from fusions[name].split(tensor)
-            del tensor  # before the next is read
-
     with staged_folder(Path(folder)) as staged:
         index: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-            entries = {
-                key: (part, model.dtype_of(name)) for name in names for key, part in fusions[name].shapes.items()
-            }
-            write_safetensors(staged / file, entries, parts(len(names)))
-            index |= dict.fromkeys(entries, file)
+            parts: dict[str, torch.Tensor] = {}
+            for name, tensor in itertools.islice(tensors, len(names)):
+                parts |= zip(fusions[name].shapes, fusions[name].split(tensor), strict=True)
+            write_safetensors(staged / file, parts)
+            index |= dict.fromkeys(parts, file)
         next(tensors, None)  # completes the progress bar
         if shards[1:]:
             content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}

@@ -15,13 +15,14 @@ from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.model import Layout
-from nemo_kd.checkpoints.per_rank import Rank, join_ranks, model_chunks
+from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
 from nemo_kd.checkpoints.storage.pickles import Placeholder
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
-from nemo_kd.checkpoints.tokenizer import has_tokenizer
 from nemo_kd.checkpoints.writing import read_notes
+from nemo_kd.data.tokenizer import has_tokenizer
 from nemo_kd.errors import UserError
+from nemo_kd.files.text import read_text
 
 TRACKER, RANK_FILE, TOKENIZER = "latest_checkpointed_iteration.txt", "model_optim_rng.pt", "tokenizer"
 
@@ -30,7 +31,7 @@ def iteration_folder(iteration: int | Literal["release"]) -> str:
     return "release" if iteration == "release" else f"iter_{iteration:07}"
 
 
-def rank_folder(rank: Rank, layout: Layout) -> str:
+def rank_folder(rank: Coordinates, layout: Layout) -> str:
     stage, experts = f"_{rank.pp:03}" if layout.pp > 1 else "", f"_{rank.ep:03}" if layout.ep > 1 else ""
     return f"mp_rank_{rank.tp:02}{stage}{experts}"
 
@@ -38,7 +39,7 @@ def rank_folder(rank: Rank, layout: Layout) -> str:
 def locate(path: Path) -> Path | None:
     """The folder of one iteration."""
     if (path / TRACKER).is_file():
-        text = re.sub(rb"[^!-~]", b"", Span.of(path / TRACKER).read()).decode()
+        text = read_text(path / TRACKER).strip()
         if text != "release" and not text.isdigit():
             raise UserError(f"{path / TRACKER} holds {text!r:.40}. It must hold an iteration's number, or `release`.")
         folder = path / iteration_folder("release" if text == "release" else int(text))
@@ -110,7 +111,7 @@ def _with_ranks_seen(layout: Layout, rank_files: list[str]) -> Layout:
 
 def _read_ranks(files: Files, layout: Layout, found: Found) -> Layout:
     ranks = {}
-    for rank in itertools.starmap(Rank, itertools.product(range(layout.tp), range(layout.pp), range(layout.ep))):
+    for rank in itertools.starmap(Coordinates, itertools.product(range(layout.tp), range(layout.pp), range(layout.ep))):
         span = files[f"{rank_folder(rank, layout)}/{RANK_FILE}"]
         content = _read_dict(span)
         ranks[rank] = model_chunks(content) or [content.get("model")]  # type: ignore[list-item]
@@ -119,7 +120,7 @@ def _read_ranks(files: Files, layout: Layout, found: Found) -> Layout:
         if content.get("optimizer") is not None or any(name.endswith("distrib_optim.pt") for name in files):
             found.skipped = ("optimizer state",)
     found.tensors, names = join_ranks(ranks, files.where)
-    return replace(layout, vpp=len(ranks[Rank(0, 0, 0)]), names=names)
+    return replace(layout, vpp=len(ranks[Coordinates(0, 0, 0)]), names=names)
 
 
 def _plain_args(args: object) -> dict[str, Any]:

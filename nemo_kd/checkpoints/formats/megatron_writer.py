@@ -18,12 +18,12 @@ from nemo_kd.checkpoints.assemble import rank_views
 from nemo_kd.checkpoints.formats.megatron import RANK_FILE, TOKENIZER, TRACKER, iteration_folder, rank_folder
 from nemo_kd.checkpoints.model import Layout, Model
 from nemo_kd.checkpoints.names import legacy_path, to_transformer_engine
-from nemo_kd.checkpoints.per_rank import Rank
+from nemo_kd.checkpoints.per_rank import Coordinates
 from nemo_kd.checkpoints.storage.torch_file import TorchFileWriter, WrittenTensor
-from nemo_kd.checkpoints.tokenizer import copy_tokenizer
 from nemo_kd.checkpoints.writing import stream, write_notes
+from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import refuse
-from nemo_kd.files import staged_folder
+from nemo_kd.files.writing import staged_folder
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\b(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|output_layer))\.weight$")
 _OF_THE_OLD_LAYOUT = (
@@ -34,8 +34,9 @@ _OF_THE_OLD_LAYOUT = (
 )
 
 
-def write_megatron(model: Model, folder: Path, layout: Layout) -> None:
+def write_megatron(model: Model, folder: Path, layout: Layout | None = None) -> None:
     """Write a checkpoint for Megatron-LM's `--load`, replacing any that is there. Each tensor is read once."""
+    layout = layout or model.layout or Layout()
     refuse(_problems(model, layout))
     args = _args(model, layout, Path(folder))
     homes: dict[int, list[str]] = {stage: [] for stage in range(layout.pp)}
@@ -93,8 +94,8 @@ def _write_stage(
     model: Model, layout: Layout, stage: int, tensors: Iterator[tuple[str, torch.Tensor]], args: Namespace, folder: Path
 ) -> None:
     arch = model.architecture
-    ranks = [Rank(tp, stage, ep) for tp in range(layout.tp) for ep in range(layout.ep)]
-    states: dict[Rank, list[dict[str, Any]]] = {rank: [{} for _ in range(layout.vpp)] for rank in ranks}
+    ranks = [Coordinates(tp, stage, ep) for tp in range(layout.tp) for ep in range(layout.ep)]
+    states: dict[Coordinates, list[dict[str, Any]]] = {rank: [{} for _ in range(layout.vpp)] for rank in ranks}
     with ExitStack() as stack:
         files = {
             rank: stack.enter_context(TorchFileWriter(folder / rank_folder(rank, layout) / RANK_FILE)) for rank in ranks

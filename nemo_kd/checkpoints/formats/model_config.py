@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.architecture.resolve import DEFAULTS
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.checkpoints.assemble import Found
-from nemo_kd.checkpoints.storage.text import read_yaml
 from nemo_kd.errors import UserError
+from nemo_kd.files.text import read_yaml
 
 NAME = "model_config.yaml"
 
@@ -22,13 +25,10 @@ _NEMO_DEFAULTS = (
 
 def read_model_config(file: Path) -> Settings:
     """The settings of a saved config, or of a training config's `model:` block."""
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    document = read_yaml(file)
-    nested = "num_layers" not in document and isinstance(document.get("model"), dict)
+    document = read_yaml(file, of_a_model=True)
+    nested = document.get("num_layers") is None and isinstance(document.get("model"), dict)
     try:
-        root = OmegaConf.create(_without_resolvers(document.values))
+        root = OmegaConf.create(_without_resolvers(document))
     except OmegaConfBaseException as error:
         raise UserError(f"{file} can't be read: {str(error).splitlines()[0]}.") from error
     return Settings(_Interpolated(root["model"] if nested else root, file), file)
@@ -77,9 +77,6 @@ class _Interpolated(Mapping[str, Any]):
         self._node, self._file = node, file
 
     def __getitem__(self, key: str) -> Any:
-        from omegaconf import DictConfig, ListConfig, OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-
         if key not in self._node.keys():  # noqa: SIM118  `in` would resolve it
             raise KeyError(key)
         try:

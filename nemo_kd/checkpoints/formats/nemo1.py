@@ -6,16 +6,16 @@ import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
 
-from nemo_kd.cache import cached_folder, default_cache_dir
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.model import Layout
-from nemo_kd.checkpoints.per_rank import Rank, join_ranks, model_chunks
+from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError
-from nemo_kd.files import digest
+from nemo_kd.files.cache import cached_folder, default_cache_dir
+from nemo_kd.files.hashing import digest
 
 _RANK_FILE = re.compile(r"(?:(?:mp|tp)_rank_(\d+)(?:_pp_rank_(\d+))?/)?model_weights\.ckpt")
 
@@ -40,12 +40,12 @@ def read(path: Path) -> Found:
 
 def _read_ranks(files: Files, found: Found) -> None:
     matches = filter(None, map(_RANK_FILE.fullmatch, files))
-    names = {Rank(int(match[1] or 0), int(match[2] or 0), 0): match[0] for match in matches}
+    names = {Coordinates(int(match[1] or 0), int(match[2] or 0), 0): match[0] for match in matches}
     if not names:
         raise UserError(f"{files.where} holds no model_weights. Is it a NeMo language model?")
     tp, pp, _ = (1 + max(axis) for axis in zip(*names, strict=True))
     ranks = {}
-    for rank in itertools.starmap(Rank, itertools.product(range(tp), range(pp), [0])):
+    for rank in itertools.starmap(Coordinates, itertools.product(range(tp), range(pp), [0])):
         expected = f"tp_rank_{rank.tp:02}_pp_rank_{rank.pp:03}" if pp > 1 else f"mp_rank_{rank.tp:02}"
         span = files[names.get(rank, f"{expected}/model_weights.ckpt")]
         if not isinstance(content := read_torch_file(span), dict):
@@ -54,7 +54,7 @@ def _read_ranks(files: Files, found: Found) -> None:
             found.skipped = ("optimizer state",)
         ranks[rank] = model_chunks(content) or [content.get("state_dict", content)]
     found.tensors, naming = join_ranks(ranks, files.where)
-    found.layout = Layout(tp=tp, pp=pp, vpp=len(ranks[Rank(0, 0, 0)]), names=naming)
+    found.layout = Layout(tp=tp, pp=pp, vpp=len(ranks[Coordinates(0, 0, 0)]), names=naming)
 
 
 def _open_archive(path: Path) -> tuple[Files, Path]:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from nemo_kd.architecture.dialects import nemo2
 from nemo_kd.architecture.resolve import DEFAULTS
-from nemo_kd.cache import cached_folder
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import has_local_spec_keys, read_distributed, write_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
@@ -18,7 +17,9 @@ from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import read_notes
 from nemo_kd.errors import UserError
-from nemo_kd.files import clear_leftovers, digest, staged_folder
+from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.hashing import digest
+from nemo_kd.files.writing import clear_leftovers, staged_folder
 
 _CACHE_VERSION = 2
 

@@ -13,17 +13,18 @@ from nemo_kd.architecture.dialects import nemo2
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.storage.stored import damaged
-from nemo_kd.checkpoints.storage.text import read_json, read_yaml, write_json
-from nemo_kd.checkpoints.tokenizer import copy_tokenizer
+from nemo_kd.checkpoints.storage.text import read_json, write_json
 from nemo_kd.checkpoints.writing import write_notes
+from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import UserError
+from nemo_kd.files.text import read_yaml
 
 TOKENIZER, ARTIFACTS = "nemo_tokenizer", "artifacts"
 
 
 def read_model_object(folder: Path) -> Settings:
-    if (folder / "model.yaml").is_file():
-        return read_yaml(folder / "model.yaml")
+    if (file := folder / "model.yaml").is_file():
+        return Settings(read_yaml(file, of_a_model=True), file)
     graph = read_json(folder / "io.json")
     try:
         model = _from_graph(graph.get("root"), graph.get("objects"))["model"]

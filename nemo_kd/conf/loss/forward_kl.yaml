@@ -1,3 +1,0 @@
-name: forward_kl
-beta: null
-_target_: null

@@ -1,3 +1,0 @@
-name: jsd
-beta: null
-_target_: null

@@ -1,3 +1,0 @@
-name: reverse_kl
-beta: null
-_target_: null

@@ -1,3 +1,0 @@
-name: skew_kl
-beta: null
-_target_: null

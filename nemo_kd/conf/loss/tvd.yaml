@@ -1,3 +1,0 @@
-name: tvd
-beta: null
-_target_: null

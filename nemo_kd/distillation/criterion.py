@@ -1,0 +1,90 @@
+"""The one criterion that ModelOpt calls, on the last pipeline stage."""
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+from torch.nn.modules.loss import _Loss
+
+from nemo_kd.distillation.payload import Slot, States
+from nemo_kd.distillation.teachers import Targets
+from nemo_kd.distillation.tracker import LossTracker, Sums
+from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses.pairs import PairLoss
+from nemo_kd.modeling.batch import Batch
+
+
+class Criterion(_Loss):
+    def __init__(self, tracker: LossTracker, config: TransformerConfig, teacher_width: int, vocab_size: int, seed: int):
+        super().__init__()
+        self.tracker, self.vocab_size = tracker, vocab_size
+        self.sequence_parallel = config.sequence_parallel
+        objective = tracker.objective
+        self.pair_loss = PairLoss(
+            objective.pairs, config.hidden_size, teacher_width, shared=objective.shared_projection, seed=seed
+        ).to(config.params_dtype)
+        for weight in self.parameters():
+            weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(
+        self, student: Head, _: object, *, targets: Targets | None, batch: Batch, states: States, validation: bool
+    ) -> Tensor:
+        """The micro-batch's `Sums`, stacked. Validation computes every term, whatever its weight."""
+        objective, weights = self.tracker.objective, self.tracker.weights()
+        predicts = validation or (objective.balancer.uses_teacher and not objective.logit_layers)
+        head = fused_head(
+            student,
+            targets if predicts else None,
+            batch.labels if validation or objective.balancer.uses_labels else None,
+            loss=objective.logits,
+            kd_weight=0.0 if objective.logit_layers else weights.kd_logits,
+            lm_weight=weights.lm,
+            vocab_size=self.vocab_size,
+            group=parallel_state.get_tensor_model_parallel_group(),
+            score_teacher=validation,
+        )
+        loss, kd_logits, kd_hidden = head.loss, head.kd_logits, torch.zeros_like(head.lm)
+
+        def counted(slot: Slot) -> Tensor:
+            return states[slot].flatten(0, 1).index_select(0, batch.counted_here)
+
+        if targets is not None and objective.logit_layers:
+            ours = counted(Slot("student", objective.logit_layers[0]))
+            theirs = counted(Slot("teacher", objective.logit_layers[1]))
+            identity = torch.eye(ours.size(1), dtype=ours.dtype, device=ours.device)
+            kd_logits = self._whole(
+                fused_head(Head(ours, identity), Head(theirs, identity), loss=objective.logits).loss
+            )
+            loss = loss + weights.kd_logits * kd_logits
+        if targets is not None and objective.pairs:
+            students = [counted(Slot("student", pair.student)) for pair in objective.pairs]
+            teachers = [counted(Slot("teacher", pair.teacher)) for pair in objective.pairs]
+            kd_hidden = self._whole(self.pair_loss(students, teachers))
+            loss = loss + weights.kd_hidden * kd_hidden
+        if batch.numbers is not None:
+            # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
+            heads, terms = (
+                [each for each in (student, targets) if isinstance(each, Head)],
+                kd_logits + kd_hidden + head.lm,
+            )
+            self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
+        tokens = torch.full_like(head.lm, len(batch.counted))
+        return torch.stack(
+            Sums(loss, kd_logits, kd_hidden, head.lm, head.teacher_lm, head.top1_agreement, tokens, tokens * 0)
+        )
+
+    def _whole(self, total: Tensor) -> Tensor:
+        """Under sequence parallelism, each rank has summed only its slice. The gradient stays with that slice."""
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(total) if self.sequence_parallel else total
+
+
+def _broken_sequences(batch: Batch, loss: Tensor, heads: list[Head]) -> Tensor:
+    """For each sequence of a micro-batch, whether it is to blame for a loss that is not finite. Stays on the device.
+
+    Those whose final states are not finite are. If there are none, all that count are.
+    """
+    owners = batch.counted % len(batch.tokens)
+    states = torch.stack([head.hidden.detach().sum(-1, dtype=torch.float32) for head in heads]).sum(0)
+    broken = ~states.isfinite()
+    broken |= ~broken.any() & ~loss.isfinite()
+    return owners.new_zeros(len(batch.tokens)).index_add_(0, owners, broken.long()) > 0

@@ -1,0 +1,64 @@
+"""Passing micro-batches through frozen models, in Megatron's schedule, with no student to train."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.enums import ModelType
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from nemo_kd.distillation.payload import Payload, Slot, order_exchanges
+from nemo_kd.distillation.teachers import Teacher
+from nemo_kd.modeling.batch import Batch
+
+Result = TypeVar("Result")
+
+
+class _Stage(nn.Module):
+    """What the schedule asks of a chunk."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, config: Any, vp_stage: int | None) -> None:
+        super().__init__()
+        self.config, self.vp_stage = config, vp_stage
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        (self.received,) = received
+
+
+@torch.no_grad()
+def run_frozen(
+    models: Mapping[Slot, Teacher], config: Any, loader: Iterator[Any], count: int, finish: Callable[..., Result]
+) -> list[Result]:
+    """`finish(batch, *targets)` for each of `count` micro-batches, on the last stage. `config` is the first model's."""
+    payload = Payload({slot: model.width for slot, model in models.items() if model.width})
+
+    def step(batches: Iterator[Any], stage: _Stage) -> tuple[Tensor, Callable[..., Result] | None]:
+        batch = Batch.from_loader(next(batches), config.sequence_parallel)
+        states = payload.unpack(stage.received, len(batch.tokens))
+        for model in models.values():
+            states |= model.advance(stage.vp_stage or 0, states, batch)
+        if not parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage.vp_stage):
+            return payload.pack(states, config.pipeline_dtype), None
+        result = finish(batch, *(model.targets(states, batch) for model in models.values()))
+        return batch.tokens, lambda *_, **__: result
+
+    order_exchanges(config)
+    chunks = config.virtual_pipeline_model_parallel_size
+    stages = [_Stage(config, index) for index in range(chunks)] if chunks else [_Stage(config, None)]
+    first = next(loader)
+    size, length = first["tokens"].shape
+    return get_forward_backward_func()(
+        forward_step_func=step,
+        data_iterator=list(itertools.tee(itertools.chain([first], loader), len(stages))),
+        model=stages,
+        num_microbatches=count,
+        seq_length=length,
+        micro_batch_size=payload.rows(size),
+        forward_only=True,
+        collect_non_loss_data=True,
+    )

@@ -1,0 +1,73 @@
+"""What travels between pipeline stages."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import make_viewless_tensor
+from torch import Tensor
+
+
+class Slot(NamedTuple):
+    model: Literal["student", "teacher"]
+    layer: str | None = None  # None for the state that enters the next layer
+
+
+STUDENT, TEACHER = Slot("student"), Slot("teacher")
+States = dict[Slot, Tensor]  # each [sequence, batch, width]
+
+
+@dataclass(frozen=True)
+class Payload:
+    """Both models' states, and the paired outputs on their way to the last stage, as one tensor.
+
+    Megatron's schedules send [sequence, micro-batch size, the first model's width], and use the micro-batch size for
+    nothing else. So the payload takes that shape, with `rows` in the middle: no schedule needs to know, and the
+    stages need not exchange shapes, which would wait for the host.
+    """
+
+    widths: Mapping[Slot, int]
+
+    def rows(self, batch_size: int) -> int:
+        first, *others = self.widths.values()
+        return batch_size + math.ceil(batch_size * sum(others) / first)
+
+    def student_only(self) -> "Payload":
+        return Payload({STUDENT: self.widths[STUDENT]})
+
+    def pack(self, states: States, dtype: torch.dtype) -> Tensor:
+        """Slots that a later stage fills travel as zeros."""
+        first = states[next(iter(self.widths))]
+        length, batch_size, width = first.shape
+        zero = first.new_zeros((), dtype=dtype)
+        parts = [
+            states[slot].to(dtype).flatten(1) if slot in states else zero.expand(length, batch_size * slot_width)
+            for slot, slot_width in self.widths.items()
+        ]
+        padding = zero.expand(length, self.rows(batch_size) * width - sum(part.size(1) for part in parts))
+        packed = torch.cat([*parts, padding], dim=1).view(length, -1, width)
+        return make_viewless_tensor(packed, requires_grad=packed.requires_grad, keep_graph=True)  # it gets freed
+
+    def unpack(self, packed: Tensor | None, batch_size: int) -> States:
+        """The first stage receives nothing."""
+        if packed is None:
+            return {}
+        flat = packed.flatten(1)
+        sizes = [batch_size * width for width in self.widths.values()]
+        parts = flat.split([*sizes, flat.size(1) - sum(sizes)], dim=1)
+        return {
+            slot: (part if slot.model == "student" else part.detach()).unflatten(1, (batch_size, -1)).contiguous()
+            for slot, part in zip(self.widths, parts, strict=False)
+        }
+
+
+def order_exchanges(config: TransformerConfig) -> None:
+    """For the config that an interleaved schedule reads."""
+    if config.virtual_pipeline_model_parallel_size:
+        # With two stages, a batched exchange silently swaps the activations and gradients bound for one peer.
+        # An overlapped one frees an activation that gloo is still sending.
+        config.batch_p2p_comm = False
+        config.overlap_p2p_comm &= torch.cuda.is_available()

@@ -1,0 +1,79 @@
+"""One pass of Megatron's schedule over a global batch."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from megatron.core import parallel_state
+from nemo.lightning.megatron_parallel import MegatronLossReduction, MegatronStep
+from torch import Tensor
+
+from nemo_kd.distillation.tracker import Sums
+
+
+class SumReduction(MegatronLossReduction):
+    """Gives Megatron a sum and a count, which it divides once, over the global batch. A mean here would be wrong."""
+
+    def forward(self, batch: object, sums: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        named = Sums(*sums)
+        return named.loss.clone(), named.tokens.detach().int(), {"sums": sums.detach()}
+
+    def reduce(self, outputs: list[dict[str, Tensor]]) -> Tensor:
+        return outputs[0]["mean"]
+
+
+class DistillationStep(MegatronStep):
+    adjust_tensor_shapes_fn = None  # NeMo's knows only its own payload
+
+    def __call__(self) -> list[dict[str, Tensor]]:
+        tracker, step = self.pl_module.tracker, self
+        if not self.forward_only and tracker.needs_priming:
+            batches = list(itertools.islice(self.data, 1 if self.has_global_batch_sampler else self.num_microbatches))
+            with torch.no_grad():
+                dataclasses.replace(self, data=iter(batches), forward_only=True)._run()
+            tracker.learn()
+            step = dataclasses.replace(self, data=iter(batches))
+        is_last_stage = step._run()
+        if not self.forward_only:
+            tracker.learn()
+        sums = Sums(*tracker.sums)
+        # NeMo logs this, from the last stage. As in NeMo's own distillation, `val_loss` is the language-model loss.
+        mean = (sums.lm if self.forward_only else sums.loss) / sums.tokens.clamp(min=1)
+        return [{"mean": mean.float()}] if is_last_stage else []
+
+    def _run(self) -> bool:
+        """Leave the global sums in the tracker, on every rank. Returns whether this rank computed the loss."""
+        tracker, rows = self.pl_module.tracker, self.pl_module.core_module.payload.rows(self.micro_batch_size)
+        tracker.sequences.clear()
+        outputs = MegatronStep.__call__(dataclasses.replace(self, micro_batch_size=rows))
+        sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=torch.cuda.current_device())
+        if parallel_state.get_tensor_model_parallel_rank() == 0:  # the others hold copies
+            for output in outputs:
+                sums += output["sums"]
+        sums[Sums._fields.index("router")] = tracker.router
+        torch.distributed.all_reduce(sums)
+        tracker.sums, tracker.router = sums, 0.0
+        return bool(outputs)
+
+
+class DistillationSteps(pl.Callback):
+    """Puts `DistillationStep` in place of NeMo's, and logs each term. The model adds it to any trainer."""
+
+    def on_megatron_step_start(self, step: MegatronStep) -> DistillationStep:
+        return DistillationStep(**{field.name: getattr(step, field.name) for field in dataclasses.fields(step)})
+
+    def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
+        if trainer.loggers or trainer.progress_bar_callback:
+            model.log_dict(model.tracker.metrics(model.tracker.sums, validation=False), batch_size=1)
+
+    def on_validation_epoch_start(self, *_: object) -> None:
+        self._validation_sums: list[Tensor] = []
+
+    def on_validation_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
+        self._validation_sums.append(model.tracker.sums)
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
+        if self._validation_sums:
+            model.log_dict(model.tracker.metrics(torch.stack(self._validation_sums).sum(0), validation=True))

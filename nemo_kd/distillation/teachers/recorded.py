@@ -1,0 +1,19 @@
+"""A teacher whose predictions `record` has stored."""
+
+from nemo_kd.data import Sample
+from nemo_kd.data.recording import Recording
+from nemo_kd.distillation.payload import States
+from nemo_kd.distillation.teachers.base import Teacher
+from nemo_kd.losses.recorded import Recorded
+from nemo_kd.modeling.batch import Batch
+
+
+class RecordedTeacher(Teacher):
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def annotate(self, sample: Sample, number: int | None) -> Sample:
+        return self._recording.attach(sample, number)
+
+    def targets(self, states: States, batch: Batch) -> Recorded:
+        return Recorded.unpack(batch.counted_rows("recorded_ids").long(), batch.counted_rows("recorded_values"))

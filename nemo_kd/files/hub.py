@@ -1,0 +1,55 @@
+"""Names on the Hugging Face Hub, and downloads from it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nemo_kd.errors import UserError, first_line
+
+_ID = re.compile(r"(?:hf://(?:datasets/)?)?((?:\w[\w.-]*/)?\w[\w.-]*)(?::([^@]+))?(?:@(.+))?", re.ASCII)
+_FILE_SUFFIXES = (".nemo", ".model", ".json", ".jinja", ".j2")
+
+
+class HubId(NamedTuple):
+    """`[hf://][OWNER/]NAME[:SUBSET][@REVISION]`. Only a dataset has a subset, and names its split after the `@`."""
+
+    repository: str
+    subset: str | None
+    revision: str | None
+
+
+def hub_id(name: str) -> HubId | None:
+    """`None` if the name is that of a path, whether or not the path exists."""
+    match = _ID.fullmatch(name)
+    if not match or os.path.lexists(name) or name.endswith(_FILE_SUFFIXES):
+        return None
+    return HubId(*match.groups())
+
+
+class UnreachableError(UserError):
+    """The Hub didn't answer, or not without a token. The model may well exist."""
+
+
+def download(name: str, patterns: Sequence[str], what: str) -> Path:
+    """The folder with the matching files of `OWNER/NAME` or `OWNER/NAME@REVISION`, from the cache when offline."""
+    if not (named := hub_id(name)) or named.subset:
+        raise UserError(f"The {what} {name} doesn't exist. Give a path that does, or a Hugging Face id.")
+    from huggingface_hub import errors, snapshot_download
+
+    repository, _, revision = named
+    cache = os.environ.get("HF_HUB_CACHE")  # the library reads it only once, and `launch` sets it later
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns), cache_dir=cache))
+    except (OSError, ValueError) as error:
+        is_absent = type(error) in (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+        raise (UserError if is_absent else UnreachableError)(
+            f"The {what} {name} doesn't exist here, and Hugging Face didn't give it: {first_line(error)} "
+            "Check the spelling. A gated or private model needs `hf auth login`."
+        ) from error
+
+
+def at_revision_of(name: str, folder: Path) -> str:
+    """The id with the commit that `download` gave as `folder`. A branch may move on between two downloads."""
+    return f"{name.partition('@')[0]}@{folder.name}"

@@ -1,0 +1,112 @@
+"""Writing so that an interruption never leaves something that looks whole."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_kd.errors import UserError
+from nemo_kd.files.lease import Lease, is_abandoned
+
+_LEFTOVER = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.(partial|replaced|lease)")
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace a file in one step."""
+    staged = _beside(path, f"{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with staged.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # else a machine that crashes may keep the new name and not the content
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def clear_partial_files(folder: Path, older_than_seconds: float = 0) -> None:
+    """Remove what `write_bytes` left in `folder` when it was killed."""
+    for file in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        with contextlib.suppress(OSError):
+            if not older_than_seconds or time.time() - file.stat().st_mtime > older_than_seconds:
+                file.unlink()
+
+
+@contextlib.contextmanager
+def sole_writer(destination: Path, way_out: str = "Choose another folder.") -> Iterator[Lease]:
+    """Wait until no other process, on any machine, writes `destination`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            lease = stack.enter_context(Lease(_beside(destination, "lease")))
+        except OSError as error:
+            raise UserError(f"Can't write {destination}: {error.strerror}. {way_out}") from error
+        yield lease
+
+
+@contextlib.contextmanager
+def staged_folder(destination: Path) -> Iterator[Path]:
+    """Yield an empty folder that replaces `destination` if the block succeeds, and vanishes if it doesn't."""
+    clear_leftovers(destination.parent)
+    with sole_writer(destination) as lease, staging(destination, lease) as staged:
+        yield staged
+
+
+@contextlib.contextmanager
+def staging(destination: Path, lease: Lease, *, resumable: bool = False) -> Iterator[Path]:
+    """`staged_folder` for the `sole_writer`. If `resumable`, the folder holds what an interrupted writer left."""
+    staged, replaced = _beside(destination, "partial"), _beside(destination, "replaced")
+    _settle_replaced(replaced, destination)
+    if not resumable:
+        shutil.rmtree(staged, ignore_errors=True)
+    staged.mkdir(exist_ok=True)
+    try:
+        yield staged
+    except BaseException as error:
+        if lease.is_ours and (not resumable or isinstance(error, UserError)):
+            shutil.rmtree(staged, ignore_errors=True)
+        raise
+    if not lease.is_ours:
+        raise UserError(f"Another process took over writing {destination} while this one was suspended. Run it again.")
+    if destination.exists():
+        destination.rename(replaced)
+    staged.rename(destination)
+    _settle_replaced(replaced, destination)
+
+
+def _settle_replaced(replaced: Path, destination: Path) -> None:
+    """A writer that was killed between its two renames leaves only the old folder, under this name."""
+    if replaced.exists() and not destination.exists():
+        replaced.rename(destination)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove the unfinished folders that killed commands have left in `folder`. Those of running ones stay."""
+    for path in sorted(folder.glob(".*")) if folder.is_dir() else ():
+        if not (match := _LEFTOVER.fullmatch(path.name)):
+            continue
+        with contextlib.suppress(OSError):  # another user's, perhaps
+            destination = folder / (match[1] + (match[2] or ""))
+            if not _beside(destination, "lease").exists():
+                if not (match[2] and path.is_dir()):
+                    continue
+                destination = folder / match[1]  # release 0.1.0 took no lease, and added a random part to the name
+            if is_abandoned(file := _beside(destination, "lease")):
+                with Lease(file):
+                    for leftover in {path, _beside(destination, "partial"), _beside(destination, "replaced")} - {file}:
+                        if leftover.suffix == ".replaced":
+                            _settle_replaced(leftover, destination)
+                        shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,20 @@
+"""What a run would do."""
+
+from nemo_kd.planning.memory import memory_report
+from nemo_kd.planning.spec import RunSpec
+
+
+def dry_run(spec: RunSpec, world_size: int) -> None:
+    """Tokenizes into the cache, as the counts need that, and writes nothing to `out_dir`."""
+    config, data, start = spec.config, spec.data, spec.start
+    print(data.summary())
+    print(f"\nAn example, with the tokens that count between ⟦ and ⟧:\n{data.example()}\n")
+    for pair in spec.objective.pairs:
+        print(f"Pair ({pair.loss}): the student's {pair.student} with the teacher's {pair.teacher}")
+    samples = start.consumed_samples + max(start.max_steps - start.step, 0) * config.data.global_batch_size
+    print(
+        f"Steps {start.step + 1} to {start.max_steps} on {world_size} rank(s): {samples:,} sequences in all, "
+        f"{samples / data.train.epoch_size:.3g} epoch(s)."
+    )
+    print(f"\n{memory_report(spec, world_size)}\n")
+    print("The config is sound. Nothing was trained.")

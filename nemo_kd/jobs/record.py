@@ -1,0 +1,80 @@
+"""Storing a teacher's predictions for all of some data."""
+
+import contextlib
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
+from nemo_kd.data.tokenizer import copy_tokenizer
+from nemo_kd.errors import UserError, refuse
+from nemo_kd.files.writing import clear_partial_files, staged_folder, write_text
+from nemo_kd.jobs.starting import ranks_for, run_job
+from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.planner import recorded_teacher_problems
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.children import warm_up
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.team import Team
+
+log = logging.getLogger(__name__)
+
+
+def record(spec: RunSpec, placement: Placement, team: Team | None) -> None:
+    log.info("%s", spec.data.summary())
+    wanted = _describe(spec)
+    if spec.config.dry_run:
+        print(f"{wanted.samples:,} sequences would go to {wanted.folder}. Nothing was recorded.")
+        return
+
+    recording = _begin(wanted, spec)
+    if missing := recording.missing_shards():
+        warm_up(uses_gpu(spec.config))
+        spec.prepare()
+        with tqdm(desc="Recording", total=len(missing), unit="file", mininterval=5) as bar:
+            run_job(ranks_for(spec, placement, team), _on_a_rank, spec, recording, missing, on_message=bar.update)
+    size = sum(file.stat().st_size for file in recording.folder.glob("shard_*"))
+    print(f"{recording.folder} holds all {recording.samples:,} sequences, in {size / 1e6:,.1f} MB.")
+
+
+def _on_a_rank(*arguments: Any) -> None:
+    from nemo_kd.training import forward_only
+
+    forward_only.record(*arguments)
+
+
+def _describe(spec: RunSpec) -> Recording:
+    config, data = spec.config, spec.data
+    return Recording(
+        folder=Path(config.teacher.logits or "").expanduser().absolute(),
+        kind=config.record.kind,
+        k=min(config.record.k, spec.vocab_size) if config.record.kind == "top_k" else config.record.k,
+        temperature=config.loss.temperature,
+        vocab_size=spec.vocab_size,
+        samples=data.train.num_ids + len(data.val),
+        shard_size=config.record.shard_size,
+        seed=config.seed,
+        data=data.fingerprint,
+        teacher=spec.teacher_source.identity.fingerprint if spec.teacher_source else "",
+    )
+
+
+def _begin(wanted: Recording, spec: RunSpec) -> Recording:
+    folder = wanted.folder
+    if not (folder / MANIFEST).exists():
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"teacher.logits={folder} exists, and is no recording. Choose another folder.")
+        # An empty folder is filled in place, as it may be a mount point or a link.
+        with contextlib.nullcontext(folder) if folder.exists() else staged_folder(folder) as target:
+            if spec.teacher_tokenizer:
+                copy_tokenizer(spec.teacher_tokenizer, target / TOKENIZER)
+            write_text(target / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")  # last: it marks a recording
+    found = Recording.open(folder)
+    clear_partial_files(folder, older_than_seconds=600)  # a newer one may be another job's
+    if changes := wanted.changes_from(found):
+        raise UserError(f"teacher.logits={folder} was begun with another {', '.join(changes)}. Choose another folder.")
+    refuse(recorded_teacher_problems(found, spec.teacher_source, spec.config))
+    return found

@@ -1,0 +1,43 @@
+"""Giving a job to its ranks."""
+
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.planner import make_spec
+from nemo_kd.planning.spec import Job, RunSpec
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.ranks import CachedInputs, Ranks
+from nemo_kd.processes.team import Team
+
+# Transformer Engine, cuDNN, Triton and NVIDIA's build of torch would each round fp32 factors to TF32's 10 bits.
+_NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+
+
+def ranks_for(spec: RunSpec, placement: Placement, team: Team | None) -> Ranks:
+    """Only `train` has a folder for the ranks' logs."""
+    logs = spec.folder.path / "logs" if spec.job == "train" else Path(tempfile.mkdtemp(prefix=f"nemo_kd_{spec.job}_"))
+    variables = _NO_TF32 if spec.dtype == torch.float32 else {}
+    return Ranks(placement, logs, uses_gpu(spec.config), team, 60 * spec.config.trainer.timeout_minutes, variables)
+
+
+def run_job(
+    ranks: Ranks, function: Callable[..., Any], spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print
+) -> Any:
+    """Rank 0's `function(rank, spec, *more)`. A node with a cache of its own makes the spec anew."""
+    inputs = CachedInputs(spec.config.cache, functools.partial(_arguments, spec.job, spec.config, *more))
+    result = ranks.run(function, spec, *more, on_message=on_message, inputs=inputs)[0]
+    if spec.job != "train":  # after a failure, the message points to the logs
+        shutil.rmtree(ranks.log_dir)
+    return result
+
+
+def _arguments(job: Job, config: RunConfig, *more: Any) -> tuple[Any, ...]:
+    return make_spec(job, config), *more

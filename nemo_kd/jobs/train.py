@@ -1,0 +1,171 @@
+"""A training job from start to end. This process never imports NeMo: it prepares, starts the ranks, and exports."""
+
+import contextlib
+import json
+import logging
+import signal
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nemo_kd import checkpoints
+from nemo_kd.config.command_line import to_yaml
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.errors import HangError, RunError, UserError, refuse
+from nemo_kd.files.lease import Lease
+from nemo_kd.files.writing import write_text
+from nemo_kd.jobs.starting import ranks_for, run_job
+from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.memory import memory_warning
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.children import warm_up
+from nemo_kd.processes.placement import Placement, slurm_time_limit
+from nemo_kd.processes.signals import handling_signals
+from nemo_kd.processes.team import Team
+from nemo_kd.report.run import read_run
+from nemo_kd.runs.console import Console
+from nemo_kd.runs.export import export
+from nemo_kd.runs.folder import Progress, RunFolder, set_aside
+from nemo_kd.runs.retention import Retention
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A run that is not finished, and got no signal, has met its time limit."""
+
+    finished: bool
+    signal: int | None = None
+
+
+def supervise(spec: RunSpec, placement: Placement, team: Team | None = None) -> Ending:
+    config, folder = spec.config, spec.folder
+    with folder.locked() as lease:
+        folder.clear_unfinished()
+        if spec.saved.step < (config.trainer.max_steps or 0):
+            warm_up(uses_gpu(config))
+        spec = replace(spec, saved=_last_good_checkpoint(folder))
+        start = spec.start
+        if start.step >= start.max_steps:
+            log.info(
+                "The run in %s has finished its %d steps. Raise trainer.max_steps to go on.", folder.path, start.step
+            )
+            folder.forget_metrics_after(start.step)
+            try:
+                read_run(folder.path)
+            except UserError:  # the report needs it
+                _write_config(folder, config)
+            export(folder, start.step)
+            return Ending(finished=True)
+
+        try:
+            step, signals = _train(spec, placement, team, lease)
+        finally:
+            if lease.is_ours:
+                folder.clear_unfinished()
+        if step is None:
+            return Ending(finished=False, signal=signals[0])
+        if folder.steps()[-1:] != [step]:
+            raise RunError(f"The checkpoint of step {step} didn't read back as written. Check the disk, and run again.")
+        if step == start.max_steps:
+            export(folder, step)
+        else:
+            log.info("Saved step %d and stopped. Run the same command again to go on.", step)
+        return Ending(step == start.max_steps, next(iter(signals), None))
+
+
+def _last_good_checkpoint(folder: RunFolder) -> Progress:
+    steps = folder.steps()
+    if steps and all(folder.set_aside_if_damaged(step) for step in reversed(steps)):
+        refuse(folder.problems())
+        log.warning("No good checkpoint is left, so the run starts over.")
+        if folder.metrics.exists():
+            set_aside(folder.metrics)
+    return folder.progress()
+
+
+def _train(spec: RunSpec, placement: Placement, team: Team | None, lease: Lease) -> tuple[int | None, list[int]]:
+    """The step that was saved last, or `None` if a signal found the ranks unable to save; and the signals."""
+    config, folder, start = spec.config, spec.folder, spec.start
+    log.info("%s", spec.data.summary())
+    if warning := memory_warning(spec, placement.world_size):
+        log.warning("%s", warning)
+    if start.step:
+        log.info("Resuming from step %d.", start.step)
+    spec.prepare()
+
+    with contextlib.ExitStack() as stack:
+        context = Path(stack.enter_context(tempfile.TemporaryDirectory()), "context")
+        checkpoints.write_nemo_context(_as_trained(spec), context)
+        _begin(folder, config, start, spec.first_student.kept)
+
+        ranks = ranks_for(spec, placement, team)
+        log.info("Starting %d rank(s). Their logs are in %s", placement.world_size, ranks.log_dir)
+
+        def stop(number: signal.Signals) -> None:
+            ranks.ask_to_stop()
+            log.info("\nGot %s: saving after this step.", number.name)
+
+        def hear(message: Any) -> None:
+            if not lease.is_ours:
+                raise RunError(f"Another job took over out_dir={folder.path} while this one was suspended.")
+            if isinstance(message, Progress):  # of a checkpoint that has got its name
+                retention.after_save()
+            else:
+                console(message)
+
+        signals = stack.enter_context(handling_signals(stop))
+        retention = stack.enter_context(contextlib.closing(Retention(folder, config.checkpoint)))
+        console = stack.enter_context(contextlib.closing(Console(start.step, start.max_steps)))
+        try:
+            return run_job(ranks, _fit, spec, context, _deadline(config), on_message=hear), signals
+        except HangError as error:
+            if not signals:
+                raise
+            log.warning("Stopped without saving. %s", error)
+            return None, signals
+
+
+def _fit(*arguments: Any) -> int:
+    from nemo_kd.training.fit import fit  # on a rank, as this imports NeMo
+
+    return fit(*arguments)
+
+
+def _as_trained(spec: RunSpec) -> checkpoints.Model:
+    """The student with the type, tokenizer, template and stop tokens that training uses."""
+    student, data = spec.first_student.model, spec.data
+    known = student.generation_config.get("eos_token_id")
+    known = [known] if isinstance(known, int) else known or []
+    stops = list(dict.fromkeys([*data.stop_token_ids, *known]))
+    changed = {} if set(stops) == set(known) else {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    return replace(
+        student,
+        dtype=spec.dtype,
+        tokenizer_dir=data.tokenizer_dir or student.tokenizer_dir,
+        generation_config=student.generation_config | changed,
+    )
+
+
+def _begin(folder: RunFolder, config: RunConfig, start: Progress, kept: object) -> None:
+    folder.note()
+    folder.forget_metrics_after(start.step)
+    _write_config(folder, config)
+    if kept:
+        write_text(folder.path / "pruning.json", json.dumps(kept))
+    elif not start.step:
+        (folder.path / "pruning.json").unlink(missing_ok=True)
+
+
+def _write_config(folder: RunFolder, config: RunConfig) -> None:
+    write_text(folder.path / "config.yaml", to_yaml(config.with_absolute_paths()))
+
+
+def _deadline(config: RunConfig) -> float | None:
+    if (limit := slurm_time_limit()) is None:
+        return None
+    started, ends = limit
+    margin = config.checkpoint.margin_seconds
+    return ends - (min((ends - started) / 10, 300) if margin is None else margin)

@@ -1,0 +1,82 @@
+"""A micro-batch as one rank needs it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_kd.modeling.attention import context_slice
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences are cut to this context-parallel rank's share. Rows index states flattened to [sequence * batch]."""
+
+    tokens: Tensor  # [batch, sequence]
+    positions: Tensor  # [batch, sequence]
+    example_starts: Tensor | None  # [batch, sequence], if any sequence holds several examples
+    counted: Tensor  # the rows that count
+    counted_here: Tensor  # the same, within this rank's slice under sequence parallelism
+    labels: Tensor  # one for each counted row
+    columns: Mapping[str, Tensor]  # all that the loader gave, as it gave it
+    loss_mask: Tensor  # [sequence, batch], on the host
+
+    @property
+    def numbers(self) -> Tensor | None:
+        """Of the sequences within a run's prepared data; -1 for a blank."""
+        return self.columns.get("sequence_number")
+
+    def counted_rows(self, column: str) -> Tensor:
+        """A loader's column [batch, sequence, width] as [counted rows, width], on the device."""
+        rank, size = parallel_state.get_context_parallel_rank(), parallel_state.get_context_parallel_world_size()
+        values = self.columns[column].cpu()[:, : len(self.loss_mask) * size]
+        return context_slice(values.mT, rank, size).permute(2, 0, 1)[self.loss_mask].cuda(non_blocking=True)
+
+    @classmethod
+    def from_loader(cls, batch: Mapping[str, Tensor], sequence_parallel: bool) -> "Batch":
+        """Whatever depends on the data's values is settled here on the host, so the step never waits for the device."""
+        rank, size = parallel_state.get_context_parallel_rank(), parallel_state.get_context_parallel_world_size()
+
+        length = _needed_length(batch["loss_mask"].cpu(), sequence_parallel)
+
+        def mine(tensor: Tensor) -> Tensor:
+            return context_slice(tensor.cpu()[..., :length], rank, size)
+
+        def send(tensor: Tensor) -> Tensor:
+            return tensor.long().cuda(non_blocking=True)
+
+        positions = batch["position_ids"].cpu()[:, :length]
+        starts = ((positions == 0) * torch.arange(positions.size(1))).cummax(1).values
+        mask = mine(batch["loss_mask"]).T != 0
+        local_mask = mask
+        if sequence_parallel:
+            slices = mask.chunk(parallel_state.get_tensor_model_parallel_world_size())
+            local_mask = slices[parallel_state.get_tensor_model_parallel_rank()]
+        return cls(
+            tokens=send(mine(batch["tokens"])),
+            positions=send(mine(positions)),
+            example_starts=send(mine(starts)) if starts.any() else None,
+            counted=send(mask.flatten().nonzero()[:, 0]),
+            counted_here=send(local_mask.flatten().nonzero()[:, 0]),
+            labels=send(mine(batch["labels"]).T[mask]),
+            columns=batch,
+            loss_mask=mask,
+        )
+
+
+def _needed_length(loss_mask: Tensor, sequence_parallel: bool) -> int:
+    """What follows the last counted token can't affect it, and is cut off in steps of a sixteenth of the length."""
+    length = loss_mask.size(1)
+    if (
+        parallel_state.get_pipeline_model_parallel_world_size() * parallel_state.get_expert_model_parallel_world_size()
+        > 1
+    ):
+        return length  # these ranks exchange tensors of one shape
+    parts = 2 * parallel_state.get_context_parallel_world_size()
+    parts *= parallel_state.get_tensor_model_parallel_world_size() if sequence_parallel else 1
+    step = math.ceil(length / (16 * parts)) * parts
+    last = int((loss_mask.any(0) * torch.arange(length)).max())
+    return min((last // step + 1) * step, length)

@@ -1,0 +1,88 @@
+"""Filling this rank's chunks of a model from a checkpoint."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensorFactory
+
+from nemo_kd import checkpoints
+from nemo_kd.checkpoints.quantizers import modelopt_state
+from nemo_kd.errors import refuse
+from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.modeling.gated_ranges import has_halves_apart, with_halves_apart
+from nemo_kd.modeling.quantizing import restore_quantizers
+from nemo_kd.modeling.spec import Chunk, PathLike
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The path of a NeMo 2 checkpoint whose pickles the supervisor has found harmless, so that no rank has to."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    __str__ = __fspath__
+
+
+def holds_quantizers(name: PathLike | None) -> bool:
+    if name is None:
+        return False
+    weights = Path(os.fspath(name).removeprefix("nemo://"), "weights")
+    if weights.is_dir():  # with the user's own config, it needs no context
+        return bool(modelopt_state(weights))
+    return checkpoints.is_quantized(checkpoints.open_model(os.fspath(name)))
+
+
+def load_weights(chunks: list[Chunk], name: PathLike, strategy: Any) -> None:
+    """All chunks load together, as Megatron checks that each tensor is read whole."""
+    folder = Path(os.fspath(name).removeprefix("nemo://"))
+    if (folder / "weights" / ".metadata").is_file():
+        if not isinstance(name, Checked):
+            checkpoints.check_pickles(folder / "weights")
+    else:
+        folder = checkpoints.sharded_weights(checkpoints.open_model(os.fspath(name)), default_cache_dir())
+
+    stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
+    prefix = next(start for start in ("module.module.", "module.", "") if all(key.startswith(start) for key in stored))
+    restore_quantizers(chunks, folder / "weights", prefix)
+    metadata = strategy.unwrapped_checkpoint_io.load_content_metadata(folder)
+    wanted = {
+        f"chunk_{index}": {
+            key: shard
+            for key, shard in chunk.sharded_state_dict(prefix=prefix, metadata=metadata).items()
+            if not isinstance(shard, ShardedObject)  # `_extra_state`, which only some writers store
+        }
+        for index, chunk in enumerate(chunks)
+    }
+    if holds_quantizers(folder) and has_halves_apart(folder / "weights", chunks[0].config):
+        wanted = {key: with_halves_apart(shards, chunks[0].config) for key, shards in wanted.items()}
+    ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(ranks, {key for shards in wanted.values() for key in _stored_keys(shards)})
+    needed = set().union(*ranks)
+    refuse(
+        [f"{name} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
+        + [f"{name} holds the tensor {key}, which the model has no place for." for key in sorted(stored - needed)]
+    )
+
+    loaded = strategy.checkpoint_io.load_checkpoint(folder, wanted, strict=True)
+    for chunk, key in zip(chunks, wanted, strict=True):
+        state = {name.removeprefix(prefix): tensor for name, tensor in loaded.get(key, {}).items()}
+        chunk.load_state_dict(state, strict=False)
+
+
+def _stored_keys(shards: dict[str, Any]) -> set[str]:
+    """A factory may store its tensor in parts, under keys of their own."""
+    parts = {key: shard.build() if isinstance(shard, ShardedTensorFactory) else shard for key, shard in shards.items()}
+    return {shard.key for shard in nested_values(parts)}
+
+
+def _is_weight(key: str) -> bool:
+    return not key.startswith("optimizer.") and not re.search(r"kd_projections|_extra_state|_loss_modules\.", key)

@@ -1,0 +1,40 @@
+"""NeMo's description of a model, made from ours."""
+
+import pkgutil
+from typing import Any
+
+from megatron.core.transformer.enums import AttnBackend
+from nemo.collections import llm
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.dialects.nemo2 import write_model
+from nemo_kd.modeling.layers import has_transformer_engine
+
+# NeMo's classes turn on some that raise without Transformer Engine.
+UNFUSED = dict.fromkeys(
+    (
+        *("apply_rope_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
+        *("gradient_accumulation_fusion", "masked_softmax_fusion", "persist_layer_norm"),
+    ),
+    False,
+)
+
+
+def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settings: Any) -> llm.GPTConfig:
+    """The config that a NeMo 2 checkpoint of the model would hold, with the fusions of NeMo's Llama recipes."""
+    settings = {
+        name: pkgutil.resolve_name(value["_target_"]) if isinstance(value, dict) else value
+        for name, value in write_model(architecture, dtype)["config"].items()
+    }
+    kind = pkgutil.resolve_name(settings.pop("_target_"))
+    settings |= UNFUSED | {"attention_backend": AttnBackend.auto}
+    # SwiGLU's needs no Transformer Engine, and halves what an MLP keeps.
+    settings["bias_activation_fusion"] = architecture.gated_linear_unit and architecture.activation == "silu"
+    if has_transformer_engine():
+        rope = architecture.position_embedding_type == "rope" and not architecture.rotary_interleaved
+        settings |= {"apply_rope_fusion": rope, "bias_dropout_fusion": True}
+    if architecture.num_moe_experts:
+        settings |= {"moe_aux_loss_coeff": 0.01, "moe_token_dispatcher_type": "alltoall"}
+    config = kind(**settings | run_settings)
+    config.vocab_size = architecture.vocab_size  # not an argument of a Mamba stack's config
+    return config

@@ -1,0 +1,61 @@
+"""Putting ModelOpt's quantizers into this rank's part of a model: calibrated anew, or from a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import modelopt.torch.opt as mto
+import modelopt.torch.quantization as mtq
+import torch
+from megatron.core import dist_checkpointing, parallel_state
+from torch.utils.data import default_collate
+
+from nemo_kd.checkpoints.quantizers import modelopt_state
+from nemo_kd.data import Sample
+from nemo_kd.errors import UserError
+from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.forward import run_layers
+from nemo_kd.modeling.spec import Chunk
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """A `Transform`. Every replica calibrates on all the samples, so the ranges are the same in any layout."""
+
+    config: dict[str, Any]
+    samples: list[Sample]
+    quantizes = True
+
+    def __call__(self, chunks: list[Chunk]) -> None:
+        (chunk,) = chunks  # ModelOpt keeps no quantizer state under interleaving
+        mtq.quantize(chunk.cuda().eval(), self.config, self._calibrate)
+
+    @torch.no_grad()
+    def _calibrate(self, chunk: Chunk) -> None:
+        config = chunk.config
+        shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
+        for sample in self.samples:
+            batch = Batch.from_loader(default_collate([sample]), config.sequence_parallel)
+            shape = (batch.tokens.size(1) // shards, 1, config.hidden_size)
+            hidden = batch.tokens.new_empty(shape, dtype=config.params_dtype)
+            if not chunk.pre_process:
+                torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+            hidden = run_layers(chunk, hidden, batch)
+            if not chunk.post_process:
+                torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
+
+
+def restore_quantizers(chunks: list[Chunk], weights: Path, prefix: str) -> None:
+    """As ModelOpt's `restore_sharded_modelopt_state` does, but from a state that was read as data."""
+    if (state := modelopt_state(weights)) is None:
+        return
+    if len(chunks) > 1:
+        raise UserError(f"{weights.parent} is quantized, and ModelOpt keeps no such state under interleaving.")
+    for weight in chunks[0].parameters():  # it calibrates on these for the shapes, and they may hold anything yet
+        torch.nn.init.ones_(weight)
+    chunk = mto.restore_from_modelopt_state(chunks[0].cuda(), state)
+    wanted = {key: shard for key, shard in chunk.sharded_state_dict(prefix).items() if "_extra_state" in key}
+    loaded = dist_checkpointing.load(wanted, str(weights), strict="log_unexpected")
+    chunk.load_state_dict({key.removeprefix(prefix): loaded[key] for key in wanted if key in loaded}, strict=False)
+    if chunk.post_process and getattr(getattr(chunk.output_layer, "weight_quantizer", None), "is_enabled", False):
+        raise UserError(f"{weights.parent} has a quantized output layer, which the fused head can't run.")

@@ -1,0 +1,67 @@
+"""Everything that can be found wrong with a job before it starts. Nothing slow is imported for a slip in a key."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nemo_kd.config.layout import layout_problems, rank_problems
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.errors import Problem, collecting, refuse
+from nemo_kd.files.hub import hub_id
+from nemo_kd.portable.versions import check_versions
+from nemo_kd.processes.placement import Placement, find_placement
+from nemo_kd.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from nemo_kd.planning.spec import Job, RunSpec
+
+
+def check_here(job: "Job", config: RunConfig, mistakes: Sequence[Problem]) -> tuple["RunSpec", Placement]:
+    """For a job that is to run on this machine, or in the tasks that a launcher has started."""
+    wanted = (config.trainer.devices, config.trainer.num_nodes, config.parallel.fewest_ranks)
+    placement, problems = Placement.planned(*wanted), list[Problem]()
+    with collecting(problems):
+        check_versions()
+        if not config.dry_run:  # which may be planning for another machine
+            placement = find_placement(*wanted)
+    if not mistakes and not config.dry_run:
+        from nemo_kd.planning.devices import device_problems
+
+        problems += device_problems(config, placement.devices)
+    problems += (
+        run_problems(config, placement.world_size)
+        if job == "train"
+        else rank_problems(config.parallel, placement.world_size)
+    )
+    return check(job, config, mistakes, problems), placement
+
+
+def check(job: "Job", config: RunConfig, mistakes: Sequence[Problem], problems: Sequence[Problem] = ()) -> "RunSpec":
+    """`mistakes` are the command line's. Those are answered at once, as opening the models may download them."""
+    if mistakes:
+        refuse([*mistakes, *problems, *missing_files(config)])
+
+    from nemo_kd.planning.planner import make_spec
+
+    return make_spec(job, config, problems)
+
+
+def starts_ranks(jobs: Sequence[tuple[RunConfig, Sequence[Problem]]]) -> bool:
+    """False where the command line alone shows that the first task has no need of the others."""
+    return any(not config.dry_run for config, _ in jobs) and not any(mistakes for _, mistakes in jobs)
+
+
+def run_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
+    """What `train` needs beyond `prepare`."""
+    yield from config.training_problems()
+    yield from layout_problems(config, world_size)
+    yield from RunFolder(config.out_dir).problems() if config.out_dir else ()
+
+
+def missing_files(config: RunConfig) -> Iterator[Problem]:
+    from nemo_kd.data import demo_text, source_problems
+
+    yield from () if config.data.path == demo_text.NAME else source_problems(config.data)
+    for key, name in (("teacher.path", config.teacher.path), ("student.path", config.student.path)):
+        if name and "://" not in name and not hub_id(name) and not Path(name).expanduser().exists():
+            yield Problem(key, "invalid", f"{key}: {name} doesn't exist. Check the path.")

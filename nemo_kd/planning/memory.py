@@ -1,0 +1,135 @@
+"""An estimate of each rank's memory, from the architectures alone."""
+
+import math
+import re
+from typing import NamedTuple
+
+import torch
+
+from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
+from nemo_kd.architecture.tensors import OUTPUT, sections, split_axis
+from nemo_kd.config.schema import ParallelConfig, RunConfig
+from nemo_kd.losses.head import default_chunk_tokens
+from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.spec import RunSpec
+
+
+class Memory(NamedTuple):
+    """Bytes on a rank of one pipeline stage, at the peak of a step."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    teacher: float
+    activations: float
+
+
+def memory_report(spec: RunSpec, world_size: int) -> str:
+    lines = ["Estimated GB on each rank, beside the 1 to 3 that the libraries take:"]
+    lines.append("".join(f"{name:>13}" for name in ("stage", *Memory._fields, "total")))
+    for stage, memory in enumerate(_estimate(spec, world_size)):
+        lines.append(f"{stage:>13}" + "".join(f"{size / 1e9:>13.2f}" for size in (*memory, sum(memory))))
+    return "\n".join(filter(None, [*lines, memory_warning(spec, world_size)]))
+
+
+def rank_bytes(spec: RunSpec, world_size: int) -> float:
+    """On the stage that needs most."""
+    return max(map(sum, _estimate(spec, world_size)))
+
+
+def memory_warning(spec: RunSpec, world_size: int) -> str | None:
+    needed, have = rank_bytes(spec, world_size) / 1e9, spec.config.trainer.device_memory_gb
+    if have is None or needed <= have:
+        return None
+    return (
+        f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. "
+        "Raise parallel.tp or parallel.pp, lower data.micro_batch_size, or set parallel.recompute=full."
+    )
+
+
+def _estimate(spec: RunSpec, world_size: int) -> list[Memory]:
+    return estimate(spec.config, spec.student, spec.teacher, world_size)
+
+
+def estimate(config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int) -> list[Memory]:
+    parallel, data, trainer = config.parallel, config.data, config.trainer
+    # A plan is often made on a login node, so a job that names a device size counts as one for GPUs.
+    for_gpu = uses_gpu(config) or trainer.accelerator == "gpu"
+    for_gpu |= trainer.accelerator == "auto" and trainer.device_memory_gb is not None
+    size = 2 if trainer.precision == "bf16" or (trainer.precision == "auto" and for_gpu) else 4
+    sharers = world_size // (parallel.tp * parallel.pp)  # of the optimizer's state
+    tokens = data.micro_batch_size * data.seq_length // parallel.cp
+    micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
+    columns = math.ceil(student.vocab_size / parallel.tp)
+    models = [student, teacher] if teacher else [student]
+
+    stages = []
+    for stage in range(parallel.pp):
+        dense, experts = parameters(student, parallel, stage)
+        kept = [_kept_per_token(student, parallel, layer) for layer in _layers(student, parallel, stage)]
+        in_flight = min(
+            parallel.pp - stage + (parallel.pp - 1) / (parallel.vpp or 1) * parallel.interleaved, micro_batches
+        )
+        if parallel.recompute == "full":
+            per_token = in_flight * len(kept) * _stream(student, parallel) + max(kept, default=0)
+        else:
+            per_token = in_flight * sum(kept)
+        # The layer at work holds about as much again as it would keep, be it the teacher's or one in its backward pass.
+        per_token += max(_kept_per_token(arch, parallel, layer) for arch in models for layer in range(arch.num_layers))
+        if parallel.pp > 1:  # what the stages send each other, and its gradient
+            per_token += (in_flight + 1) * sum(_stream(arch, parallel) for arch in models)
+        activations = size * tokens * per_token
+        if stage in (0, parallel.pp - 1):  # a vocabulary's gradient, before it is added to the sum
+            activations += size * columns * student.hidden_size
+        if stage == parallel.pp - 1:  # three chunks of logits, and the output layer's gradient
+            chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
+            activations += 4 * columns * (3 * chunk + student.hidden_size)
+        stages.append(
+            Memory(
+                weights=size * (dense + experts),
+                gradients=4 * (dense + experts),
+                optimizer=(12 if size == 2 else 8) * (dense + experts * parallel.ep) / sharers,
+                teacher=size * sum(parameters(teacher, parallel, stage)) if teacher else 0,
+                activations=activations,
+            )
+        )
+    return stages
+
+
+def parameters(arch: Architecture, parallel: ParallelConfig, stage: int) -> tuple[int, int]:
+    """Those on one rank: outside the experts, and in them."""
+    layers, is_last = _layers(arch, parallel, stage), stage == parallel.pp - 1
+    shapes = tensor_shapes(arch)
+    if stage > 0:  # a tied output layer is a copy
+        shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)
+    counts = [0, 0]
+    for name, shape in shapes.items():
+        layer = re.match(r"decoder\.layers\.(\d+)", name)
+        if int(layer[1]) in layers if layer else stage == 0 if name.startswith("embedding") else is_last:
+            counts[".experts." in name] += math.prod(shape) // (1 if split_axis(name) is None else parallel.tp)
+    return counts[0], counts[1] // parallel.ep
+
+
+def _layers(arch: Architecture, parallel: ParallelConfig, stage: int) -> list[int]:
+    chunks = parallel.pp * (parallel.vpp or 1)
+    each, extra = divmod(arch.num_layers, chunks)
+    owners = [chunk % parallel.pp for chunk in range(chunks) for _ in range(each + (chunk < extra))]
+    return [layer for layer, owner in enumerate(owners) if owner == stage]
+
+
+def _stream(arch: Architecture, parallel: ParallelConfig) -> float:
+    return arch.hidden_size / (parallel.tp if parallel.sp else 1)
+
+
+def _kept_per_token(arch: Architecture, parallel: ParallelConfig, layer: int) -> float:
+    """The values that a layer keeps for the backward pass."""
+    queries, keys = arch.num_attention_heads * arch.kv_channels, arch.num_query_groups * arch.kv_channels
+    neurons = arch.ffn_hidden_size * (arch.moe_router_topk if arch.num_moe_experts else 1)
+    recomputed = parallel.recompute == "selective" and not arch.num_moe_experts
+    inside = {
+        ATTENTION: 3 * queries + 2 * keys * parallel.cp,
+        MLP: 0 if recomputed else neurons * (3 if arch.gated_linear_unit else 2),
+        MAMBA: 3 * sum(sections(arch, "mixer.in_proj.weight").values()),
+    }
+    return sum(2 * _stream(arch, parallel) + inside[block] / parallel.tp for block in arch.blocks(layer))

@@ -1,0 +1,129 @@
+"""A config checked against its files and its ranks. No weights load here."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
+from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
+from nemo_kd.checkpoints.scratch import random_model
+from nemo_kd.config.models import StudentConfig
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.data import check_same_vocabulary, source_problems
+from nemo_kd.data.demo_text import with_demo_text
+from nemo_kd.data.recording import Recording
+from nemo_kd.errors import Problem, UserError, collecting, invalid, refuse
+from nemo_kd.planning.quantizing import quantizing_problems
+from nemo_kd.planning.shapes import layer_problems, shape_problems, training_problems
+from nemo_kd.planning.spec import Job, RunSpec
+from nemo_kd.runs.folder import Progress, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] = ()) -> RunSpec:
+    problems, wanted, logits = list(earlier_problems), config.student, config.teacher.logits
+    if job == "record":  # it writes `teacher.logits`, and a student has a say only in the tokenizer
+        wanted, logits = StudentConfig(path=wanted.path, tokenizer=wanted.tokenizer), None
+    with collecting(problems):
+        problems += source_problems(with_demo_text(config.data, config.cache))
+
+    folder, saved = RunFolder(config.out_dir) if job == "train" and config.out_dir else None, Progress()
+    with collecting(problems):
+        saved = folder.progress() if folder else saved
+
+    student = teacher = recording = None
+    unless_resuming: list[Problem] = []  # of what only gives the student's first weights
+    with collecting(unless_resuming, "student.path"):
+        student = open_language_model(wanted.path, wanted.tokenizer) if wanted.path else None
+    with collecting(unless_resuming if logits else problems, "teacher.path"):
+        if config.teacher.path:
+            teacher = _as_before(open_language_model(config.teacher.path, config.teacher.tokenizer, student), saved)
+    with collecting(problems, "teacher.logits"):
+        if logits:
+            recording = Recording.open(Path(logits))
+            problems += [*recording.problems(config), *recorded_teacher_problems(recording, teacher, config)]
+    tokenizer = recording.tokenizer_dir if recording else teacher.tokenizer_dir if teacher else None
+    source = student if wanted.path else teacher
+    if wanted.from_scratch:
+        source = None
+        with collecting(unless_resuming):
+            if teacher or not config.teacher.path:
+                source = random_model(wanted, teacher, tokenizer, config.seed)
+    if checkpoint := _saved_student(folder) if folder and unless_resuming else None:
+        log.info("%s\nThe run goes on without it, from its checkpoint.", unless_resuming[0].text)
+        source = checkpoint
+    else:
+        problems += unless_resuming
+    if logits:
+        teacher = None  # at most a source for the student
+    if recording and source and source.architecture.vocab_size < recording.vocab_size:
+        problems.append(
+            invalid("teacher.logits", logits, f"has {recording.vocab_size} tokens, and the student has fewer rows.")
+        )
+
+    shapes = {"teacher": teacher.architecture} if teacher else {}
+    with collecting(problems):
+        if source:
+            shapes["student"] = wanted.prune.pruned_architecture(source.architecture)
+    problems += shape_problems(config, shapes)
+    if job == "train" and "student" in shapes:
+        problems += training_problems(config, shapes["student"])
+        with collecting(problems):
+            whole = {"teacher": teacher, "student": None if wanted.prune.requested or checkpoint else source}
+            quantized = [role for role, model in whole.items() if model and is_quantized(model)]
+            refuse(quantizing_problems(config, shapes["student"], quantized))
+    with collecting(problems):
+        if tokenizer and source and source.tokenizer_dir not in (None, tokenizer):
+            check_same_vocabulary(tokenizer, source.tokenizer_dir)
+    with collecting(problems):
+        if not earlier_problems:
+            depths = (shapes[role].num_layers if role in shapes else 0 for role in ("student", "teacher"))
+            refuse(layer_problems(objective := config.objective(*depths), shapes))
+    refuse(problems)
+    assert source is not None
+    return RunSpec(
+        job=job,
+        config=config,
+        objective=objective,
+        student=shapes["student"],
+        student_source=source,
+        teacher_source=teacher,
+        recording=recording,
+        saved=saved,
+        source_is_checkpoint=bool(checkpoint),
+    )
+
+
+def open_language_model(name: str, tokenizer: str | None = None, like: Model | None = None) -> Model:
+    """`like` gives the settings that the checkpoint doesn't."""
+    model = open_model(name, tokenizer=tokenizer, fallback=like.architecture if like else None)
+    if model.kind != "lm":
+        raise UserError(f"{model.path} is a {model.kind} model. Distillation needs a language model.")
+    return model
+
+
+def _as_before(teacher: Model, saved: Progress) -> Model:
+    """A run that meets a new copy of its teacher keeps the weights that it has converted."""
+    if (key := saved.settings.get("teacher_cache_key")) is None:
+        return teacher
+    is_same = saved.settings["teacher.path"] == teacher.identity.fingerprint
+    return replace(teacher, identity=teacher.identity.cached_as(key)) if is_same else teacher
+
+
+def _saved_student(folder: RunFolder) -> Model | None:
+    step = next((step for step in reversed(folder.steps()) if not folder.damage(step)), None)
+    return open_model(folder.checkpoint(step)) if step else None
+
+
+def recorded_teacher_problems(recording: Recording, teacher: Model | None, config: RunConfig) -> Iterator[Problem]:
+    by_stamp = is_stamp(recording.teacher)
+    if (
+        teacher
+        and not is_same_model(teacher, recording.teacher, config.cache)
+        and not (by_stamp and config.resume.allow_changes)
+    ):
+        way_out = STAMP_HINT if by_stamp else "Name the teacher that it was made with, or another folder."
+        reason = f"was not recorded from teacher.path={config.teacher.path} as it is now."
+        yield invalid("teacher.logits", recording.folder, f"{reason} {way_out}")

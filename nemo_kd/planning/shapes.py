@@ -1,0 +1,52 @@
+"""Whether the models' architectures suit the layout, the data and the objective."""
+
+from collections.abc import Iterator
+
+from nemo_kd.architecture import Architecture, pair_layers
+from nemo_kd.config.layout import model_problems
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.errors import Problem, did_you_mean, invalid, missing, unused
+from nemo_kd.losses import Objective
+
+Shapes = dict[str, Architecture]  # by role
+
+
+def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
+    for role, arch in shapes.items():
+        yield from model_problems(role, arch, config.parallel, packed=config.data.pack)
+        if arch.position_embedding_type == "learned_absolute" and config.data.seq_length > arch.max_positions:
+            yield invalid(
+                "data.seq_length", config.data.seq_length, f"must be at most the {role}'s {arch.max_positions}."
+            )
+    parallel = config.parallel
+    if parallel.ep > 1 and shapes and not any(arch.num_moe_experts for arch in shapes.values()):
+        yield invalid("parallel.ep", parallel.ep, "has no effect, as no model has experts. Remove it.")
+
+
+def training_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
+    parallel = config.parallel
+    if student.num_moe_experts and parallel.tp > 1 and not parallel.sp:
+        yield missing(
+            "parallel.sp", f"With parallel.tp={parallel.tp}, Megatron trains experts only with parallel.sp=true."
+        )
+    if student.hybrid_override_pattern and parallel.recompute != "none":
+        yield unused("parallel.recompute", "on a student that is a Mamba stack. Remove it.")
+    if not student.num_moe_experts and config.student.router_loss_weight is not None:
+        yield unused("student.router_loss_weight", "on a student that has no experts. Remove it.")
+
+
+def layer_problems(objective: Objective, shapes: Shapes) -> Iterator[str]:
+    for names in objective.tapped:
+        for role, name in zip(("student", "teacher"), names, strict=True):
+            if role not in shapes or name in (known := pair_layers(shapes[role])):
+                continue
+            if ".experts" in name:
+                yield f"The {role}'s {name} can't be paired: an expert's rows depend on the routing. Pair its mlp."
+            else:
+                yield f"The {role} has no layer {name} to pair.{did_you_mean(name, known, 3)} `describe` lists them."
+    widths = {role: architecture.hidden_size for role, architecture in shapes.items()}
+    if objective.logit_layers and len(set(widths.values())) > 1:
+        yield (
+            f"{' and '.join(objective.logit_layers)} can't be compared as logits: they are {widths['student']} and "
+            f"{widths['teacher']} wide. Make them a pair, which gets a projection."
+        )

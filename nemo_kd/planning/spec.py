@@ -1,0 +1,150 @@
+"""The one description of a job, from its checks to its ranks."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from nemo_kd import checkpoints
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.description import real_tokens
+from nemo_kd.checkpoints import Model
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.data import PreparedData, count_tokens, prepare_data
+from nemo_kd.data.demo_text import with_demo_text
+from nemo_kd.data.recording import Recording
+from nemo_kd.errors import invalid, refuse
+from nemo_kd.losses import Objective
+from nemo_kd.planning.devices import run_dtype, uses_gpu
+from nemo_kd.planning.resume import check_same_student, continue_from
+from nemo_kd.processes.children import Rank
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.ranks import Ranks
+from nemo_kd.pruning import Pruned, pruned_student
+from nemo_kd.runs.folder import Progress, RunFolder
+
+log = logging.getLogger(__name__)
+Job = Literal["train", "evaluate", "record"]
+_FOR_RANKS = ("dtype", "vocab_size", "data", "start", "student_weights", "teacher", "teacher_weights")
+_WITH_TENSORS = ("student_source", "teacher_source", "first_student")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """A config that has passed its checks. Its inputs are tokenized, pruned and converted when first asked for."""
+
+    job: Job
+    config: RunConfig
+    objective: Objective
+    student: Architecture  # after pruning
+    student_source: Model  # before pruning; for `record` with no student, the teacher
+    teacher_source: Model | None
+    recording: Recording | None  # in the teacher's place
+    saved: Progress = field(default_factory=Progress)  # of the run that this job resumes
+    source_is_checkpoint: bool = False  # the run's own stands in for a `student_source` that is gone
+
+    def prepare(self, inputs: Sequence[str] = _FOR_RANKS) -> None:
+        """Make these now. By default, they are all that ranks read, so that no rank has to make one."""
+        for name in inputs:
+            getattr(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is sent to the ranks. They have no use for the index of a model's tensors, which can be large."""
+        self.prepare()
+        return {name: value for name, value in vars(self).items() if name not in _WITH_TENSORS}
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.out_dir or "")
+
+    @property
+    def teacher_tokenizer(self) -> Path | None:
+        teacher = self.recording or self.teacher_source
+        return teacher.tokenizer_dir if teacher else None
+
+    @cached_property
+    def teacher(self) -> Architecture | None:
+        return self.teacher_source.architecture if self.teacher_source else None
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return run_dtype(self.config)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        if self.recording:
+            return self.recording.vocab_size
+        folder = self.student_source.tokenizer_dir or self.teacher_tokenizer
+        rows = (architecture.vocab_size for architecture in (self.student, self.teacher) if architecture)
+        return real_tokens(count_tokens(folder) if folder else None, rows)
+
+    @cached_property
+    def data(self) -> PreparedData:
+        config, saved = self.config, self.saved.settings
+        prepare = partial(
+            prepare_data,
+            with_demo_text(config.data, config.cache),
+            teacher_tokenizer=self.teacher_tokenizer,
+            student_tokenizer=self.student_source.tokenizer_dir,
+            vocab_size=self.vocab_size,
+            cache_dir=config.cache,
+            seed=config.seed,
+        )
+        data = prepare()
+        if self.recording:
+            self.recording.check_data(data)
+        elif not data.held_out and saved.get("held_out") and saved["data.path"] == data.training_fingerprint:
+            data = prepare(held_out=saved["held_out"])  # only validation has changed, so training keeps its rows
+        count = data.train.num_ids + len(data.val)
+        refuse(
+            invalid("data.skip_sequences", number, f"is too high: the data's sequences end at {count - 1}. Remove it.")
+            for number in config.data.skip_sequences
+            if number >= count
+        )
+        return data
+
+    @cached_property
+    def start(self) -> Progress:
+        """Where training starts. Raises if the settings have changed and the user has not accepted that."""
+        return continue_from(self) if self.job == "train" else Progress()
+
+    @cached_property
+    def first_student(self) -> Pruned:
+        """The student as this job finds it, and what pruning kept if this job prunes."""
+        config = self.config
+        if self.saved.step:
+            checkpoint = self.folder.checkpoint(self.saved.step)
+            student = checkpoints.open_model(checkpoint)
+            check_same_student(self, student.architecture)
+            checkpoints.check_pickles(checkpoint / "weights", with_modelopt_state=True)
+            return Pruned(student, {})
+        if not config.student.prune.requested:
+            return Pruned(self.student_source, {})
+        arguments = (self.student_source, config.student.prune, self.data, config.cache)
+        if uses_gpu(config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
+            log.info("Pruning on the first GPU.")
+            logs = Path(tempfile.mkdtemp(prefix="nemo_kd_prune_"))
+            Ranks(Placement.alone(1), logs, on_gpu=True).run(_prune_into_the_cache, *arguments, "cuda")
+            shutil.rmtree(logs)  # after a failure, the message points to them
+        return pruned_student(*arguments)
+
+    @cached_property
+    def student_weights(self) -> Path | None:
+        """A resumed student's weights come with the optimizer's state, but quantizers must be there before either."""
+        if self.job == "record" or (self.saved.step and not checkpoints.is_quantized(self.first_student.model)):
+            return None
+        return checkpoints.sharded_weights(self.first_student.model, self.config.cache)
+
+    @cached_property
+    def teacher_weights(self) -> Path | None:
+        return checkpoints.sharded_weights(self.teacher_source, self.config.cache) if self.teacher_source else None
+
+
+def _prune_into_the_cache(rank: Rank, *arguments: Any) -> None:
+    pruned_student(*arguments)

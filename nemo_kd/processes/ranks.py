@@ -1,0 +1,123 @@
+"""Running a function on all of a job's ranks, and ending them together."""
+
+import contextlib
+import functools
+import pickle
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nemo_kd.errors import HangError, RunError
+from nemo_kd.processes.children import Children, Failure, Order
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.team import Start, Team
+from nemo_kd.processes.watchdog import Watchdog
+
+
+@dataclass(frozen=True)
+class CachedInputs:
+    """The cache that a function's arguments point into, and how a node that has another one gets its own."""
+
+    cache: Path
+    arguments: Callable[[], tuple[Any, ...]]
+
+
+@dataclass
+class Ranks:
+    """One run of `function(rank, *args)` on each rank of `placement`. Their output goes to files in `log_dir`."""
+
+    placement: Placement
+    log_dir: Path
+    on_gpu: bool
+    team: Team | None = None
+    timeout: float = float("inf")  # seconds without progress
+    variables: dict[str, str] = field(default_factory=dict)
+    _children: Children = field(default_factory=Children)
+
+    def ask_to_stop(self) -> None:
+        """The ranks pass it on to those of the other tasks."""
+        self._children.ask_to_stop()
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        on_message: Callable[[Any], object] = print,
+        inputs: CachedInputs | None = None,
+    ) -> list[Any]:
+        """Each rank's result. If a rank fails or hangs, the others are ended, and the first failure is raised."""
+        with contextlib.ExitStack() as stack:
+            file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"  # so that a lone task opens no port
+            order = Order(
+                placement=self.placement,
+                log_dir=self.log_dir.absolute(),
+                on_gpu=self.on_gpu,
+                timeout=self.timeout,
+                variables=self.variables,
+                store=self.team.store_for_ranks() if self.team else functools.partial(_file_store, file),
+                call=pickle.dumps((function, args)),
+            )
+            stack.callback(self._children.end)  # after the other tasks are told, as it may take a while
+            if self.team:
+                assert inputs, "the other tasks may need to make their own"
+                probe = stack.enter_context(_probe(inputs.cache))
+                remake = functools.partial(_pickled_call, function, inputs.arguments)
+                stack.enter_context(self.team.running(Start(order, probe, remake)))
+            self._children.start(order)
+            return self._watch(order, on_message)
+
+    def _watch(self, order: Order, on_message: Callable[[Any], object]) -> list[Any]:
+        everyone = range(self.placement.world_size)
+        watchdog = Watchdog(everyone, self.timeout)
+        results: dict[int, Any] = {}
+        failures: list[Failure] = []
+        deadline = float("inf")
+        while len(results) + len(failures) < len(everyone) and time.monotonic() < deadline:
+            for rank, kind, value in [*self._children.events(0.25), *(self.team.events() if self.team else ())]:
+                if kind == "pulse":
+                    watchdog.hear(rank, value)
+                elif kind == "message":
+                    on_message(value)
+                elif kind == "result":
+                    results[rank] = value
+                    watchdog.forget(rank)
+                else:
+                    failures.append(value)
+                    # One failure breaks the others' collectives. Listen a moment, then tell the cause from its echoes.
+                    deadline = min(deadline, time.monotonic() + 1)
+            if not failures and (hang := watchdog.hang(stopping=self._children.stopping)):
+                raise HangError(f"{hang}\nThe ranks' logs are in {order.log_dir}")
+        if not failures:
+            return [results[rank] for rank in everyone]
+        first = min(failures)
+        if first.error:
+            raise first.error(first.text)
+        raise RunError(f"Rank {first.rank} failed. Its log is {order.log(first.rank)}\n\n{first.text}")
+
+
+def _file_store(file: str) -> Any:
+    from torch.distributed import FileStore
+
+    return FileStore(file)
+
+
+def _pickled_call(function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]) -> bytes:
+    return pickle.dumps((function, arguments()))
+
+
+@contextlib.contextmanager
+def _probe(cache: Path) -> Iterator[Path | None]:
+    file = cache / f".job_{uuid.uuid4().hex}"
+    try:
+        file.touch()
+    except OSError:  # a cache that can only be read was filled beforehand, for every node
+        yield None
+        return
+    try:
+        yield file
+    finally:
+        file.unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""Where the rows of metrics go."""
+
+import json
+import os
+from typing import Any
+
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.files.hashing import digest
+from nemo_kd.runs.folder import RunFolder
+
+
+class Metrics:
+    """On rank 0: `metrics.jsonl`, and TensorBoard and Weights & Biases as the config asks."""
+
+    def __init__(self, folder: RunFolder, config: RunConfig, first_step: int) -> None:
+        self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
+        self._board: Any = None
+        self._wandb: Any = None
+        if config.log.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(folder.path / "tensorboard", purge_step=first_step + bool(first_step))
+        if config.log.wandb_project:
+            import wandb
+
+            self._wandb = wandb.init(
+                project=config.log.wandb_project,
+                name=folder.path.name,
+                id=digest(folder.path),
+                resume="allow",
+                dir=folder.path,
+                config=config.model_dump(mode="json"),
+            )
+            self._wandb.define_metric("*", step_metric="step")
+
+    def write(self, row: dict[str, Any]) -> None:
+        self._file.write(json.dumps(row) + "\n")
+        numbers = {name: value for name, value in row.items() if name not in ("split", "step")}
+        for name, value in numbers.items() if self._board else ():
+            self._board.add_scalar(name, value, row["step"])
+        if self._wandb:
+            self._wandb.log(numbers | {"step": row["step"]})
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board:
+            self._board.close()
+        if self._wandb:
+            self._wandb.finish()
