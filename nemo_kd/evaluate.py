@@ -63,9 +63,9 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     mistakes = [each for each in problems + invalid if (each.key, each.kind) != ("teacher.path", "missing")]
     spec, placement = check_here("evaluate", config, mistakes)
 
-    from nemo_kd.jobs.evaluate import evaluate
+    from nemo_kd.jobs.starting import ranks_for, run_job
 
-    measured = evaluate(spec, placement, team)
+    measured = run_job(ranks_for(spec, placement, team), spec)
     result = {
         "tokens": measured["tokens"],
         "loss": measured["loss"],

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -13,10 +12,8 @@ from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files.writing import clear_partial_files, staged_folder, write_text
 from nemo_kd.jobs.starting import ranks_for, run_job
-from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.planner import recorded_teacher_problems
 from nemo_kd.planning.spec import RunSpec
-from nemo_kd.processes.children import warm_up
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.team import Team
 
@@ -32,18 +29,11 @@ def record(spec: RunSpec, placement: Placement, team: Team | None) -> None:
 
     recording = _begin(wanted, spec)
     if missing := recording.missing_shards():
-        warm_up(uses_gpu(spec.config))
-        spec.prepare()
+        ranks = ranks_for(spec, placement, team)
         with tqdm(desc="Recording", total=len(missing), unit="file", mininterval=5) as bar:
-            run_job(ranks_for(spec, placement, team), _on_a_rank, spec, recording, missing, on_message=bar.update)
+            run_job(ranks, spec, recording, missing, on_message=bar.update)
     size = sum(file.stat().st_size for file in recording.folder.glob("shard_*"))
     print(f"{recording.folder} holds all {recording.samples:,} sequences, in {size / 1e6:,.1f} MB.")
-
-
-def _on_a_rank(*arguments: Any) -> None:
-    from nemo_kd.training import forward_only
-
-    forward_only.record(*arguments)
 
 
 def _describe(spec: RunSpec) -> Recording:

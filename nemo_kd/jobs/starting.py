@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from nemo_kd import portable
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.planner import make_spec
 from nemo_kd.planning.spec import Job, RunSpec
+from nemo_kd.portable.speed import fastest_products
+from nemo_kd.processes.children import Rank, warm_up
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import CachedInputs, Ranks
 from nemo_kd.processes.team import Team
@@ -22,21 +25,34 @@ _NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"
 
 
 def ranks_for(spec: RunSpec, placement: Placement, team: Team | None) -> Ranks:
-    """Only `train` has a folder for the ranks' logs."""
+    """Also makes the inputs that they read. Only `train` has a folder for their logs."""
+    warm_up(uses_gpu(spec.config))
+    spec.prepare()
     logs = spec.folder.path / "logs" if spec.job == "train" else Path(tempfile.mkdtemp(prefix=f"nemo_kd_{spec.job}_"))
     variables = _NO_TF32 if spec.dtype == torch.float32 else {}
     return Ranks(placement, logs, uses_gpu(spec.config), team, 60 * spec.config.trainer.timeout_minutes, variables)
 
 
-def run_job(
-    ranks: Ranks, function: Callable[..., Any], spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print
-) -> Any:
-    """Rank 0's `function(rank, spec, *more)`. A node with a cache of its own makes the spec anew."""
+def run_job(ranks: Ranks, spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print) -> Any:
+    """Rank 0's result. A node with a cache of its own makes the spec anew."""
     inputs = CachedInputs(spec.config.cache, functools.partial(_arguments, spec.job, spec.config, *more))
-    result = ranks.run(function, spec, *more, on_message=on_message, inputs=inputs)[0]
+    result = ranks.run(_on_a_rank, spec, *more, on_message=on_message, inputs=inputs)[0]
     if spec.job != "train":  # after a failure, the message points to the logs
         shutil.rmtree(ranks.log_dir)
     return result
+
+
+def _on_a_rank(rank: Rank, spec: RunSpec, *more: Any) -> Any:
+    from nemo_kd.training import fit, forward_only  # only here, as they import NeMo
+
+    jobs: dict[Job, Callable[..., Any]] = {
+        "train": fit.fit,
+        "evaluate": forward_only.evaluate,
+        "record": forward_only.record,
+    }
+    portable.install()
+    with fastest_products():
+        return jobs[spec.job](rank, spec, *more)
 
 
 def _arguments(job: Job, config: RunConfig, *more: Any) -> tuple[Any, ...]:

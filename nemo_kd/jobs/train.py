@@ -94,14 +94,12 @@ def _train(spec: RunSpec, placement: Placement, team: Team | None, lease: Lease)
         log.warning("%s", warning)
     if start.step:
         log.info("Resuming from step %d.", start.step)
-    spec.prepare()
+    ranks = ranks_for(spec, placement, team)
 
     with contextlib.ExitStack() as stack:
         context = Path(stack.enter_context(tempfile.TemporaryDirectory()), "context")
         checkpoints.write_nemo_context(_as_trained(spec), context)
         _begin(folder, config, start, spec.first_student.kept)
-
-        ranks = ranks_for(spec, placement, team)
         log.info("Starting %d rank(s). Their logs are in %s", placement.world_size, ranks.log_dir)
 
         def stop(number: signal.Signals) -> None:
@@ -120,18 +118,12 @@ def _train(spec: RunSpec, placement: Placement, team: Team | None, lease: Lease)
         retention = stack.enter_context(contextlib.closing(Retention(folder, config.checkpoint)))
         console = stack.enter_context(contextlib.closing(Console(start.step, start.max_steps)))
         try:
-            return run_job(ranks, _fit, spec, context, _deadline(config), on_message=hear), signals
+            return run_job(ranks, spec, context, _deadline(config), on_message=hear), signals
         except HangError as error:
             if not signals:
                 raise
             log.warning("Stopped without saving. %s", error)
             return None, signals
-
-
-def _fit(*arguments: Any) -> int:
-    from nemo_kd.training.fit import fit  # on a rank, as this imports NeMo
-
-    return fit(*arguments)
 
 
 def _as_trained(spec: RunSpec) -> checkpoints.Model:

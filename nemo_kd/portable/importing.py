@@ -32,10 +32,19 @@ def import_megatron() -> None:
         import megatron.core.inference.unified_memory  # noqa: F401
 
 
+@functools.cache
 def import_datasets() -> Any:
-    """Release 4 renamed the column type `Sequence`. Without the new name, earlier ones can't open what it saves."""
+    """Release 4 brought the column type `List`. Unless they are taught it, earlier ones can't open what it saves."""
     check_versions(FOR_DATASETS)
     import datasets
 
-    datasets.features.features._FEATURE_TYPES.setdefault("List", datasets.Sequence)
+    def read_type(stored: Any) -> Any:
+        if not isinstance(stored, dict) or stored.get("_type") != "List":
+            return read_known_type(stored)
+        item = read_type(stored["feature"])
+        return [item] if isinstance(item, dict) else datasets.Sequence(item, stored.get("length", -1))
+
+    if not hasattr(datasets, "List"):
+        read_known_type = datasets.features.features.generate_from_dict
+        datasets.features.features.generate_from_dict = read_type
     return datasets

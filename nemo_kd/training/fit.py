@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from nemo_kd import portable
 from nemo_kd.planning.spec import RunSpec
-from nemo_kd.portable.speed import fastest_products
 from nemo_kd.portable.writer import start_writer_queue
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.data_module import PreparedDataModule
@@ -12,14 +10,12 @@ from nemo_kd.training.loop import Loop
 from nemo_kd.training.setup import make_model, make_teacher, make_trainer
 
 
-@fastest_products()
 def fit(rank: Rank, spec: RunSpec, context: Path, deadline: float | None) -> int:
     """Train until the last step or a request to stop. Returns the step that was saved last.
 
     `context` is copied into each checkpoint. The last checkpoint must be whole by the time `deadline`.
     """
     start_writer_queue()
-    portable.install()
     loop, teacher = Loop(rank, spec, context, deadline), make_teacher(spec)
     # A folder as text: NeMo would patch the class of a Path.
     trainer = make_trainer(rank, spec, max_steps=spec.start.max_steps, default_root_dir=str(spec.folder.path))

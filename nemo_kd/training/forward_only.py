@@ -9,7 +9,6 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from nemo_kd import portable
 from nemo_kd.architecture import Architecture
 from nemo_kd.data.recording import Recording
 from nemo_kd.distillation.frozen import run_frozen
@@ -23,14 +22,12 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.spec import ModelSpec
 from nemo_kd.planning.spec import RunSpec
-from nemo_kd.portable.speed import fastest_products
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.culprits import named
 from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.setup import make_teacher, make_trainer, model_config
 
 
-@fastest_products()
 def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
     """The count of validation tokens, and the mean of each term over them."""
 
@@ -40,7 +37,6 @@ def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
         terms = [sums.lm.new_tensor(len(batch.labels)), sums.lm, sums.teacher_lm, sums.kd_logits, sums.top1_agreement]
         return torch.stack(terms).double() * (group.rank() == 0)  # the others hold copies
 
-    portable.install()
     student = MegatronTeacher(
         model_config(spec, spec.student), spec.student_weights and Checked(spec.student_weights), STUDENT
     )
@@ -54,10 +50,8 @@ def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
     return {"tokens": int(tokens)} | {name: each / max(tokens, 1) for name, each in zip(names, sums, strict=False)}
 
 
-@fastest_products()
 def record(rank: Rank, spec: RunSpec, recording: Recording, shards: list[int]) -> None:
     """Each data-parallel replica takes whole files, which one rank of its last stage writes."""
-    portable.install()
     assert spec.teacher is not None
     teacher = make_teacher(spec)
     run, data = _load(rank, spec, spec.teacher, {TEACHER: teacher}), PreparedDataModule(spec, teacher)

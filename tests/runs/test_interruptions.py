@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from nemo_kd import train
 from nemo_kd.cli import END_CHAIN
 from nemo_kd.errors import RunError
-from nemo_kd.jobs import train as supervisor
+from nemo_kd.jobs import starting
 from nemo_kd.processes import watchdog
 from nemo_kd.runs.folder import RunFolder
 from tests.ranks import run_ranks
@@ -107,7 +107,6 @@ def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
 
 
 def _fit_until_rank_1_hangs(how, rank, *job):
-    from nemo_kd.training.fit import fit
     from nemo_kd.training.loop import Loop
 
     start = Loop.on_train_batch_start
@@ -122,7 +121,7 @@ def _fit_until_rank_1_hangs(how, rank, *job):
         start(loop, *arguments)
 
     Loop.on_train_batch_start = stuck_here
-    return fit(rank, *job)
+    return starting._on_a_rank(rank, *job)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +129,7 @@ def _fit_until_rank_1_hangs(how, rank, *job):
     [("asleep", {"parallel.pp": 2}), ("stopped", {"trainer.devices": 2}), ("signalled", {"parallel.tp": 2})],
 )
 def test_a_rank_that_hangs_is_named_and_the_job_ends(job, tmp_path, monkeypatch, capsys, how, layout):
-    monkeypatch.setattr(supervisor, "_fit", functools.partial(_fit_until_rank_1_hangs, how))
+    monkeypatch.setattr(starting, "_on_a_rank", functools.partial(_fit_until_rank_1_hangs, how))
     monkeypatch.setattr(watchdog, "_GRACE_SECONDS", 5)
     monkeypatch.setenv("SUPERVISOR", str(os.getpid()))
     timeout = {"trainer.timeout_minutes": None if how == "signalled" else 2 if GPUS else 0.2}

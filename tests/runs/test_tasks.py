@@ -10,7 +10,7 @@ import pytest
 
 from nemo_kd import checkpoints, record
 from nemo_kd.errors import UserError
-from nemo_kd.jobs import train as supervisor
+from nemo_kd.jobs import starting
 from nemo_kd.processes import team
 from nemo_kd.processes.placement import find_placement
 from nemo_kd.runs.folder import RunFolder
@@ -71,15 +71,13 @@ def test_only_the_first_task_looks_at_the_inputs(job, finished, tmp_path):
 
 
 def _fit_with_no_second_look(rank, *job):
-    from nemo_kd.training.fit import fit
-
     checkpoints.check_pickles = None
-    return fit(rank, *job)
+    return starting._on_a_rank(rank, *job)
 
 
 @pytest.mark.stack
 def test_no_rank_checks_the_pickles_again(job, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_fit", _fit_with_no_second_look)
+    monkeypatch.setattr(starting, "_on_a_rank", _fit_with_no_second_look)
     assert_same_run(run_train(tmp_path / "run", job), finished)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from nemo_kd.checkpoints import open_model, sharded_weights, write_nemo
 from nemo_kd.checkpoints.storage import chunked_writer
-from nemo_kd.jobs import train as supervisor
+from nemo_kd.jobs import starting
 from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same, small_architecture
 from tests.ranks import run_ranks
@@ -26,13 +26,12 @@ def _fit_and_check_the_environment(rank, *job):
     from nemo.lightning import megatron_parallel
 
     from nemo_kd import portable
-    from nemo_kd.training.fit import fit
 
     portable.install()
     events, make_buffers = [], megatron_parallel.DDP.__init__
     torch.cuda.synchronize = lambda *_: events.append("wait")
     megatron_parallel.DDP.__init__ = lambda *args, **kwargs: events.append("buffers") or make_buffers(*args, **kwargs)
-    step = fit(rank, *job)
+    step = starting._on_a_rank(rank, *job)
     assert events[events.index("buffers") - 1 :][:3] == ["wait", "buffers", "wait"]
     assert os.environ["NVIDIA_TF32_OVERRIDE"] == os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "0"
     assert sys.modules["transformer_engine"] is None and os.environ["CUDA_VISIBLE_DEVICES"] == ""
@@ -46,7 +45,7 @@ def test_a_run_on_the_cpu_leaves_a_gpu_alone_waits_for_its_buffers_and_forbids_t
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "_lazy_init", touched)
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")  # as NVIDIA's images have it
-    monkeypatch.setattr(supervisor, "_fit", _fit_and_check_the_environment)
+    monkeypatch.setattr(starting, "_on_a_rank", _fit_and_check_the_environment)
     keys = {"trainer.accelerator": "cpu", "trainer.precision": "auto", "student.prune.num_layers": 1, "pairs": None}
     assert RunFolder(run_train(tmp_path / "run", job, keys)).steps() == [6]
 
@@ -100,16 +99,14 @@ def _give_norms_an_extra_state():
 
 
 def _fit_with_extra_states(rank, *job):
-    from nemo_kd.training.fit import fit
-
     _give_norms_an_extra_state()
-    return fit(rank, *job)
+    return starting._on_a_rank(rank, *job)
 
 
 def test_a_run_resumes_in_layers_that_have_other_extra_states(job, finished, tmp_path, monkeypatch):
     run = shutil.copytree(finished, tmp_path / "run")
     RunFolder(run).delete([6])
-    monkeypatch.setattr(supervisor, "_fit", _fit_with_extra_states)
+    monkeypatch.setattr(starting, "_on_a_rank", _fit_with_extra_states)
     assert_same_run(run_train(run, job), finished)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_kd import selftest
-from nemo_kd.jobs import train as supervisor
+from nemo_kd.jobs import starting
 from nemo_kd.portable.speed import fastest_products
 from nemo_kd.verification import formulas
 
@@ -48,24 +48,22 @@ def test_selftest_prints_a_line_a_case_and_notices_a_wrong_result(capsys, monkey
 
 def _fit_with_a_wrong_gradient(rank, *job):
     """That of one tensor is 5% too large, which the losses don't show."""
-    from nemo_kd.training.fit import fit
     from nemo_kd.training.loop import Loop
 
     def spoil(loop, trainer, model):
         model.core_module.decoder.layers[2].mlp.linear_fc2.weight.register_hook(lambda gradient: 1.05 * gradient)
 
     Loop.on_fit_start = spoil
-    return fit(rank, *job)
+    return starting._on_a_rank(rank, *job)
 
 
 def _fit_without_master_weights(rank, *job):
     """Resuming takes them from the rounded weights."""
-    from nemo_kd.training.fit import fit
     from nemo_kd.training.loop import Loop
 
     start = Loop.on_train_start
     Loop.on_train_start = lambda *args: (start(*args), args[1].optimizers[0].mcore_optimizer.reload_model_params())
-    return fit(rank, *job)
+    return starting._on_a_rank(rank, *job)
 
 
 @pytest.mark.stack
@@ -77,6 +75,6 @@ def _fit_without_master_weights(rank, *job):
     ],
 )
 def test_selftest_tells_an_error_from_the_rounding_of_bf16(capsys, monkeypatch, case, fit, named):
-    monkeypatch.setattr(supervisor, "_fit", fit)
+    monkeypatch.setattr(starting, "_on_a_rank", fit)
     assert selftest.main(["--only", case]) == 1
     assert named in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Files of `torch.save`, without `torch.load`, which can't read a header alone or stand in for an unknown class."""
+"""Files of `torch.save`, read and written a tensor at a time. `docs/architecture.md` says why not by `torch.load`."""
 
 import io
 import pickle
