@@ -21,7 +21,7 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import PreparedData, prepare_data
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.pruning import pruned_student
-from nemo_kd.pruning.cut import CutTensors
+from nemo_kd.pruning.cut import cut_tensors
 from nemo_kd.pruning.plan import Width
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -39,7 +39,7 @@ def truncated(model: Model, config: PruneConfig) -> Model:
         neurons={key: list(range(target.ffn_hidden_size)) for key in layers},
         heads=dict.fromkeys(layers, heads.flatten().tolist()),
     )
-    return replace(model, architecture=target, tensors=CutTensors(arch, model.tensors, layers, width), path=None)
+    return replace(model, architecture=target, tensors=cut_tensors(arch, model.tensors, layers, width), path=None)
 
 
 def predictions(model: Model, data: PreparedData) -> torch.Tensor:

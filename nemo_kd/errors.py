@@ -5,6 +5,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+NAMED_AT_MOST = 8
+
 
 class Problem(NamedTuple):
     """One mistake. Code looks at `key` and `kind`; `text` is for the user, and names the cause and the way out."""
@@ -70,6 +72,11 @@ def collecting(problems: list[Problem], key: str = "") -> Iterator[None]:
         yield
     except UserError as error:
         problems += [Problem(key, "invalid", f"{key}: {each.text}") if key else each for each in error.problems]
+
+
+def listed(names: list[str], separator: str = ", ") -> str:
+    more = len(names) - NAMED_AT_MOST
+    return separator.join(names[:NAMED_AT_MOST]) + (f" and {more} more" if more > 0 else "")
 
 
 def first_line(error: BaseException) -> str:

@@ -66,12 +66,8 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     from nemo_kd.jobs.starting import ranks_for, run_job
 
     measured = run_job(ranks_for(spec, placement, team), spec)
-    result = {
-        "tokens": measured["tokens"],
-        "loss": measured["loss"],
-        "perplexity": math.exp(min(measured["loss"], 700)),
-    }
-    result |= measured
+    perplexity = math.exp(min(measured["loss"], 700))
+    result = {"tokens": measured["tokens"], "loss": measured["loss"], "perplexity": perplexity} | measured
     lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
     print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
 

@@ -35,31 +35,18 @@ def main(argv: list[str]) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemo-kd prune", description=__doc__)
-    parser.add_argument("source", metavar="SRC", help="A Hugging Face id, or a checkpoint in any format.")
-    parser.add_argument("destination", metavar="DST", type=_path, help="A new or empty folder.")
+    add = parser.add_argument
+    add("source", metavar="SRC", help="A Hugging Face id, or a checkpoint in any format.")
+    add("destination", metavar="DST", type=lambda text: Path(text).expanduser().resolve(), help="A new folder.")
     for key, field in PruneConfig.model_fields.items():
         text = f"{field.description} Default: {field.default}." if field.default else field.description
-        parser.add_argument(_Flags.key(key), type=positive, default=field.default, metavar="N", help=text)
-    parser.add_argument(
-        "--data",
-        nargs="+",
-        metavar="PATH",
-        help="Calibration data, in any form that training takes. Default: the prose of Python's own help.",
-    )
-    parser.add_argument(
-        "--seq-length",
-        type=positive,
-        default=DataConfig.model_fields["seq_length"].default,
-        metavar="N",
-        help="Tokens in a calibration sequence. Default: %(default)s.",
-    )
-    parser.add_argument("--tokenizer", metavar="PATH", help="For a checkpoint that has none.")
-    parser.add_argument("--to", choices=WRITABLE, help="Default: hf, or nemo if no Hugging Face class holds it.")
+        add(_Flags.key(key), type=positive, default=field.default, metavar="N", help=text)
+    add("--data", nargs="+", metavar="PATH", help="Calibration data, as for training. Default: Python's own help.")
+    length = DataConfig().seq_length
+    add("--seq-length", type=positive, default=length, metavar="N", help=f"Of that data. Default: {length}.")
+    add("--tokenizer", metavar="PATH", help="For a checkpoint that has none.")
+    add("--to", choices=WRITABLE, help="Default: hf, or nemo if no Hugging Face class holds the result.")
     return parser
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser().resolve()
 
 
 def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[Problem | str]:
@@ -86,7 +73,6 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
             "No Hugging Face class holds the result. Use --to nemo or, for a family that ties the width to the "
             f"heads (GPT-2), make --hidden-size {model.architecture.kv_channels} times --num-attention-heads."
         )
-    no_tokenizer = UserError(f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data.")
 
     cache_dir = default_cache_dir()
     if not args.data:
@@ -105,7 +91,9 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
         )
     except UserError as error:
         if error.problems[0].key == "data.tokenizer":
-            raise no_tokenizer from error
+            raise UserError(
+                f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data."
+            ) from error
         raise
     pruned = pruned_student(model, config, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
 

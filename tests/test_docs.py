@@ -14,9 +14,17 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = ROOT / "docs/keys.md"
 
 
+def row(key, default, meaning):
+    """A key that is null by default says in its last sentence what that stands for."""
+    meaning, _, stated = meaning.partition(" Default: ")
+    required = key in [problem.key for problem in (*LaunchConfig().problems(), *LaunchConfig().training_problems())]
+    unset = stated.removesuffix(".") or ("required" if required else "not set")
+    return f"| `{key}` | {unset if default == 'null' else f'`{default}`'} | {meaning} |\n"
+
+
 def reference():
     introduction = REFERENCE.read_text().partition("| Key |")[0]
-    rows = [f"| `{key}` | `{default}` | {meaning} |\n" for key, default, meaning in described_keys(LaunchConfig)]
+    rows = [row(*described) for described in described_keys(LaunchConfig)]
     return introduction + "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
 
 

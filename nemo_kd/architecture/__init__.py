@@ -2,5 +2,3 @@
 
 from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
 from nemo_kd.architecture.tensors import pair_layers, tensor_shapes
-
-__all__ = ["Architecture", "Llama3RopeScaling", "pair_layers", "tensor_shapes"]

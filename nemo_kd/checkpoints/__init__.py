@@ -9,21 +9,3 @@ from nemo_kd.checkpoints.model import Layout, Model
 from nemo_kd.checkpoints.opening import is_same_model, open_model, write_model
 from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors
 from nemo_kd.checkpoints.storage.stored import DamagedError
-
-__all__ = [
-    "DamagedError",
-    "Layout",
-    "Model",
-    "check_pickles",
-    "check_tensors",
-    "has_hf_class",
-    "is_quantized",
-    "is_same_model",
-    "open_model",
-    "sharded_weights",
-    "write_hf",
-    "write_megatron",
-    "write_model",
-    "write_nemo",
-    "write_nemo_context",
-]

@@ -1,7 +1,7 @@
 """From the shards that a reader found to a checked Model."""
 
 import itertools
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -17,11 +17,11 @@ from nemo_kd.checkpoints.heads import expected_head
 from nemo_kd.checkpoints.identity import Identity, stated_settings
 from nemo_kd.checkpoints.model import Layout, Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, as_bytes
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.errors import NAMED_AT_MOST, UserError, listed, refuse
 from nemo_kd.files.hashing import Stretch, digest
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_NAMED_AT_MOST = 8
+_PASSED_ON = ("format", "path", "generation_config", "skipped", "hf_settings", "megatron_args", "layout")
 
 # A tensor's shards in rank order. A tensor that isn't split has one.
 Shards = Sequence[Stored]
@@ -58,14 +58,12 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Mo
         expected.pop(OUTPUT, None)
     refuse(name_problems(found.path, expected, copies))
     problems = (problem for name in expected for problem in _problems(found.path, name, expected[name], copies[name]))
-    refuse(itertools.islice(problems, _NAMED_AT_MOST))
+    refuse(itertools.islice(problems, NAMED_AT_MOST))
 
-    stored = {}
+    tensors, dtypes = LazyTensors(), {name: copies[name][0][0].dtype for name in expected}
     for name, shape in expected.items():
-        load = partial(_load, found.path, name, shape, list(sections(arch, name).values()), copies[name])
-        stored[name] = Stored(shape, copies[name][0][0].dtype, load)
-    matrices = Counter(tensor.dtype for name, tensor in stored.items() if len(tensor.shape) == 2)
-    dtype = matrices.most_common(1)[0][0]
+        tensors[name] = partial(_load, found.path, name, shape, list(sections(arch, name).values()), copies[name])
+    dtype = statistics.mode(dtypes[name] for name, shape in expected.items() if len(shape) == 2)
     stamps = [(span.path.resolve(), span.size, span.path.stat().st_mtime_ns) for span in found.files]
     spans = [span for name in expected for shard in copies[name][0] for span in shard.spans]
     spans += [span for span in found.files if span.path.parent.name == "modelopt_state"]  # how it is quantized
@@ -76,28 +74,18 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Mo
     )
     return Model(
         architecture=arch,
-        tensors=LazyTensors(stored),
+        tensors=tensors,
         dtype=dtype,
-        format=found.format,
-        path=found.path,
         tokenizer_dir=tokenizer_dir,
-        generation_config=found.generation_config,
         identity=identity,
         kind=kind,
         head=head,
-        full_precision=frozenset(name for name, tensor in stored.items() if tensor.dtype != dtype),
-        skipped=found.skipped,
-        hf_settings=found.hf_settings,
-        megatron_args=found.megatron_args,
-        layout=found.layout,
+        full_precision=frozenset(name for name in dtypes if dtypes[name] != dtype),
+        **{name: getattr(found, name) for name in _PASSED_ON},
     )
 
 
 def name_problems(where: object, expected: Mapping[str, object], present: Mapping[str, object]) -> Iterator[str]:
-    def listed(names: list[str]) -> str:
-        more = len(names) - _NAMED_AT_MOST
-        return ", ".join(names[:_NAMED_AT_MOST]) + (f" and {more} more" if more > 0 else "")
-
     if missing := [name for name in expected if name not in present]:
         yield f"{where} lacks {listed(missing)}. Check that it is whole, and that its settings describe it."
     if extra := [name for name in present if name not in expected]:

@@ -9,7 +9,7 @@ import torch
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.tensors import OUTPUT, Shape
 from nemo_kd.checkpoints.model import Kind, Model
-from nemo_kd.checkpoints.storage.stored import LazyTensors, Stored
+from nemo_kd.checkpoints.storage.stored import LazyTensors
 from nemo_kd.errors import UserError
 
 LINEAR_HEAD = "rm_head.weight"  # NeMo-Aligner's, and Hugging Face's `score`
@@ -64,14 +64,11 @@ def with_new_head(model: Model, scores: int, seed: int = 0) -> Model:
 
 
 def _with_head(model: Model, kind: Kind, head: dict[str, torch.Tensor]) -> Model:
-    stored = {
-        name: Stored(shape, model.dtype_of(name), partial(model.tensors.__getitem__, name))
-        for name, shape in model.shapes.items()
-        if name not in model.head
-    } | {name: Stored(tuple(tensor.shape), tensor.dtype, tensor.clone) for name, tensor in head.items()}
+    body = {name: partial(model.tensors.__getitem__, name) for name in model.shapes if name not in model.head}
+    tensors = LazyTensors(body | {name: tensor.clone for name, tensor in head.items()})
     shapes = {name: tuple(tensor.shape) for name, tensor in head.items()}
     identity = model.identity.derived(shapes)
-    return replace(model, tensors=LazyTensors(stored), kind=kind, head=shapes, path=None, identity=identity)
+    return replace(model, tensors=tensors, kind=kind, head=shapes, path=None, identity=identity)
 
 
 def _linear(name: str, rows: int, columns: int) -> dict[str, Shape]:

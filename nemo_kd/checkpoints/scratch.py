@@ -13,10 +13,10 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.architecture.settings import Fields, build
 from nemo_kd.architecture.tensors import Shape
-from nemo_kd.checkpoints.formats.model_config import read_model_config
+from nemo_kd.checkpoints.formats.model_config import open_model_config
 from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
-from nemo_kd.checkpoints.storage.stored import LazyTensors, Stored
+from nemo_kd.checkpoints.storage.stored import LazyTensors
 from nemo_kd.config.models import StudentConfig
 from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError, did_you_mean, refuse
@@ -32,13 +32,10 @@ def random_model(config: StudentConfig, teacher: Model | None, tokenizer_dir: Pa
     if tokenizer_dir and not teacher:
         inherited["vocab_size"] = count_tokens(tokenizer_dir)
     arch = _architecture(_stated(config), inherited)
-    shapes = tensor_shapes(arch)
-    stored = {
-        name: Stored(shape, torch.float32, partial(_draw, arch, name, shape, seed)) for name, shape in shapes.items()
-    }
+    draws = {name: partial(_draw, arch, name, shape, seed) for name, shape in tensor_shapes(arch).items()}
     return Model(
         architecture=arch,
-        tensors=LazyTensors(stored),
+        tensors=LazyTensors(draws),
         tokenizer_dir=tokenizer_dir,
         generation_config=teacher.generation_config if teacher else {},
         identity=Identity(digest("random", asdict(arch), seed)),
@@ -48,8 +45,8 @@ def random_model(config: StudentConfig, teacher: Model | None, tokenizer_dir: Pa
 def _stated(config: StudentConfig) -> Fields:
     stated, problems = {}, []
     if config.architecture_file:
-        file = read_model_config(Path(config.architecture_file).expanduser())
-        stated = nemo1.read_config(file) | {name: file.number(name) for name in _RATIOS if file.number(name)}
+        with open_model_config(Path(config.architecture_file).expanduser()) as file:
+            stated = nemo1.read_config(file) | {name: file.number(name) for name in _RATIOS if file.number(name)}
     for name, value in config.architecture.items():
         try:
             stated[name] = TypeAdapter(_TYPES[name]).validate_python(value)

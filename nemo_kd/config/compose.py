@@ -53,13 +53,9 @@ def compose(
     chosen = {key: value for key, value in overrides.items() if is_group[key] and value is not None}
     keys = {key: value for key, value in overrides.items() if not is_group[key]}
     problems = [
-        invalid(
-            group,
-            option,
-            f"doesn't exist.{did_you_mean(option, options[group])} Choose from {', '.join(options[group])}.",
-        )
-        for group, option in chosen.items()
-        if option not in options[group]
+        invalid(group, name, f"doesn't exist.{did_you_mean(name, known)} Choose from {', '.join(known)}.")
+        for group, name in chosen.items()
+        if name not in (known := options[group])
     ]
     refuse(problems if chosen.get("recipe") not in (None, *options["recipe"]) else [])  # too much would seem missing
     chosen = {group: option for group, option in chosen.items() if option in options[group]}

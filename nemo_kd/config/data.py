@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import Problem, UserError, invalid, missing
+from nemo_kd.errors import Problem, UserError, missing
 
 Paths = str | list[str | float]
 _VAL_FRACTION = 0.01
@@ -16,7 +16,7 @@ class DataConfig(Section):
     path: Paths | None = None
     """The training data: a file, folder, glob, dataset name or `.bin`/`.idx` prefix; a list; or `[0.7, a, 0.3, b]`."""
     val_path: Paths | None = None
-    """The validation data. Without it, `val_fraction` of the training data is held out."""
+    """The validation data. Default: `data.val_fraction` of the training data."""
     val_fraction: float = Field(default=_VAL_FRACTION, ge=0, lt=1)
     """The share held out for validation; 0 for none."""
     val_max_tokens: PositiveInt = 2_000_000
@@ -51,11 +51,10 @@ class DataConfig(Section):
             except UserError as error:
                 yield from error.problems
         if self.val_path is not None and self.val_fraction not in (0, _VAL_FRACTION):
-            yield invalid("data.val_fraction", self.val_fraction, "has no effect beside data.val_path. Set it to 0.")
+            yield self.invalid("data.val_fraction", "has no effect beside data.val_path. Set it to 0.")
         if (self.prompt_column is None) != (self.completion_column is None):
-            yield missing(
-                f"data.{'completion' if self.prompt_column else 'prompt'}_column", "The two columns go together."
-            )
+            other = "data.completion_column" if self.prompt_column else "data.prompt_column"
+            yield missing(other, "The two columns go together.")
 
     def named_paths(self) -> dict[str, Paths]:
         """The keys that name data and are set, with their values."""

@@ -52,7 +52,7 @@ class ExecutorConfig(Section):
     jobs: PositiveInt = 1
     """Jobs to chain, each resuming where the one before stopped."""
     gpus_per_node: NonNegativeInt | None = None
-    """Default: one for each device, unless the partition has none and nothing else says that the run is for GPUs."""
+    """GPUs on each node. Default: one for each device, if the partition has any or the run is meant for GPUs."""
     cpus_per_task: PositiveInt | None = None
     """CPUs for each device. Default: 8, or the device's share of a node if that is less."""
     mem: Memory | None = None
@@ -71,9 +71,9 @@ class ExecutorConfig(Section):
     ssh_host: Word | None = None
     """Submit through SSH to this login node. Default: run sbatch here."""
     ssh_user: Word | None = None
-    """Default: your user name."""
+    """The user on that node. Default: your user name."""
     ssh_port: PositiveInt | None = None
-    """Default: 22."""
+    """The port of that node. Default: 22."""
     ssh_identity: Word | None = None
     """A private key's file."""
 
@@ -119,9 +119,7 @@ class ExecutorConfig(Section):
                 yield invalid(f"executor.{key}", time, "is not [DAYS-]HH:MM:SS. In a YAML file, put it in quotes.")
         for key, start in (("cpus_per_task", "cpus"), ("mem", "mem")):
             if getattr(self, key) and (other := next((name for name in self.sbatch if name.startswith(start)), None)):
-                yield invalid(
-                    f"executor.{key}", getattr(self, key), f"and executor.sbatch.{other} ask for the same thing."
-                )
+                yield self.invalid(f"executor.{key}", f"and executor.sbatch.{other} ask for the same thing.")
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 yield invalid("executor.env", name, "is not the name of a variable.")
@@ -134,9 +132,7 @@ class ExecutorConfig(Section):
             yield from (unused(f"executor.{key}", "without executor.ssh_host.") for key in _SSH_KEYS if key in changed)
             return
         if not (self.job_dir or "").startswith("/"):
-            yield invalid(
-                "executor.ssh_host", self.ssh_host, "needs executor.job_dir: an absolute path on the cluster."
-            )
+            yield self.invalid("executor.ssh_host", "needs executor.job_dir: an absolute path on the cluster.")
         for name in self.variables(secret=True):
             text = f"executor.env.{name} can't cross SSH unsaved. Export it in the cluster's shell, and give null here."
             yield Problem("executor.env", "invalid", text)

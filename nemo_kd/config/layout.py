@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP, Architecture
 from nemo_kd.config.schema import ParallelConfig, RunConfig
-from nemo_kd.errors import Problem, invalid
+from nemo_kd.errors import Problem
 
 
 def rank_problems(parallel: ParallelConfig, world_size: int) -> Iterator[Problem]:
@@ -23,9 +23,7 @@ def layout_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
     if not world_size % parallel.fewest_ranks and data.global_batch_size % at_once:
         stages = f" × {parallel.pp} interleaved stages" if parallel.interleaved else ""
         parts = f"data.micro_batch_size={data.micro_batch_size} × {replicas} data-parallel rank(s){stages}"
-        yield invalid(
-            "data.global_batch_size", data.global_batch_size, f"doesn't divide by {parts}. Use a multiple of {at_once}."
-        )
+        yield config.invalid("data.global_batch_size", f"doesn't divide by {parts}. Use a multiple of {at_once}.")
 
 
 def model_problems(role: str, arch: Architecture, parallel: ParallelConfig, *, packed: bool) -> Iterator[Problem]:
@@ -39,11 +37,9 @@ def model_problems(role: str, arch: Architecture, parallel: ParallelConfig, *, p
         sizes["Mamba groups"] = arch.mamba_num_groups
     if uneven := " and ".join(f"{size} {name}" for name, size in sizes.items() if size % parallel.tp):
         fitting = [str(tp) for tp in range(1, min(sizes.values()) + 1) if not any(size % tp for size in sizes.values())]
-        yield invalid(
-            "parallel.tp", parallel.tp, f"doesn't divide the {role}'s {uneven}. It allows {', '.join(fitting)}."
-        )
+        yield parallel.invalid("parallel.tp", f"doesn't divide the {role}'s {uneven}. It allows {', '.join(fitting)}.")
     if (arch.num_moe_experts or 0) % parallel.ep:
-        yield invalid("parallel.ep", parallel.ep, f"doesn't divide the {role}'s {arch.num_moe_experts} experts.")
+        yield parallel.invalid("parallel.ep", f"doesn't divide the {role}'s {arch.num_moe_experts} experts.")
     if not arch.hybrid_override_pattern:
         return
     # With packing, the state would run on from one example into the next.
@@ -51,8 +47,6 @@ def model_problems(role: str, arch: Architecture, parallel: ParallelConfig, *, p
         if is_set:
             yield Problem(key, "invalid", f"The {role} is a Mamba stack, which has no {key}. Remove that.")
     if arch.num_layers % parallel.pp:  # Megatron would leave the last layers out
-        yield invalid(
-            "parallel.pp", parallel.pp, f"must divide the {arch.num_layers} layers of the {role}'s Mamba stack."
-        )
+        yield parallel.invalid("parallel.pp", f"must divide the {arch.num_layers} layers of the {role}'s Mamba stack.")
     if (heads := arch.mamba_num_heads or 0) % (parallel.tp * parallel.cp):
-        yield invalid("parallel.tp", parallel.tp, f"× parallel.cp must divide the {role}'s {heads} Mamba heads.")
+        yield parallel.invalid("parallel.tp", f"× parallel.cp must divide the {role}'s {heads} Mamba heads.")

@@ -58,9 +58,7 @@ class StudentConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         if self.from_scratch and (self.path or self.prune.requested):
-            yield unused(
-                "student.architecture", "beside student.path or student.prune.*, as it starts from random weights."
-            )
+            yield unused("student.architecture", "beside student.path or student.prune.*. Keep one of them.")
         if self.tokenizer and not self.path and not self.from_scratch:
             yield unused("student.tokenizer", "without student.path. Use teacher.tokenizer.")
         if not self.quantize and self.calibration_sequences != StudentConfig().calibration_sequences:

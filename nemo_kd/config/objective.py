@@ -28,9 +28,9 @@ class LossConfig(Section):
     beta: float | None = Field(default=None, gt=0, lt=1)
     """The mixing share. Default: 0.5 for `jsd`, 0.1 for the skew divergences."""
     top_k: PositiveInt | None = None
-    """Compare only the teacher's top entries, and one bucket for the rest."""
+    """Compare only the teacher's top entries, and one bucket for the rest. Default: all entries."""
     top_p: float | None = Field(default=None, gt=0, le=1)
-    """The same, for the fewest entries that hold this much of the teacher's mass."""
+    """The same, for the fewest entries that hold this much of the teacher's mass. Default: 1."""
     layers: tuple[str, str] | None = None
     """A student and a teacher layer whose outputs are read as the logits. Default: the output layers."""
     target: str | None = Field(default=None, alias="_target_")
@@ -49,9 +49,9 @@ class LossConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         if self.beta is not None and not hasattr(self._divergence_class(), "beta"):
-            yield invalid("loss.beta", self.beta, f"doesn't apply to loss={self.name}. Remove it.")
+            yield self.invalid("loss.beta", f"doesn't apply to loss={self.name}. Remove it.")
         if self.target and self.name != "forward_kl":
-            yield invalid("loss", self.name, f"and loss._target_={self.target} each name a divergence. Remove one.")
+            yield self.invalid("loss", f"and loss._target_={self.target} each name a divergence. Remove one.")
         if self.arguments and not self.target:
             yield unused("loss.arguments", "without loss._target_. Remove it.")
 
@@ -102,9 +102,7 @@ class PairsConfig(Section):
     def problems(self) -> Iterator[Problem]:
         yield from pair_problems("pairs.layers", self.layers)
         if self.projection != "shared" and not self.any:
-            yield invalid(
-                "pairs.projection", self.projection, "has no effect without pairs. Remove it, or choose pairs."
-            )
+            yield self.invalid("pairs.projection", "has no effect without pairs. Remove it, or choose pairs.")
 
     def resolve(self, student_depth: int, teacher_depth: int) -> list[list[str]]:
         if self.layers is not None:
@@ -118,7 +116,7 @@ class BalancerConfig(Section):
     name: Literal["dynamic", "static", "matched"] = "dynamic"
     """How the terms add up; `balancer=NAME` sets it."""
     alpha: float | None = Field(default=None, ge=0, le=1)
-    """The share of distillation; the rest is the language-model loss. Default: 1. Not for `matched`."""
+    """The share of distillation; the rest is the language-model loss. Not for `matched`. Default: 1."""
     hidden_weight: NonNegativeFloat | None = None
     """The weight of the pairs, for `static`. Default: 1."""
     kd_loss_scale: PositiveFloat | None = None
@@ -151,9 +149,7 @@ class ObjectiveConfig(Section):
         if self.balancer.alpha == 0 and self.pairs.any:
             yield unused("pairs", "with balancer.alpha=0. Set pairs=none, or raise balancer.alpha.")
         if self.balancer.hidden_weight is not None and not self.pairs.any:
-            yield invalid(
-                "balancer.hidden_weight", self.balancer.hidden_weight, "has no effect without pairs. Choose some."
-            )
+            yield self.invalid("balancer.hidden_weight", "has no effect without pairs. Choose some.")
 
     def objective(self, student_depth: int = 0, teacher_depth: int = 0) -> "losses.Objective":
         """The depths place the layers of `pairs=minitron`."""

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import Problem, invalid
+from nemo_kd.errors import Problem
 
 
 class OptimConfig(Section):
@@ -34,12 +34,10 @@ class OptimConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         if self.min_lr is not None and self.min_lr > self.lr:
-            yield invalid("optim.min_lr", self.min_lr, f"is above optim.lr={self.lr:g}. Lower it.")
+            yield self.invalid("optim.min_lr", f"is above optim.lr={self.lr:g}. Lower it.")
         for key in ("min_lr", "decay_steps"):
             if self.schedule == "constant" and getattr(self, key) is not None:
-                yield invalid(
-                    f"optim.{key}", getattr(self, key), "doesn't apply to optim.schedule=constant. Remove it."
-                )
+                yield self.invalid(f"optim.{key}", "doesn't apply to optim.schedule=constant. Remove it.")
 
     def rate(self, step: int, max_steps: int) -> float:
         """The learning rate of a step, counted from 1."""

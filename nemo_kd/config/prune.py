@@ -22,11 +22,11 @@ _UNDERSTOOD = (
 
 class PruneConfig(Section):
     num_layers: PositiveInt | None = None
-    """Layers to keep."""
+    """Layers to keep. Default: all."""
     hidden_size: PositiveInt | None = None
-    """Hidden channels to keep."""
+    """Hidden channels to keep. Default: all."""
     ffn_hidden_size: PositiveInt | None = None
-    """MLP neurons to keep in each layer."""
+    """MLP neurons to keep in each layer. Default: all."""
     num_attention_heads: PositiveInt | None = None
     """Attention heads to keep in each layer. Default: all the heads of the kept groups."""
     num_query_groups: PositiveInt | None = None

@@ -43,7 +43,7 @@ class ParallelConfig(Section):
     pp: PositiveInt = 1
     """Pipeline stages. Neither model's depth needs to divide by it."""
     vpp: PositiveInt | None = None
-    """Interleaved chunks on each stage."""
+    """Interleaved chunks on each stage. Default: 1."""
     cp: PositiveInt = 1
     """Ranks that split each sequence."""
     ep: PositiveInt = 1
@@ -75,9 +75,9 @@ class ParallelConfig(Section):
         if self.sp and self.tp == 1:
             yield invalid("parallel.sp", "true", "needs parallel.tp above 1. Raise that, or remove this.")
         if self.interleaved and self.pp == 1:
-            yield invalid("parallel.vpp", self.vpp, "needs parallel.pp above 1. Raise that, or remove this.")
+            yield self.invalid("parallel.vpp", "needs parallel.pp above 1. Raise that, or remove this.")
         if self.bucket_size and not self.overlap_grad_reduce:
-            yield invalid("parallel.bucket_size", self.bucket_size, "needs parallel.overlap_grad_reduce=true.")
+            yield self.invalid("parallel.bucket_size", "needs parallel.overlap_grad_reduce=true.")
 
 
 class TrainerConfig(Section):
@@ -86,7 +86,7 @@ class TrainerConfig(Section):
     devices: PositiveInt | None = None
     """Ranks on each node. Default: what torchrun or srun started, else the fewest that the layout needs."""
     num_nodes: PositiveInt | None = None
-    """Default: what torchrun or srun started, else 1."""
+    """Nodes. Default: what torchrun or srun started, else 1."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs if there are any."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -199,16 +199,12 @@ class RunConfig(ObjectiveConfig):
         if teacher.logits and (self.pairs.any or self.loss.layers):
             yield invalid("teacher.logits", teacher.logits, "holds no hidden states, which pairs and loss.layers need.")
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
-            yield missing(
-                "student.path", "Name the student, or make one with student.prune.* or student.architecture.*."
-            )
+            yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:
             yield missing("data.path", "Name the training data.")
         parts = (2 * self.parallel.cp if self.parallel.cp > 1 else 1) * (self.parallel.tp if self.parallel.sp else 1)
         if self.data.seq_length % parts:
-            yield invalid(
-                "data.seq_length", self.data.seq_length, f"must divide by {parts}, for parallel.cp and parallel.sp."
-            )
+            yield self.invalid("data.seq_length", f"must divide by {parts}, for parallel.cp and parallel.sp.")
 
     def training_problems(self) -> Iterator[Problem]:
         """What `train` needs beyond `prepare`."""

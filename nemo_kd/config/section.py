@@ -1,10 +1,11 @@
 """The base of every group of config keys."""
 
+import operator
 from collections.abc import Iterator
 
 from pydantic import BaseModel, ConfigDict
 
-from nemo_kd.errors import Problem
+from nemo_kd.errors import Problem, invalid
 
 
 class Section(BaseModel):
@@ -17,3 +18,8 @@ class Section(BaseModel):
     def problems(self) -> Iterator[Problem]:
         """Mistakes that the types alone don't catch. Reads no file."""
         return iter(())
+
+    def invalid(self, key: str, reason: str) -> Problem:
+        """For a key of this section or of one below it, given in full."""
+        path = key if hasattr(self, key.partition(".")[0]) else key.rpartition(".")[2]
+        return invalid(key, operator.attrgetter(path)(self), reason)

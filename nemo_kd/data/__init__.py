@@ -9,14 +9,3 @@ from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.samples import Sample, blank_sample
 from nemo_kd.data.sources import source_problems
 from nemo_kd.data.tokenizer import check_same_vocabulary, count_tokens, load_tokenizer
-
-__all__ = [
-    "PreparedData",
-    "Sample",
-    "blank_sample",
-    "check_same_vocabulary",
-    "count_tokens",
-    "load_tokenizer",
-    "prepare_data",
-    "source_problems",
-]

@@ -182,9 +182,7 @@ def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: Corp
         if isinstance(content, Tokenized):
             pieces = [_Piece(place, tokenized=content)] if len(content.ids) else []
         elif encoder is None:
-            raise UserError(
-                missing("data.tokenizer", f"{place} is text, and no model came with a tokenizer. Name one.")
-            )
+            raise UserError(missing("data.tokenizer", f"Name one: {place} is text, and no model came with one."))
         elif isinstance(content, Document):
             pieces = encoder.document_pieces(place, content)
         else:

@@ -34,9 +34,6 @@ class Chain:
         part = bisect.bisect_right(self.starts, index) - 1
         return self._parts[part], int(index) - self.starts[part]
 
-    def __iter__(self) -> Iterator[Sample]:
-        return (self[index] for index in range(len(self)))
-
 
 class TrainingSamples:
     """An endless sequence over finitely many samples.
@@ -44,30 +41,25 @@ class TrainingSamples:
     The seed chooses which id stands at each position, and has no part in what an id holds.
     """
 
-    def __init__(self, groups: Sequence[Samples], weights: Sequence[float], seed: int, fingerprint: str) -> None:
-        self._samples = Chain(groups)
+    def __init__(self, groups: Sequence[Samples], weights: Sequence[float], seed: int) -> None:
+        self.by_id = Chain(groups)
         self.seed = seed
         exact = [Fraction(str(weight)) for weight in weights]
         remaining = list(itertools.accumulate(reversed(exact)))[::-1]
         self._shares = [(weight / rest).as_integer_ratio() for weight, rest in zip(exact, remaining, strict=True)]
-        self.fingerprint = fingerprint
-        """Equal wherever `by_id` gives equal samples, whatever the seed and the weights."""
-        self.num_ids = self.epoch_size = len(self._samples)
 
     def __getitem__(self, position: int) -> Sample:
-        return self.by_id(self.sample_id(position))
+        return self.by_id[self.sample_id(position)]
 
-    def by_id(self, sample_id: int) -> Sample:
-        return self._samples[sample_id]
-
-    def places(self, sample_id: int) -> list[str]:
-        return self._samples.places(sample_id)
+    def __iter__(self) -> Iterator[Sample]:
+        """The first epoch."""
+        return (self[position] for position in range(len(self.by_id)))
 
     def sample_id(self, position: int) -> int:
         if position < 0:
             raise IndexError(f"position {position}")
         group, drawn = self._draw(operator.index(position))
-        start, end = self._samples.starts[group : group + 2]
+        start, end = self.by_id.starts[group : group + 2]
         epoch, index = divmod(drawn, end - start)
         return start + shuffled(index, end - start, f"{self.seed} {group} {epoch}")
 

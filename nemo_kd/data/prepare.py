@@ -92,7 +92,7 @@ def prepare_data(
     train_fingerprint = digest(VERSION, contents(training), vars(rest))
     weights = [[group.weight for group in groups] for groups in (training, validation)]
     return PreparedData(
-        train=TrainingSamples([Chain(cuts) for cuts in train], weights[0], seed, train_fingerprint),
+        train=TrainingSamples([Chain(cuts) for cuts in train], weights[0], seed),
         val=Chain(val),
         fingerprint=digest(train_fingerprint, contents(validation), weights, config.val_max_tokens),
         training_fingerprint=digest(VERSION, contents(training), weights[0], vars(whole)),

@@ -3,12 +3,12 @@
 import itertools
 import unicodedata
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from nemo_kd.data.order import Chain, TrainingSamples
-from nemo_kd.data.samples import Sample
 from nemo_kd.data.tokenizer import load_tokenizer
 
 _SHOWN = 400
@@ -29,13 +29,10 @@ class PreparedData:
     stop_token_ids: tuple[int, ...]
     report: tuple[str, ...]
 
-    def by_number(self, number: int) -> Sample:
-        """Sequences are numbered by their training id, with the validation ones after those."""
-        return self.train.by_id(number) if number < self.train.num_ids else self.val[number - self.train.num_ids]
-
-    def places(self, number: int) -> list[str]:
-        first = self.train.num_ids
-        return self.train.places(number) if number < first else self.val.places(number - first)
+    @cached_property
+    def sequences(self) -> Chain:
+        """By their numbers: the training ids, with the validation sequences after those."""
+        return Chain([self.train.by_id, self.val])
 
     def summary(self) -> str:
         """RowShapes, counts of rows and tokens, and what was truncated or dropped."""

@@ -63,10 +63,8 @@ class Criterion(_Loss):
             loss = loss + weights.kd_hidden * kd_hidden
         if batch.numbers is not None:
             # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
-            heads, terms = (
-                [each for each in (student, targets) if isinstance(each, Head)],
-                kd_logits + kd_hidden + head.lm,
-            )
+            heads = [each for each in (student, targets) if isinstance(each, Head)]
+            terms = kd_logits + kd_hidden + head.lm
             self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
         tokens = torch.full_like(head.lm, len(batch.counted))
         return torch.stack(

@@ -9,7 +9,7 @@ import modelopt.torch.opt as mto
 import torch
 from megatron.core import parallel_state
 from modelopt.torch.distill.registry import DistillationDMRegistry
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
 from nemo_kd.distillation.criterion import Criterion
@@ -47,9 +47,17 @@ class Distiller(mtd.DistillationModel):
         if type(student) not in DistillationDMRegistry:
             DistillationDMRegistry.register({type(student): "student_class"})(cls)
         # ModelOpt's hook hands the criterion the student's `Head`. The teacher's targets go to it as an argument.
-        distiller = _convert(
-            student, stage.teacher.module(stage.chunk), {("output_layer", ""): criterion} if criterion else {}
-        )
+        criteria, teacher = {("output_layer", ""): criterion} if criterion else {}, stage.teacher.module(stage.chunk)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No distillation loss criterion")
+            distiller = mtd.convert(student, [("kd_loss", {"teacher_model": lambda: teacher, "criterion": criteria})])
+        if not isinstance(distiller, Distiller):
+            raise UserError("ModelOpt has already distilled this kind of model in this process. Start a new process.")
+        # Checkpoints hold a plain student, so they must not record this mode. Earlier ones, like quantization, stay.
+        modes = mto.ModeloptStateManager(distiller).state_dict()
+        modes.pop()
+        if not modes:
+            mto.ModeloptStateManager.remove_state(distiller)
         distiller._register_temp_attribute("_stage", stage)
         distiller._register_temp_attribute("_received", None)
         return distiller.train()
@@ -122,20 +130,6 @@ def make_distillers(
         )
         for chunk, student in enumerate(students)
     ]
-
-
-def _convert(student: nn.Module, teacher: nn.Module, criterion: dict[tuple[str, str], _Loss]) -> Distiller:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No distillation loss criterion")
-        distiller = mtd.convert(student, [("kd_loss", {"teacher_model": lambda: teacher, "criterion": criterion})])
-    if not isinstance(distiller, Distiller):
-        raise UserError("ModelOpt has already distilled this kind of model in this process. Start a new process.")
-    # Checkpoints hold a plain student, so they must not record this mode. Earlier ones, like quantization, stay.
-    modes = mto.ModeloptStateManager(distiller).state_dict()
-    modes.pop()
-    if not modes:
-        mto.ModeloptStateManager.remove_state(distiller)
-    return distiller
 
 
 def _sent_between_stages(held: dict[Slot, bool], tapped: list[tuple[str, str]]) -> list[Slot]:

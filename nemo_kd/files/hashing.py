@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,9 @@ SAMPLE_BYTES = 2**30
 """`sampled_hash` reads this much at most, and so all of anything smaller."""
 _SAMPLE_BLOCK, _READ_BLOCK = 2**16, 2**20
 _READERS = 16  # a cluster's file system answers slowly, but many at once
+
+Checksums = Mapping[str, str]
+"""Each file's XXH3-128, by its path within the folder."""
 
 
 class Stretch(NamedTuple):
@@ -30,10 +33,24 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
-def file_hashes(files: Sequence[Path]) -> list[str]:
-    """The XXH3-128 of each file."""
+def _file_hashes(files: Sequence[Path]) -> list[str]:
     with ThreadPoolExecutor(_READERS) as pool:
         return list(pool.map(lambda file: _hash(Stretch.of(file), 1), files))
+
+
+def checksums_of(folder: Path, pattern: str = "**/*", *, known: Collection[str] = ()) -> dict[str, str]:
+    names = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(pattern)) if path.is_file())
+    new = [name for name in names if name not in known]
+    return dict(zip(new, _file_hashes([folder / name for name in new]), strict=True))
+
+
+def mismatch(folder: Path, checksums: Checksums) -> str | None:
+    """What is wrong with the folder, if anything is. An `OSError` says nothing of its files, and is left to rise."""
+    if missing := [name for name in checksums if not (folder / name).is_file()]:
+        return f"{missing[0]} is missing"
+    found = _file_hashes([folder / name for name in checksums])
+    wrong = [name for name, checksum in zip(checksums, found, strict=True) if checksums[name] != checksum]
+    return f"{wrong[0]} fails its checksum" if wrong else None
 
 
 def is_read_whole(stretches: Sequence[Stretch]) -> bool:

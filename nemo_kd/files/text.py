@@ -1,4 +1,4 @@
-"""From bytes to text, and from text to the values of a YAML file."""
+"""From bytes to text, and from text to the values of a JSON or YAML file."""
 
 import io
 import json
@@ -27,6 +27,15 @@ def read_text(path: str | os.PathLike[str], errors: str = "strict", most: int = 
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_object(file: Path) -> dict | None:
+    """A JSON object, or `None` if the file is missing or holds none."""
+    try:
+        values = json.loads(file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return values if isinstance(values, dict) else None
 
 
 def read_yaml(path: str | os.PathLike[str], *, of_a_model: bool = False) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def dry_run(spec: RunSpec, world_size: int) -> None:
     samples = start.consumed_samples + max(start.max_steps - start.step, 0) * config.data.global_batch_size
     print(
         f"Steps {start.step + 1} to {start.max_steps} on {world_size} rank(s): {samples:,} sequences in all, "
-        f"{samples / data.train.epoch_size:.3g} epoch(s)."
+        f"{samples / len(data.train.by_id):.3g} epoch(s)."
     )
     print(f"\n{memory_report(spec, world_size)}\n")
     print("The config is sound. Nothing was trained.")

@@ -44,7 +44,7 @@ def _describe(spec: RunSpec) -> Recording:
         k=min(config.record.k, spec.vocab_size) if config.record.kind == "top_k" else config.record.k,
         temperature=config.loss.temperature,
         vocab_size=spec.vocab_size,
-        samples=data.train.num_ids + len(data.val),
+        samples=len(data.sequences),
         shard_size=config.record.shard_size,
         seed=config.seed,
         data=data.fingerprint,

@@ -17,7 +17,7 @@ from nemo_kd.planning.spec import Job, RunSpec
 from nemo_kd.portable.speed import fastest_products
 from nemo_kd.processes.children import Rank, warm_up
 from nemo_kd.processes.placement import Placement
-from nemo_kd.processes.ranks import CachedInputs, Ranks
+from nemo_kd.processes.ranks import Ranks
 from nemo_kd.processes.team import Team
 
 # Transformer Engine, cuDNN, Triton and NVIDIA's build of torch would each round fp32 factors to TF32's 10 bits.
@@ -29,30 +29,26 @@ def ranks_for(spec: RunSpec, placement: Placement, team: Team | None) -> Ranks:
     warm_up(uses_gpu(spec.config))
     spec.prepare()
     logs = spec.folder.path / "logs" if spec.job == "train" else Path(tempfile.mkdtemp(prefix=f"nemo_kd_{spec.job}_"))
-    variables = _NO_TF32 if spec.dtype == torch.float32 else {}
-    return Ranks(placement, logs, uses_gpu(spec.config), team, 60 * spec.config.trainer.timeout_minutes, variables)
+    config, variables = spec.config, _NO_TF32 if spec.dtype == torch.float32 else {}
+    return Ranks(placement, logs, uses_gpu(config), team, 60 * config.trainer.timeout_minutes, variables, config.cache)
 
 
 def run_job(ranks: Ranks, spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print) -> Any:
     """Rank 0's result. A node with a cache of its own makes the spec anew."""
-    inputs = CachedInputs(spec.config.cache, functools.partial(_arguments, spec.job, spec.config, *more))
-    result = ranks.run(_on_a_rank, spec, *more, on_message=on_message, inputs=inputs)[0]
+    remake = functools.partial(_arguments, spec.job, spec.config, *more)
+    result = ranks.run(_on_a_rank, spec, *more, on_message=on_message, remake=remake)[0]
     if spec.job != "train":  # after a failure, the message points to the logs
         shutil.rmtree(ranks.log_dir)
     return result
 
 
 def _on_a_rank(rank: Rank, spec: RunSpec, *more: Any) -> Any:
-    from nemo_kd.training import fit, forward_only  # only here, as they import NeMo
+    from nemo_kd.training import forward_only, loop  # only here, as they import NeMo
 
-    jobs: dict[Job, Callable[..., Any]] = {
-        "train": fit.fit,
-        "evaluate": forward_only.evaluate,
-        "record": forward_only.record,
-    }
+    function: Any = {"train": loop.fit, "evaluate": forward_only.evaluate, "record": forward_only.record}[spec.job]
     portable.install()
     with fastest_products():
-        return jobs[spec.job](rank, spec, *more)
+        return function(rank, spec, *more)
 
 
 def _arguments(job: Job, config: RunConfig, *more: Any) -> tuple[Any, ...]:

@@ -81,10 +81,9 @@ def fused_head(
     if isinstance(teacher, Head) and teacher.weight.size(0) != columns and shard.group:
         raise UserError("Split over ranks, the teacher's output layer needs as many rows as the student's.")
     chunk_tokens = chunk_tokens or default_chunk_tokens(student.hidden.device, columns)
-    chunk_loss = _ChunkLoss(
-        loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher, chunk_tokens, torch.is_grad_enabled()
-    )
-    total, sums = _FusedHead.apply(*student, teacher, labels, chunk_loss)
+    loss = loss or LogitLoss()
+    settings = _Settings(loss, shard, kd_weight, lm_weight, score_teacher, chunk_tokens, torch.is_grad_enabled())
+    total, sums = _FusedHead.apply(*student, teacher, labels, settings)
     return HeadSums(total, *sums)
 
 
@@ -94,7 +93,7 @@ def default_chunk_tokens(device: torch.device, columns: int) -> int:
 
 
 @dataclass(frozen=True)
-class _ChunkLoss:
+class _Settings:
     loss: LogitLoss
     shard: Shard
     kd_weight: Tensor | float
@@ -225,19 +224,19 @@ class _FusedHead(torch.autograd.Function):
         weight: Tensor,
         teacher: Head | Recorded | None,
         labels: Tensor | None,
-        chunk_loss: _ChunkLoss,
+        settings: _Settings,
     ) -> tuple[Tensor, Tensor]:
-        shard, real = chunk_loss.shard, chunk_loss.shard.real
+        shard, real = settings.shard, settings.shard.real
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         sums = hidden.new_zeros(4, dtype=torch.float64)
-        wanted = [chunk_loss.with_gradient and needed for needed in ctx.needs_input_grad]
+        wanted = [settings.with_gradient and needed for needed in ctx.needs_input_grad]
         hidden_gradient = torch.zeros_like(hidden) if wanted[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=dtype) if wanted[1] else None
 
         with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), chunk_loss.chunk_tokens):
-                rows = slice(start, start + chunk_loss.chunk_tokens)
-                gradient = chunk_loss.chunk(
+            for start in range(0, len(hidden), settings.chunk_tokens):
+                rows = slice(start, start + settings.chunk_tokens)
+                gradient = settings.chunk(
                     _logits(Head(hidden, weight), rows, shard),
                     _logits(teacher, rows, shard) if isinstance(teacher, Head) else teacher and teacher.rows(rows),
                     None if labels is None else labels[rows],
@@ -255,7 +254,7 @@ class _FusedHead(torch.autograd.Function):
         ctx.save_for_backward(hidden_gradient, weight_gradient)
         sums = sums.to(dtype)
         ctx.mark_non_differentiable(sums)
-        return chunk_loss.kd_weight * sums[0] + chunk_loss.lm_weight * sums[1], sums
+        return settings.kd_weight * sums[0] + settings.lm_weight * sums[1], sums
 
     @staticmethod
     @torch.autograd.function.once_differentiable

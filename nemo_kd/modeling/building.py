@@ -17,25 +17,16 @@ from nemo_kd.config.layout import model_problems
 from nemo_kd.config.schema import ParallelConfig
 from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.modeling import layers, mamba
-from nemo_kd.modeling.loading import holds_quantizers, load_weights
+from nemo_kd.modeling.forward import LazyOutputLayer
+from nemo_kd.modeling.loading import checked, load_weights
 from nemo_kd.modeling.nemo_config import UNFUSED
-from nemo_kd.modeling.output_layer import LazyOutputLayer
 from nemo_kd.modeling.spec import Chunk, ModelSpec
 
 UNEVEN_SPLITS = (
-    "pipeline_model_parallel_layout",
-    "num_layers_in_first_pipeline_stage",
-    "num_layers_in_last_pipeline_stage",
-    "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split",
+    *("pipeline_model_parallel_layout", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
 )
-_UNSUPPORTED = (
-    "fp16",
-    "mtp_num_layers",
-    "multi_latent_attention",
-    "defer_embedding_wgrad_compute",
-    "enable_cuda_graph",
-)
+_REFUSED = ("fp16", "mtp_num_layers", "multi_latent_attention", "defer_embedding_wgrad_compute", "enable_cuda_graph")
 _STOCK_SPECS = (base.default_layer_spec, base.local_layer_spec, base.transformer_engine_layer_spec)
 
 
@@ -49,10 +40,11 @@ def build(spec: ModelSpec, strategy: Any) -> list[Chunk]:
     if not tensor_parallel.get_cuda_rng_tracker().is_initialized():  # NeMo seeds it only where there is a GPU
         tensor_parallel.model_parallel_cuda_manual_seed(1234 + 100 * parallel_state.get_pipeline_model_parallel_rank())
 
-    choose_layers(spec)
+    weights = None if spec.weights is None else checked(spec.weights)
+    choose_layers(spec, bool(weights and weights.is_quantized) or any(each.quantizes for each in spec.transforms))
     chunks = [mamba.mamba_model(config)] if isinstance(config, ssm.SSMConfig) else _transformer(config, spec.tokenizer)
-    if spec.weights is not None:
-        load_weights(chunks, spec.weights, strategy)
+    if weights:
+        load_weights(chunks, weights, strategy)
     for transform in spec.transforms:
         transform(chunks)
     if chunks[-1].post_process:
@@ -72,9 +64,7 @@ def embedding_rows(config: llm.GPTConfig, tokenizer: Any) -> int:
 def _problems(spec: ModelSpec) -> Iterator[Problem | str]:
     """The checks that `train` makes before it starts ranks, for a config that may be the user's own."""
     config = spec.config
-    yield from (
-        f"{name} is set, and distillation doesn't support it." for name in _UNSUPPORTED if getattr(config, name)
-    )
+    yield from (f"{name} is set, and distillation doesn't support it." for name in _REFUSED if getattr(config, name))
     names = ["num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"]
     sizes = {name: getattr(config, name) for name in [*names, "num_moe_experts"]}
     if isinstance(config, ssm.SSMConfig):
@@ -91,10 +81,9 @@ def _problems(spec: ModelSpec) -> Iterator[Problem | str]:
     yield from model_problems(spec.role, architecture, parallel, packed=spec.packed)
 
 
-def choose_layers(spec: ModelSpec) -> None:
+def choose_layers(spec: ModelSpec, quantized: bool) -> None:
     """Transformer Engine's where it can run, else torch's. A layer spec of the user's own is left alone."""
     config, packed, layer_spec = spec.config, spec.packed, getattr(spec.config, "transformer_layer_spec", None)
-    quantized = holds_quantizers(spec.weights) or any(transform.quantizes for transform in spec.transforms)
     separate = any(name.endswith((".input_layernorm", ".pre_mlp_layernorm")) for name in spec.paired)
     engine = layers.has_transformer_engine() and not spec.local_layers and layer_spec is not base.local_layer_spec
     own_attention = not layers.engine_can_attend(config, packed=packed)

@@ -22,34 +22,32 @@ from nemo_kd.modeling.spec import Chunk, PathLike
 
 @dataclass(frozen=True)
 class Checked:
-    """The path of a NeMo 2 checkpoint whose pickles the supervisor has found harmless, so that no rank has to."""
+    """A NeMo 2 checkpoint whose pickles have been found harmless. The supervisor checks, so that no rank has to."""
 
     folder: Path
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(modelopt_state(self.folder / "weights"))
 
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    __str__ = __fspath__
 
-
-def holds_quantizers(name: PathLike | None) -> bool:
-    if name is None:
-        return False
-    weights = Path(os.fspath(name).removeprefix("nemo://"), "weights")
-    if weights.is_dir():  # with the user's own config, it needs no context
-        return bool(modelopt_state(weights))
-    return checkpoints.is_quantized(checkpoints.open_model(os.fspath(name)))
-
-
-def load_weights(chunks: list[Chunk], name: PathLike, strategy: Any) -> None:
-    """All chunks load together, as Megatron checks that each tensor is read whole."""
+def checked(name: PathLike) -> Checked:
+    """A NeMo 2 checkpoint as it is, since with the user's own config it needs no context. Others are converted."""
+    if isinstance(name, Checked):
+        return name
     folder = Path(os.fspath(name).removeprefix("nemo://"))
-    if (folder / "weights" / ".metadata").is_file():
-        if not isinstance(name, Checked):
-            checkpoints.check_pickles(folder / "weights")
-    else:
-        folder = checkpoints.sharded_weights(checkpoints.open_model(os.fspath(name)), default_cache_dir())
+    if not (folder / "weights/.metadata").is_file():
+        return Checked(checkpoints.sharded_weights(checkpoints.open_model(os.fspath(name)), default_cache_dir()))
+    checkpoints.check_pickles(folder / "weights")
+    return Checked(folder)
 
+
+def load_weights(chunks: list[Chunk], source: Checked, strategy: Any) -> None:
+    """All chunks load together, as Megatron checks that each tensor is read whole."""
+    folder = source.folder
     stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
     prefix = next(start for start in ("module.module.", "module.", "") if all(key.startswith(start) for key in stored))
     restore_quantizers(chunks, folder / "weights", prefix)
@@ -62,14 +60,14 @@ def load_weights(chunks: list[Chunk], name: PathLike, strategy: Any) -> None:
         }
         for index, chunk in enumerate(chunks)
     }
-    if holds_quantizers(folder) and has_halves_apart(folder / "weights", chunks[0].config):
+    if source.is_quantized and has_halves_apart(folder / "weights", chunks[0].config):
         wanted = {key: with_halves_apart(shards, chunks[0].config) for key, shards in wanted.items()}
     ranks: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(ranks, {key for shards in wanted.values() for key in _stored_keys(shards)})
     needed = set().union(*ranks)
     refuse(
-        [f"{name} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
-        + [f"{name} holds the tensor {key}, which the model has no place for." for key in sorted(stored - needed)]
+        [f"{folder} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
+        + [f"{folder} holds the tensor {key}, which the model has no place for." for key in sorted(stored - needed)]
     )
 
     loaded = strategy.checkpoint_io.load_checkpoint(folder, wanted, strict=True)

@@ -11,13 +11,8 @@ from nemo_kd.architecture.dialects.nemo2 import write_model
 from nemo_kd.modeling.layers import has_transformer_engine
 
 # NeMo's classes turn on some that raise without Transformer Engine.
-UNFUSED = dict.fromkeys(
-    (
-        *("apply_rope_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion"),
-        *("gradient_accumulation_fusion", "masked_softmax_fusion", "persist_layer_norm"),
-    ),
-    False,
-)
+_FUSIONS = ("apply_rope", "bias_dropout", "cross_entropy_loss", "gradient_accumulation", "masked_softmax")
+UNFUSED = {f"{name}_fusion": False for name in _FUSIONS} | {"persist_layer_norm": False}
 
 
 def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settings: Any) -> llm.GPTConfig:
@@ -36,5 +31,5 @@ def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settin
     if architecture.num_moe_experts:
         settings |= {"moe_aux_loss_coeff": 0.01, "moe_token_dispatcher_type": "alltoall"}
     config = kind(**settings | run_settings)
-    config.vocab_size = architecture.vocab_size  # not an argument of a Mamba stack's config
+    config.vocab_size = run_settings.get("vocab_size", architecture.vocab_size)  # a Mamba stack has no such argument
     return config

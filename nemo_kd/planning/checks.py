@@ -28,11 +28,8 @@ def check_here(job: "Job", config: RunConfig, mistakes: Sequence[Problem]) -> tu
         from nemo_kd.planning.devices import device_problems
 
         problems += device_problems(config, placement.devices)
-    problems += (
-        run_problems(config, placement.world_size)
-        if job == "train"
-        else rank_problems(config.parallel, placement.world_size)
-    )
+    ranks = placement.world_size
+    problems += run_problems(config, ranks) if job == "train" else rank_problems(config.parallel, ranks)
     return check(job, config, mistakes, problems), placement
 
 

@@ -28,14 +28,14 @@ class Memory(NamedTuple):
 def memory_report(spec: RunSpec, world_size: int) -> str:
     lines = ["Estimated GB on each rank, beside the 1 to 3 that the libraries take:"]
     lines.append("".join(f"{name:>13}" for name in ("stage", *Memory._fields, "total")))
-    for stage, memory in enumerate(_estimate(spec, world_size)):
+    for stage, memory in enumerate(estimate(spec.config, spec.student, spec.teacher, world_size)):
         lines.append(f"{stage:>13}" + "".join(f"{size / 1e9:>13.2f}" for size in (*memory, sum(memory))))
     return "\n".join(filter(None, [*lines, memory_warning(spec, world_size)]))
 
 
 def rank_bytes(spec: RunSpec, world_size: int) -> float:
     """On the stage that needs most."""
-    return max(map(sum, _estimate(spec, world_size)))
+    return max(map(sum, estimate(spec.config, spec.student, spec.teacher, world_size)))
 
 
 def memory_warning(spec: RunSpec, world_size: int) -> str | None:
@@ -46,10 +46,6 @@ def memory_warning(spec: RunSpec, world_size: int) -> str | None:
         f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. "
         "Raise parallel.tp or parallel.pp, lower data.micro_batch_size, or set parallel.recompute=full."
     )
-
-
-def _estimate(spec: RunSpec, world_size: int) -> list[Memory]:
-    return estimate(spec.config, spec.student, spec.teacher, world_size)
 
 
 def estimate(config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int) -> list[Memory]:

@@ -59,9 +59,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
     if logits:
         teacher = None  # at most a source for the student
     if recording and source and source.architecture.vocab_size < recording.vocab_size:
-        problems.append(
-            invalid("teacher.logits", logits, f"has {recording.vocab_size} tokens, and the student has fewer rows.")
-        )
+        problems.append(config.invalid("teacher.logits", f"has {recording.vocab_size} tokens, more than the student."))
 
     shapes = {"teacher": teacher.architecture} if teacher else {}
     with collecting(problems):

@@ -6,7 +6,7 @@ from typing import Any
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import nearest_family
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.errors import Problem, UserError, did_you_mean, invalid
+from nemo_kd.errors import Problem, UserError, did_you_mean, unused
 
 _SHORT_NAMES = {"int8": "INT8_DEFAULT_CFG", "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}
 
@@ -29,9 +29,7 @@ def quantizing_problems(config: RunConfig, student: Architecture, quantized: lis
     if (name or quantized) and config.parallel.interleaved:
         yield "ModelOpt keeps no quantizer state under interleaving. Remove parallel.vpp."
     if name and "student" in quantized:
-        yield invalid(
-            "student.quantize", name, "doesn't apply: student.path is quantized already, and stays so. Remove it."
-        )
+        yield unused("student.quantize", "on a student.path that is quantized already, and stays so. Remove it.")
     unusual = student.num_moe_experts or student.hybrid_override_pattern or nearest_family(student).transposed
     if unusual and (name or "student" in quantized):
         yield "Only dense transformers other than GPT-2 can be quantized students."
@@ -43,6 +41,6 @@ def quantizing_problems(config: RunConfig, student: Architecture, quantized: lis
         )
         columns = (student.ffn_hidden_size, student.num_attention_heads * student.kv_channels)
         if tp > 1 and any(size % (tp * block) for size in columns):
-            yield invalid(
-                "parallel.tp", tp, f"would cut through the blocks of {block} weights that {name} scales. Lower it."
+            yield config.invalid(
+                "parallel.tp", f"would cut through the blocks of {block} weights that {name} scales. Lower it."
             )

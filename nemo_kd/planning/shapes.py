@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nemo_kd.architecture import Architecture, pair_layers
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.errors import Problem, did_you_mean, invalid, missing, unused
+from nemo_kd.errors import Problem, did_you_mean, unused
 from nemo_kd.losses import Objective
 
 Shapes = dict[str, Architecture]  # by role
@@ -15,20 +15,16 @@ def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
     for role, arch in shapes.items():
         yield from model_problems(role, arch, config.parallel, packed=config.data.pack)
         if arch.position_embedding_type == "learned_absolute" and config.data.seq_length > arch.max_positions:
-            yield invalid(
-                "data.seq_length", config.data.seq_length, f"must be at most the {role}'s {arch.max_positions}."
-            )
+            yield config.invalid("data.seq_length", f"must be at most the {role}'s {arch.max_positions}.")
     parallel = config.parallel
     if parallel.ep > 1 and shapes and not any(arch.num_moe_experts for arch in shapes.values()):
-        yield invalid("parallel.ep", parallel.ep, "has no effect, as no model has experts. Remove it.")
+        yield parallel.invalid("parallel.ep", "has no effect, as no model has experts. Remove it.")
 
 
 def training_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
     parallel = config.parallel
     if student.num_moe_experts and parallel.tp > 1 and not parallel.sp:
-        yield missing(
-            "parallel.sp", f"With parallel.tp={parallel.tp}, Megatron trains experts only with parallel.sp=true."
-        )
+        yield parallel.invalid("parallel.tp", "trains experts only with parallel.sp=true. Add that.")
     if student.hybrid_override_pattern and parallel.recompute != "none":
         yield unused("parallel.recompute", "on a student that is a Mamba stack. Remove it.")
     if not student.num_moe_experts and config.student.router_loss_weight is not None:

@@ -101,7 +101,7 @@ class RunSpec:
             self.recording.check_data(data)
         elif not data.held_out and saved.get("held_out") and saved["data.path"] == data.training_fingerprint:
             data = prepare(held_out=saved["held_out"])  # only validation has changed, so training keeps its rows
-        count = data.train.num_ids + len(data.val)
+        count = len(data.sequences)
         refuse(
             invalid("data.skip_sequences", number, f"is too high: the data's sequences end at {count - 1}. Remove it.")
             for number in config.data.skip_sequences

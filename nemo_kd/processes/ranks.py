@@ -18,14 +18,6 @@ from nemo_kd.processes.team import Start, Team
 from nemo_kd.processes.watchdog import Watchdog
 
 
-@dataclass(frozen=True)
-class CachedInputs:
-    """The cache that a function's arguments point into, and how a node that has another one gets its own."""
-
-    cache: Path
-    arguments: Callable[[], tuple[Any, ...]]
-
-
 @dataclass
 class Ranks:
     """One run of `function(rank, *args)` on each rank of `placement`. Their output goes to files in `log_dir`."""
@@ -36,6 +28,7 @@ class Ranks:
     team: Team | None = None
     timeout: float = float("inf")  # seconds without progress
     variables: dict[str, str] = field(default_factory=dict)
+    cache: Path | None = None  # which the arguments point into
     _children: Children = field(default_factory=Children)
 
     def ask_to_stop(self) -> None:
@@ -47,9 +40,12 @@ class Ranks:
         function: Callable[..., Any],
         *args: Any,
         on_message: Callable[[Any], object] = print,
-        inputs: CachedInputs | None = None,
+        remake: Callable[[], tuple[Any, ...]] = tuple,
     ) -> list[Any]:
-        """Each rank's result. If a rank fails or hangs, the others are ended, and the first failure is raised."""
+        """Each rank's result. If a rank fails or hangs, the others are ended, and the first failure is raised.
+
+        A node of the team that doesn't see `cache` calls `remake` for arguments of its own.
+        """
         with contextlib.ExitStack() as stack:
             file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"  # so that a lone task opens no port
             order = Order(
@@ -63,10 +59,8 @@ class Ranks:
             )
             stack.callback(self._children.end)  # after the other tasks are told, as it may take a while
             if self.team:
-                assert inputs, "the other tasks may need to make their own"
-                probe = stack.enter_context(_probe(inputs.cache))
-                remake = functools.partial(_pickled_call, function, inputs.arguments)
-                stack.enter_context(self.team.running(Start(order, probe, remake)))
+                probe = stack.enter_context(_probe(self.cache)) if self.cache else None
+                stack.enter_context(self.team.running(Start(order, probe, functools.partial(_call, function, remake))))
             self._children.start(order)
             return self._watch(order, on_message)
 
@@ -105,7 +99,7 @@ def _file_store(file: str) -> Any:
     return FileStore(file)
 
 
-def _pickled_call(function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]) -> bytes:
+def _call(function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]) -> bytes:
     return pickle.dumps((function, arguments()))
 
 

@@ -1,15 +1,14 @@
 """Training samples as calibration text: whole documents, with no padding."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_kd.data import Sample
 from nemo_kd.errors import UserError
-
-Sample = Mapping[str, np.ndarray]
 
 _BATCH_TOKENS = 2048
 
@@ -24,9 +23,7 @@ class Documents:
     lengths: list[int]
 
 
-def calibration_batches(
-    samples: Iterable[Sample], tokens: int, device: torch.device, window: int | None = None
-) -> list[Documents]:
+def calibration_batches(samples: Iterable[Sample], tokens: int, device: str, window: int = 0) -> list[Documents]:
     """At most `tokens` tokens from the first samples, and at most `window` of them from any one document."""
     groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
     room = 0

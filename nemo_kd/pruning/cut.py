@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.checkpoints.storage.stored import LazyTensors
 from nemo_kd.pruning.plan import Width
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
@@ -29,57 +31,47 @@ _DIMENSIONS: dict[str, tuple[str | None, ...]] = {
 }
 
 
-class CutTensors(Mapping[str, Tensor]):
+def source_names(source: Iterable[str], layers: Sequence[int]) -> dict[str, str]:
+    """For each tensor of a student that keeps these layers, the one that it is cut from."""
+    names = {}
+    for name in source:
+        if not (match := _IN_LAYER.fullmatch(name)):
+            names[name] = name
+        elif int(match[1]) in layers:
+            names[f"decoder.layers.{layers.index(int(match[1]))}.{match[2]}"] = name
+    return names
+
+
+def cut_tensors(arch: Architecture, source: Mapping[str, Tensor], layers: Sequence[int], width: Width) -> LazyTensors:
     """The student's tensors. Each is cut from the source when asked for, and keeps its dtype."""
+    origins = source_names(source, layers)
+    return LazyTensors({name: partial(_cut, arch, source, origins[name], width) for name in origins})
 
-    def __init__(self, arch: Architecture, source: Mapping[str, Tensor], layers: Sequence[int], width: Width) -> None:
-        self._arch, self._source, self._width = arch, source, width
-        renumbered = {layer: index for index, layer in enumerate(layers)}
-        self._origins: dict[str, tuple[str, int]] = {}  # the source's name and layer (-1 outside the layers)
-        for name in source:
-            if not (match := _IN_LAYER.fullmatch(name)):
-                self._origins[name] = name, -1
-            elif (layer := int(match[1])) in renumbered:
-                self._origins[f"decoder.layers.{renumbered[layer]}.{match[2]}"] = name, layer
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._origins)
+def _cut(arch: Architecture, source: Mapping[str, Tensor], name: str, width: Width) -> Tensor:
+    *_, module, part = name.split(".")
+    tensor, layer = source[name], int(match[1]) if (match := _IN_LAYER.fullmatch(name)) else -1
+    for dimension, axis in enumerate(_DIMENSIONS[module][: tensor.dim()]):
+        if (indices := _indices(arch, width, axis, layer)) is not None:
+            tensor = tensor.index_select(dimension, indices)
+    if width.channels and part == "weight" and _DIMENSIONS[module] == ("channels",):
+        # A norm divides by a mean over the width. With the weak channels gone that mean is larger.
+        scale, offset = math.sqrt(arch.hidden_size / len(width.channels)), float(arch.layernorm_zero_centered_gamma)
+        tensor = ((tensor.float() + offset) * scale - offset).to(tensor.dtype)
+    return tensor
 
-    def __len__(self) -> int:
-        return len(self._origins)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._origins
-
-    def __getitem__(self, name: str) -> Tensor:
-        origin, layer = self._origins[name]
-        *_, module, part = origin.split(".")
-        tensor = self._source[origin]
-        for dimension, axis in enumerate(_DIMENSIONS[module][: tensor.dim()]):
-            if (indices := self._indices(axis, layer)) is not None:
-                tensor = tensor.index_select(dimension, indices)
-        if self._width.channels and part == "weight" and _DIMENSIONS[module] == ("channels",):
-            # A norm divides by a mean over the width. With the weak channels gone that mean is larger.
-            scale = math.sqrt(self._arch.hidden_size / len(self._width.channels))
-            offset = float(self._arch.layernorm_zero_centered_gamma)
-            tensor = ((tensor.float() + offset) * scale - offset).to(tensor.dtype)
-        return tensor
-
-    def source_name(self, name: str) -> str:
-        return self._origins[name][0]
-
-    def _indices(self, axis: str | None, layer: int) -> Tensor | None:
-        arch, width = self._arch, self._width
-        if axis == "channels" and width.channels:
-            return torch.tensor(width.channels)
-        if axis in ("neurons", "gate_and_up") and layer in width.neurons:
-            neurons = torch.tensor(width.neurons[layer])
-            doubled = axis == "gate_and_up" and arch.gated_linear_unit
-            return torch.cat([neurons, neurons + arch.ffn_hidden_size]) if doubled else neurons
-        if axis in ("heads", "qkv") and layer in width.heads:
-            blocks = torch.tensor(width.heads[layer] if axis == "heads" else _qkv_blocks(arch, width.heads[layer]))
-            return (blocks[:, None] * arch.kv_channels + torch.arange(arch.kv_channels)).flatten()
-        return None
+def _indices(arch: Architecture, width: Width, axis: str | None, layer: int) -> Tensor | None:
+    if axis == "channels" and width.channels:
+        return torch.tensor(width.channels)
+    if axis in ("neurons", "gate_and_up") and layer in width.neurons:
+        neurons = torch.tensor(width.neurons[layer])
+        doubled = axis == "gate_and_up" and arch.gated_linear_unit
+        return torch.cat([neurons, neurons + arch.ffn_hidden_size]) if doubled else neurons
+    if axis in ("heads", "qkv") and layer in width.heads:
+        blocks = torch.tensor(width.heads[layer] if axis == "heads" else _qkv_blocks(arch, width.heads[layer]))
+        return (blocks[:, None] * arch.kv_channels + torch.arange(arch.kv_channels)).flatten()
+    return None
 
 
 def _qkv_blocks(arch: Architecture, heads: Sequence[int]) -> list[int]:

@@ -3,14 +3,14 @@
 Layers cover for each other, so a ranking made once removes sets that are only harmless one at a time.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from nemo_kd.architecture import Architecture
+from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Sample, calibration_batches
 from nemo_kd.pruning.forward import Piece, require_finite
 from nemo_kd.pruning.plan import Removal
@@ -19,15 +19,8 @@ _CANDIDATES = 4  # after the first round, only the layers that were cheapest whe
 _VOCABULARY = 4096  # predictions are compared on the likeliest entries; a small model's whole head outweighs its layers
 
 
-def choose_removals(
-    arch: Architecture,
-    tensors: Mapping[str, Tensor],
-    count: int,
-    samples: Iterable[Sample],
-    tokens: int,
-    device: torch.device,
-) -> list[Removal]:
-    trial = _Trial(arch, tensors, samples, tokens, device)
+def choose_removals(model: Model, count: int, samples: Iterable[Sample], tokens: int, device: str) -> list[Removal]:
+    arch, trial = model.architecture, _Trial(model, samples, tokens, device)
     costs = dict.fromkeys(range(arch.num_layers), 0.0)  # by remaining layer: the KL that its removal last added
     removals: list[Removal] = []
     for _ in tqdm(range(count), desc="Choosing layers", unit="layer", disable=None, leave=False):
@@ -44,15 +37,8 @@ def choose_removals(
 class _Trial:
     """Measures the KL from the whole model to models with fewer layers."""
 
-    def __init__(
-        self,
-        arch: Architecture,
-        tensors: Mapping[str, Tensor],
-        samples: Iterable[Sample],
-        tokens: int,
-        device: torch.device,
-    ) -> None:
-        self._new_piece = lambda: Piece(arch, tensors, device)
+    def __init__(self, model: Model, samples: Iterable[Sample], tokens: int, device: str) -> None:
+        arch, self._new_piece = model.architecture, lambda: Piece(model, device)
         # Short passages from several documents say more than one long passage.
         window = min(max(64, tokens // 8), arch.max_positions)
         self._batches = calibration_batches(samples, tokens, device, window)

@@ -6,13 +6,14 @@ States are [tokens, hidden].
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.checkpoints import Model
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.calibration import Documents
 
@@ -31,10 +32,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Piece:
     """Some of a model's modules. Each weight is read on first use and freed with the piece."""
 
-    def __init__(
-        self, arch: Architecture, tensors: Mapping[str, Tensor], device: torch.device, observe: Observer | None = None
-    ) -> None:
-        self.arch, self._tensors, self._device, self._observe = arch, tensors, device, observe
+    def __init__(self, model: Model, device: str, observe: Observer | None = None) -> None:
+        self.arch, self._tensors, self._device, self._observe = model.architecture, model.tensors, device, observe
         self._loaded: dict[str, Tensor | None] = {}
 
     def embed(self, batch: Documents) -> Tensor:

@@ -1,36 +1,31 @@
 """Choosing channels, neurons, heads and groups, by the size of what each contributes in one forward pass."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Sample, calibration_batches
 from nemo_kd.pruning.forward import Piece, require_finite
 from nemo_kd.pruning.plan import Width
 
 
 def choose_width(
-    arch: Architecture,
-    tensors: Mapping[str, Tensor],
-    target: Architecture,
-    layers: Sequence[int],
-    samples: Iterable[Sample],
-    tokens: int,
-    device: torch.device,
+    model: Model, target: Architecture, layers: Sequence[int], samples: Iterable[Sample], tokens: int, device: str
 ) -> Width:
     """Measures the model made of `layers`, since that is the one to be narrowed."""
-    importance = _Importance(arch)
+    arch, importance = model.architecture, _Importance(model.architecture)
     batches = calibration_batches(samples, tokens, device, arch.max_positions)
-    states = list(map(Piece(arch, tensors, device).embed, batches))
+    states = list(map(Piece(model, device).embed, batches))
     for layer in tqdm(layers, desc="Measuring width", unit="layer", disable=None, leave=False):
-        piece = Piece(arch, tensors, device, importance.observe)
+        piece = Piece(model, device, importance.observe)
         for index, batch in enumerate(batches):
             states[index] = piece.layer(layer, states[index], batch)
-    piece = Piece(arch, tensors, device)
+    piece = Piece(model, device)
     for state in states:
         importance.observe("output_layer", require_finite(piece.final_norm(state)), piece.output_weight())
 

@@ -2,5 +2,3 @@
 
 from nemo_kd.report.page import write_report
 from nemo_kd.report.summary import summary_table
-
-__all__ = ["summary_table", "write_report"]

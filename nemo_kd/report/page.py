@@ -1,6 +1,5 @@
 """`report.html`: one file, with no script and nothing to fetch."""
 
-import json
 import statistics
 from collections.abc import Iterator
 from datetime import timedelta
@@ -10,7 +9,7 @@ from typing import Any
 import jinja2
 
 from nemo_kd.errors import UserError
-from nemo_kd.files.text import read_text
+from nemo_kd.files.text import read_object
 from nemo_kd.files.writing import write_text
 from nemo_kd.report import charts
 from nemo_kd.report.run import Run, Series, read_run
@@ -94,10 +93,6 @@ def _throughput(run: Run, last_step: int) -> dict[str, str]:
 def _read_plan(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    try:
-        plan = json.loads(read_text(path))
-    except ValueError:
-        plan = None
-    if not isinstance(plan, dict) or plan.get("version") != _PLAN_VERSION:
+    if (plan := read_object(path) or {}).get("version") != _PLAN_VERSION:
         raise UserError(f"{path} is not a version {_PLAN_VERSION} record of pruning. Remove it to report without it.")
     return plan

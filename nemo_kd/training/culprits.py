@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_kd.errors import NAMED_AT_MOST, listed
 from nemo_kd.planning.spec import RunSpec
-
-_NAMED_AT_MOST = 8
 
 
 def explain(seen: list[tuple[Tensor, Tensor]], spec: RunSpec) -> str:
@@ -27,11 +26,8 @@ def explain(seen: list[tuple[Tensor, Tensor]], spec: RunSpec) -> str:
 def named(broken: list[int], spec: RunSpec) -> str:
     """Where these sequences come from, and how to leave them out."""
     skip = ",".join(map(str, sorted({*spec.config.data.skip_sequences, *broken})))
-    lines = [f"  sequence {number}: {_listed(spec.data.places(number))}" for number in broken[:_NAMED_AT_MOST]]
+    lines = [
+        f"  sequence {number}: {listed(spec.data.sequences.places(number), '; ')}" for number in broken[:NAMED_AT_MOST]
+    ]
     way_out = f"To go past them, add 'data.skip_sequences=[{skip}]'. If others follow, check the models' weights."
     return "\n".join([*lines, way_out])
-
-
-def _listed(places: list[str]) -> str:
-    more = len(places) - _NAMED_AT_MOST
-    return "; ".join(places[:_NAMED_AT_MOST]) + (f" and {more} more rows" if more > 0 else "")

@@ -48,7 +48,7 @@ class PreparedDataModule(pl.LightningDataModule):
         """`None` gives a blank."""
         made_progress()
         number = None if number in self.skipped else number
-        sample = blank_sample(self.config.seq_length) if number is None else self.data.by_number(number)
+        sample = blank_sample(self.config.seq_length) if number is None else self.data.sequences[number]
         sample["sequence_number"] = np.array(-1 if number is None else number)
         return self.teacher.annotate(sample, number)
 
@@ -66,7 +66,7 @@ class PreparedDataModule(pl.LightningDataModule):
     def validation_batches(self) -> tuple[Iterator[Any], int]:
         """Over all the ranks, they hold each validation token once."""
         rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        numbers = range(self.data.train.num_ids, self.data.train.num_ids + len(self.data.val))
+        numbers = range(len(self.data.train.by_id), len(self.data.sequences))
         return self.micro_batches(numbers[rank::ranks], len(numbers[::ranks]))
 
 

@@ -12,11 +12,11 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_kd.errors import RunError
+from nemo_kd.files.hashing import checksums_of
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.folder import Progress
-from nemo_kd.runs.integrity import checksums_of
 
 
 class Saver:

@@ -8,9 +8,10 @@ import contextlib
 import functools
 import io
 import json
+import math
 import shutil
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,7 @@ from nemo_kd.verification import reference
 from nemo_kd.verification.cases import STUDENT, TEACHER, Case
 from nemo_kd.verification.inputs import write_model, write_rows
 
+Train = Callable[[RunSpec, Placement], object]
 TOLERANCE = 1e-4
 ROUNDING_MARGIN = 2
 """In bf16, an error may be this many times that of `transformers` in bf16 on the same case."""
@@ -65,14 +67,15 @@ class _Result(NamedTuple):
     weights: dict[str, Tensor]
 
 
-def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
+def check(case: Case, folder: Path, overrides: Sequence[str] = (), train: Train = supervise) -> Outcome:
+    """Another way to `train` must leave its metrics, its last checkpoint and `hf/` as the command does."""
     transformers.logging.disable_progress_bar()
     dtype = torch.bfloat16 if case.bf16 else torch.float32
     rows = write_rows(folder / "train.jsonl", [16, 3, 9, 16, 5, 12, 2, 7], seed=1)
     held_out = write_rows(folder / "val.jsonl", [16, 4, 11, 6, 9], seed=2)
     write_model(folder / "student", STUDENT | dict(case.student), 3, dtype)
     write_model(folder / "teacher", TEACHER | dict(case.teacher), 4, dtype)
-    spec, ours = _train(case, folder, overrides)
+    spec, ours = _train(case, folder, overrides, train)
 
     projections = [weight.to(dtype) for weight in _first_projections(spec)]
     before = reference.Reference(spec.config, projections).weights()
@@ -81,6 +84,8 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
         run = reference.Reference(spec.config, projections, dtype)
         with torch.no_grad():
             validation = {f"val_{name}": term.item() for name, term in run.terms(held_out).items()}
+        if not run.pairs:
+            del validation["val_kd_hidden"]
         return _Result([validation, *run.train(rows)], run.weights())
 
     exact = in_transformers(torch.float64)
@@ -95,7 +100,7 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
     if case.resumed_with is not None:
         # Lost master weights would pass for rounding. Beside a run without a break, which rounds alike, they show.
         shutil.rmtree(folder / "run")
-        _, unbroken = _train(replace(case, resumed_with=None), folder, overrides)
+        _, unbroken = _train(replace(case, resumed_with=None), folder, overrides, train)
         drift = _errors(ours._replace(rows=[]), unbroken._replace(rows=[]), before, 2).weights
         drift = {f"{name}, beside an unbroken run,": error for name, error in drift.items()}
         outcome, allowed = (
@@ -105,7 +110,7 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = ()) -> Outcome:
     return replace(outcome, allowed=allowed)
 
 
-def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[RunSpec, _Result]:
+def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> tuple[RunSpec, _Result]:
     arguments = [
         *(f"student.path={folder / 'student'}", f"teacher.path={folder / 'teacher'}"),
         *(f"data.path={folder / 'train.jsonl'}", f"data.val_path={folder / 'val.jsonl'}"),
@@ -119,12 +124,12 @@ def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[RunSpec,
     ]
     spec = _spec(arguments, case.ranks)
     if spec.config.data.pack:  # a step must be whole epochs for its mean to be that of the rows
-        arguments.append(f"data.global_batch_size={4 * spec.data.train.epoch_size}")
+        arguments.append(f"data.global_batch_size={4 * len(spec.data.train.by_id)}")
     jobs = [[]] if case.resumed_with is None else [["trainer.max_steps=2"], case.resumed_with.split()]
     for more in jobs:
         spec = _spec([*arguments, *more], case.ranks)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            supervise(spec, Placement.alone(case.ranks))
+            train(spec, Placement.alone(case.ranks))
     run = RunFolder(folder / "run")
     first, *later = map(json.loads, run.metrics.read_text().splitlines())
     weights = dict(reference.load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
@@ -134,10 +139,10 @@ def _train(case: Case, folder: Path, overrides: Sequence[str]) -> tuple[RunSpec,
 @torch.no_grad()
 def _errors(result: _Result, exact: _Result, before: dict[str, Tensor], norm: float) -> Outcome:
     metrics = {
-        f"{name} at step {step}": abs(row[name] - value) / (abs(value) or 1)
+        f"{name} at step {step}": abs(row.get(name, math.inf) - value) / (abs(value) or 1)
         for step, (row, exact_row) in enumerate(zip(result.rows, exact.rows, strict=True))
         for name, value in exact_row.items()
-        if name in row and not (norm == 2 and "top1" in name)  # rounding breaks a tie either way
+        if not (norm == 2 and "top1" in name)  # rounding breaks a tie either way
     }
     size = functools.partial(torch.linalg.vector_norm, ord=norm)
     weights = {

@@ -87,7 +87,9 @@ class Reference:
     def __init__(self, config: RunConfig, projections: list[Tensor], dtype: torch.dtype = torch.float64) -> None:
         self.config = config
         self.student, self.teacher = load(str(config.student.path), dtype), load(str(config.teacher.path), dtype)
-        self.pairs = config.pairs.resolve(self.student.config.num_hidden_layers, self.teacher.config.num_hidden_layers)
+        late = [f"decoder.layers.{model.config.num_hidden_layers - 3}" for model in (self.student, self.teacher)]
+        named = {"none": [], "final": [["decoder.final_layernorm"] * 2], "minitron": [["embedding"] * 2, late]}
+        self.pairs = config.pairs.layers or named[config.pairs.name]
         self.projections = [weight.detach().to(dtype).requires_grad_() for weight in projections]
 
     def weights(self) -> dict[str, Tensor]:
@@ -119,7 +121,7 @@ class Reference:
         }
 
     def train(self, rows: list[Row]) -> list[dict[str, float]]:
-        """Each step takes all the rows, at a constant learning rate. Returns each step's metrics."""
+        """Each step takes all the rows. Returns the metrics that each step must log."""
         optim, held = self.config.optim, list(self.weights().values())
         weights = [weight.detach().double().clone() for weight in held]  # the optimizer's own
         groups = [
@@ -129,6 +131,8 @@ class Reference:
         optimizer = torch.optim.AdamW(groups, lr=optim.lr, betas=(optim.beta1, optim.beta2), eps=optim.eps)
         metrics: list[dict[str, float]] = []
         for _ in range(self.config.trainer.max_steps or 0):
+            for group in optimizer.param_groups:
+                group["lr"] = optim.rate(len(metrics) + 1, self.config.trainer.max_steps or 0)
             terms = self.terms(rows)
             values = {name: term.item() for name, term in terms.items()}
             loss = formulas.total(self.config.balancer, terms, metrics[-1] if metrics else values)
@@ -147,4 +151,7 @@ class Reference:
             for weight, target in zip(weights, held, strict=True):
                 target.data.copy_(weight)
             metrics.append(values | {"loss": loss.item(), "grad_norm": norm.item()})
-        return metrics
+        alpha = self.config.balancer.alpha
+        unlogged = {"teacher_lm", "top1_agreement", *(["kd_logits", "kd_hidden"] if alpha == 0 else [])}
+        unlogged |= {"lm"} if alpha in (None, 1) and self.config.balancer.name != "matched" else set()
+        return [{name: row[name] for name in row.keys() - unlogged} for row in metrics]

@@ -136,12 +136,15 @@ def test_converting_imports_neither_nemo_nor_megatron(llama, tmp_path):
     assert result.stdout.splitlines()[-1] == "[]"
 
 
-def test_describe(llama, upstream, capsys):
+def test_describe(llama, capsys):
     assert describe.main([str(llama), "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert facts["parameters"] == transformers.AutoModelForCausalLM.from_pretrained(llama).num_parameters()
     assert (facts["format"], facts["family"], facts["architecture"]["num_query_groups"]) == ("hf", "llama", 2)
     assert "decoder.layers.3.mlp.linear_fc2" in facts["pair_layers"]
+
+
+def test_describing_a_reward_model(upstream, capsys):
     assert describe.main([str(upstream / "megatron_legacy_reward_tp2_pp2")]) == 0
     text = capsys.readouterr().out
     assert "reward model" in text and "tp 2, pp 2" in text and "pooler_head.dense1.weight" in text

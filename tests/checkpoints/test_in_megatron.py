@@ -29,6 +29,7 @@ from tests.checkpoints.helpers import (
     random_model,
     small_architecture,
 )
+from tests.conftest import SHARED_DATA
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
 
@@ -185,10 +186,10 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def references(upstream, folder):
+def references(folder):
     """Each model's source, its tokens, and the outputs that upstream code gave for them."""
-    found = {}
-    for name in LANGUAGE_MODELS + REWARD_MODELS:
+    found, upstream = {}, SHARED_DATA / "checkpoints"
+    for name in LANGUAGE_MODELS + REWARD_MODELS if upstream.is_dir() else ():
         expected = load_file(upstream / f"{name}.expected.safetensors")
         found[name] = (upstream / name, expected["input_ids"], expected.get("logits", expected.get("scores")))
     for family in ["llama", *FAMILIES]:
@@ -200,7 +201,7 @@ def references(upstream, folder):
 @pytest.fixture(scope="module")
 def outputs(references, folder):
     jobs, latest = {}, {name: source for name, (source, _, _) in references.items()}
-    for case in CASES:
+    for case in (case for case in CASES if case[0] in references):
         name, layout, kind = case
         model, target = open_model(latest[name]), folder / "-".join(case)
         write_megatron(model, target, LAYOUTS[layout]) if kind == "ranks" else write_nemo(model, target)
@@ -225,7 +226,9 @@ def outputs(references, folder):
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
-def test_outputs_in_each_layout(outputs, references, case):
+def test_outputs_in_each_layout(outputs, references, case, request):
+    if case[0] in LANGUAGE_MODELS + REWARD_MODELS:
+        request.getfixturevalue("upstream")  # skips without those files
     expected = references[case[0]][2]
     for of_rank in outputs:
         torch.testing.assert_close(of_rank[case][..., : expected.size(-1)], expected, atol=1e-4, rtol=0)

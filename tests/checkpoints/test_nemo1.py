@@ -13,7 +13,7 @@ import zarr
 
 from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.checkpoints import open_model
-from nemo_kd.checkpoints.formats.model_config import read_model_config
+from nemo_kd.checkpoints.formats.model_config import open_model_config
 from nemo_kd.checkpoints.names import flatten
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files, Span, Stored
@@ -159,7 +159,8 @@ SHIPPED = {
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_the_configs_that_nemo_ships(shared_data, name):
-    fields = nemo1.read_config(read_model_config(shared_data / f"nemo1/{name}.yaml"))
+    with open_model_config(shared_data / f"nemo1/{name}.yaml") as config:
+        fields = nemo1.read_config(config)
     assert {key: fields.get(key) for key in SHIPPED[name]} == SHIPPED[name]
     assert bool(fields.get("rope_scaling")) == ("llama3_1" in name)
 

@@ -56,7 +56,7 @@ def numbered(lengths, first=1):
 
 
 def by_id(data):
-    return [data.train.by_id(index) for index in range(data.train.num_ids)]
+    return list(data.train.by_id)
 
 
 def counted(samples):

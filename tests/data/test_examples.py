@@ -11,7 +11,7 @@ LENGTHS = np.random.default_rng(0).integers(2, 40, 200)
 def test_a_tokenized_row_is_one_sample_with_nothing_added(prepare, tmp_path):
     path = jsonl(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 140_000, 8], "labels": [5, -100, 140_000, 8]}])
     data = prepare(path, teacher=None, seq_length=6)
-    assert (data.train.epoch_size, len(data.val), data.tokenizer_dir) == (1, 0, None)
+    assert (len(data.train.by_id), len(data.val), data.tokenizer_dir) == (1, 0, None)
     assert {name: values.tolist() for name, values in data.train[0].items()} == {
         "tokens": [5, 6, 140_000, 8, 0, 0],
         "labels": [0, 140_000, 8, 0, 0, 0],
@@ -74,7 +74,7 @@ def test_packed_examples_see_and_count_what_they_do_alone(prepare, tmp_path):
     alone, packed = (prepare(path, pack=pack, **keys) for pack in (False, True))
     assert contexts(by_id(packed)) == contexts(by_id(alone))
     assert contexts(packed.val) == contexts(alone.val)
-    assert sum((sample["tokens"] > 0).sum() for sample in by_id(packed)) > 0.95 * 32 * packed.train.num_ids
+    assert sum((sample["tokens"] > 0).sum() for sample in by_id(packed)) > 0.95 * 32 * len(packed.train.by_id)
     assert 400 - 32 < sum((sample["tokens"] > 0).sum() for sample in packed.val) <= 400
 
 

@@ -34,7 +34,7 @@ def test_a_pair_is_read_in_place(prepare, tmp_path, dtype, name):
 
 def test_ids_beyond_the_vocabulary_are_refused(prepare, tmp_path):
     prefix = write_pair(tmp_path / "web")
-    assert prepare(prefix, teacher=None, vocab_size=301).train.num_ids == 1
+    assert len(prepare(prefix, teacher=None, vocab_size=301).train.by_id) == 1
     with pytest.raises(UserError, match=r"web\.bin, token 10: the id 300 is beyond the models' vocabulary of 300"):
         prepare(prefix, teacher=None, vocab_size=300)
     with pytest.raises(UserError, match="the id -3 is negative"):

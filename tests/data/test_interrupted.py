@@ -48,8 +48,10 @@ def test_it_goes_on_where_it_stopped(prepare, tmp_path, monkeypatch, write, harm
     assert 7 <= jobs <= 14
     assert counted(by_id(resumed)) == counted(by_id(whole)) and resumed.fingerprint == whole.fingerprint
     assert resumed.summary().replace("broken", "whole") == whole.summary()
-    last = whole.train.num_ids - 1
-    assert [place.replace("/broken/", "/whole/") for place in resumed.places(last)] == whole.places(last)
+    last = len(whole.train.by_id) - 1
+    assert [place.replace("/broken/", "/whole/") for place in resumed.sequences.places(last)] == whole.sequences.places(
+        last
+    )
 
 
 def test_a_cache_entry_that_lost_a_file_is_made_again(prepare, tmp_path):

@@ -27,7 +27,7 @@ def test_the_seed_picks_only_the_order(prepare, tmp_path):
     assert order != [other.train.sample_id(position) for position in range(60)]
     assert counted(by_id(one)) == counted(by_id(other))
     assert one.fingerprint == other.fingerprint
-    assert counted([one.train[10**15]]) == counted([other.train.by_id(one.train.sample_id(10**15))])
+    assert counted([one.train[10**15]]) == counted([other.train.by_id[one.train.sample_id(10**15)]])
 
 
 def test_weights_hold_over_any_stretch(prepare, tmp_path):

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from nemo_kd.config.objective import LossConfig
+from nemo_kd.config.objective import DIVERGENCES, LossConfig
 from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses.divergences import divergence_class
 from nemo_kd.verification import formulas
 from tests.ranks import run_ranks
 
-NAMES = ["forward_kl", "reverse_kl", "jsd", "skew_kl", "skew_reverse_kl", "tvd"]
 TOKENS, ROWS = 50, 64
 
 
@@ -24,7 +24,7 @@ def draw(name, seed):
         name=name,
         temperature=rng.choice([1, 1, 0.7, 3]),
         scale_by_t2=rng.random() < 0.5,
-        beta=rng.choice([None, 0.02, 0.9]) if name in NAMES[2:5] else None,
+        beta=rng.choice([None, 0.02, 0.9]) if hasattr(divergence_class(name), "beta") else None,
         top_k=rng.choice([None, None, 1, 7, 40, 90]),
         top_p=rng.choice([None, None, 0.3, 0.9]),
     )
@@ -59,7 +59,7 @@ def assert_close(actual, expected):
         torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=1e-4 * max(theirs.abs().max().item(), 1))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", DIVERGENCES)
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(seed=st.integers(0, 2**31))
 def test_value_and_gradient(name, seed):
@@ -78,13 +78,13 @@ def _on_my_share(cases):
 @pytest.mark.stack
 @pytest.mark.gpu
 def test_value_and_gradient_at_tp2():
-    cases = [(name, seed) for name in NAMES for seed in range(40)]
+    cases = [(name, seed) for name in DIVERGENCES for seed in range(40)]
     for case, first, second in zip(cases, *run_ranks(_on_my_share, 2, cases), strict=True):
         assert first[0] == second[0]
         assert_close((first[0], first[1] + second[1], torch.cat([first[2], second[2]])), exact(*draw(*case)))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", DIVERGENCES)
 def test_a_probability_that_underflows(name):
     student, teacher = (Head(torch.tensor([logits]), torch.eye(3)) for logits in ([0.0, -120, 1], [1.0, -120, 0]))
     case = (LossConfig(name=name), student, teacher, torch.tensor([0]), 0)
@@ -115,3 +115,12 @@ def test_no_tokens():
     empty = (Head(head.hidden[:0], head.weight) for head in (student, teacher))
     value, _, weight_gradient = fused(loss, *empty, labels[:0], 0.5)
     assert value == 0 and not weight_gradient.any()
+
+
+@pytest.mark.parametrize("name", DIVERGENCES)
+def test_it_is_a_divergence(name):
+    """Positive between different distributions, and zero between equal ones and on entries that don't exist."""
+    log_t, log_s = torch.randn(2, 5, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
+    terms, absent = divergence_class(name)().terms, torch.full((1, 3), -1e30)
+    assert (terms(log_t, log_s).sum(-1) > 1e-3).all()
+    assert terms(log_t, log_t).sum(-1).abs().max() < 1e-12 and not terms(absent, absent).any()

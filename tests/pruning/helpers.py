@@ -22,7 +22,7 @@ SAMPLES = [sample(row) for row in TOKENS.tolist()]
 
 def our_logits(model, samples=SAMPLES):
     (batch,) = calibration_batches(samples, 1000, CPU)
-    piece = Piece(model.architecture, model.tensors, CPU)
+    piece = Piece(model, CPU)
     state = piece.embed(batch)
     for layer in range(model.architecture.num_layers):
         state = piece.layer(layer, state, batch)

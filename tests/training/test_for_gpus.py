@@ -75,7 +75,7 @@ def _chosen_with_the_engine(store, cases):
     chosen = []
     for dtype, cp, changes in cases:
         config = nemo_config(small_architecture(**changes), params_dtype=dtype, context_parallel_size=cp)
-        choose_layers(ModelSpec(role="student", config=config))
+        choose_layers(ModelSpec(role="student", config=config), quantized=False)
         chosen.append((config.transformer_layer_spec.keywords["own_attention"], config.cp_comm_type))
     return chosen
 

@@ -40,6 +40,13 @@ MORE = [
     ),
 ]
 
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 32}}
+MORE += [
+    Case("Llama 3's RoPE, packed", 1, f"{ENDS} {PACK}", student=LLAMA3, teacher=LLAMA3),
+    Case("5 steps, warm-up and decay", 1, "optim.schedule=cosine optim.warmup_steps=2", steps=5),
+]
+
 QWEN_EXPERTS = {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS |= {"moe_intermediate_size": 24}
 FAMILIES = {

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.families import FAMILIES, Family, nearest_family
@@ -177,26 +178,20 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
             logger.info(f"The output layer is left out: a {family.class_prefix}{_CLASSIFIER} has none.")
     fusions = {name: _Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
     sizes = {name: math.prod(shape) * model.dtype_of(name).itemsize for name, shape in shapes.items()}
-    shards: list[list[str]] = [[]]
-    room = shard_bytes
-    for name, size in sizes.items():
-        if size > room and shards[-1]:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(name)
-        room -= size
-    tensors = stream(model, shapes)
+    shards = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=shard_bytes
+    ).filename_to_tensors
+    tensors = stream(model, itertools.chain(*shards.values()))
     with staged_folder(Path(folder)) as staged:
         index: dict[str, str] = {}
-        for number, names in enumerate(shards, 1):
-            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        for file, names in shards.items():
             parts: dict[str, torch.Tensor] = {}
             for name, tensor in itertools.islice(tensors, len(names)):
                 parts |= zip(fusions[name].shapes, fusions[name].split(tensor), strict=True)
             write_safetensors(staged / file, parts)
             index |= dict.fromkeys(parts, file)
         next(tensors, None)  # completes the progress bar
-        if shards[1:]:
+        if len(shards) > 1:
             content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
             write_json(staged / "model.safetensors.index.json", content)
         write_json(staged / "config.json", _config(model, family))

@@ -11,23 +11,11 @@ import torch
 from nemo_kd.checkpoints.storage.stored import Span, Stored
 from nemo_kd.errors import UserError
 
-_STORAGES = {
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Double": torch.float64,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Bool": torch.bool,
-}
 _VALUES: dict[str, object] = {
     "collections.OrderedDict": OrderedDict,
     "torch.Size": tuple,
     "torch.storage.UntypedStorage": torch.uint8,
-    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
+    **{f"torch.{name}": dtype for name, dtype in torch.storage._storage_type_to_dtype_map().items()},
     **{f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
 }
 # Harmless even to an ordinary unpickler, which is what Megatron and torch use on a checkpoint that passes.

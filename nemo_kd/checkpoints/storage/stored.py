@@ -3,7 +3,8 @@
 import io
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -144,18 +145,8 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().view(-1).view(torch.uint8)
 
 
-class LazyTensors(Mapping[str, torch.Tensor]):
-    def __init__(self, stored: Mapping[str, Stored]) -> None:
-        self._stored = stored
+class LazyTensors(UserDict):
+    """Holds a function for each name, and calls it at each look-up."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._stored[name].load()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
+        return self.data[name]()

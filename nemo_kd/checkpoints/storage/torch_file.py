@@ -113,8 +113,8 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> tuple[Any, ...] | None:
         if not isinstance(value, _Storage):
             return None
-        kind = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float64: "Double"}
-        return "storage", getattr(torch, f"{kind[value.dtype]}Storage"), value.key, "cpu", value.count
+        kind = getattr(torch, torch.storage._dtype_to_storage_type_map()[value.dtype])
+        return "storage", kind, value.key, "cpu", value.count
 
 
 class TorchFileWriter:

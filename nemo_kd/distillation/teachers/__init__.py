@@ -3,5 +3,3 @@
 from nemo_kd.distillation.teachers.base import NoTeacher, Targets, Teacher
 from nemo_kd.distillation.teachers.megatron import MegatronTeacher
 from nemo_kd.distillation.teachers.recorded import RecordedTeacher
-
-__all__ = ["MegatronTeacher", "NoTeacher", "RecordedTeacher", "Targets", "Teacher"]

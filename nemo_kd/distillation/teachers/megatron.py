@@ -1,8 +1,8 @@
 """A frozen model in Megatron's layers, spread over the ranks as the student is."""
 
 import copy
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -36,18 +36,14 @@ class MegatronTeacher(Teacher):
         self.width = config.hidden_size
 
     def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
-        config = copy.copy(self._config)
+        role, config = self._slot.model, copy.copy(self._config)
         vars(config).update({name: getattr(student.config, name) for name in _SHARED_SETTINGS})
         vars(config).update({name: getattr(llm.GPTConfig, name) for name in UNEVEN_SPLITS})
         expert_ranks = parallel_state.get_expert_model_parallel_world_size()
         config.expert_model_parallel_size = expert_ranks if config.num_moe_experts else 1
         config.perform_initialization = False
-        spec = dataclasses.replace(
-            student, role=self._slot.model, config=config, weights=self._weights, transforms=(), paired=paired
-        )
-        self._chunks = [
-            chunk.requires_grad_(False).eval().cuda().to(config.params_dtype) for chunk in build(spec, strategy)
-        ]
+        spec = replace(student, role=role, config=config, weights=self._weights, transforms=(), paired=paired)
+        self._chunks = nn.ModuleList(build(spec, strategy)).requires_grad_(False).eval().cuda().to(config.params_dtype)
         self._hooks = [ActivationHooks(chunk, paired) for chunk in self._chunks]
 
     def advance(self, chunk: int, states: States, batch: Batch) -> States:
