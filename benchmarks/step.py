@@ -6,6 +6,7 @@ Needs the `benchmarks` extra. Each keeps its best of all rounds, as other work o
 import argparse
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -19,8 +20,10 @@ from shapes import FOR_THIS_MACHINE, SHAPES, write_inputs
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.checkpoints import open_model
-from nemo_kd.portable.speed import fastest_products
+from nemo_kd.losses.products import prefers_onednn
 from nemo_kd.training.speed import matmul_rate
+
+EVERYONE = ["nemo", "trl", "ours", "recorded", "onednn"]  # only the last may use another matrix library than torch's
 
 
 def watch(command: list[str], log: Path) -> float:
@@ -43,6 +46,7 @@ def measure(who: str, name: str, folder: Path) -> tuple[float, float]:
         together = watch([str(Path(__file__).with_name("peers.py")), who, name, str(folder)], log)
         rows = [json.loads(next(line for line in log.read_text().splitlines() if line.startswith('{"step_seconds')))]
     else:
+        os.environ["NEMO_KD_ONEDNN"] = "1" if who == "onednn" else "0"
         if who == "recorded":
             keys.append(f"teacher.logits={folder / 'logits'}")
             watch(["-m", "nemo_kd.record", *keys], log)
@@ -52,11 +56,10 @@ def measure(who: str, name: str, folder: Path) -> tuple[float, float]:
     return min(row["step_seconds"] for row in rows), max(together, rows[-1]["peak_memory_gb"])
 
 
-@fastest_products()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=FOR_THIS_MACHINE)
-    parser.add_argument("--who", nargs="+", choices=(everyone := ["nemo", "trl", "ours", "recorded"]), default=everyone)
+    parser.add_argument("--who", nargs="+", choices=EVERYONE, default=EVERYONE[: None if prefers_onednn() else -1])
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
 

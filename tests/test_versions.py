@@ -70,5 +70,5 @@ def test_a_datasets_script_never_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_TRUST_REMOTE_CODE", True, raising=False)
     with pytest.raises(UserError, match=r"script|custom code|dataset script|execute"):
-        _ = HubDataset("owner/set", hub_id("owner/set")).dataset
+        _ = HubDataset("owner/set", hub_id("hf://owner/set")).dataset
     assert not (tmp_path / "ran").exists()

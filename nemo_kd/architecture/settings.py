@@ -28,7 +28,7 @@ class Settings:
         return self.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
+        value = self.values[key] if key in self.values else None  # noqa: SIM401  OmegaConf's `get` names no key
         return default if value is None else value
 
     def section(self, key: str) -> "Settings":

@@ -21,6 +21,7 @@ def install() -> None:
     _use_cpu_generator()
     _pass_type_checks()
     _gather_no_empty_timers()
+    _gather_uneven_parts()
     _run_eagerly()
 
 
@@ -123,6 +124,20 @@ def _gather_no_empty_timers() -> None:
 
     describe = Timers.get_all_timers_string
     _replace(Timers, get_all_timers_string=lambda self, *a, **k: describe(self, *a, **k) if self._timers else None)
+
+
+def _gather_uneven_parts() -> None:
+    """Experts that are split by both TP and EP get different numbers of tokens, which gloo refuses to gather."""
+    gather = torch.distributed.all_gather
+
+    def all_gather(tensor_list: list[Any], tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if all(part.shape == tensor.shape for part in tensor_list):
+            return gather(tensor_list, tensor, group, async_op)
+        tensor_list[torch.distributed.get_rank(group)].copy_(tensor)
+        for rank, part in enumerate(tensor_list):
+            torch.distributed.broadcast(part, group=group, group_src=rank)
+
+    _replace(torch.distributed, all_gather=all_gather)
 
 
 def _run_eagerly() -> None:

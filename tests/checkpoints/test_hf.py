@@ -122,3 +122,8 @@ def test_smollm2_comes_back_bit_for_bit(tmp_path):
     back = through_every_format("hf://HuggingFaceTB/SmolLM2-135M", tmp_path, tp=3, pp=2)
     assert_same_weights(back, model.path)
     assert (back / "tokenizer.json").read_bytes() == (model.path / "tokenizer.json").read_bytes()
+
+
+def test_the_weights_are_as_readable_as_the_other_files(llama, tmp_path):
+    write_hf(open_model(llama), tmp_path / "hf")
+    assert len({file.stat().st_mode for file in (tmp_path / "hf").iterdir()}) == 1

@@ -5,7 +5,7 @@ from nemo_kd import losses
 from nemo_kd.config.command_line import read_command_line, to_yaml
 from nemo_kd.config.distill_file import objective_from_file
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.errors import UserError
+from nemo_kd.errors import UserError, refuse
 
 OWN = ["teacher.path=a/b", "student.path=a/c", "data.path=x.txt"]
 
@@ -122,3 +122,21 @@ def test_a_faulty_distillation_file(tmp_path, text, message):
     (tmp_path / "kd.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         objective_from_file(tmp_path / "kd.yaml")
+
+
+def test_problems_have_a_key_and_a_kind():
+    argv = ["teacher.path=a/b", "data.pth=x", "optim.lr=fast", "teacher.tokenizer=t", "student.tokenizer=t"]
+    ((_, problems),) = read_command_line(argv, "train", "", RunConfig)
+    with pytest.raises(UserError) as raised:
+        refuse(problems)
+    assert {problem[:2] for problem in raised.value.problems} == {
+        ("data.path", "unknown"),  # and so not missing too
+        ("optim.lr", "invalid"),
+        ("student.tokenizer", "unused"),
+        ("student.path", "missing"),
+    }
+
+
+def test_minitrons_pairs_lie_three_layers_from_the_end():
+    pairs = read(*OWN, "pairs=minitron").objective(student_depth=16, teacher_depth=32).pairs
+    assert pairs == (losses.Pair("embedding", "embedding"), losses.Pair("decoder.layers.13", "decoder.layers.29"))

@@ -116,6 +116,7 @@ BROKEN = {
     "cut.jsonl.gz": (gzip.compress(GOOD * 100)[:-12], "cut off"),
     "cut.jsonl.zst": (SAVED["a.jsonl.zst"][:-12], "cut off"),
     "cut.parquet": (SAVED["a.parquet"][:-20], "cut off"),
+    "misnamed.jsonl": (gzip.compress(GOOD), "is compressed. End its name in .gz"),
     "a.zip": (zipped(), "zip archive"),
     "pointer.jsonl": (b"version https://git-lfs.example/spec/v1\n", "Git LFS pointer"),
     "empty.txt": (b"\n", "is empty"),

@@ -1,3 +1,5 @@
+import json
+
 import datasets
 import pytest
 
@@ -90,3 +92,15 @@ def test_a_dataset_by_name(read, tmp_path, monkeypatch):
     assert read("owner/set@test") == [9]
     with pytest.raises(UserError, match=r"doesn't load as a Hugging Face dataset: .*split"):
         read("owner/set@dev")
+
+
+@pytest.mark.container
+def test_a_dataset_that_a_later_release_saved(read, tmp_path):
+    datasets.Dataset.from_list([row | {"turns": [{"role": "user"}]} for row in rows(1, 2)]).save_to_disk(
+        tmp_path / "saved"
+    )
+    file, lists = tmp_path / "saved/dataset_info.json", {"input_ids": {"dtype": "int32", "_type": "Value"}}
+    info, lists["turns"] = json.loads(file.read_text()), {"role": {"dtype": "string", "_type": "Value"}}
+    info["features"] |= {name: {"feature": item, "_type": "List"} for name, item in lists.items()}
+    file.write_text(json.dumps(info))
+    assert read("saved") == [1, 2]

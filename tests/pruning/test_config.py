@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -59,3 +59,13 @@ def test_a_calibration_size_needs_its_axis():
     assert not list(PruneConfig(num_layers=2, depth_tokens=9).problems())
     (problem,) = PruneConfig(num_layers=2, width_tokens=9).problems()
     assert "student.prune.width_tokens=9" in problem.text
+
+
+def test_a_setting_that_pruning_has_not_heard_of_is_refused():
+    @dataclass(frozen=True, kw_only=True)
+    class Later(type(ARCH)):
+        logit_cap: float | None = None
+
+    assert PruneConfig(num_layers=2).pruned_architecture(Later(**vars(ARCH))).num_layers == 2
+    with pytest.raises(UserError, match="logit_cap"):
+        PruneConfig(num_layers=2).pruned_architecture(Later(**vars(ARCH), logit_cap=30))

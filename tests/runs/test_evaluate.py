@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from nemo_kd import convert, evaluate
 from nemo_kd.verification.inputs import write_rows
+from tests.tiny import tiny_hf
 from tests.training_runs import rows, run_train
 
 pytestmark = pytest.mark.stack
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.stack
 def measure(capsys):
     def run(*argv):
         capsys.readouterr()
-        assert evaluate.main([*map(str, argv), "--json", "trainer.precision=fp32"]) == 0
+        assert evaluate.main([str(argv[0]), "trainer.precision=fp32", "--json", *map(str, argv[1:])]) == 0
         return json.loads(capsys.readouterr().out)
 
     return run
@@ -55,6 +56,22 @@ def test_it_agrees_with_a_runs_last_validation(job, measure, tmp_path):
     for model in (run, run / "hf"):
         result = measure(model, "--data", tmp_path / "val.txt", "--teacher", job["teacher.path"])
         assert (result["loss"], result["kl"]) == pytest.approx((last["val_lm"], last["val_kd_logits"]), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "tolerance"),
+    [
+        ("llama", "parallel.pp=2 parallel.vpp=2 parallel.cp=2 data.pack=true", 1e-5),
+        ("mixtral", "parallel.ep=2 parallel.tp=2 parallel.sp=true", 1e-5),
+        ("mamba2", "parallel.pp=2 trainer.precision=bf16", 0.05),
+    ],
+)
+def test_any_layout_gives_the_result_of_one_rank(job, measure, tmp_path, family, layout, tolerance):
+    options = ["--data", job["data.path"], "--seq-length", 16, "--teacher", tiny_hf(tmp_path, family, vocab_size=57)]
+    expected = measure(job["student.path"], *options)
+    assert measure(job["student.path"], *options, *layout.split()) == pytest.approx(
+        expected, rel=tolerance, abs=tolerance
+    )
 
 
 def test_a_key_with_no_effect_is_refused(job, capsys):

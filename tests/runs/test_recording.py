@@ -47,7 +47,7 @@ def test_the_mean_of_sampled_gradients_converges_to_the_full_one():
 @pytest.mark.parametrize(
     ("k", "recorded_at", "trained_at", "loss"),
     [
-        (999, {}, {"parallel.pp": 2, "data.micro_batch_size": 1}, {}),
+        (999, {"parallel.cp": 2, "trainer.devices": 4}, {"parallel.pp": 2, "data.micro_batch_size": 1}, {}),
         (7, {"parallel.tp": 2, "parallel.sp": True}, {"parallel.cp": 2}, {"loss": "jsd", "loss.temperature": 2}),
         (7, {"parallel.pp": 2, "parallel.vpp": 2}, {"parallel.tp": 2}, {"loss": "reverse_kl", "balancer.alpha": 0.5}),
     ],

@@ -1,10 +1,13 @@
 """Running the same command again."""
 
+import json
 import shutil
 
 import pytest
 
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.files import hashing
+from nemo_kd.planning.resume import fixed_settings
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
@@ -141,3 +144,19 @@ def test_what_moves_the_position_or_the_split_is_announced(job, finished, tmp_pa
     run = run_train(halfway(finished, tmp_path / "data"), job, {"data.seq_length": 12, "resume.allow_changes": True})
     assert "the position of 12 sequences is reset" in capsys.readouterr().err
     assert RunFolder(run).progress().consumed_samples == 12
+
+
+def test_a_new_key_must_stay_as_it_was_and_an_older_checkpoint_had_its_default(job, finished, tmp_path, capsys):
+    class Later(RunConfig):
+        label_smoothing: float = 0
+
+    assert fixed_settings(Later(label_smoothing=0.1))["label_smoothing"] == 0.1
+    run = shutil.copytree(finished, tmp_path / "run")
+    file = RunFolder(run).checkpoint(6) / "progress.json"
+    progress = json.loads(file.read_text())
+    del progress["settings"]["student.hidden_dropout"]
+    file.write_text(json.dumps(progress))
+    file.with_name("checksums.json").unlink()
+    run_train(run, job)
+    run_train(run, job, {"student.hidden_dropout": 0.1}, status=2)
+    assert "student.hidden_dropout was 0.0 and is now 0.1" in capsys.readouterr().err

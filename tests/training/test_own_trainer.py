@@ -176,3 +176,11 @@ def _with_transform(store, models):
 def test_a_model_transform_is_refused(models):
     with pytest.raises(ValueError, match="model_transform"):
         run_ranks(_with_transform, 1, models, join=False)
+
+
+def test_an_id_beyond_the_embedding_is_refused(models, tmp_path):
+    for name in ("student", "student_hf"):
+        (tmp_path / name).symlink_to(models / name)
+    write_nemo(open_model(tiny_hf(tmp_path / "teacher_hf", tokens=20)), tmp_path / "teacher")
+    with pytest.raises(ValueError, match="only 20 embedding rows"):
+        fit(tmp_path, None)

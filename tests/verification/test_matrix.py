@@ -62,6 +62,7 @@ MORE += [
     Case(
         "qwen3_moe, EP=2 x CP=2", 2, f"{ENDS} {CP} parallel.ep=2 student.router_loss_weight=0.5", student=QWEN_EXPERTS
     ),
+    Case("experts, TP=2, SP x EP=2", 4, f"{ENDS} {SP} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
     Case("experts into a dense student, EP=2", 2, f"{ENDS} parallel.ep=2", teacher=EXPERTS),
     Case("experts into a dense student, TP=2", 2, f"{ENDS} {TP}", teacher=EXPERTS),
     Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
