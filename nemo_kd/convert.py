@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from nemo_kd.cli import command, positive
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files.writing import clear_leftovers
+from nemo_kd.files.atomic import clear_leftovers
 
 if TYPE_CHECKING:
     from nemo_kd.checkpoints import Layout, Model

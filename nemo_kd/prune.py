@@ -13,10 +13,11 @@ from nemo_kd.config.formats import WRITABLE
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.data import demo_text
 from nemo_kd.errors import Problem, UserError, refuse
+from nemo_kd.files.atomic import write_text
 from nemo_kd.files.cache import default_cache_dir
-from nemo_kd.files.writing import write_text
 
 logger = logging.getLogger("nemo_kd.prune")
+_DATA_FLAGS = {"data.tokenizer": "--tokenizer", "data.seq_length": "--seq-length"}
 
 
 class _Flags(PruneConfig):
@@ -90,10 +91,8 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
             seed=0,
         )
     except UserError as error:
-        if error.problems[0].key == "data.tokenizer":
-            raise UserError(
-                f"{args.source} has no tokenizer. Give --tokenizer, or tokenized rows as --data."
-            ) from error
+        if flag := _DATA_FLAGS.get(key := error.problems[0].key):
+            raise UserError(f"{error} For `prune`, {key} is {flag}.") from error
         raise
     pruned = pruned_student(model, config, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
 

@@ -14,8 +14,9 @@ import pytest
 from nemo_kd import convert
 from nemo_kd.errors import UserError
 from nemo_kd.files import lease
+from nemo_kd.files.atomic import clear_leftovers, staged_folder
 from nemo_kd.files.cache import cached_folder
-from nemo_kd.files.writing import clear_leftovers, staged_folder
+from nemo_kd.files.text import read_yaml
 from nemo_kd.runs.folder import RunFolder
 
 
@@ -29,7 +30,7 @@ def other_machines(monkeypatch):
 
 @contextlib.contextmanager
 def writer_of(destination):
-    script = "import sys, pathlib\nfrom nemo_kd.files.writing import staged_folder\n"
+    script = "import sys, pathlib\nfrom nemo_kd.files.atomic import staged_folder\n"
     script += "with staged_folder(pathlib.Path(sys.argv[1])) as outer, staged_folder(outer) as folder:\n"
     script += "    (folder / 'half').touch(); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script, destination], stdin=-1, stdout=-1) as process:
@@ -122,3 +123,12 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path, content):
 
     entry().unlink() if content is None else entry().write_bytes(content)
     assert entry().read_bytes() == b"abcdef"
+
+
+def test_a_models_yaml_may_hold_what_a_users_may_not(tmp_path):
+    (file := tmp_path / "a.yaml").write_bytes(
+        b"# caf\xe9\na: 1\na: 2\nb: !!python/object/apply:pathlib.WindowsPath [c]"
+    )
+    assert read_yaml(file, of_a_model=True) == {"a": 2, "b": ["c"]}
+    with pytest.raises(UserError, match="not UTF-8"):
+        read_yaml(file)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
 from nemo_kd.errors import UserError, refuse
 
 T = TypeVar("T")
@@ -84,6 +84,8 @@ def build(fields: Fields, where: object) -> Architecture:
     """Make a checked Architecture. Unless the fields say otherwise, heads are ungrouped and fill the width."""
     heads = fields["num_attention_heads"]
     usual: Fields = {"num_query_groups": heads, "kv_channels": fields["hidden_size"] // max(heads, 1)}
+    if isinstance(scaling := fields.get("rope_scaling"), dict):  # as `asdict` leaves it
+        fields = fields | {"rope_scaling": Llama3RopeScaling(**scaling)}
     arch = Architecture(**(usual | fields))
     refuse(f"{where}: {problem}" for problem in arch.problems())
     return arch

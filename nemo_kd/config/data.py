@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import Problem, UserError, missing
+from nemo_kd.errors import Problem, UserError
 
 Paths = str | list[str | float]
 _VAL_FRACTION = 0.01
@@ -53,8 +53,7 @@ class DataConfig(Section):
         if self.val_path is not None and self.val_fraction not in (0, _VAL_FRACTION):
             yield self.invalid("data.val_fraction", "has no effect beside data.val_path. Set it to 0.")
         if (self.prompt_column is None) != (self.completion_column is None):
-            other = "data.completion_column" if self.prompt_column else "data.prompt_column"
-            yield missing(other, "The two columns go together.")
+            yield Problem("data.prompt_column", "invalid", "data.prompt_column and data.completion_column go together.")
 
     def named_paths(self) -> dict[str, Paths]:
         """The keys that name data and are set, with their values."""

@@ -51,7 +51,7 @@ class LossConfig(Section):
         if self.beta is not None and not hasattr(self._divergence_class(), "beta"):
             yield self.invalid("loss.beta", f"doesn't apply to loss={self.name}. Remove it.")
         if self.target and self.name != "forward_kl":
-            yield self.invalid("loss", f"and loss._target_={self.target} each name a divergence. Remove one.")
+            yield invalid("loss", self.name, f"and loss._target_={self.target} each name a divergence. Remove one.")
         if self.arguments and not self.target:
             yield unused("loss.arguments", "without loss._target_. Remove it.")
 

@@ -48,8 +48,9 @@ def choose_tokenizer(
 
 def _folder(key: str, name: str, models: ModelTokenizers) -> Path:
     if name not in models:
-        try:
-            return tokenizer_folder(name)
+        path = Path(name).expanduser()
+        try:  # here, a file of a model's folder stands for that folder
+            return tokenizer_folder(path.parent if path.is_file() and path.with_name("config.json").exists() else name)
         except UserError as error:
             raise UserError(f"{key}: {error} It also takes `teacher` or `student`.") from error
     if (folder := models[name]) is None:

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
+from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hashing import digest
-from nemo_kd.files.writing import write_text
 
 VERSION = 1
 """Part of every cache key and fingerprint: raise it when the same input would give other tokens."""

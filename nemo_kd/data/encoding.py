@@ -175,7 +175,7 @@ def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: Corp
         if isinstance(content, Document) != isinstance(first.content, Document):
             raise UserError(
                 f"{place} is a row of {record.shape}, but {first.place} is one of {first.shape}. "
-                "Keep plain text and examples in separate files, and give data.path a list of them."
+                "Keep plain text and examples in separate files, and name each of them in a list."
             )
         writer.manifest.shapes[record.shape] += not position.pieces
         pieces: Iterable[_Piece]

@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.hub import HubId
+from nemo_kd.files.text import read_object
 from nemo_kd.portable.importing import import_datasets
 
 
@@ -44,17 +45,15 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def saved_dataset_files(folder: Path) -> tuple[Path, ...]:
     """The files that `save_to_disk` wrote, and not the caches that `map` leaves beside them."""
+    if splits := (read_object(folder / "dataset_dict.json") or {}).get("splits"):  # the others may be empty or gone
+        if "train" not in splits and len(splits) > 1:
+            raise UserError(f"{folder} has the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
+        folder = folder / ("train" if "train" in splits else splits[0])
     datasets = import_datasets()
     try:
-        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+        return _files(datasets.load_from_disk(str(folder), keep_in_memory=False))
     except Exception as error:
-        raise UserError(f"The dataset saved in {folder} can't be read: {first_line(error)} Save it again.") from error
-    if not isinstance(saved, dict):
-        return _files(saved)
-    splits = list(saved)
-    if "train" not in splits and len(splits) > 1:
-        raise UserError(f"{folder} has the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
-    return _files(saved["train" if "train" in splits else splits[0]])
+        raise UserError(f"The dataset saved in {folder} is empty or can't be read: {first_line(error)}") from error
 
 
 def _files(dataset: Any) -> tuple[Path, ...]:

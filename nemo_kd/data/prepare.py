@@ -19,7 +19,7 @@ from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.shapes import Conversation, Record, RowShapes
 from nemo_kd.data.sources import Files, Source, find_sources, source_problems
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.hashing import digest
 
 logger = logging.getLogger(__name__)
@@ -169,7 +169,8 @@ def _describe(source: Source, share: str, corpus: Corpus, cut: Cut, config: Data
         notes.append(f"{_plural(len(source.skipped), 'file')} in no known format skipped, such as {source.skipped[0]}")
     if not len(cut):
         way_out = "Raise data.seq_length." if counts.get("answer_cut_off") else "Check its answers or labels."
-        raise UserError(f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}")
+        text = f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}"
+        raise UserError(Problem("data.seq_length" if counts.get("answer_cut_off") else "", "invalid", text))
     if notes:
         logger.warning("%s: %s.", source.name, "; ".join(notes))
     return [f"{source.name}{share}: {rows}, {corpus.size:,} tokens", *(f"  {note}" for note in notes)]

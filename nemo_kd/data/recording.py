@@ -16,8 +16,8 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.samples import Sample
 from nemo_kd.errors import Problem, UserError, invalid
+from nemo_kd.files.atomic import write_bytes
 from nemo_kd.files.hashing import digest
-from nemo_kd.files.writing import write_bytes
 
 FORMAT = 1
 MANIFEST, TOKENIZER = "recording.json", "tokenizer"

@@ -19,7 +19,6 @@ FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_SETTINGS = ("tokenizer_config.json", "config.json")  # either names the tokenizer's class
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -37,12 +36,12 @@ def tokenizer_folder(name: str | Path) -> Path:
     """`name` is a folder or a run, a Hub id, a `tokenizer.json`, a SentencePiece model, or a GPT-2 vocabulary."""
     path = Path(str(name).removeprefix("hf://")).expanduser().absolute()
     if not path.exists():
-        path = hub.download(str(name), [*FILES, *_SETTINGS], "tokenizer")
+        path = hub.download(str(name), [*FILES, "config.json"], "tokenizer")
     if path.is_dir():
         if folder := next(filter(has_tokenizer, (path, path / "hf", path / "context/nemo_tokenizer")), None):
             return folder
         raise UserError(f"{name} holds no tokenizer (none of {', '.join(_VOCABULARIES)}).")
-    if path.name in FILES and any((path.parent / file).is_file() for file in _SETTINGS):
+    if path.name in FILES and (path.parent / "tokenizer_config.json").is_file():
         return path.parent
     if path.name.endswith("vocab.json"):
         merges = sorted(path.parent.glob("*merges.txt"))
@@ -112,7 +111,7 @@ def _wrap(tokenizer_class: str, files: dict[str, Path], **settings: object) -> P
     def build(folder: Path) -> None:
         for name, file in files.items():
             shutil.copyfile(file, folder / name)
-        (folder / _SETTINGS[0]).write_text(json.dumps({"tokenizer_class": tokenizer_class, **settings}, indent=2))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class, **settings}))
 
     key = digest(tokenizer_class, [file.read_bytes().hex() for file in files.values()])
     return cached_folder(default_cache_dir() / "tokenizers" / key, build)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+from nemo_kd.files.atomic import sole_writer, staging
 from nemo_kd.files.hashing import Stretch, digest, sampled_hash
-from nemo_kd.files.writing import sole_writer, staging
 
 log = logging.getLogger(__name__)
 _SEAL = ".seal"

@@ -42,12 +42,12 @@ def read_yaml(path: str | os.PathLike[str], *, of_a_model: bool = False) -> dict
     """As Hydra would read it: `1e-5` is a number, and a repeated key is an error.
 
     The file `of_a_model` holds much that is of no concern here. There, a value with a Python tag is read as the plain
-    value that it is written as, and a stray byte does no harm.
+    value that it is written as, and neither a stray byte nor a repeated key does harm.
     """
     text = read_text(path, "replace" if of_a_model else "strict", _LARGEST_YAML + 1)
     if len(text) > _LARGEST_YAML:
         raise UserError(f"{path} is over 1 MB, too large for a config. Check the path.")
-    loader = get_yaml_loader()  # a new subclass of `yaml.SafeLoader`
+    loader: Any = type("Loader", (yaml.SafeLoader,), {}) if of_a_model else get_yaml_loader()
     if of_a_model:
         loader.add_multi_constructor("tag:yaml.org,2002:python/", _without_tag)
     try:

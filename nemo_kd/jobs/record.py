@@ -10,7 +10,7 @@ from tqdm import tqdm
 from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
 from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files.writing import clear_partial_files, staged_folder, write_text
+from nemo_kd.files.atomic import clear_partial_files, staged_folder, write_text
 from nemo_kd.jobs.starting import ranks_for, run_job
 from nemo_kd.planning.planner import recorded_teacher_problems
 from nemo_kd.planning.spec import RunSpec

@@ -13,8 +13,8 @@ from nemo_kd import checkpoints
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import HangError, RunError, UserError, refuse
+from nemo_kd.files.atomic import write_text
 from nemo_kd.files.lease import Lease
-from nemo_kd.files.writing import write_text
 from nemo_kd.jobs.starting import ranks_for, run_job
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.memory import memory_warning

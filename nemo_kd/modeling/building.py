@@ -35,8 +35,7 @@ def build(spec: ModelSpec, strategy: Any) -> list[Chunk]:
     portable.install()
     config = spec.config
     refuse(_problems(spec))
-    rows, ranks = embedding_rows(config, spec.tokenizer), config.tensor_model_parallel_size
-    config.vocab_size = rows if rows % ranks == 0 else math.ceil(rows / (8 * ranks)) * 8 * ranks
+    pad_vocabulary(spec)
     if not tensor_parallel.get_cuda_rng_tracker().is_initialized():  # NeMo seeds it only where there is a GPU
         tensor_parallel.model_parallel_cuda_manual_seed(1234 + 100 * parallel_state.get_pipeline_model_parallel_rank())
 
@@ -44,12 +43,17 @@ def build(spec: ModelSpec, strategy: Any) -> list[Chunk]:
     choose_layers(spec, bool(weights and weights.is_quantized) or any(each.quantizes for each in spec.transforms))
     chunks = [mamba.mamba_model(config)] if isinstance(config, ssm.SSMConfig) else _transformer(config, spec.tokenizer)
     if weights:
-        load_weights(chunks, weights, strategy)
+        load_weights(chunks, weights, spec.weights, strategy)
     for transform in spec.transforms:
         transform(chunks)
     if chunks[-1].post_process:
         chunks[-1].output_layer = LazyOutputLayer(chunks[-1].output_layer)
     return chunks
+
+
+def pad_vocabulary(spec: ModelSpec) -> None:
+    rows, ranks = embedding_rows(spec.config, spec.tokenizer), spec.config.tensor_model_parallel_size
+    spec.config.vocab_size = rows if rows % ranks == 0 else math.ceil(rows / (8 * ranks)) * 8 * ranks
 
 
 def embedding_rows(config: llm.GPTConfig, tokenizer: Any) -> int:

@@ -33,6 +33,8 @@ class Checked:
     def __fspath__(self) -> str:
         return str(self.folder)
 
+    __str__ = __fspath__
+
 
 def checked(name: PathLike) -> Checked:
     """A NeMo 2 checkpoint as it is, since with the user's own config it needs no context. Others are converted."""
@@ -45,7 +47,7 @@ def checked(name: PathLike) -> Checked:
     return Checked(folder)
 
 
-def load_weights(chunks: list[Chunk], source: Checked, strategy: Any) -> None:
+def load_weights(chunks: list[Chunk], source: Checked, name: object, strategy: Any) -> None:
     """All chunks load together, as Megatron checks that each tensor is read whole."""
     folder = source.folder
     stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
@@ -66,8 +68,8 @@ def load_weights(chunks: list[Chunk], source: Checked, strategy: Any) -> None:
     torch.distributed.all_gather_object(ranks, {key for shards in wanted.values() for key in _stored_keys(shards)})
     needed = set().union(*ranks)
     refuse(
-        [f"{folder} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
-        + [f"{folder} holds the tensor {key}, which the model has no place for." for key in sorted(stored - needed)]
+        [f"{name} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]
+        + [f"{name} holds the tensor {key}, which the model has no place for." for key in sorted(stored - needed)]
     )
 
     loaded = strategy.checkpoint_io.load_checkpoint(folder, wanted, strict=True)

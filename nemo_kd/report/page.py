@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 
 from nemo_kd.errors import UserError
+from nemo_kd.files.atomic import write_text
 from nemo_kd.files.text import read_object
-from nemo_kd.files.writing import write_text
 from nemo_kd.report import charts
 from nemo_kd.report.run import Run, Series, read_run
 from nemo_kd.report.summary import NO_VALIDATION, summary_rows

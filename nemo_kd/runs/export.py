@@ -4,9 +4,9 @@ import logging
 
 from nemo_kd import checkpoints
 from nemo_kd.errors import RunError
+from nemo_kd.files.atomic import staged_folder
 from nemo_kd.files.hashing import checksums_of, mismatch
 from nemo_kd.files.text import read_object
-from nemo_kd.files.writing import staged_folder
 from nemo_kd.report import summary_table, write_report
 from nemo_kd.runs.folder import RunFolder, set_aside
 from nemo_kd.runs.quantized_export import add_quantizers

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import Problem, UserError, invalid
+from nemo_kd.files.atomic import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.files.hashing import Checksums, checksums_of, mismatch
 from nemo_kd.files.lease import HeldError, Lease
 from nemo_kd.files.text import read_object
-from nemo_kd.files.writing import clear_leftovers, clear_partial_files, write_bytes, write_text
 
 log = logging.getLogger(__name__)
 FORMAT = 1

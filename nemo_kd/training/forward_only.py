@@ -19,6 +19,7 @@ from nemo_kd.losses.head import Head, default_chunk_tokens, fused_head, product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.attention import context_slice
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.building import pad_vocabulary
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.spec import ModelSpec
 from nemo_kd.planning.spec import RunSpec
@@ -79,6 +80,7 @@ def _load(rank: Rank, spec: RunSpec, first: Architecture, models: dict[Slot, Tea
     like = ModelSpec(
         role="student", config=config, local_layers=spec.config.trainer.local_layers, packed=spec.config.data.pack
     )
+    pad_vocabulary(like)
     for model in models.values():
         model.load(like, [], strategy)
     return partial(run_frozen, models, config)

@@ -158,8 +158,7 @@ def _spec(arguments: list[str], ranks: int) -> RunSpec:
 
 
 def _first_projections(spec: RunSpec) -> list[Tensor]:
-    assert spec.teacher is not None
-    widths = (spec.student.hidden_size, spec.teacher.hidden_size)
+    widths = (spec.student.hidden_size, (spec.teacher or spec.student).hidden_size)
     loss = PairLoss(spec.objective.pairs, *widths, shared=spec.objective.shared_projection, seed=spec.config.seed)
     return list(loss.parameters())
 

@@ -86,7 +86,8 @@ class Reference:
 
     def __init__(self, config: RunConfig, projections: list[Tensor], dtype: torch.dtype = torch.float64) -> None:
         self.config = config
-        self.student, self.teacher = load(str(config.student.path), dtype), load(str(config.teacher.path), dtype)
+        paths = (config.student.path, config.teacher.path or config.student.path)  # a teacher need not be a model
+        self.student, self.teacher = (load(str(path), dtype) for path in paths)
         late = [f"decoder.layers.{model.config.num_hidden_layers - 3}" for model in (self.student, self.teacher)]
         named = {"none": [], "final": [["decoder.final_layernorm"] * 2], "minitron": [["embedding"] * 2, late]}
         self.pairs = config.pairs.layers or named[config.pairs.name]

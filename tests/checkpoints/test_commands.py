@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import resource
 import subprocess
 import sys
 
@@ -148,3 +149,14 @@ def test_describing_a_reward_model(upstream, capsys):
     assert describe.main([str(upstream / "megatron_legacy_reward_tp2_pp2")]) == 0
     text = capsys.readouterr().out
     assert "reward model" in text and "tp 2, pp 2" in text and "pooler_head.dense1.weight" in text
+
+
+@pytest.mark.parametrize("target", ["hf", "megatron"])
+def test_a_write_that_fails_is_named_and_leaves_nothing(llama, tmp_path, capsys, target):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        status = run_convert(llama, tmp_path / "out", "--to", target)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2 and "File too large" in capsys.readouterr().err and not list(tmp_path.iterdir())

@@ -19,6 +19,7 @@ from nemo_kd.checkpoints import (
 )
 from nemo_kd.checkpoints.formats.megatron import rank_folder
 from nemo_kd.checkpoints.per_rank import Coordinates
+from tests import tiny
 from tests.checkpoints.helpers import (
     LANGUAGE_MODELS,
     REWARD_MODELS,
@@ -46,7 +47,7 @@ LAYOUTS = {
     "pp2_ep2": Layout(pp=2, ep=2, names="local"),
     "tp2_ep2": Layout(tp=2, ep=2, names="local"),
 }
-FAMILIES = ["mistral", "qwen2", "qwen3", "nemotron", "gpt2", "mixtral", "qwen3_moe"]
+FAMILIES = [family for family in tiny.FAMILIES if family not in ("llama", "mamba2")]
 # Each case is a model, a layout and a format. One model's cases form a chain: each is made from the one before.
 CASES = [
     *((name, layout, "ranks") for name in LANGUAGE_MODELS + REWARD_MODELS for layout in ("tp1", "pp4", "tp2_pp2_vpp2")),

@@ -62,6 +62,8 @@ def test_a_dataset_saved_to_disk(read, tmp_path):
     datasets.load_from_disk(tmp_path / "saved")["train"].map(dict)  # leaves a cache file beside the shards
     assert read("saved") == [1, 2, 3]
     assert read("saved/test") == [9]
+    datasets.DatasetDict(splits | {"test": splits["test"].select([])}).save_to_disk(tmp_path / "no_test")
+    assert read("no_test") == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 import json
+import shutil
 
 import pytest
 
 from nemo_kd.data import check_same_vocabulary, count_tokens, load_tokenizer
+from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from tests.data.helpers import jsonl, save_tokenizer
 
@@ -45,3 +47,9 @@ def test_a_tokenizers_own_code_is_not_run(tmp_path):
     with pytest.raises(UserError, match="Can't read a tokenizer"):
         load_tokenizer(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_lone_tokenizer_file_gains_no_tokens_from_a_config_beside_it(tokenizer_dir, tmp_path):
+    shutil.copy(tokenizer_dir / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert count_tokens(tokenizer_folder(tmp_path / "tokenizer.json")) == count_tokens(tokenizer_dir)

@@ -36,6 +36,7 @@ def refused(job, tmp_path, capsys):
         ({"parallel.tp": 4}, ["parallel.tp=4", "2 query groups", "It allows 1, 2"]),
         ({"parallel.pp": 2, "trainer.devices": 3}, ["3 rank(s)", "multiple of 2"]),
         ({"loss.beta": 0.3}, ["loss.beta=0.3", "forward_kl"]),
+        ({"loss": "jsd", "loss._target_": "a.B"}, ["loss=jsd and loss._target_=a.B"]),
         ({"loss": "jds"}, ["jds", "jsd?"]),
         ({"pairs.layers": "[[decoder.layer.1,embedding]]"}, ["no layer decoder.layer.1", "decoder.layers.1"]),
         ({"pairs.layers": "[[embedding,decoder.layers.3]]"}, ["teacher has no layer decoder.layers.3"]),

@@ -27,7 +27,7 @@ from nemo_kd.checkpoints.writing import stream
 from nemo_kd.data import tokenizer
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files import hub
-from nemo_kd.files.writing import staged_folder
+from nemo_kd.files.atomic import staged_folder
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def read(folder: Path) -> Found:
         format="hf",
         path=folder,
         tensors=tensors,
-        settings=asdict(arch) | {"rope_scaling": arch.rope_scaling},
+        settings=asdict(arch),
         files=files,
         tokenizer=folder if tokenizer.has_tokenizer(folder) else None,
         skipped=(QUANTIZER_STATE,) * (folder / "modelopt_state.pth").is_file(),

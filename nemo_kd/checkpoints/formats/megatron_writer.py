@@ -23,7 +23,7 @@ from nemo_kd.checkpoints.storage.torch_file import TorchFileWriter, WrittenTenso
 from nemo_kd.checkpoints.writing import stream, write_notes
 from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import refuse
-from nemo_kd.files.writing import staged_folder
+from nemo_kd.files.atomic import staged_folder
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\b(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|output_layer))\.weight$")
 _OF_THE_OLD_LAYOUT = (

@@ -17,9 +17,9 @@ from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import read_notes
 from nemo_kd.errors import UserError
+from nemo_kd.files.atomic import clear_leftovers, staged_folder
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
-from nemo_kd.files.writing import clear_leftovers, staged_folder
 
 _CACHE_VERSION = 2
 

@@ -1,5 +1,6 @@
 """Safetensors files."""
 
+import errno
 import math
 from pathlib import Path
 
@@ -29,5 +30,8 @@ def read_safetensors(span: Span) -> dict[str, Stored]:
 
 
 def write_safetensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:  # such as for a full disk
+        raise OSError(errno.EIO, str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library writes a private temporary file, and renames it
