@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
 
-    print("| Shape | Who | Seconds | Peak GB | Share of the limit | Speed | Memory |\n" + "|---" * 7 + "|", flush=True)
+    print("| Shape | Who | Seconds | Peak GB | MFU | Speed | Memory |\n" + "|---" * 7 + "|", flush=True)
     for name in options.shapes:
         shape, rate = SHAPES[name], 0.0
         results: dict[str, list[tuple[float, float]]] = {

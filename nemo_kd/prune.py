@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_kd.cli import command, positive
-from nemo_kd.config.data import DataConfig
+from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.data import demo_text
@@ -79,7 +79,7 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     if not args.data:
         logger.warning("No --data: calibrating on the prose of Python's help. Text from your domain chooses better.")
     source = DataConfig(path=args.data or demo_text.NAME, seq_length=args.seq_length, val_fraction=0)
-    for name in args.data or ():
+    for _, name in weighted_paths("--data", args.data) if args.data else ():
         find_sources("--data", name)
     try:
         data = prepare_data(

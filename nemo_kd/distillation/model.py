@@ -37,7 +37,7 @@ class DistillationGPTModel(llm.GPTModel):
     Args:
         objective: What to minimize, in place of `distillation_config_path`. Default: forward KL.
         student_ckpt_path: The student's starting weights, in any format.
-        vocab_size: The real tokens; later rows are padding. Default: the tokenizer's count, else all shared rows.
+        vocab_size: The real tokens; later rows are padding. At most the shared rows. Default: the tokenizer's count.
         local_layers: Use torch's layers even where Transformer Engine is installed.
         seed: For the projections' starting weights.
 

@@ -46,7 +46,7 @@ def checked(launch: LaunchConfig, mistakes: list[Problem]) -> Launch:
         refuse([*problems, *_remote_problems(launch), *_unmounted(config, executor)])
         log.info("The models and data are on the cluster, so they are checked only when the job starts.")
     elif executor.name == "slurm" and not config.dry_run and not shutil.which("sbatch"):
-        problems.append(missing("executor.ssh_host", "There is no sbatch here. Set it, or launch from a login node."))
+        problems.append(missing("executor.ssh_host", "There is no sbatch here, so name a login node or use one."))
 
     spec, secrets = None, hub_token(executor) | executor.variables(secret=True)
     if not executor.ssh_host:
@@ -88,7 +88,7 @@ def _unmounted(config: RunConfig, executor: ExecutorConfig) -> Iterator[Problem]
         if path.startswith("/") and not executor.is_mounted(path):
             inside = executor.in_container(path)
             way_out = f"The container sees it as {inside}." if inside else "Add its folder to executor.mounts."
-            yield invalid(f"{key}", path, f"is not mounted in the container. {way_out}")
+            yield invalid(key, path, f"is not mounted in the container. {way_out}")
 
 
 def _remote_problems(config: LaunchConfig) -> Iterator[Problem]:
@@ -96,4 +96,4 @@ def _remote_problems(config: LaunchConfig) -> Iterator[Problem]:
         yield missing("cache_dir", "The container's own would be lost with each job. Name a mounted folder.")
     for key, path in config.paths():
         if path.startswith((".", "~")) or (key.endswith("_dir") and not path.startswith("/")):
-            yield invalid(f"{key}", path, "must be an absolute path on the cluster.")
+            yield invalid(key, path, "must be an absolute path on the cluster.")

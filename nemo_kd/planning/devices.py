@@ -20,6 +20,6 @@ def run_dtype(config: RunConfig) -> torch.dtype:
 
 def device_problems(config: RunConfig, devices: int) -> Iterator[Problem]:
     if config.trainer.accelerator == "gpu" and not uses_gpu(config):
-        yield invalid("trainer.accelerator", "gpu", "is set, but torch finds no GPU. Check the driver, or use cpu.")
+        yield invalid("trainer.accelerator", "gpu", "finds no GPU. Check the driver, or set it to cpu.")
     elif uses_gpu(config) and devices > (found := torch.cuda.device_count()):
-        yield invalid("trainer.devices", devices, f"is more than the {found} GPU(s). Or use trainer.accelerator=cpu.")
+        yield invalid("trainer.devices", devices, f"exceeds the {found} GPU(s). Lower it, or run on the CPU.")

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # Any other key must stay as it was. These have no part in the weights, or only by rounding.
 _MAY_CHANGE = (
-    *("parallel.", "checkpoint.", "resume.", "log.", "cache_dir", "out_dir", "dry_run", "distill_file"),
+    *("parallel.*", "checkpoint.*", "resume.*", "log.*", "cache_dir", "out_dir", "dry_run", "distill_file"),
     *("trainer.max_steps", "trainer.devices", "trainer.num_nodes", "trainer.accelerator", "trainer.local_layers"),
     *("trainer.device_memory_gb", "trainer.timeout_minutes", "trainer.val_check_interval"),
     *("data.micro_batch_size", "data.val_path", "data.val_fraction", "data.val_max_tokens", "data.skip_sequences"),
@@ -31,16 +31,15 @@ _MAY_CHANGE = (
 _BY_THEIR_RESULT = (
     *("teacher.tokenizer", "student.tokenizer", "data.tokenizer", "data.chat_template", "data.pack"),
     *("data.text_column", "data.messages_column", "data.prompt_column", "data.completion_column"),
-    *("record.", "student.architecture"),
+    *("record.*", "student.architecture", "student.architecture_file"),
 )
 _CONTENTS = ("teacher.path", "teacher.logits", "student.path")
 _NOTES = ("projections", "held_out", "teacher_cache_key")  # stored beside the settings, and not compared
 
 
 def fixed_settings(config: RunConfig) -> dict[str, Any]:
-    return {
-        key: value for key, value in values_of(config).items() if not key.startswith(_MAY_CHANGE + _BY_THEIR_RESULT)
-    }
+    free = {*_MAY_CHANGE, *_BY_THEIR_RESULT}
+    return {key: value for key, value in values_of(config).items() if not free & {key, f"{key.split('.')[0]}.*"}}
 
 
 def _run_settings(spec: RunSpec) -> dict[str, Any]:

@@ -20,7 +20,7 @@ intermediate_layer_pairs: [[decoder.layers.0, decoder.layers.3], [decoder.final_
 """
 CASES = [
     Case("PP=2", 2, f"{ENDS} {PP}"),
-    Case("packed", 1, f"{ENDS} {PACK}"),
+    Case("packed", 1, f"{ENDS} {PACK}", student={"model_type": "nemotron"}),
     Case("experts in the teacher, EP=2", 2, f"{ENDS} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
     Case("experts into a dense student, TP=2, padded", 2, f"{ENDS} {TP}", student={"vocab_size": 51}, teacher=EXPERTS),
 ]

@@ -20,7 +20,7 @@ Targets = Head | Recorded
 class Teacher(ABC):
     """Each rank has one. A teacher that has no layers on the student's stages needs only `targets`.
 
-    `chunk` is the index of a virtual stage on this rank. No method is called with gradients enabled.
+    `chunk` is the index of a virtual stage on this rank. `advance` and `targets` run without gradients.
     """
 
     predicts = True
