@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from nemo_kd.jobs.starting import PRELOAD
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
 
@@ -13,7 +14,10 @@ def run_ranks(function, world_size, *args, join=True, on_gpu=True):
     """Each rank's `function(*args)`. With `join`, the process group is ready, and Megatron's are left to the test."""
     with tempfile.TemporaryDirectory() as logs:
         ranks = Ranks(
-            Placement.alone(world_size), Path(logs), on_gpu=on_gpu and torch.cuda.device_count() >= world_size
+            Placement.alone(world_size),
+            Path(logs),
+            on_gpu=on_gpu and torch.cuda.device_count() >= world_size,
+            preload=PRELOAD,
         )
         return ranks.run(_on_rank, function, args, join)
 

@@ -17,6 +17,7 @@ import torch
 from nemo_kd import train
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.jobs.starting import PRELOAD
 from nemo_kd.processes.children import warm_up
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
@@ -66,7 +67,7 @@ def run_train(out_dir, *keys, status=0):
 
 def start_train(out_dir, *keys, environment=None, log=None):
     """`train` in a process of its own, to send signals to. On a CPU it borrows our fork server, for speed."""
-    warm_up(on_gpu=False)
+    warm_up(False, PRELOAD)
     address = multiprocessing.forkserver._forkserver._forkserver_address
     environment = dict(os.environ) | (environment or {})
     args = (address, on_this_machine(*keys, {"out_dir": out_dir}), log or f"{out_dir}.log", environment)

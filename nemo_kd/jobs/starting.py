@@ -20,17 +20,19 @@ from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
 from nemo_kd.processes.team import Team
 
+PRELOAD = "nemo_kd.jobs.preload"
 # Transformer Engine, cuDNN, Triton and NVIDIA's build of torch would each round fp32 factors to TF32's 10 bits.
 _NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
 
 
 def ranks_for(spec: RunSpec, placement: Placement, team: Team | None) -> Ranks:
     """Also makes the inputs that they read. Only `train` has a folder for their logs."""
-    warm_up(uses_gpu(spec.config))
+    config, on_gpu = spec.config, uses_gpu(spec.config)
+    warm_up(on_gpu, PRELOAD)
     spec.prepare()
     logs = spec.folder.path / "logs" if spec.job == "train" else Path(tempfile.mkdtemp(prefix=f"nemo_kd_{spec.job}_"))
-    config, variables = spec.config, _NO_TF32 if spec.dtype == torch.float32 else {}
-    return Ranks(placement, logs, uses_gpu(config), team, 60 * config.trainer.timeout_minutes, variables, config.cache)
+    variables = _NO_TF32 if spec.dtype == torch.float32 else {}
+    return Ranks(placement, logs, on_gpu, team, 60 * config.trainer.timeout_minutes, variables, config.cache, PRELOAD)
 
 
 def run_job(ranks: Ranks, spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print) -> Any:

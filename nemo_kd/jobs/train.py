@@ -15,7 +15,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.lease import Lease
-from nemo_kd.jobs.starting import ranks_for, run_job
+from nemo_kd.jobs.starting import PRELOAD, ranks_for, run_job
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.memory import memory_warning
 from nemo_kd.planning.spec import RunSpec
@@ -45,7 +45,7 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None) -> 
     with folder.locked() as lease:
         folder.clear_unfinished()
         if spec.saved.step < (config.trainer.max_steps or 0):
-            warm_up(uses_gpu(config))
+            warm_up(uses_gpu(config), PRELOAD)
         spec = replace(spec, saved=_last_good_checkpoint(folder))
         start = spec.start
         if start.step >= start.max_steps:

@@ -23,7 +23,6 @@ from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.signals import deaf_children
 from nemo_kd.processes.watchdog import Pulse, pulse_interval
 
-_PRELOAD = "nemo_kd.processes.preload"
 _sending = threading.Lock()
 
 
@@ -34,6 +33,7 @@ class Order:
     placement: Placement
     log_dir: Path
     on_gpu: bool
+    preload: str
     timeout: float  # seconds without progress
     variables: dict[str, str]
     store: Callable[[], Any]  # opens the `torch.distributed.Store` in which the ranks meet
@@ -83,12 +83,12 @@ class Rank:
             self._parent.send_bytes(pickle.dumps((kind, value)))
 
 
-def warm_up(on_gpu: bool) -> None:
-    """Start importing NeMo in the background. Ranks on GPUs can't be forked, and each imports it."""
+def warm_up(on_gpu: bool, preload: str) -> None:
+    """Have the server that forks ranks import this module in the background. Ranks on GPUs can't be forked."""
     with deaf_children():  # by itself, as it lifts a part of the mask
         multiprocessing.resource_tracker.ensure_running()
     if not on_gpu:
-        multiprocessing.set_forkserver_preload([_PRELOAD])
+        multiprocessing.set_forkserver_preload([preload])
         with deaf_children():
             multiprocessing.forkserver.ensure_running()
 
@@ -101,7 +101,7 @@ class Children:
         self.stopping = False
 
     def start(self, order: Order) -> None:
-        warm_up(order.on_gpu)
+        warm_up(order.on_gpu, order.preload)
         context: Any = multiprocessing.get_context("spawn" if order.on_gpu else "forkserver")
         order.log_dir.mkdir(parents=True, exist_ok=True)
         for index in order.placement.ranks:
@@ -201,7 +201,7 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
             if rank.index == 0:
-                output.write(getattr(sys.modules.get(_PRELOAD), "IMPORT_NOISE", b""))
+                output.write(getattr(sys.modules.get(order.preload), "IMPORT_NOISE", b""))
         import torch
 
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))

@@ -29,6 +29,7 @@ class Ranks:
     timeout: float = float("inf")  # seconds without progress
     variables: dict[str, str] = field(default_factory=dict)
     cache: Path | None = None  # which the arguments point into
+    preload: str = "torch"  # the module that ranks on a CPU import once, before they fork
     _children: Children = field(default_factory=Children)
 
     def ask_to_stop(self) -> None:
@@ -52,6 +53,7 @@ class Ranks:
                 placement=self.placement,
                 log_dir=self.log_dir.absolute(),
                 on_gpu=self.on_gpu,
+                preload=self.preload,
                 timeout=self.timeout,
                 variables=self.variables,
                 store=self.team.store_for_ranks() if self.team else functools.partial(_file_store, file),

@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 
-from nemo_kd.portable.importing import hide_gpus, import_megatron
+from nemo_kd.portable.importing import hide_gpus
 
 hide_gpus()
 
@@ -12,10 +12,9 @@ with tempfile.TemporaryFile() as _output:
     os.dup2(_output.fileno(), 1)
     os.dup2(_output.fileno(), 2)
     try:
-        import_megatron()
-        import modelopt.torch.distill
-        import modelopt.torch.quantization  # noqa: F401
-        import nemo.collections.llm  # noqa: F401
+        import nemo_kd.jobs.starting
+        import nemo_kd.training.forward_only
+        import nemo_kd.training.loop  # noqa: F401
     except Exception as error:  # the rank imports it again, and reports the error
         print(error, flush=True)
     _output.seek(0)
