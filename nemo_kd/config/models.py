@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.section import Section
-from nemo_kd.errors import Problem, invalid, unused
+from nemo_kd.errors import Problem, unused
 
 
 class TeacherConfig(Section):
@@ -22,9 +22,8 @@ class TeacherConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         if self.real_quant_cfg:
-            yield invalid(
+            yield self.invalid(
                 "teacher.real_quant_cfg",
-                self.real_quant_cfg,
                 "needs Transformer Engine's layers and a teacher that is "
                 "compressed to FP8 already, which teacher.path can't read. Remove it. To save the teacher's memory, "
                 "raise parallel.tp or parallel.pp, or record its logits first.",

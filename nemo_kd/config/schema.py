@@ -197,7 +197,7 @@ class RunConfig(ObjectiveConfig):
         if self.record != RecordConfig() and not teacher.logits:
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
         if teacher.logits and (self.pairs.any or self.loss.layers):
-            yield invalid("teacher.logits", teacher.logits, "holds no hidden states, which pairs and loss.layers need.")
+            yield self.invalid("teacher.logits", "holds no hidden states, which pairs and loss.layers need.")
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
             yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:

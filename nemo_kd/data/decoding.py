@@ -39,9 +39,10 @@ class _ReportingFile(io.FileIO):
 
 def _decompressed(file: Any, compression: str | None) -> Any:
     import fsspec.compression
-    import pyarrow
 
     if compression == "zstd":  # the library that fsspec uses for it takes a cut-off file for a whole one
+        import pyarrow
+
         return pyarrow.CompressedInputStream(file, compression)
     return fsspec.compression.compr[compression](file, mode="rb")
 

@@ -35,7 +35,7 @@ class PreparedData:
         return Chain([self.train.by_id, self.val])
 
     def summary(self) -> str:
-        """RowShapes, counts of rows and tokens, and what was truncated or dropped."""
+        """Shapes, counts of rows and tokens, and what was truncated or dropped."""
         return "\n".join(self.report)
 
     def example(self) -> str:

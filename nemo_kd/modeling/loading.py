@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Checked:
 
     folder: Path
 
-    @property
+    @cached_property
     def is_quantized(self) -> bool:
         return bool(modelopt_state(self.folder / "weights"))
 

@@ -55,10 +55,8 @@ class PreparedDataModule(pl.LightningDataModule):
     def micro_batches(self, numbers: Sequence[int], most: int) -> tuple[Iterator[Any], int]:
         """This data-parallel rank's micro-batches, and their count. Blanks make up the `most` that a rank has."""
         interleaved = parallel_state.get_virtual_pipeline_model_parallel_world_size()
-        size, group = (
-            self.config.micro_batch_size,
-            parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1,
-        )
+        group = parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1
+        size = self.config.micro_batch_size
         count = math.ceil(most / (size * group)) * group
         samples = map(self.sample, itertools.chain(numbers, itertools.repeat(None)))
         return (default_collate(list(itertools.islice(samples, size))) for _ in range(count)), count
