@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from nemo_kd.config.data import DataConfig
+from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.optim import OptimConfig
@@ -146,6 +147,7 @@ class RunConfig(ObjectiveConfig):
     checkpoint: CheckpointConfig = CheckpointConfig()
     resume: ResumeConfig = ResumeConfig()
     log: LogConfig = LogConfig()
+    export: ExportConfig = ExportConfig()
     cache_dir: str | None = None
     """Converted weights and tokenized data. Default: `$NEMO_KD_CACHE`, else the user's cache folder."""
     out_dir: str | None = None

@@ -57,7 +57,7 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None) -> 
                 read_run(folder.path)
             except UserError:  # the report needs it
                 _write_config(folder, config)
-            export(folder, start.step)
+            export(folder, start.step, config.export.dtype)
             return Ending(finished=True)
 
         try:
@@ -70,7 +70,7 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None) -> 
         if folder.steps()[-1:] != [step]:
             raise RunError(f"The checkpoint of step {step} didn't read back as written. Check the disk, and run again.")
         if step == start.max_steps:
-            export(folder, step)
+            export(folder, step, config.export.dtype)
         else:
             log.info("Saved step %d and stopped. Run the same command again to go on.", step)
         return Ending(step == start.max_steps, next(iter(signals), None))

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 # Any other key must stay as it was. These have no part in the weights, or only by rounding.
 _MAY_CHANGE = (
-    *("parallel.*", "checkpoint.*", "resume.*", "log.*", "cache_dir", "out_dir", "dry_run", "distill_file"),
+    *("parallel.*", "checkpoint.*", "resume.*", "log.*", "export.*"),
+    *("cache_dir", "out_dir", "dry_run", "distill_file"),
     *("trainer.max_steps", "trainer.devices", "trainer.num_nodes", "trainer.accelerator", "trainer.local_layers"),
     *("trainer.device_memory_gb", "trainer.timeout_minutes", "trainer.val_check_interval"),
     *("data.micro_batch_size", "data.val_path", "data.val_fraction", "data.val_max_tokens", "data.skip_sequences"),

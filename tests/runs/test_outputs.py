@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 from nemo_kd import convert, prepare, train
@@ -66,6 +66,30 @@ def test_any_step_exports_after_the_teacher_is_gone(job, tmp_path):
     assert set(first) == set(load_file(job["student.path"] / "model.safetensors"))
     torch.testing.assert_close(second, final, atol=0, rtol=0)
     assert not torch.equal(first["lm_head.weight"], final["lm_head.weight"])
+
+
+def test_a_finished_run_exports_again_in_another_type(job, finished, tmp_path, capsys):
+    run, weights = shutil.copytree(finished, tmp_path / "run"), load_file(finished / "hf/model.safetensors")
+    for name, dtype in (("bf16", torch.bfloat16), ("float16", torch.float16), (None, torch.float32)):
+        run_train(run, job, {"export.dtype": name})
+        assert "has finished its 6 steps" in capsys.readouterr().err
+        expected = {key: tensor.to(dtype) for key, tensor in weights.items()}
+        torch.testing.assert_close(load_file(run / "hf/model.safetensors"), expected, atol=0, rtol=0)
+        assert transformers.AutoConfig.from_pretrained(run / "hf").dtype == dtype
+
+
+def test_a_weight_too_large_for_fp16_is_refused_and_the_training_is_kept(job, tmp_path, capsys):
+    student = shutil.copytree(job["student.path"], tmp_path / "student")
+    weights = load_file(student / "model.safetensors")
+    weights["model.embed_tokens.weight"][7, 3] = 1e5
+    save_file(weights, student / "model.safetensors")
+    keys = {"student.path": student, "trainer.max_steps": 1}
+    run = run_train(tmp_path / "run", job, keys, {"export.dtype": "fp16"}, status=2)
+    assert "export.dtype=bf16" in capsys.readouterr().err
+    assert not [*run.glob("hf"), *run.glob(".*")]
+    run_train(run, job, keys, {"export.dtype": "bf16"})
+    assert "has finished its 1 steps" in capsys.readouterr().err
+    assert load_file(run / "hf/model.safetensors")["model.embed_tokens.weight"][7, 3] == 99840  # bf16 has 8 bits
 
 
 def test_stock_nemo_opens_a_checkpoint_as_a_plain_student(finished, tmp_path):
