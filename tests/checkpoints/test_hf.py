@@ -127,3 +127,11 @@ def test_smollm2_comes_back_bit_for_bit(tmp_path):
 def test_the_weights_are_as_readable_as_the_other_files(llama, tmp_path):
     write_hf(open_model(llama), tmp_path / "hf")
     assert len({file.stat().st_mode for file in (tmp_path / "hf").iterdir()}) == 1
+
+
+def test_a_llama_whose_heads_do_not_divide_its_width_is_written_as_a_mistral(tmp_path):
+    source = tiny_hf(tmp_path / "source", hidden_size=30, head_dim=8)
+    write_hf(open_model(source), tmp_path / "out")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    assert (config.architectures, config.sliding_window) == (["MistralForCausalLM"], None)
+    assert torch.equal(hf_logits(tmp_path / "out"), hf_logits(source))

@@ -18,8 +18,16 @@ FAMILIES = {
 
 
 def nearest_family(arch: Architecture, preferred: str | None = None) -> Family:
-    """The family that would lose the fewest settings. It holds the architecture if it loses none."""
-    return min(FAMILIES.values(), key=lambda family: (len(family.differences(arch)), family.model_type != preferred))
+    """The family that would lose the fewest settings. It holds the architecture if it loses none.
+
+    Among equals, one that transformers 5 loads comes first. So a Llama whose heads don't divide its width is a Mistral
+    without a window, which has the same tensors and computes the same.
+    """
+
+    def distance(family: Family) -> tuple[int, bool, bool]:
+        return len(family.differences(arch)), not family.loads_in_5(arch), family.model_type != preferred
+
+    return min(FAMILIES.values(), key=distance)
 
 
 def has_hf_class(arch: Architecture) -> bool:

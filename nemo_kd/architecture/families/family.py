@@ -37,6 +37,7 @@ class Family:
     has_classifier: bool = True  # whether `...ForSequenceClassification` exists
     base_prefix: str = "model."  # a checkpoint of the bare base model leaves it out
     transposed: bool = False  # whether the layers' matrices are stored as [in, out]
+    loads_in_5: Callable[[Architecture], bool] = lambda arch: True  # transformers 5 refuses some sizes that 4.57 takes
 
     def differences(self, arch: Architecture) -> list[str]:
         """The settings that this family's config would lose. A family holds what survives the round trip."""

@@ -112,4 +112,5 @@ LLAMA = Family(
     read_config=lambda config: read_decoder(config) | read_rope(config) | read_bias(config),
     write_config=lambda arch: write_decoder(arch) | write_rope(arch) | write_bias(arch),
     modules=MODULES,
+    loads_in_5=lambda arch: arch.hidden_size % arch.num_attention_heads == 0,
 )

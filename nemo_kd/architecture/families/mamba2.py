@@ -58,6 +58,7 @@ MAMBA2 = Family(
     class_prefix="Mamba2",
     read_config=read_config,
     write_config=write_config,
+    loads_in_5=lambda arch: isinstance(write_config(arch)["expand"], int),
     has_classifier=False,
     base_prefix="backbone.",
     modules={

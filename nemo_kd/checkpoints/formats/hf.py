@@ -239,4 +239,6 @@ def _config(model: Model, family: Family) -> dict[str, object]:
         suffix = _CLASSIFIER
         config.setdefault("id2label", {str(n): f"LABEL_{n}" for n in range(model.head[LINEAR_HEAD][0])})
     own = {"architectures": [family.class_prefix + suffix], "model_type": family.model_type}
+    # Under any earlier version, or none, transformers may take a large tokenizer for Mistral's faulty one, and warn.
+    own["transformers_version"] = "5.0.0"
     return config | own | {"dtype": dtype, "torch_dtype": dtype} | family.write_config(model.architecture)
