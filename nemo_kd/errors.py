@@ -74,9 +74,9 @@ def collecting(problems: list[Problem], key: str = "") -> Iterator[None]:
         problems += [Problem(key, "invalid", f"{key}: {each.text}") if key else each for each in error.problems]
 
 
-def listed(names: list[str], separator: str = ", ") -> str:
-    more = len(names) - NAMED_AT_MOST
-    return separator.join(names[:NAMED_AT_MOST]) + (f" and {more} more" if more > 0 else "")
+def listed(names: list[str], separator: str = ", ", most: int = NAMED_AT_MOST) -> str:
+    more = len(names) - most
+    return separator.join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def first_line(error: BaseException) -> str:

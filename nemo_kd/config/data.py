@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nemo_kd.config.section import Section
-from nemo_kd.errors import Problem, UserError
+from nemo_kd.errors import Problem, UserError, unused
 
 Paths = str | list[str | float]
+Reasoning = Literal["auto", "inline", "drop", "as_given"]
+RESERVED_SETTINGS = {
+    *("messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask"),
+}
+"""What a template is given by other means than `chat_template_kwargs`."""
 _VAL_FRACTION = 0.01
 
 
@@ -25,6 +32,16 @@ class DataConfig(Section):
     """`teacher`, `student` or a path. Default: the teacher's for chat data, else the student's."""
     chat_template: str | None = None
     """A Jinja file or text, `teacher`, `student`, a tokenizer's path, or `none`. Default: the tokenizer's own."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`. A row's column of this name overrides them."""
+    reasoning: Reasoning = "auto"
+    """`auto` puts reasoning where the template shows it, `inline` into the answer, and `as_given` leaves it be."""
+    split_turns: bool = False
+    """Train each answer after the history that the model would see then, so that every turn keeps its reasoning."""
+    accept_lost: list[Literal["reasoning", "system", "prompt", "answer"]] = Field(default_factory=list)
+    """Go on though most rows lose these on the way to an example."""
+    rename: dict[str, str | None] = Field(default_factory=dict)
+    """New names for columns and turns' fields, as in `data.rename.passage=context`. `null` leaves one out."""
     text_column: str | None = None
     """The column of plain text. Default: detected."""
     messages_column: str | None = None
@@ -52,6 +69,8 @@ class DataConfig(Section):
                 yield from error.problems
         if self.val_path is not None and self.val_fraction not in (0, _VAL_FRACTION):
             yield self.invalid("data.val_fraction", "has no effect beside data.val_path. Set it to 0.")
+        for name in sorted(self.chat_template_kwargs.keys() & RESERVED_SETTINGS):
+            yield unused(f"data.chat_template_kwargs.{name}", "as the rows decide that. Remove it.")
         if (self.prompt_column is None) != (self.completion_column is None):
             yield Problem("data.prompt_column", "invalid", "data.prompt_column and data.completion_column go together.")
 

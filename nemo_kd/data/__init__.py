@@ -1,7 +1,8 @@
 """From the user's files to training samples.
 
-`sources` finds the files, `readers` yields their rows and `shapes` says what a row means. `encoding` tokenizes them
-once into a `corpus`. `documents` and `examples` cut a corpus into samples, and `order` deals those out.
+`sources` finds the files, `readers` yields their rows and `rows` says what a row means. `chat` renders
+conversations, and `encoding` tokenizes once into a `corpus`, with `notices` of whatever was passed over. `documents`
+and `examples` cut a corpus into samples, and `order` deals those out.
 """
 
 from nemo_kd.data.prepare import prepare_data

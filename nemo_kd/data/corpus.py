@@ -15,11 +15,12 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
+from nemo_kd.data.notices import Tally
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hashing import digest
 
 VERSION = 1
-"""Part of every cache key and fingerprint: raise it when the same input would give other tokens."""
+"""Part of every fingerprint, which checkpoints and recordings store. It changes only with the form of the arrays."""
 _ARRAYS = ("tokens", "labels", "offsets", "numbers")
 _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
@@ -55,6 +56,7 @@ class Manifest:
     shapes: dict[str, int] = field(default_factory=Counter)
     """Rows read, by shape."""
     empty_rows: int = 0
+    notices: Tally = field(default_factory=dict)
     highest_id: int = -1
     highest_id_place: str = ""
     places: list[tuple[int, str]] = field(default_factory=list)

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
 from nemo_kd.data.corpus import CorpusWriter, Position
 from nemo_kd.data.decoding import is_unicode
+from nemo_kd.data.notices import Notice, add_to_tally
+from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized
 from nemo_kd.data.samples import UNCOUNTED
-from nemo_kd.data.shapes import BadRow, Conversation, Document, Record, Tokenized
 from nemo_kd.errors import UserError, missing
 from nemo_kd.files.hashing import digest
 
@@ -43,16 +45,16 @@ class _Piece:
     first: bool = True
     last: bool = True
     answers: list[Span] | None = None
-    tokenized: Tokenized | None = None
+    tokenized: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Encoder:
     """A tokenizer, with the way that it frames a document and a conversation."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig) -> None:
         from tokenizers import Tokenizer
 
-        self.tokenizer = tokenizer
+        self.tokenizer, self._config = tokenizer, config
         definition = tokenizer.backend_tokenizer.to_str()
         self._backend = Tokenizer.from_str(definition)
         self._backend.no_padding()
@@ -62,7 +64,8 @@ class Encoder:
         end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.end = [] if end is None else [end]
         self._backend.post_processor = None  # it would trim the offsets of white space
-        self.key = digest(definition, self._start, self.end)
+        chat = [tokenizer.chat_template, config.chat_template_kwargs, config.reasoning, config.split_turns]
+        self.key = digest(definition, self._start, self.end, tokenizer.special_tokens_map, chat)
         # SentencePiece puts a space of its own before every piece.
         self._adds_space = self._ids("a a") != self._ids("a") + self._ids(" a")
 
@@ -71,12 +74,10 @@ class Encoder:
 
     @cached_property
     def format(self) -> ChatFormat | PlainFormat:
-        if not self.tokenizer.chat_template:
-            return PlainFormat(*("".join(map(self._backend.id_to_token, ids)) for ids in (self._start, self.end)))
-        try:
-            return ChatFormat(self.tokenizer)
-        except BadRow as error:
-            raise UserError(f"On a single prompt and answer, {error}") from None
+        if self.tokenizer.chat_template:
+            return ChatFormat(self.tokenizer, self._config)
+        start, end = ("".join(map(self._backend.id_to_token, ids)) for ids in (self._start, self.end))
+        return PlainFormat(self.tokenizer, self._config, start, end)
 
     def document_pieces(self, place: str, document: Document) -> Iterator[_Piece]:
         text, first = "", True
@@ -92,16 +93,16 @@ class Encoder:
         if text:
             yield _Piece(place, text, first)
 
-    def conversation_pieces(self, place: str, conversation: Conversation) -> Iterator[_Piece]:
-        if not conversation.messages:
-            return
+    def conversation_pieces(self, place: str, conversation: Conversation, notices: set[Notice]) -> list[_Piece]:
         try:
-            text, answers = self.format.render(conversation)
+            examples = self.format.examples(conversation, notices) if conversation.messages else []
         except BadRow as error:
             raise UserError(f"{place}: {error}") from None
-        if not is_unicode(text):
+        except RecursionError:
+            raise UserError(f"{place}: the row is nested too deeply. Mend or remove it.") from None
+        if not all(is_unicode(example.text) for example in examples):
             raise UserError(f"{place}: the row holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
-        yield _Piece(place, text, answers=answers)
+        return [_Piece(place, text, answers=answers) for text, answers in examples]
 
     def encode(self, batch: list[_Piece]) -> list[Any]:
         needs_offsets = any(piece.answers for piece in batch)
@@ -136,7 +137,7 @@ def encode_records(files: Sequence[RecordReader], encoder: Encoder | None, write
     def write(batch: list[_Piece], encodings: list[Any]) -> None:
         for piece, encoding in zip(batch, encodings, strict=True):
             if piece.tokenized:
-                writer.add(piece.place, piece.tokenized.ids, piece.tokenized.labels)
+                writer.add(piece.place, *piece.tokenized)
             else:
                 assert encoder
                 encoder.write(piece, encoding, writer)
@@ -177,16 +178,18 @@ def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: Corp
                 f"{place} is a row of {record.shape}, but {first.place} is one of {first.shape}. "
                 "Keep plain text and examples in separate files, and name each of them in a list."
             )
-        writer.manifest.shapes[record.shape] += not position.pieces
         pieces: Iterable[_Piece]
         if isinstance(content, Tokenized):
-            pieces = [_Piece(place, tokenized=content)] if len(content.ids) else []
+            pieces = [_Piece(place, tokenized=example) for example in content.examples]
         elif encoder is None:
             raise UserError(missing("data.tokenizer", f"Name one: {place} is text, and no model came with one."))
         elif isinstance(content, Document):
             pieces = encoder.document_pieces(place, content)
         else:
-            pieces = encoder.conversation_pieces(place, content)
+            pieces = encoder.conversation_pieces(place, content, record.notices)
+        if not position.pieces:
+            writer.manifest.shapes[record.shape] += 1
+            add_to_tally(writer.manifest.notices, record.notices, place)
         for piece in itertools.islice(pieces, position.pieces, None):
             position.pieces += 1
             yield piece
@@ -198,7 +201,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        size += 64 + (len(piece.tokenized.ids) if piece.tokenized else len(piece.text))
+        size += 64 + (len(piece.tokenized[0]) if piece.tokenized else len(piece.text))
         if size >= _BATCH_PER_CORE * min(cores, 64):
             yield batch
             batch, size = [], 0

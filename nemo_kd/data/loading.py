@@ -9,19 +9,23 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from nemo_kd.data.arrow import arrow_rows
 from nemo_kd.data.corpus import VERSION, Corpus, Position, write_corpus
 from nemo_kd.data.decoding import OnBytes
 from nemo_kd.data.encoding import Encoder, RecordReader, encode_records
 from nemo_kd.data.huggingface import HubDataset
 from nemo_kd.data.indexed import index_pair
-from nemo_kd.data.readers import arrow_rows, read_rows
-from nemo_kd.data.shapes import Record, RowShapes
+from nemo_kd.data.readers import read_rows
+from nemo_kd.data.rows import Record, RowShapes
 from nemo_kd.data.sources import IndexedPair, Source
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
 
 log = logging.getLogger(__name__)
+
+_READING = 2
+"""Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 
 def read_records(source: Source, shapes: RowShapes) -> Iterator[Record]:
@@ -65,9 +69,9 @@ def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cach
 
     settings: list[object] = []
     if not isinstance(source, IndexedPair):
-        settings.append({key: shape.columns for key, shape in shapes.named.items()})
+        settings += [_READING, {key: shape.columns for key, shape in shapes.named.items()}, shapes.renames]
         if encoder:
-            settings += [encoder.key, encoder.tokenizer.special_tokens_map, encoder.tokenizer.chat_template]
+            settings.append(encoder.key)
     if isinstance(source, HubDataset):
         settings.append(source.split)
     try:

@@ -1,7 +1,7 @@
 """From the `data.*` keys to training and validation samples."""
 
-import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,16 +15,14 @@ from nemo_kd.data.encoding import Encoder
 from nemo_kd.data.examples import ExampleSamples, Selection
 from nemo_kd.data.holdout import complement, held_out_tokens
 from nemo_kd.data.loading import load_corpus, read_records
+from nemo_kd.data.notices import names_of
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
-from nemo_kd.data.shapes import Conversation, Record, RowShapes
-from nemo_kd.data.sources import Files, Source, find_sources, source_problems
-from nemo_kd.errors import Problem, UserError, refuse
+from nemo_kd.data.rows import BadRow, Conversation, Record, RowShapes
+from nemo_kd.data.sources import Source, find_sources, source_problems
+from nemo_kd.data.summary import Cut, describe_source, totals, warn_of_small_validation
+from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.hashing import digest
-
-logger = logging.getLogger(__name__)
-
-Cut = DocumentSamples | ExampleSamples
 
 
 @dataclass(frozen=True)
@@ -59,30 +57,37 @@ def prepare_data(
     shapes = RowShapes(config)
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse(_unused_columns(shapes, firsts))
-    chat = any(isinstance(record.content, Conversation) for record in firsts)
+    chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
     models = {"teacher": teacher_tokenizer, "student": student_tokenizer}
-    tokenizer, tokenizer_dir = choose_tokenizer(config, models, chat, cache)
-    encoder = Encoder(tokenizer) if tokenizer is not None else None
+    tokenizer, tokenizer_dir = choose_tokenizer(config, models, bool(chats), cache)
+    encoder = Encoder(tokenizer, config) if tokenizer is not None else None
+    refuse(_unused_chat_keys(config, tokenizer and tokenizer.chat_template, bool(chats)))
     corpora = {source: load_corpus(source, shapes, encoder, cache) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
+    refuse(_unused_renames(shapes, corpora.values()))
 
     fraction = 0 if validation else config.val_fraction
     whole = Selection(config.seq_length, config.pack)
     rest = Selection(config.seq_length, config.pack, fraction or held_out)
     train = [[_cut(corpora[source], rest, cache) for source in group.sources] for group in training]
-    report = []
+    report, described = [], set()
     for groups, selection in ((training, rest), (validation, whole)):
         total = sum(group.weight for group in groups)
         for group in groups:
             for source in group.sources:
                 share = f" (weight {group.weight / total:.3g})" if len(groups) > 1 else ""
-                report += _describe(source, share, corpora[source], _cut(corpora[source], selection, cache), config)
+                if source not in described:
+                    described.add(source)
+                    cut = _cut(corpora[source], selection, cache)
+                    report += describe_source(source, share, corpora[source], cut, config)
     val = _validation(validation or training, corpora, config, fraction, cache)
     if validation and not any(map(len, val)):
         raise UserError(f"data.val_max_tokens={config.val_max_tokens} is less than any validation example. Raise it.")
-    report.append(_totals("Training", [cut for cuts in train for cut in cuts], config))
-    report.append(_totals("Validation" if validation else "Held out for validation", val, config))
-    if chat and encoder:
+    if training != validation:
+        warn_of_small_validation(val, config)
+    report.append(totals("Training", [cut for cuts in train for cut in cuts], config))
+    report.append(totals("Validation" if validation else "Held out for validation", val, config))
+    if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
 
@@ -98,8 +103,8 @@ def prepare_data(
         training_fingerprint=digest(VERSION, contents(training), weights[0], vars(whole)),
         held_out=rest.fraction,
         tokenizer_dir=tokenizer_dir,
-        stop_token_ids=_stop_token_ids(encoder, chat or config.chat_template is not None),
-        report=tuple(dict.fromkeys(report)) if training == validation else tuple(report),
+        stop_token_ids=_stop_token_ids(encoder, config, chats),
+        report=tuple(report),
     )
 
 
@@ -116,6 +121,21 @@ def _unused_columns(shapes: RowShapes, firsts: list[Record]) -> Iterator[str]:
         if (name := "/".join(shape.columns)) not in {record.shape for record in firsts}:
             found = f": {firsts[0].place} reads as {firsts[0].shape}" if firsts else ""
             yield f"{key}={name} applies to none of the data{found}. Correct the key or remove it."
+
+
+def _unused_chat_keys(config: DataConfig, template: object, chat: bool) -> Iterator[Problem]:
+    for key in ("chat_template_kwargs", "reasoning", "split_turns"):
+        if not chat and getattr(config, key) != getattr(DataConfig(), key):
+            yield unused(f"data.{key}", "on data with no conversations. Remove it.")
+    for name in config.chat_template_kwargs if chat else ():
+        if not re.search(rf"\b{re.escape(name)}\b", str(template or "").replace("\\n", " ")):
+            yield unused(f"data.chat_template_kwargs.{name}", "as the chat template doesn't read it. Remove it.")
+
+
+def _unused_renames(shapes: RowShapes, corpora: Iterable[Corpus]) -> Iterator[Problem]:
+    used = {name for corpus in corpora for name in names_of("renamed", corpus.manifest.notices)}
+    for name in sorted(shapes.renames.keys() - used):
+        yield unused(f"data.rename.{name}", "as no row has a column or a field of that name. Correct it or remove it.")
 
 
 def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterator[str]:
@@ -153,49 +173,13 @@ def _validation(
     return cuts
 
 
-def _describe(source: Source, share: str, corpus: Corpus, cut: Cut, config: DataConfig) -> list[str]:
-    """A source's lines in the summary. What was lost is logged too, and losing everything is an error."""
-    rows = ", ".join(f"{_plural(count, 'row')} of {shape}" for shape, count in corpus.manifest.shapes.items())
-    counts = cut.counts if isinstance(cut, ExampleSamples) else {}
-    limit = f"data.seq_length={config.seq_length}"
-    losses = {
-        f"truncated to {limit}": counts.get("truncated"),
-        f"dropped, because {limit} cuts off the whole answer": counts.get("answer_cut_off"),
-        "dropped for having no answer to count": counts.get("no_answer"),
-        "dropped for being empty": corpus.manifest.empty_rows,
-    }
-    notes = [f"{_plural(count, 'row')} {what}" for what, count in losses.items() if count]
-    if isinstance(source, Files) and source.skipped:
-        notes.append(f"{_plural(len(source.skipped), 'file')} in no known format skipped, such as {source.skipped[0]}")
-    if not len(cut):
-        way_out = "Raise data.seq_length." if counts.get("answer_cut_off") else "Check its answers or labels."
-        text = f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}"
-        raise UserError(Problem("data.seq_length" if counts.get("answer_cut_off") else "", "invalid", text))
-    if notes:
-        logger.warning("%s: %s.", source.name, "; ".join(notes))
-    return [f"{source.name}{share}: {rows}, {corpus.size:,} tokens", *(f"  {note}" for note in notes)]
-
-
-def _totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
-    samples, tokens = sum(map(len, cuts)), sum(cut.tokens for cut in cuts)
-    if not samples:
-        return f"{name}: nothing"
-    line = f"{name}: {tokens:,} tokens in {_plural(samples, 'sequence')} of {config.seq_length:,}"
-    if examples := [cut.counts for cut in cuts if isinstance(cut, ExampleSamples)]:
-        rows, counted = (sum(counts[key] for counts in examples) for key in ("rows", "counted"))
-        padding = max(1 - tokens / (samples * config.seq_length), 0)
-        line += f" ({padding:.0%} padding); {_plural(rows, 'example')} with {counted:,} counted tokens"
-        if padding > 0.5 and not config.pack and rows > 1:
-            line += "; data.pack=true would fill the sequences"
-    return line
-
-
-def _stop_token_ids(encoder: Encoder | None, chat: bool) -> tuple[int, ...]:
+def _stop_token_ids(encoder: Encoder | None, config: DataConfig, chats: list[Conversation]) -> tuple[int, ...]:
     if encoder is None:
         return ()
-    end_of_turn = encoder.tokenizer.get_added_vocab().get(encoder.format.stop_token) if chat else None
+    try:
+        has_turns = chats or config.chat_template is not None
+        token = encoder.format.stop_token(chats[0] if chats else Conversation([])) if has_turns else None
+    except BadRow as error:
+        raise UserError(f"On a single prompt and answer, {error}") from None
+    end_of_turn = encoder.tokenizer.get_added_vocab().get(token)
     return tuple(dict.fromkeys(encoder.end if end_of_turn is None else [end_of_turn, *encoder.end]))
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -4,10 +4,11 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from nemo_kd.data.arrow import arrow_rows
 from nemo_kd.data.decoding import COMPRESSIONS, OnBytes, check_decoded, open_text
 from nemo_kd.errors import UserError, first_line
 
@@ -20,6 +21,10 @@ Row = tuple[str, Any]
 """A place, such as `a.jsonl, line 3`, and a dict of columns, a string, or an iterator over one long text."""
 IsHeader = Callable[[list[str]], bool]
 Reader = Callable[[Path, OnBytes, IsHeader], Iterator[Row]]
+
+
+class TableRow(dict[str, str]):
+    """A row whose every value is text."""
 
 
 def data_suffix(path: Path) -> str:
@@ -189,7 +194,7 @@ def _read_table(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[
                         f"{place}: the row has {len(cells)} cells and the header has {len(header)}. "
                         f"Put quotes around text that holds {delimiter!r} or a line break."
                     )
-                yield place, dict(zip(header, cells, strict=False))
+                yield place, TableRow(zip(header, cells, strict=False))
 
 
 def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[int, str]:
@@ -234,16 +239,6 @@ def _read_arrow(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[
                 yield from (batch.slice(start, _ARROW_ROWS) for start in range(0, len(batch), _ARROW_ROWS))
 
     return arrow_rows(str(path), batches())
-
-
-def arrow_rows(name: str, batches: Iterable[Any]) -> Iterator[Row]:
-    import pyarrow
-
-    try:
-        for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield f"{name}, row {number}", row
-    except (OSError, pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UserError(f"{name} is damaged or cut off: {first_line(error)} Copy it again.") from error
 
 
 READERS: dict[str, Reader] = {

@@ -1,0 +1,209 @@
+"""Finding the characters that the assistant would generate: its text, its reasoning, its calls and its end token."""
+
+import bisect
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from nemo_kd.data.chat.dialect import Dialect
+from nemo_kd.data.chat.template import STAND_IN, Span, Template, TemplateFails
+from nemo_kd.data.chat.tracing import Piece, trace
+from nemo_kd.data.rows import BadRow, Message
+from nemo_kd.data.rows.turns import REASONING_FIELDS, counts
+
+SAID = ("content", "<think>", "tool_calls", *REASONING_FIELDS)
+"""The pieces of an assistant's turn that it writes itself."""
+_CUT_TAG_START, _CUT_TAG_END = re.compile(r"^[^<]*>\s*"), re.compile(r"<[^>]*$")
+
+
+def _shared_start(one: str, other: str) -> int:
+    """The length of the common prefix."""
+    return bisect.bisect_left(range(len(one)), True, key=lambda last: not other.startswith(one[: last + 1]))
+
+
+def _shared_end(one: str, other: str) -> int:
+    return _shared_start(one[::-1], other[::-1])
+
+
+def overlaps(span: Span, others: list[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
+
+
+class Rendering:
+    """One conversation as one template writes it."""
+
+    def __init__(self, dialect: Dialect, template: Template, messages: list[Message], attachments: dict[str, Any]):
+        self.messages, self._dialect, self._attachments = messages, dialect, attachments
+        self._template = template.given(attachments)
+        self.text, self._tagged = self._template.render(messages, tags=template.has_tags)
+        self._turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+
+    def until(self, end: int, *, as_prompt: bool = False) -> "Rendering":
+        """Of the turns before `end`."""
+        template = self._template.given({"add_generation_prompt": as_prompt})
+        return Rendering(self._dialect, template, self.messages[:end], self._attachments)
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        def render(messages: list[Message], attachments: dict[str, Any]) -> str:
+            return self._template.given(attachments).text(messages)
+
+        return trace(render, self.messages, self._attachments, self.text)
+
+    @cached_property
+    def _said(self) -> dict[int, list[Span]]:
+        """Where each turn's own words stand. A call's name may stand a second time, beside its result."""
+        said: dict[int, list[Span]] = {index: [] for index in range(len(self.messages))}
+        for piece in self.pieces:
+            if piece.turn is not None and piece.name in SAID:
+                said[piece.turn] += piece.spans[:1]
+        return said
+
+    def answers(self) -> list[Span]:
+        """The spans that count."""
+        if self._template.has_tags:
+            return self._within_tags()
+        counted = [turn for turn in self._turns if counts(self.messages[turn])]
+        if spans := self._verbatim():
+            return [spans[turn] for turn in counted]
+        return [span for turn in counted for span in self._answer(turn)]
+
+    def _within_tags(self) -> list[Span]:
+        spans = [self._through_stop_token(span) for span in self._tagged]
+        context = [turn for turn in self._turns if not counts(self.messages[turn])]
+        if len(spans) == len(self._turns):
+            spans = [span for span, turn in zip(spans, self._turns, strict=True) if turn not in context]
+        elif context:
+            spans = self._without_context(spans, context)
+        results = [
+            span for turn, message in enumerate(self.messages) if message["role"] == "tool" for span in self._said[turn]
+        ]
+        for start, end in results:
+            spans = [part for a, b in spans for part in ((a, min(b, start)), (max(a, end), b)) if part[0] < part[1]]
+        return spans
+
+    def _without_context(self, spans: list[Span], context: list[int]) -> list[Span]:
+        """For tags that aren't one pair for each answer. A pair with no words in it goes with the nearest words."""
+        words = sorted((span, turn in context) for turn in self._turns for span in self._said[turn])
+        kept = []
+        for span in spans:
+            inside = {is_context for own, is_context in words if overlaps(span, [own])}
+            if len(inside) > 1:
+                raise BadRow(
+                    "some answers aren't to count, but the chat template doesn't have one {% generation %} block "
+                    "for each answer. Set data.chat_template to one without the tags."
+                )
+            nearest = min(
+                words, key=lambda word: max(word[0][0] - span[1], span[0] - word[0][1]), default=(span, False)
+            )
+            kept += [] if nearest[1] else [span]
+        return kept
+
+    def _through_ending(self, span: Span) -> Span:
+        ending = self._dialect.ending.match(self.text, span[1])
+        return (span[0], ending.end()) if ending and span[0] < span[1] else span
+
+    def _through_stop_token(self, span: Span) -> Span:
+        """Unless it ends with that already. Templates differ on whether it is inside their tags."""
+        inside, stop = self.text[span[0] : span[1]].rstrip(), self._dialect.stop_token
+        ending = self._dialect.ending.match(self.text, span[1])
+        if ending and stop and ending[0].strip() == stop and not inside.endswith(stop):
+            return span[0], ending.end()
+        return span
+
+    def _around(self, turns: list[int]) -> list[str]:
+        """The text around those turns' answers.
+
+        Rendering ever longer beginnings wouldn't do: templates move the system prompt, or treat the last turn apart.
+        """
+        hollow = list(self.messages)
+        for turn in turns:
+            hollow[turn] = {"role": "assistant", "content": STAND_IN}
+        return self._template.text(hollow).split(STAND_IN)
+
+    def _verbatim(self) -> dict[int, Span]:
+        """The usual case, in one more rendering: the template copies each answer, perhaps trimmed. Else empty."""
+        if not self._turns or any("tool_calls" in message for message in self.messages):
+            return {}
+        around = self._around(self._turns)
+        if len(around) != len(self._turns) + 1:
+            return {}
+        for trim in (str, str.strip):
+            rebuilt, spans = around[0], {}
+            for turn, after in zip(self._turns, around[1:], strict=True):
+                answer = trim(self.messages[turn]["content"])
+                spans[turn] = (len(rebuilt), len(rebuilt) + len(answer))
+                rebuilt += answer + after
+            if rebuilt == self.text:
+                return {turn: self._through_ending(span) for turn, span in spans.items()}
+        return {}
+
+    def _answer(self, turn: int) -> list[Span]:
+        """For tool calls and reasoning."""
+        if "tool_calls" in self.messages[turn] and turn < len(self.messages) - 1:
+            alone = self.until(turn + 1)  # measured before its result, as templates refuse a result with no call
+            start, end = alone._what_changes(turn)
+            if self.text.startswith(alone.text[:end]) and self._holds(turn, (start, end)):
+                return [(start, end)]
+            found = self.text.find(alone.text[start:end], self._end_of_words_before(turn))
+            if found >= 0 and self._holds(turn, (found, found + end - start)):
+                return [(found, found + end - start)]
+        with contextlib.suppress(TemplateFails):
+            if self._holds(turn, span := self._what_changes(turn)):
+                return [span]
+        return list(self._around_its_words(turn))
+
+    def _holds(self, turn: int, span: Span) -> bool:
+        """An answer has all the words of its turn, and none of another."""
+        is_whole = all(span[0] <= start and end <= span[1] for start, end in self._said[turn])
+        return is_whole and not overlaps(span, self._words_of_others(turn))
+
+    def _words_of_others(self, turn: int) -> list[Span]:
+        return [span for index, spans in self._said.items() if index != turn for span in spans]
+
+    def _end_of_words_before(self, turn: int) -> int:
+        return max((end for _, end in self._said.get(turn - 1, ())), default=0)
+
+    def _what_changes(self, turn: int) -> Span:
+        """Whatever changes in the text when this turn is replaced."""
+        text, around = self.text, self._around([turn])
+        if len(around) == 1:
+            return 0, 0
+        start = _shared_start(text, around[0])
+        end = len(text) - _shared_end(text[start:], around[-1])
+        if turn:
+            # Where the template itself opens the reasoning, the answer starts as early as generation does.
+            before = self._template.given({"add_generation_prompt": False})
+            prompt = before.prompt(self.messages[:turn])
+            if prompt != before.text(self.messages[:turn]) and text.startswith(prompt):
+                start = min(start, len(prompt))
+        return self._through_ending((start, end))
+
+    def _around_its_words(self, turn: int) -> Iterator[Span]:
+        """For a template that writes a result inside the turn that called.
+
+        The turn's words count with as much around them as they have where the turn ends the conversation.
+        """
+        alone, others = self.until(turn + 1), self._words_of_others(turn)
+        start, end = alone._what_changes(turn)
+        start = max(start, alone._end_of_words_before(turn))
+        here, there = (
+            [piece for piece in each.pieces if piece.turn == turn and piece.name in SAID] for each in (self, alone)
+        )
+        words = sorted((a.spans[0], b.spans[:1]) for a, b in zip(here, there, strict=True) if a.spans)
+        runs = itertools.groupby(words, lambda word: sum(other[0] < word[0][0] for other in others))
+        for number, (_, run) in enumerate(runs):
+            first, last = (members := list(run))[0], members[-1]
+            before = alone.text[start : first[1][0][0]] if first[1] and not number else ""
+            after = alone.text[last[1][0][1] : end] if last[1] else ""
+            shared_before = before[len(before) - _shared_end(before, self.text[: first[0][0]]) :]
+            shared_after = after[: _shared_start(after, self.text[last[0][1] :])]
+            # What two different tags have in common belongs to neither.
+            span = (
+                first[0][0] - len(_CUT_TAG_START.sub("", shared_before)),
+                last[0][1] + len(_CUT_TAG_END.sub("", shared_after)),
+            )
+            yield span if after and shared_after == after else self._through_stop_token(span)

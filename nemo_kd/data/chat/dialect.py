@@ -1,0 +1,130 @@
+"""How one template wants turns spelled. That is found by trying small conversations on it, once each."""
+
+import itertools
+import re
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+from nemo_kd.data.chat.calls import CallSpelling, in_form, with_calls
+from nemo_kd.data.chat.template import STAND_IN, Template, TemplateFails
+from nemo_kd.data.rows import BadRow, Message
+from nemo_kd.data.rows.turns import REASONING_FIELDS
+
+_QUESTION = {"role": "user", "content": "probe_question"}
+_ANSWER = {"role": "assistant", "content": STAND_IN}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+_TOOL = {"name": "probe_tool", "description": "probe_description", "parameters": _PARAMETERS}
+_CALL = {"name": "probe_call", "arguments": {"key": "probe_value"}}
+_RESULT = {"role": "tool", "content": "probe_result"}
+
+
+class Dialect:
+    def __init__(self, template: Template, added_tokens: str) -> None:
+        """`added_tokens` is a pattern for those of the tokenizer."""
+        self.template, self._needed, self._opening, self.sample = _simplest_exchange(template)
+        # A turn ends with an added token. A template that is foreign to the tokenizer spells its own as text.
+        ending = re.match(rf"\s*({added_tokens}|\S+)", self.sample.partition(STAND_IN)[2])
+        self.stop_token = ending[1] if ending else None
+        self.ending = re.compile(rf"\s*(?:{added_tokens}|{re.escape(ending[1])})" if ending else "(?!)")
+        self.own_tokens = set(re.findall(added_tokens, self.sample)) - {"<think>", "</think>"}
+        self.spelling_of_calls, self._shows_tools = cache(self._try_calls), cache(self._try_tools)
+
+    def _try(self, answers: list[Message], template: Template | None = None, opening: Message | None = None) -> str:
+        """The rendering of the probe's question with these turns after it. Empty if the template fails."""
+        template = template or self.template
+        try:
+            turns = [*([opening] if opening else self._opening), _QUESTION, *answers]
+            return template.given(self._needed | template.variables).text(turns)
+        except TemplateFails:
+            return ""
+
+    @cached_property
+    def headers(self) -> tuple[str, str]:
+        """The template's own text right before a prompt, and between that and the answer."""
+        before, _, after = self.sample.partition(STAND_IN)[0].rpartition(_QUESTION["content"])
+        return before, after
+
+    @cached_property
+    def reasoning_fields(self) -> list[str]:
+        """Those that it shows in the last answer."""
+        named = filter(self.template.mentions, REASONING_FIELDS)
+        return [name for name in named if "probe_reasoning" in self._try([_ANSWER | {name: "probe_reasoning"}])]
+
+    @cached_property
+    def knows_think_tags(self) -> bool:
+        return "think>" in self.template.source
+
+    @cached_property
+    def knows_reasoning(self) -> bool:
+        return self.knows_think_tags or any(map(self.template.mentions, REASONING_FIELDS[:3]))
+
+    @cached_property
+    def keeps_think_tags(self) -> bool:
+        """Whether reasoning between them survives in the last answer, with no second `<think>` in front."""
+        text = self._try([_ANSWER | {"content": "<think>probe_reasoning</think>Yes"}]).rpartition("probe_question")[2]
+        return "probe_reasoning" in text and text.count("<think>") <= 1 and text.count("</think>") <= 1
+
+    @cached_property
+    def knows_developer(self) -> bool:
+        return "probe_rule" in self._try([_ANSWER], opening={"role": "developer", "content": "probe_rule"})
+
+    def spell(self, messages: list[Message], attachments: dict[str, Any]) -> tuple[Template, list[Message], dict]:
+        """The same conversation, with its roles, tool calls and tools as the template wants them."""
+        template = self.template
+        if any(turn["role"] == "developer" for turn in messages) and not self.knows_developer:
+            messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
+        if first := next((turn["tool_calls"][0] for turn in messages if "tool_calls" in turn), None):
+            if calls := self.spelling_of_calls("function" not in first):
+                template, messages = replace(template, wants_none=calls.wants_none), list(with_calls(messages, calls))
+            else:  # what is left of a turn that only calls a tool would teach the student to say nothing
+                messages = [turn if turn["content"].strip() else turn | {"weight": 0} for turn in messages]
+        if (tools := attachments.get("tools")) and all(isinstance(tool, dict) for tool in tools):
+            flat = "function" not in tools[0]
+            if not self._shows_tools(flat) and self._shows_tools(not flat):
+                attachments = attachments | {"tools": [in_form(tool, not flat) for tool in tools]}
+        return template, messages, attachments
+
+    def _try_tools(self, flat: bool) -> bool:
+        return "probe_tool" in self._try([_ANSWER], self._with_a_tool(flat))
+
+    def _with_a_tool(self, flat: bool) -> Template:
+        return self.template.given({"tools": [in_form(_TOOL, flat)]})
+
+    def _try_calls(self, flat: bool) -> CallSpelling | None:
+        """The first of those that show the most of a call. None if none shows any of it."""
+        call: Message = {"role": "assistant", "content": "", "tool_calls": [in_form(_CALL, flat)]}
+        turns: list[Message] = [call, _RESULT, _ANSWER]
+        template = next(
+            (self._with_a_tool(form) for form in (False, True) if self._try([_ANSWER], self._with_a_tool(form))),
+            self.template,
+        )
+
+        def quality(calls: CallSpelling) -> tuple[bool, ...]:
+            spelled, trial = list(with_calls(turns, calls)), replace(template, wants_none=calls.wants_none)
+            whole = self._try(spelled, trial)
+            text = whole or self._try(spelled[:1], trial)
+            is_garbled = "{'key'" in text or '\\"key' in text  # as Python prints it, or encoded twice
+            shown = [word in text for word in ("probe_call", "probe_value", "probe_result")]
+            return any(shown[:2]), bool(whole), *shown, not is_garbled
+
+        spellings = [CallSpelling(*each) for each in itertools.product((flat, not flat), *[(False, True)] * 3)]
+        best = max(spellings, key=quality)
+        return best if quality(best)[0] else None
+
+
+def _simplest_exchange(template: Template) -> tuple[Template, dict[str, Any], list[Message], str]:
+    """Some templates can't do without tools or a system prompt, and those for images want content in parts."""
+    errors = []
+    tools, system = {"tools": [in_form(_TOOL, False)]}, [{"role": "system", "content": "probe_system"}]
+    for parts, needed, opening in itertools.product((False, True), ({}, tools), ([], system)):
+        trial = replace(template, wants_parts=parts)
+        try:
+            if STAND_IN in (text := trial.given(needed).text([*opening, _QUESTION, _ANSWER])):
+                return trial, needed, opening, text
+            errors.append(
+                BadRow("the chat template leaves out the assistant's text. Set data.chat_template to another.")
+            )
+        except TemplateFails as error:
+            errors.append(error)
+    raise errors[0]

@@ -1,0 +1,126 @@
+"""Running a chat template: in the sandbox of `transformers`, and within limits on time and length."""
+
+import contextlib
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from nemo_kd.data.rows import BadRow, Message
+from nemo_kd.errors import first_line
+
+Span = tuple[int, int]
+
+STAND_IN = "\U0010fffd"  # private use, so no template's own text has it
+HIDDEN_THINK_END = "<\U0010fffcthink>"
+"""Passes through a template that would cut an answer at `</think>`, and comes out as that."""
+SECONDS, SECONDS_PER_TURN = 2.0, 0.01
+MOST_ADDED_CHARACTERS = 1_000_000
+
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_DOUBLE_OPENING = re.compile(
+    rf"(?:<think>\s*</think>|</?think>)\s*(?=<think>(?:(?!</think>).)*?{HIDDEN_THINK_END})", re.S
+)
+# Some templates print today's date, which would make the same rows different data tomorrow.
+_TODAY = datetime(2024, 7, 26)
+
+
+class TemplateFails(BadRow):
+    """The template raised an error. Another spelling of the same turns may pass."""
+
+
+class _OutOfTime(BaseException):
+    """Not an `Exception`, which Jinja swallows while it folds constants."""
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    variables: dict[str, Any] = field(default_factory=dict)
+    wants_parts: bool = False
+    """It reads a turn's content as a list of parts."""
+    wants_none: bool = False
+    """It shows a turn's tool calls only if the content is None."""
+
+    @property
+    def has_tags(self) -> bool:
+        return bool(_GENERATION_TAG.search(self.source))
+
+    def mentions(self, word: str) -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", self.source))
+
+    def given(self, variables: dict[str, Any]) -> "Template":
+        return replace(self, variables=self.variables | variables) if variables else self
+
+    def text(self, messages: list[Message]) -> str:
+        return self.render(messages)[0]
+
+    def prompt(self, messages: list[Message]) -> str:
+        """What a server would give the model to go on from."""
+        return self.given({"add_generation_prompt": True}).text(messages)
+
+    def render(self, messages: list[Message], *, tags: bool = False) -> tuple[str, list[Span]]:
+        """The text and, if asked for, what the `{% generation %}` tags enclose."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        turns = list(map(self._spelled, messages)) if self.wants_parts or self.wants_none else messages
+        variables = {"strftime_now": _TODAY.strftime} | self.variables
+        seconds = SECONDS + SECONDS_PER_TURN * len(turns)
+        try:
+            with _time_limit(seconds):
+                (text,), spans = render_jinja_template(
+                    [turns], chat_template=self.source, return_assistant_tokens_mask=tags, **variables
+                )
+        except (_OutOfTime, MemoryError) as error:
+            cause = "runs out of memory" if isinstance(error, MemoryError) else f"takes over {seconds:.0f} seconds"
+            raise BadRow(f"the chat template {cause}. Set data.chat_template to another.") from None
+        except Exception as error:  # a template can fail in any way that Python can
+            raise TemplateFails(
+                f"the chat template fails: {first_line(error)} Mend the row, or set data.chat_template to another."
+            ) from error
+        if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_ADDED_CHARACTERS + 8 * len(str([turns, variables])):
+            raise BadRow(f"the chat template writes {len(text):,} characters. Set data.chat_template to another.")
+        return _with_reasoning_shown(text, spans[0] if tags else [])
+
+    def _spelled(self, message: Message) -> Message:
+        if self.wants_none and "tool_calls" in message and not message["content"].strip():
+            return message | {"content": None}
+        return message | {"content": [{"type": "text", "text": message["content"]}]} if self.wants_parts else message
+
+
+def _with_reasoning_shown(text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+    if HIDDEN_THINK_END not in text:
+        return text, spans
+    # Having seen no reasoning, the template may have opened or closed an empty one in front of it.
+    for match in reversed(list(_DOUBLE_OPENING.finditer(text))):
+        start, end = match.span()
+        text = text[:start] + text[end:]
+        moved = [at if at <= start else max(start, at - (end - start)) for span in spans for at in span]
+        spans = list(zip(moved[::2], moved[1::2], strict=True))
+    return text.replace(HIDDEN_THINK_END, "</think>"), spans
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Of this thread's processor time, so that a busy or suspended machine doesn't reach it."""
+    if threading.current_thread() is not threading.main_thread():  # the only one that signals interrupt
+        yield
+        return
+    deadline = time.thread_time() + seconds
+
+    def check(*_: object) -> None:
+        if time.thread_time() > deadline:
+            raise _OutOfTime
+
+    handler = signal.signal(signal.SIGVTALRM, check)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds / 8, seconds / 8)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        # A tick may be on its way to another thread, and by default it would end the process.
+        signal.signal(signal.SIGVTALRM, handler or signal.SIG_IGN)

@@ -1,0 +1,182 @@
+"""Telling the user what of their rows did not reach an example.
+
+Whatever reads or renders a row leaves a `Notice` for each thing that it passes over. The corpus counts the rows with
+each, and this file has the words for them.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from nemo_kd.errors import listed
+
+Tally = dict[str, list[Any]]
+"""For each notice, joined by tabs: how many rows have it, and the place of the first. It is stored as JSON."""
+
+_MOST_NOTICES = 200  # rows can have ever new columns
+_METADATA = re.compile(
+    r"(\w*[_-])?(id|ids|uid|uuid|idx|index|key|hash|source|url|uri|path|file|filename|date|time|timestamp|license"
+    r"|licence|lang|language|model|dataset|subset|split|category|domain|topic|tags?|type|score|rating|author|generator"
+    r"|meta|metadata|mask|dump)|"
+)
+_TEXT = re.compile(
+    r"(system|context|passage|document|input|question|instruction|prompt|answer|output|response|completion|solution"
+    r"|choice|option|text|chosen|history|refusal)s?|system_\w+"
+)
+_PROSE = re.compile(r"\S\s+\S+\s+\S|[^\x00-\u2e7f]{5}")  # three words, or a phrase in a script without spaces
+
+
+@lru_cache(maxsize=1024)
+def _by_name(name: str) -> bool | None:
+    return True if _METADATA.fullmatch(name) else False if _TEXT.fullmatch(name) else None
+
+
+def is_metadata(name: str, value: Any) -> bool:
+    """This decides only how loudly a column or a field is named."""
+    if (verdict := _by_name(name.lower())) is not None:
+        return verdict
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, str) and _PROSE.search(item[:1000]):
+            return False
+        waiting += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    return True
+
+
+class Notice(NamedTuple):
+    kind: str
+    name: str = ""
+    """Of the column, the field or the setting."""
+    use: str = ""
+    """A name under which it would be read."""
+
+    @classmethod
+    def of_field(cls, name: str, value: Any) -> "Notice":
+        return cls("metadata" if is_metadata(name, value) else "field", name)
+
+
+class _Words(NamedTuple):
+    what: str
+    advice: str
+    vital: str = ""
+    """If it is lost from most rows, the run stops unless `data.accept_lost` lists this."""
+
+
+_ANOTHER = "Set data.chat_template to one that shows it."
+_LEAVE_OUT = "data.rename.{name}=null leaves it out without this warning."
+_KINDS = {
+    "reasoning": _Words(
+        "lost reasoning (`{name}`) to the chat template",
+        "data.reasoning=inline writes it into the answer between <think> and </think>, and data.reasoning=drop trains "
+        "without it. Or set data.chat_template to one that shows it.",
+        "reasoning",
+    ),
+    "earlier_reasoning": _Words(
+        "lost the reasoning of earlier turns (`{name}`), which the chat template leaves out of a history",
+        "data.split_turns=true trains every answer on its reasoning.",
+    ),
+    "system": _Words("lost the system prompt to the chat template", _ANOTHER, "system"),
+    "second_system": _Words(
+        "lost the system prompt in the column `{name}`, for having another already", _LEAVE_OUT, "system"
+    ),
+    "prompt": _Words("lost a user's turn to the chat template", _ANOTHER, "prompt"),
+    "answer": _Words("lost an answer to the chat template", _ANOTHER, "answer"),
+    "untagged": _Words(
+        "with {name} outside the chat template's {{% generation %}} tags, where it doesn't count",
+        "Set data.chat_template to one with the tags around it, or with none.",
+    ),
+    "template": _Words("lost {name} to the chat template", _ANOTHER),
+    "changed": _Words("lost a part of {name} to the chat template", "Set data.chat_template to one that copies it."),
+    "setting": _Words(
+        "with `{name}` in chat_template_kwargs, which the chat template doesn't read",
+        "Set data.chat_template to one that does.",
+    ),
+    "framed": _Words(
+        "with {name} inside a turn, as if a chat template had been applied already",
+        "If it was, set data.chat_template=none, and data.tokenizer to the tokenizer that it was for.",
+    ),
+    "trailing": _Words(
+        "lost the turns after the last answer", "They teach nothing; data.split_turns=false keeps them."
+    ),
+    "column": _Words(
+        "with text in the column `{name}`, which is unused", "data.rename.{name}={use} reads it, and " + _LEAVE_OUT
+    ),
+    "field": _Words(
+        "with text in a turn's `{name}`, which the chat template doesn't show",
+        "data.rename.{name}=reasoning or =content reads it, and " + _LEAVE_OUT,
+    ),
+    "second_text": _Words(
+        "lost the second text of a turn that has two of `value`, `content`, `text` and `parts`",
+        "Leave one out, as with data.rename.value=null, or join them, as with data.rename.value=content.",
+    ),
+    "media": _Words("lost the images or sound in the column `{name}`, as only text is trained on", _LEAVE_OUT),
+    "flag": _Words(
+        "with a `{name}` that would count a turn other than the assistant's, which never counts",
+        "To count every token, give the rows as plain text.",
+    ),
+    "unparsed_call": _Words(
+        "with a function_call turn that is no JSON object with a `name`, and is trained on as text", "Mend those rows."
+    ),
+    "undesirable": _Words("not trained on, for having `{name}` false", "data.rename.{name}=null trains on those too."),
+    "echo": _Words(
+        "with an answer in `{name}` that begins with the whole prompt, which then appears twice",
+        "If that column holds the whole text, set data.text_column={name}.",
+    ),
+    "empty_prompt": _Words("with an empty prompt", "If the prompt is in another column, set data.prompt_column."),
+    "positions": _Words(
+        "with gaps in `position_ids`, which are closed: each example counts up from 0",
+        "data.rename.position_ids=null leaves the column out.",
+    ),
+}
+
+
+def add_to_tally(tally: Tally, notices: Iterable[Notice], place: str) -> None:
+    keys = {_key(notice) for notice in notices}
+    if len(tally) >= _MOST_NOTICES:
+        keys = {key if key in tally else key.partition("\t")[0] + "\t…\t…" for key in keys}
+    for key in keys:
+        tally.setdefault(key, [0, place])[0] += 1
+
+
+@lru_cache(maxsize=1024)
+def _key(notice: Notice) -> str:
+    return "\t".join(part[:80] if part.isprintable() else ascii(part[:80]) for part in notice)
+
+
+def names_of(kind: str, tally: Tally) -> list[str]:
+    return sorted({notice.name for notice, _, _ in _entries(tally) if notice.kind == kind})
+
+
+def _entries(tally: Tally) -> Iterator[tuple[Notice, int, str]]:
+    return ((Notice(*key.split("\t")), count, place) for key, (count, place) in sorted(tally.items()))
+
+
+class Finding(NamedTuple):
+    summary: str
+    message: str
+    """The same, with the first row's place and the way out."""
+    stops: bool
+
+
+def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Finding]:
+    entries = [(_KINDS[entry[0].kind], *entry) for entry in _entries(tally) if entry[0].kind in _KINDS]
+    for words, notice, count, place in entries:
+        summary = f"{plural(count, 'row')} {words.what.format(**notice._asdict())}"
+        message = f"{summary} (first: {place}). {words.advice.format(**notice._asdict())}"
+        # One row's reasoning may be in one field, and the next one's in another.
+        lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)
+        stops = bool(words.vital) and words.vital not in accepted and 2 * lost > rows
+        if stops:
+            message += f" That is most rows; to go on all the same, set 'data.accept_lost=[{words.vital}]'."
+        yield Finding(summary, message, stops)
+
+
+def metadata_line(tally: Tally) -> list[str]:
+    names = [name or "a column with no name" for name in names_of("metadata", tally)]
+    return [f"not trained on: {listed(names, most=40)}"] if names else []
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,90 @@
+"""A row that remembers which of its columns were read, so that the others can be named."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from nemo_kd.data.notices import Notice, is_metadata
+from nemo_kd.data.rows.cells import is_empty, parsed, plain_name, texts_in
+from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document
+
+Renames = Mapping[str, str | None]
+
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+_MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel_values")
+_REASONING = re.compile(r"reason|think|thought|rationale|explanation|solution|(?<![a-z])cot(?![a-z])")
+_NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
+
+
+def renamed(fields: dict[str, Any], renames: Renames, notices: set[Notice]) -> dict[str, Any]:
+    """A row's columns or a turn's fields after `data.rename`. Texts that get the same name are joined."""
+    result: dict[str, Any] = {}
+    for name, value in fields.items():
+        if (plain := plain_name(name)) in renames:
+            notices.add(Notice("renamed", plain))
+        if (target := renames.get(plain, name)) is None:
+            notices.add(Notice("metadata", name))
+        elif is_empty(result.get(target)):
+            result[target] = value
+        elif isinstance(value, str) and isinstance(result[target], str):
+            result[target] += f"\n\n{value}" if value.strip() else ""
+        elif not is_empty(value):
+            raise BadRow(f"data.rename gives two values the name {target}, and only texts can be joined.")
+    return result
+
+
+@lru_cache(maxsize=256)
+def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
+    """Of `Text` and `text` in one row, the exact spelling wins."""
+    return {plain_name(column): column for column in columns} | {column: column for column in columns}
+
+
+class Row:
+    def __init__(self, values: dict[str, Any], renames: Renames, is_from_table: bool) -> None:
+        self.renames, self.is_from_table = renames, is_from_table
+        self.notices: set[Notice] = set()
+        self._unread = renamed(values, renames, self.notices) if renames else dict(values)
+        self.columns = tuple(self._unread)
+        self._spellings = _spellings(self.columns)
+
+    def filled_columns(self) -> tuple[str, ...]:
+        return tuple(column for column, value in self._unread.items() if value is not None and value != "")
+
+    def peek(self, name: str) -> Any:
+        return self._unread.get(self._spellings.get(name, name))
+
+    def take(self, name: str) -> Any:
+        """The value, once. None if there is no such column."""
+        return self._unread.pop(self._spellings.get(name, name), None)
+
+    def unread(self, content: Content, has_prompt: bool) -> Iterator[Notice]:
+        for column, value in self._unread.items():
+            if is_empty(value):
+                continue
+            name = plain_name(column)
+            if _MEDIA.fullmatch(name):
+                yield Notice("media", column)
+            elif is_metadata(name, value) or _NOT_CHOSEN.fullmatch(name) or _repeats(parsed(value), content):
+                yield Notice("metadata", column)
+            elif not isinstance(content, Conversation):
+                yield Notice("column", column, "text")
+            elif name in SYSTEM_COLUMNS:
+                yield Notice("second_system", column)
+            else:
+                use = "reasoning" if _REASONING.search(name) else "context" if has_prompt else "system"
+                yield Notice("column", column, use)
+
+
+def _repeats(value: Any, content: Content) -> bool:
+    """Whether a column is a part of what was read, or all of it in another form."""
+    if isinstance(content, Conversation):
+        read = [text.strip() for turn in content.messages for text in texts_in(turn)]
+        paragraphs = [part for turn in content.messages for part in turn["content"].strip().split("\n\n")]
+    elif isinstance(content, Document):
+        read, paragraphs = list(content.blocks), []
+    else:
+        return True  # beside ids, text is what they were made from
+    if paragraphs and isinstance(value, str) and all(paragraph in value for paragraph in paragraphs):
+        return True
+    return all(any(text.strip() in whole for whole in read) for text in texts_in(value))

@@ -1,0 +1,105 @@
+"""Telling a row's shape from its columns."""
+
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from nemo_kd.config.data import DataConfig
+from nemo_kd.data.readers import MAX_ROW_CHARACTERS, TableRow, too_long
+from nemo_kd.data.rows.cells import as_string, plain_name
+from nemo_kd.data.rows.columns import Row
+from nemo_kd.data.rows.content import BadRow, Content, Document, Record
+from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair
+from nemo_kd.data.rows.tokenized import read_tokenized
+from nemo_kd.errors import UserError
+
+
+@dataclass(frozen=True)
+class RowShape:
+    columns: tuple[str, ...]
+    read: Callable[..., Content]
+    """Takes the row, then the names of `columns`."""
+
+
+def _read_text(row: Row, column: str) -> Document:
+    text = as_string(row.take(column), column)
+    return Document([text] if text and not text.isspace() else [])
+
+
+# The first that fits wins: instruction sets often carry a `text` column too.
+_SHAPES = (
+    RowShape(("input_ids",), read_tokenized),
+    *(RowShape((column,), read_messages) for column in ("messages", "conversations", "conversation")),
+    RowShape(("prompt", "completion"), read_pair),
+    *(RowShape(("instruction", answer), read_pair) for answer in ("output", "response")),
+    RowShape(("input", "output"), read_pair),
+    RowShape(("prompt", "response"), read_pair),
+    RowShape(("text",), _read_text),
+    *(RowShape(("question", answer), read_pair) for answer in ("answer", "response")),
+    *(RowShape((prompt, "chosen"), read_pair) for prompt in ("prompt", "instruction", "question", "input")),
+    RowShape(("chosen",), read_chosen),
+    RowShape(("problem", "solution"), read_pair),
+)
+
+
+class RowShapes:
+    """Reads rows. The shapes that the config names come before the others."""
+
+    def __init__(self, config: DataConfig) -> None:
+        keys: list[tuple[str, tuple[str | None, ...], Callable[..., Content]]] = [
+            ("data.text_column", (config.text_column,), _read_text),
+            ("data.messages_column", (config.messages_column,), read_messages),
+            ("data.prompt_column/completion_column", (config.prompt_column, config.completion_column), read_pair),
+        ]
+        self.named = {
+            key: RowShape(tuple(plain_name(str(column)) for column in columns), read)
+            for key, columns, read in keys
+            if None not in columns
+        }
+        self.renames = {plain_name(old): new and plain_name(new) for old, new in config.rename.items()}
+        self._detect = lru_cache(maxsize=256)(self._find)
+
+    def _find(self, columns: tuple[str, ...]) -> RowShape | None:
+        present = set(map(plain_name, columns))
+        return next((shape for shape in (*self.named.values(), *_SHAPES) if present.issuperset(shape.columns)), None)
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        return self._find(tuple(self.renames.get(plain_name(cell), cell) or "" for cell in cells)) is not None
+
+    def record(self, place: str, values: Any) -> Record:
+        if isinstance(values, Iterator):
+            return Record(place, "plain text", Document(values))
+        if isinstance(values, str):
+            values = {"text": values}
+        if not isinstance(values, dict):
+            raise UserError(
+                f'{place}: the row is {reprlib.repr(values)}. It must be an object, as in {{"text": "..."}}.'
+            )
+        try:
+            row = Row(values, self.renames, isinstance(values, TableRow))
+            shape = self._shape_of(row)
+            if any(
+                isinstance(text := row.peek(name), str) and len(text) > MAX_ROW_CHARACTERS for name in shape.columns
+            ):
+                raise too_long(place)
+            content = shape.read(row, *shape.columns)
+            row.notices.update(row.unread(content, has_prompt=shape.read is read_pair))
+        except BadRow as error:
+            raise UserError(f"{place}: {error}") from None
+        return Record(place, "/".join(shape.columns), content, row.notices)
+
+    def _shape_of(self, row: Row) -> RowShape:
+        if (shape := self._detect(row.columns)) is None:
+            raise BadRow(
+                f"the columns {reprlib.repr(list(row.columns))} are in no known shape. Add `text` or `messages`, or "
+                "name yours with data.text_column, data.messages_column, or data.prompt_column and "
+                "data.completion_column."
+            )
+        # A table gives every row the columns of all, so a shape with nothing in it gives way to another that fits.
+        if all(row.peek(column) in (None, "") for column in shape.columns) and shape not in self.named.values():
+            other = self._detect(row.filled_columns())
+            if other and (other.read is _read_text) == (shape.read is _read_text):
+                return other
+        return shape

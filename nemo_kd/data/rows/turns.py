@@ -1,0 +1,152 @@
+"""The turns of a conversation, from the spellings of OpenAI, ShareGPT, NeMo and the common fine-tuning tools."""
+
+import json
+import re
+import reprlib
+from typing import Any
+
+from nemo_kd.data.notices import Notice
+from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, plain_name
+from nemo_kd.data.rows.columns import Row, renamed
+from nemo_kd.data.rows.content import BadRow, Message
+
+REASONING_FIELDS = (
+    *("reasoning_content", "thinking", "reasoning", "thought", "thoughts"),
+    *("think", "chain_of_thought", "cot", "complex_cot"),
+)
+"""Also the names of a column that holds the last answer's reasoning."""
+INLINE_REASONING = re.compile(r"(?P<open>\s*<think>)?(?P<reasoning>.*?)</think>(?P<answer>.*)", re.DOTALL)
+IS_CALL = "is_call"
+"""Marks an assistant's turn whose text is a tool call."""
+
+_CALLERS = ("function_call", "tool_call")
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
+    **{role: role for role in ("system", "developer", "ipython")},
+}
+_TEXT_FIELDS = ("value", "content", "text", "parts")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_COUNTS = (
+    *("weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"),
+    *("train", "training", "trainable", "learn"),
+)
+_FLAGS = {**dict.fromkeys(_COUNTS, True), "masked": False}  # the value that makes a turn count
+_PARTIAL_FLAGS = ("train_detail", "training_detail")
+_KNOWN = {"role", "from", "tool_calls", "function_call", *_TEXT_FIELDS, *_FLAGS, *REASONING_FIELDS}
+
+
+def reasoning_field(message: Message) -> str | None:
+    return next(
+        (name for name in REASONING_FIELDS if isinstance(text := message.get(name), str) and text.strip()), None
+    )
+
+
+def inline_reasoning(message: Message) -> re.Match[str] | None:
+    has_any = message["role"] == "assistant" and "</think>" in message["content"]
+    return INLINE_REASONING.fullmatch(message["content"]) if has_any else None
+
+
+def counts(message: Message) -> bool:
+    if message["role"] != "assistant" or message.get("weight") == 0:
+        return False
+    return bool(message["content"].strip() or message.get("tool_calls") or reasoning_field(message))
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(plain_name, value))
+
+
+def read_turns(turns: list[Any], row: Row) -> list[Message]:
+    return [_message(parsed(turn), row) for turn in turns]
+
+
+def _message(turn: Any, row: Row) -> Message:
+    """Fields with no meaning here stay, as a template may know them."""
+    message = renamed(turn, row.renames, row.notices) if row.renames and isinstance(turn, dict) else turn
+    if isinstance(message, dict) and not message.keys() <= _KNOWN:
+        message = {plain if (plain := plain_name(key)) in _KNOWN else key: value for key, value in message.items()}
+    if not isinstance(message, dict) or not (is_turn(message) or message.keys() & _TEXT_FIELDS):
+        raise BadRow(f"a turn is {reprlib.repr(turn)}. It needs `role` and `content`, or `from` and `value`.")
+    has_text = any(name in message for name in (*_TEXT_FIELDS, "tool_calls", "function_call", *REASONING_FIELDS))
+    message = {key: value for key, value in message.items() if value is not None}
+    given = message.pop("from", None) or message.get("role")
+    if (role := _ROLES.get(speaker := str(given).strip().lower())) is None:
+        raise BadRow(f"a turn has the role {given!r}. Use system, user, assistant or tool.")
+    if not has_text and message.keys() - {"role", *_FLAGS}:
+        raise BadRow(f"a turn is {reprlib.repr(turn)}. It needs `content`: name that field with data.rename.")
+    message["role"] = role
+    _read_text(message, row)
+    _read_flags(message, row)
+    calls = [parsed(call) for call in as_list(message.pop("tool_calls", None), "tool_calls")]
+    if call := as_object(message.pop("function_call", None), "function_call"):
+        calls.append({"type": "function", "function": call})
+    if speaker in _CALLERS and not calls:
+        message[IS_CALL] = True
+    if not all(isinstance(call, dict) for call in calls):
+        raise BadRow(f"tool_calls is {reprlib.repr(calls)}. Each call must be an object with a name and arguments.")
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _read_text(message: Message, row: Row) -> None:
+    value, *others = [message.pop(name) for name in _TEXT_FIELDS if not is_empty(message.get(name))] or [
+        message.pop("value", message.get("content")) or None
+    ]
+    if any(other != value for other in others):
+        row.notices.add(Notice("second_text"))
+    parts = value if isinstance(value, list) else [value]
+    if message["role"] == "tool" and isinstance(value, dict | list | bool) and not all(map(_is_part, parts)):
+        parts = [json.dumps(value, ensure_ascii=False, default=str)]  # a result that is data
+    texts = []
+    for part in parts:
+        if not isinstance(part, dict):
+            texts.append(as_string(part, "a turn's content"))
+        elif part.get("type") in REASONING_FIELDS:
+            message["thinking"] = as_string(message.get("thinking"), "thinking") + _text_of(part, row)
+        elif _is_part(part):
+            texts.append(_text_of(part, row))
+        else:
+            raise BadRow(f"a turn holds {reprlib.repr(part)}. Only text can be trained on, and no image or sound.")
+    message["content"] = "".join(texts)
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return value.get("type") in _TEXT_PARTS or (value.get("type") is None and isinstance(value.get("text"), str))
+
+
+def _text_of(part: dict[str, Any], row: Row) -> str:
+    rest = {key: value for key, value in part.items() if key != "type" and value is not None}
+    value = rest.pop(next((key for key in ("text", part.get("type"), "value", "content") if key in rest), ""), None)
+    if any(as_flag(rest[name]) != wanted for name, wanted in _FLAGS.items() if name in rest):
+        raise BadRow(f"{reprlib.repr(part)} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
+    row.notices.update(Notice.of_field(key, other) for key, other in rest.items() if not is_empty(other))
+    if isinstance(value, list):  # Mistral nests the parts of its reasoning
+        return "".join(_text_of(item, row) if isinstance(item, dict) else as_string(item, "a part") for item in value)
+    return as_string(value, "a turn's content")
+
+
+def _read_flags(message: Message, row: Row) -> None:
+    """Turn each tool's way of saying whether a turn counts into `weight`."""
+    if name := next((name for name in _PARTIAL_FLAGS if message.get(name)), None):
+        raise BadRow(f"{name} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
+    verdicts = {}
+    for name in [name for name in message if name in _FLAGS]:
+        if (flag := as_flag(value := message.pop(name))) is not None:
+            verdicts[name] = flag == _FLAGS[name]
+        elif not is_empty(value):
+            raise BadRow(f"a turn has the {name} {reprlib.repr(value)}. Use 1 or 0, or true or false.")
+    if len(set(verdicts.values())) > 1:
+        raise BadRow(
+            f"a turn's {' and '.join(verdicts)} disagree on whether it counts. Leave one out with data.rename."
+        )
+    for name, verdict in verdicts.items():
+        message["weight"] = int(verdict)
+        if verdict and message["role"] != "assistant":
+            row.notices.add(Notice("flag", name))
