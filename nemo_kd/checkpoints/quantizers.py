@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import without_wrappers
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.pickles import refuse_unknown, unknown_in
@@ -37,3 +38,20 @@ def quantizer_tensors(weights: Path) -> dict[str, torch.Tensor]:
     """The calibrated ranges and scales, whole, under names such as `...linear_qkv.weight_quantizer._amax`."""
     tensors, _ = read_chunked(Files.of(weights))
     return {without_wrappers(key): tensors[key].unstack(0)[()].load() for key in tensors if IS_QUANTIZER.search(key)}
+
+
+def weights_of(model: Model) -> Path:
+    """The distributed checkpoint within a model that has one."""
+    assert model.path is not None
+    return model.path / "weights" if model.format == "nemo" else model.path
+
+
+def quantize_config(model: Model) -> dict[str, Any]:
+    """The config that ModelOpt quantized the model with. Empty if the checkpoint has none."""
+    modes = dict((modelopt_state(weights_of(model)) or {}).get("modelopt_state_dict", []))
+    return modes.get("quantize", {}).get("config", {})
+
+
+def ranges_by_row(ranges: torch.Tensor, height: int | None, rows: int) -> torch.Tensor:
+    """[rows, blocks of columns], from one range for each block of `height` rows, or one for them all."""
+    return ranges.reshape(len(ranges), -1).repeat_interleave(height or rows, 0)[:rows]

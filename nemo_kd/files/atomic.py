@@ -86,6 +86,13 @@ def staging(destination: Path, lease: Lease, *, resumable: bool = False) -> Iter
     _settle_replaced(replaced, destination)
 
 
+def remove_folder(folder: Path) -> None:
+    """It vanishes in one step. What a killed command leaves of it is a leftover like any other."""
+    with sole_writer(folder):
+        shutil.rmtree(_beside(folder, "partial"), ignore_errors=True)
+        shutil.rmtree(folder.rename(_beside(folder, "partial")))
+
+
 def _settle_replaced(replaced: Path, destination: Path) -> None:
     """A writer that was killed between its two renames leaves only the old folder, under this name."""
     if replaced.exists() and not destination.exists():

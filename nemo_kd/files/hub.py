@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nemo_kd.errors import UserError, first_line
 
 _ID = re.compile(r"(?:hf://(?:datasets/)?)?((?:\w[\w.-]*/)?\w[\w.-]*)(?::([^@]+))?(?:@(.+))?", re.ASCII)
+CARD = "README.md"
 _FILE_SUFFIXES = (".nemo", ".model", ".json", ".jinja", ".j2")
 
 
@@ -39,15 +40,29 @@ def download(name: str, patterns: Sequence[str], what: str) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     repository, _, revision = named
-    cache = os.environ.get("HF_HUB_CACHE")  # the library reads it only once, and `launch` sets it later
+    wanted = [*patterns, CARD]  # the card states the licence, which an export repeats where there may be no network
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns), cache_dir=cache))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, cache_dir=_cache()))
     except (OSError, ValueError) as error:
         is_absent = type(error) in (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
         raise (UserError if is_absent else UnreachableError)(
             f"The {what} {name} doesn't exist here, and Hugging Face didn't give it: {first_line(error)} "
             "Check the spelling. A gated or private model needs `hf auth login`."
         ) from error
+
+
+def downloaded(name: str) -> Path | None:
+    """The folder that `download` gave for this model, if it did. Asks the Hub nothing."""
+    if not (named := hub_id(name)):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(named.repository, "config.json", _cache(), named.revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _cache() -> str | None:
+    return os.environ.get("HF_HUB_CACHE")  # the library reads it only once, and `launch` sets it later
 
 
 def at_revision_of(name: str, folder: Path) -> str:

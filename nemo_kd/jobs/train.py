@@ -9,8 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from nemo_kd import checkpoints
 from nemo_kd.config.command_line import to_yaml
+from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.files.atomic import write_text
@@ -27,6 +30,7 @@ from nemo_kd.report.run import read_run
 from nemo_kd.runs.console import Console
 from nemo_kd.runs.export import export
 from nemo_kd.runs.folder import Progress, RunFolder, set_aside
+from nemo_kd.runs.origins import origins_of
 from nemo_kd.runs.retention import Retention
 
 log = logging.getLogger(__name__)
@@ -53,10 +57,7 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None) -> 
                 "The run in %s has finished its %d steps. Raise trainer.max_steps to go on.", folder.path, start.step
             )
             folder.forget_metrics_after(start.step)
-            try:
-                read_run(folder.path)
-            except UserError:  # the report needs it
-                _write_config(folder, config)
+            _before_exporting_again(folder, config)
             export(folder, start.step, config.export.dtype)
             return Ending(finished=True)
 
@@ -142,13 +143,28 @@ def _as_trained(spec: RunSpec) -> checkpoints.Model:
 
 
 def _begin(folder: RunFolder, config: RunConfig, start: Progress, kept: object) -> None:
-    folder.note()
+    earlier = folder.state.get("origins", {}) if start.step else {}
+    folder.note(origins=origins_of(config, earlier))
     folder.forget_metrics_after(start.step)
     _write_config(folder, config)
     if kept:
         write_text(folder.path / "pruning.json", json.dumps(kept))
     elif not start.step:
         (folder.path / "pruning.json").unlink(missing_ok=True)
+
+
+def _before_exporting_again(folder: RunFolder, config: RunConfig) -> None:
+    """Of a finished run's keys only `export.*` have an effect, unless its own record of the others is lost."""
+    try:
+        trained = read_run(folder.path).config
+    except UserError:
+        _write_config(folder, config)
+    else:
+        if ExportConfig().model_dump() | trained.get("export", {}) != (chosen := config.export.model_dump()):
+            text = yaml.safe_dump(trained | {"export": chosen}, sort_keys=False, allow_unicode=True)
+            write_text(folder.path / "config.yaml", text)
+    if "origins" not in folder.state:
+        folder.note(origins=origins_of(config, {}))
 
 
 def _write_config(folder: RunFolder, config: RunConfig) -> None:

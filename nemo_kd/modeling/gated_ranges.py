@@ -20,7 +20,8 @@ _RANGES = re.compile(r"(.*linear_fc1\.weight)_quantizer\.(\d+\.)?_amax")
 
 def with_halves_apart(shards: dict[str, Any], config: Any) -> dict[str, Any]:
     def by_row(key: str, shard: Any) -> bool:
-        return bool(_RANGES.fullmatch(key)) and isinstance(shard, ShardedTensor) and shard.local_shape[0] > 1
+        # An odd number is one range for all rows, or blocks of rows that only a single rank can have.
+        return bool(_RANGES.fullmatch(key)) and isinstance(shard, ShardedTensor) and shard.local_shape[0] % 2 == 0
 
     apart = [key for key, shard in shards.items() if config.gated_linear_unit and by_row(key, shard)]
     return shards | {key: apply_swiglu_sharded_factory(shards[key], ()) for key in apart}

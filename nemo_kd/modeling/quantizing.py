@@ -29,6 +29,8 @@ class Quantize:
     def __call__(self, chunks: list[Chunk]) -> None:
         (chunk,) = chunks  # ModelOpt keeps no quantizer state under interleaving
         mtq.quantize(chunk.cuda().eval(), self.config, self._calibrate)
+        for layer in chunk.decoder.layers:
+            _smooth_by_group(layer.self_attention)
 
     @torch.no_grad()
     def _calibrate(self, chunk: Chunk) -> None:
@@ -43,6 +45,20 @@ class Quantize:
             hidden = run_layers(chunk, hidden, batch)
             if not chunk.post_process:
                 torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
+
+
+def _smooth_by_group(attention: Any) -> None:
+    """SmoothQuant and AWQ scale each head's output in its own way. The export can move those factors into the values'
+    weights only if the heads that read the same values share them."""
+    linear, groups = attention.linear_proj, attention.num_query_groups_per_partition
+    factors, rounding = linear.input_quantizer.pre_quant_scale, linear.weight_quantizer
+    is_packed_later = isinstance(rounding, mtq.nn.TensorQuantizer) and isinstance(rounding.num_bits, int)
+    if factors is None or not is_packed_later or groups == attention.num_attention_heads_per_partition:
+        return
+    heads = factors.float().view(groups, -1, attention.config.kv_channels)
+    shared = heads.log().mean(1, keepdim=True).exp().expand_as(heads).reshape(factors.shape)
+    mtq.model_calib.disable_pre_quant_scale_and_resmooth(linear, delete_pre_quant_scale=True)
+    mtq.model_calib.apply_pre_quant_scale_and_smooth(linear, shared)
 
 
 def restore_quantizers(chunks: list[Chunk], weights: Path, prefix: str) -> None:

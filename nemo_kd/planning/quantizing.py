@@ -1,13 +1,19 @@
 """`student.quantize` outside the ranks: what it names, and what it needs."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import nearest_family
+from nemo_kd.checkpoints import open_model
+from nemo_kd.checkpoints.quantizers import quantize_config
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, UserError, did_you_mean, unused
+from nemo_kd.runs.quantized.packing import obstacle
+from nemo_kd.runs.quantized.scheme import block_sizes, scheme_of
 
+log = logging.getLogger(__name__)
 _SHORT_NAMES = {"int8": "INT8_DEFAULT_CFG", "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}
 
 
@@ -25,7 +31,7 @@ def quantization_config(name: str) -> dict[str, Any]:
 
 def quantizing_problems(config: RunConfig, student: Architecture, quantized: list[str]) -> Iterator[Problem | str]:
     """`quantized` lists the roles whose checkpoints carry quantizers."""
-    name, tp = config.student.quantize, config.parallel.tp
+    name = config.student.quantize
     if (name or quantized) and config.parallel.interleaved:
         yield "ModelOpt keeps no quantizer state under interleaving. Remove parallel.vpp."
     if name and "student" in quantized:
@@ -33,14 +39,28 @@ def quantizing_problems(config: RunConfig, student: Architecture, quantized: lis
     unusual = student.num_moe_experts or student.hybrid_override_pattern or nearest_family(student).transposed
     if unusual and (name or "student" in quantized):
         yield "Only dense transformers other than GPT-2 can be quantized students."
-    if name:
-        weights = quantization_config(name)["quant_cfg"].get("*weight_quantizer", {})
-        block = max(
-            (each.get("block_sizes") or {}).get(-1) or 1
-            for each in (weights if isinstance(weights, list) else [weights])
+    elif name:
+        _warn_of_packing(chosen := quantization_config(name), student)
+        yield from _block_problems(config, student, block_sizes(chosen))
+    elif "student" in quantized and (kept := quantize_config(open_model(config.student.path or "", fallback=student))):
+        _warn_of_packing(kept, student)
+
+
+def _block_problems(config: RunConfig, student: Architecture, sizes: dict[Any, Any]) -> Iterator[Problem]:
+    tp, queries = config.parallel.tp, student.num_attention_heads * student.kv_channels
+    fused = queries + 2 * student.num_query_groups * student.kv_channels
+    for axis, split in ((-1, (student.ffn_hidden_size, queries)), (-2, (student.ffn_hidden_size, fused))):
+        if tp > 1 and any(size % (tp * (block := sizes.get(axis) or 1)) for size in split):
+            reason = f"would cut through the blocks of {block} weights that {config.student.quantize} scales. Lower it."
+            yield config.invalid("parallel.tp", reason)
+
+
+def _warn_of_packing(quantization: dict[str, Any], student: Architecture) -> None:
+    if reason := obstacle(quantization, student):
+        log.warning("This run will write no hf_quantized/: %s", reason)
+    elif sizes := (scheme := scheme_of(quantization, student)) and scheme.unserved_blocks(student):
+        log.warning(
+            "hf_quantized/ will load in transformers, but not in vLLM: the student's widths leave blocks of %s weights "
+            "to each scale. Choose widths that are multiples of 128, or student.quantize=int8 or fp8.",
+            " and ".join(sizes),
         )
-        columns = (student.ffn_hidden_size, student.num_attention_heads * student.kv_channels)
-        if tp > 1 and any(size % (tp * block) for size in columns):
-            yield config.invalid(
-                "parallel.tp", f"would cut through the blocks of {block} weights that {name} scales. Lower it."
-            )

@@ -1,4 +1,5 @@
-"""What a run achieved, as a page and as a table, made from the files in its `out_dir`."""
+"""What a run achieved, as a page, a table and a model card, made from the files in its `out_dir`."""
 
+from nemo_kd.report.card import write_card
 from nemo_kd.report.page import write_report
 from nemo_kd.report.summary import summary_table

@@ -24,7 +24,7 @@ from nemo_kd.files.text import read_object
 log = logging.getLogger(__name__)
 FORMAT = 1
 _PROGRESS, _CHECKSUMS = "progress.json", "checksums.json"
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "report.html", "pruning.json")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "hf_quantized", "report.html", "pruning.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.metrics = self.path / "metrics.jsonl"
         self.hf = self.path / "hf"
+        self.hf_quantized = self.path / "hf_quantized"
         self._checkpoints = self.path / "checkpoints"
         self._marker = self.path / "run.json"
 

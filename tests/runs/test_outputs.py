@@ -11,9 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
-from nemo_kd import convert, prepare, train
+from nemo_kd import convert, prepare, prune, train
 from nemo_kd.checkpoints import open_model
-from tests.checkpoints.helpers import LANGUAGE_MODELS, TOKENS, hf_logits
+from tests.checkpoints.helpers import LANGUAGE_MODELS, TOKENS, hf_logits, writable_copy
+from tests.permissions import modes, umask
 from tests.training_runs import arguments, assert_same_run, rows, run_train
 
 pytestmark = pytest.mark.stack
@@ -76,6 +77,30 @@ def test_a_finished_run_exports_again_in_another_type(job, finished, tmp_path, c
         expected = {key: tensor.to(dtype) for key, tensor in weights.items()}
         torch.testing.assert_close(load_file(run / "hf/model.safetensors"), expected, atol=0, rtol=0)
         assert transformers.AutoConfig.from_pretrained(run / "hf").dtype == dtype
+        assert f"weights are {str(dtype).removeprefix('torch.')}." in (run / "hf/README.md").read_text()
+        assert ("dtype: null" in (run / "config.yaml").read_text()) == (name is None)
+
+
+def test_an_export_without_a_card_gets_one_and_is_otherwise_left_alone(job, finished, tmp_path):
+    run, card = shutil.copytree(finished, tmp_path / "run"), (finished / "hf/README.md").read_text()
+    assert f"| student after | {rows(run, 'val')[-1]['val_lm']:.3f} |" in card and "`pairs=minitron`" in card
+    assert str(job["teacher.path"].parent) not in card
+    (run / "hf/README.md").rename(run / "hf/mine.md")
+    (run / "run.json").write_text('{"format": 1, "exported_step": 6}')  # as release 0.1.0 left it
+    run_train(run, job)
+    assert (run / "hf/README.md").read_text() == (run / "hf/mine.md").read_text()
+
+
+@pytest.mark.parametrize("target", ["hf", "nemo", "megatron"])
+def test_what_convert_and_prune_write_follows_the_umask(job, tmp_path, target):
+    source = writable_copy(job["teacher.path"], tmp_path / "source")
+    for file in source.iterdir():
+        file.chmod(0o600)
+    with umask(0o002):
+        assert convert.main([str(source), str(tmp_path / "converted"), "--to", target]) == 0
+        cut = ["--data", str(job["data.path"]), "--num-layers", "2", "--to", target]
+        assert prune.main([str(source), str(tmp_path / "pruned"), *cut]) == 0
+    assert modes(tmp_path / "converted") == modes(tmp_path / "pruned") == {0o664, 0o775}
 
 
 def test_a_weight_too_large_for_fp16_is_refused_and_the_training_is_kept(job, tmp_path, capsys):

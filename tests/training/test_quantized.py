@@ -1,15 +1,20 @@
 """Quantization-aware distillation, and checkpoints that carry ModelOpt's state."""
 
 import shutil
+import sys
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 from nemo_kd import convert
 from nemo_kd.checkpoints import open_model, write_nemo
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.quantized.packing import PackedStudent
 from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits
+from tests.permissions import modes, umask
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
 from tests.training_runs import assert_same_run, rows, run_train
@@ -17,49 +22,179 @@ from tests.training_runs import assert_same_run, rows, run_train
 pytestmark = pytest.mark.stack
 
 
+# Wide enough for blocks of 128 at TP=2. They don't divide the hidden size.
+SIZES = {"num_hidden_layers": 2, "hidden_size": 192, "head_dim": 64, "intermediate_size": 256}
+SHORT = {"trainer.max_steps": 2, "student.calibration_sequences": 2}
+
+
+def _teaching_itself(folder, family, **sizes):
+    model = tiny_hf(folder, family, **SIZES | sizes)
+    return {"teacher.path": model, "student.path": model}
+
+
 @pytest.fixture(scope="module")
 def itself(job, tmp_path_factory):
-    """A model that teaches its own quantized copy, and is wide enough for blocks of 128 at TP=2."""
+    """A model that teaches its own quantized copy."""
     folder = tmp_path_factory.mktemp("quantized")
-    sizes = {"num_hidden_layers": 2, "head_dim": 64, "intermediate_size": 256}
-    model = tiny_hf(folder / "model", "qwen2", **sizes)
     (folder / "rows.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in TOKENS.tolist()))
     data = {"data.path": folder / "rows.jsonl", "data.val_path": folder / "rows.jsonl", "data.val_fraction": 0}
-    return job | data | {"teacher.path": model, "student.path": model, "pairs": None, "optim.lr": 1e-4}
+    keys = {"pairs": None, "optim.lr": 1e-4}
+    return job | data | keys | _teaching_itself(folder / "model", "qwen2")
 
 
 def _through_modelopt(store, folder, config=None):
-    """The loss of a Hugging Face model: with the quantizers that it was saved with, or freshly calibrated ones."""
     import modelopt.torch.opt as mto
     import modelopt.torch.quantization as mtq
 
     mto.enable_huggingface_checkpointing()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     if config:
         mtq.quantize(model, getattr(mtq, config), lambda model: model(TOKENS))
-    return cross_entropy(model(TOKENS).logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten()).item()
+    return model(TOKENS).logits.tolist()
+
+
+def _modelopt_logits(folder, config=None):
+    """Of a Hugging Face model: with the quantizers that it was saved with, or freshly calibrated ones."""
+    return torch.tensor(run_ranks(_through_modelopt, 1, folder, config, join=False)[0])
+
+
+def _packed_logits(folder):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    assert not any(loading.values()), loading
+    with torch.no_grad():
+        model(TOKENS)  # the first pass unpacks the weights, and later ones take another path
+        return model(TOKENS).logits.float()
+
+
+def _loss(logits):
+    return cross_entropy(logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten()).item()
+
+
+def _share_of_bf16(run):
+    """The size of the packed linear layers, scales included."""
+    packed, plain = (load_file(run / name / "model.safetensors") for name in ("hf_quantized", "hf"))
+    weights = sum(tensor.numel() for key, tensor in plain.items() if key.endswith("_proj.weight"))
+    return sum(tensor.nbytes for key, tensor in packed.items() if "_proj.weight" in key) / (2 * weights)
+
+
+def _check_exports(run, source):
+    """Both exports must be much nearer to the trained student than the unrounded source is."""
+    reported, trained, packed = rows(run, "val")[-1]["val_lm"], _modelopt_logits(run / "hf"), run / "hf_quantized"
+    assert _loss(trained) == pytest.approx(reported, rel=1e-3)
+    logits, unrounded = _packed_logits(packed), hf_logits(source)
+    assert _loss(logits) == pytest.approx(reported, rel=1e-2)
+    # Where inputs are rounded too, the last bit of a sum can decide how, and so change some of the tokens' logits.
+    errors = (logits - trained).norm(dim=-1) / (unrounded - trained).norm(dim=-1)
+    assert errors.quantile(0.1) < 1e-3 and errors.mean() < 0.3
+
+
+# What vLLM makes a parameter for, in each of its schemes. It raises on any other tensor.
+STATIC, DYNAMIC = {"weight", "weight_scale", "input_scale"}, {"weight", "weight_scale"}
+PACKED = {"weight_packed", "weight_scale", "weight_shape"}
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"),
-    [("int8", {"parallel.pp": 2}), ("int4", {"parallel.tp": 2}), ("fp8", {}), ("int4_awq", {})],
+    ("name", "layout", "model", "tensors"),
+    [
+        ("int8", {"parallel.pp": 2}, {"family": "qwen2", "tie_word_embeddings": True}, STATIC),
+        ("int4", {"parallel.tp": 2}, None, PACKED),
+        ("fp8", {}, None, STATIC),
+        ("int4_awq", {"parallel.tp": 2}, None, PACKED),
+        ("int8_smoothquant", {"parallel.tp": 2}, {"family": "nemotron"}, STATIC),
+        ("fp8_per_channel_per_token", {}, {"family": "qwen3"}, DYNAMIC),
+        ("fp8_2d_blockwise_weight_only", {}, {"family": "llama", "intermediate_size": 192}, DYNAMIC),
+    ],
 )
-def test_the_export_keeps_the_quantizers(itself, tmp_path, name, layout):
-    run = run_train(tmp_path / "run", itself, layout, {"student.quantize": name, "trainer.max_steps": 2})
-    before, after = rows(run, "val")
+def test_both_exports_are_the_trained_student(itself, tmp_path, name, layout, model, tensors):
+    keys = itself | (_teaching_itself(tmp_path / "model", **model) if model else {})
+    run = run_train(tmp_path / "run", keys, layout, SHORT, {"student.quantize": name})
+    before = rows(run, "val")[0]
     assert before["val_kd_logits"] > 1e-4
-    (exported,) = run_ranks(_through_modelopt, 1, run / "hf", join=False)
-    plain = cross_entropy(hf_logits(run / "hf", strict=False)[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten()).item()
-    assert abs(exported - after["val_lm"]) < 0.05 * abs(plain - after["val_lm"])
+    _check_exports(run, keys["student.path"])
+    stored = load_file(run / "hf_quantized/model.safetensors")
+    assert {key.rpartition(".")[2] for key in stored if "_proj." in key} - {"bias"} == tensors
+    assert _share_of_bf16(run) < (0.28 if tensors == PACKED else 0.52)
     if name == "int4":
-        fresh = run_ranks(_through_modelopt, 1, itself["student.path"], "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", join=False)
-        assert before["val_lm"] == pytest.approx(fresh[0], abs=1e-4)
+        fresh = _modelopt_logits(itself["student.path"], "INT4_BLOCKWISE_WEIGHT_ONLY_CFG")
+        assert before["val_lm"] == pytest.approx(_loss(fresh), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("int4_awq", {"family": "nemotron", "hidden_act": "gelu"}),
+        ("int4", {"family": "llama", "hidden_size": 200, "intermediate_size": 131}),
+    ],
+)
+def test_layers_that_cant_be_packed_keep_their_rounded_weights(itself, tmp_path, capsys, name, model):
+    keys = itself | _teaching_itself(tmp_path / "model", **model)
+    run = run_train(tmp_path / "run", keys, SHORT, {"student.quantize": name})
+    assert "weights of down_proj can't be packed" in capsys.readouterr().err
+    assert "`down_proj` are rounded too" in (run / "hf_quantized/README.md").read_text()
+    _check_exports(run, keys["student.path"])
 
 
 @pytest.fixture(scope="module")
 def int4(itself, tmp_path_factory):
     keys = {"student.quantize": "int4", "checkpoint.keep_every": 3}
-    return run_train(tmp_path_factory.mktemp("int4") / "run", itself, keys)
+    with umask(0o027):
+        return run_train(tmp_path_factory.mktemp("int4") / "run", itself, keys)
+
+
+def test_the_files_follow_the_umask(int4):
+    assert modes(int4 / "hf") == modes(int4 / "hf_quantized") == {0o640, 0o750}
+
+
+def test_a_lost_or_damaged_packed_export_is_made_again(itself, int4, tmp_path):
+    run, weights = shutil.copytree(int4, tmp_path / "run"), "hf_quantized/model.safetensors"
+    (run / "hf/notes.txt").touch()
+    for harm in (lambda: shutil.rmtree(run / "hf_quantized"), lambda: (run / weights).write_bytes(b"")):
+        harm()
+        run_train(run, itself, {"student.quantize": "int4"})
+        assert (run / weights).read_bytes() == (int4 / weights).read_bytes()
+    assert (run / "damaged_hf_quantized").is_dir() and (run / "hf/notes.txt").exists()
+
+
+def test_another_type_changes_the_scales_and_not_the_rounding(itself, int4, tmp_path):
+    run = run_train(
+        shutil.copytree(int4, tmp_path / "run"), itself, {"student.quantize": "int4", "export.dtype": "bf16"}
+    )
+    before, after = (load_file(each / "hf_quantized/model.safetensors") for each in (int4, run))
+    expected = {key: tensor.bfloat16() if tensor.is_floating_point() else tensor for key, tensor in before.items()}
+    torch.testing.assert_close(after, expected, atol=0, rtol=0)
+    assert _loss(_packed_logits(run / "hf_quantized")) == pytest.approx(rows(run, "val")[-1]["val_lm"], rel=0.01)
+
+
+def test_a_large_student_is_packed_into_several_files(int4, tmp_path):
+    PackedStudent(open_model(int4), torch.float32).write(tmp_path, int4 / "hf", shard_bytes=100_000)
+    assert len(list(tmp_path.glob("model-0000?-of-0000?.safetensors"))) > 2
+    assert torch.equal(_packed_logits(tmp_path), _packed_logits(int4 / "hf_quantized"))
+
+
+def test_without_the_library_a_run_says_so_first_and_packs_later(itself, int4, tmp_path, capsys, monkeypatch):
+    run, keys = shutil.copytree(int4, tmp_path / "run"), {"student.quantize": "int4", "trainer.max_steps": 7}
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "compressed_tensors", None)  # Python's own way to mark a package as absent
+        run_train(run, itself, keys)
+    assert "uv pip install" in capsys.readouterr().err.partition("Starting 1 rank")[0]
+    assert not (run / "hf_quantized").exists()  # that of step 6 would pass for step 7's
+    _check_exports(run_train(run, itself, keys), itself["student.path"])
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "message"),
+    [
+        ("w4a8_awq_beta", {}, "will write no hf_quantized/"),
+        ("nvfp4_mlp_only", {}, "will write no hf_quantized/"),
+        ("int4", {"hidden_size": 200}, "not in vLLM: the student's widths leave blocks of 1 × 8 "),
+        ("int4_awq", {}, None),
+    ],
+)
+def test_a_dry_run_says_what_servers_wont_get(itself, tmp_path, capsys, name, sizes, message):
+    models = _teaching_itself(tmp_path / "model", "qwen2", **sizes)
+    run_train(tmp_path / "run", itself, models, {"student.quantize": name, "dry_run": True})
+    printed = capsys.readouterr().err
+    assert message in printed if message else "hf_quantized" not in printed
 
 
 @pytest.mark.container
@@ -75,7 +210,7 @@ def test_quantizers_are_restored_in_a_teacher_and_in_a_student(itself, int4, tmp
     run = run_train(tmp_path / "run", itself, keys)
     before, last = rows(run, "val")[0], rows(int4, "val")[-1]
     assert (before["val_lm"], before["val_teacher_lm"]) == pytest.approx((last["val_lm"],) * 2, abs=1e-5)
-    assert (run / "hf/modelopt_state.pth").is_file()
+    _check_exports(run, itself["student.path"])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +252,7 @@ def test_a_teacher_that_modelopt_saved(itself, tmp_path, capsys):
     write_nemo(open_model(itself["teacher.path"]), tmp_path / "plain")
     (folder := tmp_path / "saved").mkdir()
     loss, _ = run_ranks(_save_as_megatron_lm_does, 2, tmp_path / "plain", folder)
-    sizes = "num_layers: 2\nhidden_size: 32\nffn_hidden_size: 256\nnum_attention_heads: 4"
+    sizes = "num_layers: 2\nhidden_size: 192\nffn_hidden_size: 256\nnum_attention_heads: 4"
     (folder / "model_config.yaml").write_text(sizes)
 
     keys = {"teacher.path": folder, "trainer.max_steps": 1}
