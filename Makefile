@@ -8,13 +8,13 @@ demo: .venv/installed
 
 # In two lanes of about equal length, as most tests keep only one core busy. All that need Slurm are in one.
 SECOND_LANE := tests/checkpoints tests/data tests/launching tests/released tests/pruning tests/verification/test_distill.py
-test: .venv/installed
+test: .venv/installed .venv-transformers5/installed
 	$(MAKE) --jobs=2 --keep-going --output-sync test-first-lane test-second-lane
 
 test-first-lane: .venv/installed
 	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_LANE))
 
-test-second-lane: .venv-25.11/installed
+test-second-lane: .venv-25.11/installed .venv-transformers5/installed
 	$(BIN)/pytest -p no:cacheprovider $(SECOND_LANE)
 	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
 
@@ -34,10 +34,12 @@ lint: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# The releases of NVIDIA's container, in front of .venv's packages.
-.venv-25.11/installed: .ci/nemo-25.11.txt .venv/installed
-	$(PYTHON) -m venv --clear --without-pip .venv-25.11
-	$(BIN)/pip --python .venv-25.11/bin/python install --quiet --no-deps --requirement $<
+# Other releases in front of .venv's packages: those of NVIDIA's container, and transformers 5.
+.venv-25.11/installed: .ci/nemo-25.11.txt
+.venv-transformers5/installed: .ci/transformers-5.txt
+.venv-25.11/installed .venv-transformers5/installed: .venv/installed
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps --requirement $(filter .ci/%,$^)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(echo .venv-25.11/lib/*/site-packages)/base.pth"
+		> "$$(echo $(@D)/lib/*/site-packages)/base.pth"
 	touch $@

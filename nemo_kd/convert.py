@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.cli import command, positive
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.errors import UserError, refuse
@@ -93,6 +94,8 @@ def main(argv: list[str]) -> None:
         checkpoints.write_model(model, destination, target)
     except OSError as error:
         raise UserError(f"Can't write {destination}: {error.strerror}. Nothing was kept.") from error
+    if target == "hf" and (warning := export_warning(model.architecture, str, model.architecture)):
+        logger.warning(warning)
     for part in model.skipped:
         logger.warning(f"The source's {part} is not converted.")
     if target != "megatron" and not model.tokenizer_dir:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.cli import command, positive
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.config.formats import WRITABLE
@@ -68,12 +69,15 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     from nemo_kd.pruning import pruned_student
 
     model = checkpoints.open_model(args.source, tokenizer=args.tokenizer)
-    fits_hf = checkpoints.has_hf_class(config.pruned_architecture(model.architecture))
+    target = config.pruned_architecture(model.architecture)
+    fits_hf, warning = checkpoints.has_hf_class(target), export_warning(target, config.key, model.architecture)
     if args.to == "hf" and not fits_hf:
         raise UserError(
-            "No Hugging Face class holds the result. Use --to nemo or, for a family that ties the width to the "
-            f"heads (GPT-2), make --hidden-size {model.architecture.kv_channels} times --num-attention-heads."
+            f"{warning} Use --to nemo or, for a family that ties the width to the heads (GPT-2), make --hidden-size "
+            f"{model.architecture.kv_channels} times --num-attention-heads."
         )
+    if warning and args.to in (None, "hf"):
+        logger.warning(warning)
 
     cache_dir = default_cache_dir()
     if not args.data:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from nemo_kd.architecture.limits import EXPERTS_IN_ALL_LAYERS, LEARNED_POSITIONS, over_limit
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"]
 
 MAMBA, ATTENTION, MLP = "M", "*", "-"  # the symbols of a hybrid pattern
@@ -106,6 +108,11 @@ class Architecture:
         if wrong := [name for name, value in numbers.items() if type(value) in (int, float) and not value > 0]:
             yield from (f"{name} is {numbers[name]}, and must be positive." for name in wrong)
             return
+        yield from (f"{name} is {size}. {why}" for name, size in numbers.items() if (why := over_limit(name, size)))
+        if (experts := self.num_layers * (self.num_moe_experts or 0)) > EXPERTS_IN_ALL_LAYERS:
+            yield f"The layers hold {experts:,} experts in all, over the limit of {EXPERTS_IN_ALL_LAYERS:,}."
+        if self.position_embedding_type == "learned_absolute" and self.max_positions > LEARNED_POSITIONS:
+            yield f"max_positions is {self.max_positions}, over the limit of {LEARNED_POSITIONS:,} learned positions."
         if self.num_attention_heads % self.num_query_groups:
             yield f"num_query_groups ({self.num_query_groups}) must divide the {self.num_attention_heads} heads."
         if self.rotary_percent > 1:
@@ -114,7 +121,7 @@ class Architecture:
             yield f"moe_router_topk ({self.moe_router_topk}) is more than the {self.num_moe_experts} experts."
         if (pattern := self.hybrid_override_pattern) is not None:
             if len(pattern) != self.num_layers or set(pattern) - {MAMBA, ATTENTION, MLP}:
-                yield f"hybrid_override_pattern {pattern!r} needs M, * or - for each of {self.num_layers} layers."
+                yield f"hybrid_override_pattern {pattern!r:.200} needs M, * or - for each of {self.num_layers} layers."
             if self.num_moe_experts:
                 yield "A hybrid stack (hybrid_override_pattern) can't have experts (num_moe_experts)."
         if self.mamba_num_heads and self.mamba_num_heads % self.mamba_num_groups:

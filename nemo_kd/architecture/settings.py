@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
+from nemo_kd.architecture.limits import over_limit
 from nemo_kd.errors import UserError, refuse
 
 T = TypeVar("T")
@@ -16,23 +17,44 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 
 class Settings:
-    """A key that is null counts as absent."""
+    """A key that is null counts as absent. It remembers which keys were asked for."""
 
     def __init__(self, values: object, where: object) -> None:
         if not isinstance(values, Mapping):
             raise UserError(f"{where} should hold keys and values, and holds {values!r:.60}.")
         self.values: Mapping[str, Any] = values
         self.where = where
+        self._read: set[str] = set()
+        self._sections: dict[str, Settings] = {}
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
         value = self.values[key] if key in self.values else None  # noqa: SIM401  OmegaConf's `get` names no key
         return default if value is None else value
 
     def section(self, key: str) -> "Settings":
-        return Settings(self.get(key, {}), f"{self.where} ({key})")
+        return self._sections.setdefault(key, Settings(self.get(key, {}), f"{self.where} ({key})"))
+
+    def spelling(self, *keys: str) -> str:
+        """The first of these names for one setting that is given, or else the last."""
+        return [*filter(self.__contains__, keys), keys[-1]][0]
+
+    def read_all(self) -> Mapping[str, Any]:
+        self._read.update(self.values)
+        return self.values
+
+    def unread(self) -> list[str]:
+        """The keys that are given, and that nothing has asked for. One inside a section is `section.key`."""
+        own = [key for key, value in self.values.items() if key not in self._read and value is not None]
+        return own + [f"{name}.{key}" for name, section in self._sections.items() for key in section.unread()]
+
+    def sequence(self, key: str) -> list[Any]:
+        if not isinstance(value := self.get(key, []), list):
+            raise self.error(key, "It must be a list.")
+        return value
 
     def number(self, key: str, default: float | None = None) -> Any:
         if (value := self.get(key)) is None:
@@ -40,7 +62,7 @@ class Settings:
         try:
             if not isinstance(value, bool) and math.isfinite(number := float(value)):  # YAML reads 1e-5 as text
                 return number
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass
         raise self.error(key, "It must be a number.")
 
@@ -49,6 +71,8 @@ class Settings:
             return default
         if not number.is_integer():
             raise self.error(key, "It must be a whole number.")
+        if advice := over_limit(key, int(number)):
+            raise self.error(key, advice)
         return int(number)
 
     def flag(self, key: str, default: bool | None = None) -> Any:

@@ -17,6 +17,7 @@ from nemo_kd.checkpoints.model import Model
 from nemo_kd.config.formats import FORMATS
 from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError
+from nemo_kd.files.cache import default_cache_dir
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +32,21 @@ def open_model(
     tokenizer: str | Path | None = None,
     fallback: Architecture | None = None,
     vocab_size: int | None = None,
+    cache_dir: Path | None = None,
 ) -> Model:
     """Open a model from its headers, and refuse it if a tensor is missing, extra, cut off or of the wrong shape.
 
     `tokenizer` replaces the model's own. `fallback` gives the settings that the checkpoint doesn't. `vocab_size`
-    tells the real rows from padding, where neither the checkpoint nor a tokenizer does.
+    tells the real rows from padding, where neither the checkpoint nor a tokenizer does. `cache_dir` receives
+    what has to be unpacked or rewritten.
     """
+    cache_dir = cache_dir or default_cache_dir()
     try:
         reader, location = _locate(_as_path(str(name)))
-        found: Found = reader.read(location)
+        found: Found = reader.read(location, cache_dir)
     except OSError as error:
         raise UserError(f"Can't read {error.filename or name}: {error.strerror or error}.") from error
-    tokenizer_dir = tokenizer_folder(tokenizer) if tokenizer else _own_tokenizer(found)
+    tokenizer_dir = tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(found, cache_dir)
     shapes = found.shapes()
     rows = next(iter(shapes.get(EMBEDDING, ())), 0)
     tokens = None
@@ -69,7 +73,7 @@ def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     # The files have been moved or touched since. What they held is known only from the copy that was made then.
     if not (folder := nemo2.copy_by_stamp(model, stored, cache_dir)).is_dir():
         return False
-    copy = open_model(folder).tensors
+    copy = open_model(folder, cache_dir=cache_dir).tensors
     return all(model.tensor_to_write(name, shape).equal(copy[name]) for name, shape in model.shapes.items())
 
 
@@ -77,9 +81,9 @@ def is_checkpoint(folder: Path) -> bool:
     return any(reader.locate(folder) for reader in _READERS)
 
 
-def _own_tokenizer(found: Found) -> Path | None:
+def _own_tokenizer(found: Found, cache_dir: Path) -> Path | None:
     try:
-        return tokenizer_folder(found.tokenizer) if found.tokenizer else None
+        return tokenizer_folder(found.tokenizer, cache_dir) if found.tokenizer else None
     except UserError as error:  # the weights are of use without it
         logger.warning(f"{found.path} is opened without the tokenizer that it names. {error}")
         return None

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.dialects import nemo1
+from nemo_kd.architecture.limits import over_limit
 from nemo_kd.architecture.settings import Fields, build
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.checkpoints.formats.model_config import open_model_config
@@ -26,8 +27,10 @@ _RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Architecture)} | dict.fromkeys(_RATIOS, float)
 
 
-def random_model(config: StudentConfig, teacher: Model | None, tokenizer_dir: Path | None, seed: int) -> Model:
-    tokenizer_dir = tokenizer_folder(config.tokenizer) if config.tokenizer else tokenizer_dir
+def random_model(
+    config: StudentConfig, teacher: Model | None, tokenizer_dir: Path | None, seed: int, cache_dir: Path | None = None
+) -> Model:
+    tokenizer_dir = tokenizer_folder(config.tokenizer, cache_dir) if config.tokenizer else tokenizer_dir
     inherited = dict(vars(teacher.architecture)) if teacher else {"max_positions": 4096}
     if tokenizer_dir and not teacher:
         inherited["vocab_size"] = count_tokens(tokenizer_dir)
@@ -54,6 +57,11 @@ def _stated(config: StudentConfig) -> Fields:
             problems.append(f"student.architecture.{name} is not a key.{did_you_mean(name, _TYPES)}")
         except ValidationError as error:
             problems.append(f"student.architecture.{name}={value} is not valid: {error.errors()[0]['msg']}.")
+    problems += (
+        f"student.architecture.{name} is {value}. {advice}"
+        for name, value in stated.items()
+        if (advice := over_limit(name, value))
+    )
     refuse(problems)
     return stated
 

@@ -24,7 +24,7 @@ def choose_tokenizer(
 ) -> tuple["PreTrainedTokenizerFast", Path] | tuple[None, None]:
     """The tokenizer with the run's template, and a folder that holds just that."""
     if config.tokenizer is not None:
-        folders = [_folder("data.tokenizer", config.tokenizer, models)]
+        folders = [_folder("data.tokenizer", config.tokenizer, models, cache)]
         for model, folder in models.items():
             if folder and config.tokenizer not in models:
                 check_same_vocabulary(folder, folders[0], names=(f"the {model}", "data.tokenizer"))
@@ -41,16 +41,17 @@ def choose_tokenizer(
         if lacks_template and (other := load_tokenizer(folders[1])).chat_template:
             return other, folders[1]
         return tokenizer, folder
-    tokenizer.chat_template = _template(config.chat_template, models)
+    tokenizer.chat_template = _template(config.chat_template, models, cache)
     key = digest(VERSION, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template)
     return tokenizer, cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
 
 
-def _folder(key: str, name: str, models: ModelTokenizers) -> Path:
+def _folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:
     if name not in models:
         path = Path(name).expanduser()
-        try:  # here, a file of a model's folder stands for that folder
-            return tokenizer_folder(path.parent if path.is_file() and path.with_name("config.json").exists() else name)
+        in_a_model = path.is_file() and path.with_name("config.json").exists()  # then it stands for that folder
+        try:
+            return tokenizer_folder(path.parent if in_a_model else name, cache)
         except UserError as error:
             raise UserError(f"{key}: {error} It also takes `teacher` or `student`.") from error
     if (folder := models[name]) is None:
@@ -58,7 +59,7 @@ def _folder(key: str, name: str, models: ModelTokenizers) -> Path:
     return folder
 
 
-def _template(name: str, models: ModelTokenizers) -> Any:
+def _template(name: str, models: ModelTokenizers, cache: Path) -> Any:
     if name.lower() == "none":
         return None
     if "{{" in name or "{%" in name:
@@ -66,6 +67,6 @@ def _template(name: str, models: ModelTokenizers) -> Any:
     path = Path(name).expanduser()
     if name not in models and path.is_file() and path.suffix.lower() != ".json":
         return read_text(path)
-    if template := load_tokenizer(_folder("data.chat_template", name, models)).chat_template:
+    if template := load_tokenizer(_folder("data.chat_template", name, models, cache)).chat_template:
         return template
     raise UserError(f"data.chat_template={name} has no chat template. Give a Jinja file or an instruct model.")

@@ -1,14 +1,16 @@
 """Tokenizers. Whatever one came as, it ends as a folder that `transformers` opens."""
 
-import json
+import hashlib
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nemo_kd.data.tokenizer_settings import SETTINGS, is_from_5, respelled_for_4, write_settings
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files import hub
 from nemo_kd.files.cache import cached_folder, default_cache_dir
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.text import read_object
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -32,25 +34,26 @@ def copy_tokenizer(source: Path, destination: Path) -> None:
         shutil.copyfile(file, target)
 
 
-def tokenizer_folder(name: str | Path) -> Path:
+def tokenizer_folder(name: str | Path, cache_dir: Path | None = None) -> Path:
     """`name` is a folder or a run, a Hub id, a `tokenizer.json`, a SentencePiece model, or a GPT-2 vocabulary."""
+    cache = (cache_dir or default_cache_dir()) / "tokenizers"
     path = Path(str(name).removeprefix("hf://")).expanduser().absolute()
     if not path.exists():
         path = hub.download(str(name), [*FILES, "config.json"], "tokenizer")
     if path.is_dir():
         if folder := next(filter(has_tokenizer, (path, path / "hf", path / "context/nemo_tokenizer")), None):
-            return folder
+            return _for_transformers_4(folder, cache)
         raise UserError(f"{name} holds no tokenizer (none of {', '.join(_VOCABULARIES)}).")
     if path.name in FILES and (path.parent / "tokenizer_config.json").is_file():
-        return path.parent
+        return _for_transformers_4(path.parent, cache)
     if path.name.endswith("vocab.json"):
         merges = sorted(path.parent.glob("*merges.txt"))
         if len(merges) != 1:
             raise UserError(f"The vocabulary {path} needs one merges.txt beside it, and there are {len(merges)}.")
-        return _wrap("GPT2Tokenizer", {"vocab.json": path, "merges.txt": merges[0]})
+        return _wrap(cache, "GPT2Tokenizer", {"vocab.json": path, "merges.txt": merges[0]})
     if path.suffix == ".json":
-        return _wrap("PreTrainedTokenizerFast", {"tokenizer.json": path})
-    return _wrap_sentencepiece(path)
+        return _wrap(cache, "PreTrainedTokenizerFast", {"tokenizer.json": path})
+    return _wrap_sentencepiece(path, cache)
 
 
 def load_tokenizer(folder: Path | str, *, for_encoding: bool = True) -> "PreTrainedTokenizerFast":
@@ -95,7 +98,22 @@ def check_same_vocabulary(
         )
 
 
-def _wrap_sentencepiece(path: Path) -> Path:
+def _for_transformers_4(folder: Path, cache: Path) -> Path:
+    """The folder itself, or a copy with its settings respelled if transformers 5 saved it."""
+    settings = read_object(folder / SETTINGS) or {}
+    if not is_from_5(settings):
+        return folder
+
+    def build(copy: Path) -> None:
+        copy_tokenizer(folder, copy)
+        write_settings(copy, respelled_for_4(settings, read_object(folder / "tokenizer.json")))
+
+    files = sorted(file for pattern in FILES for file in folder.glob(pattern))
+    key = digest("from 5", [(file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files])
+    return cached_folder(cache / key, build)
+
+
+def _wrap_sentencepiece(path: Path, cache: Path) -> Path:
     from sentencepiece import SentencePieceProcessor
 
     try:
@@ -104,14 +122,14 @@ def _wrap_sentencepiece(path: Path) -> Path:
         raise UserError(f"{path} is not a SentencePiece model. Name a Hugging Face tokenizer instead.") from error
     ids = {"unk_token": model.unk_id(), "bos_token": model.bos_id(), "eos_token": model.eos_id()}
     special = {role: model.id_to_piece(index) if index >= 0 else None for role, index in ids.items()}
-    return _wrap("LlamaTokenizer", {"tokenizer.model": path}, legacy=False, add_bos_token=False, **special)
+    return _wrap(cache, "LlamaTokenizer", {"tokenizer.model": path}, legacy=False, add_bos_token=False, **special)
 
 
-def _wrap(tokenizer_class: str, files: dict[str, Path], **settings: object) -> Path:
+def _wrap(cache: Path, tokenizer_class: str, files: dict[str, Path], **settings: object) -> Path:
     def build(folder: Path) -> None:
         for name, file in files.items():
             shutil.copyfile(file, folder / name)
-        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class, **settings}))
+        write_settings(folder, {"tokenizer_class": tokenizer_class, **settings})
 
     key = digest(tokenizer_class, [file.read_bytes().hex() for file in files.values()])
-    return cached_folder(default_cache_dir() / "tokenizers" / key, build)
+    return cached_folder(cache / key, build)

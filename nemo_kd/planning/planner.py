@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
@@ -15,7 +16,7 @@ from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import Recording
 from nemo_kd.errors import Problem, UserError, collecting, invalid, refuse
 from nemo_kd.planning.quantizing import quantizing_problems
-from nemo_kd.planning.shapes import layer_problems, shape_problems, training_problems
+from nemo_kd.planning.shapes import layer_problems, shape_problems, student_export_warning, training_problems
 from nemo_kd.planning.spec import Job, RunSpec
 from nemo_kd.runs.folder import Progress, RunFolder
 
@@ -34,12 +35,13 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         saved = folder.progress() if folder else saved
 
     student = teacher = recording = None
+    open_here = partial(open_language_model, cache_dir=config.cache)
     unless_resuming: list[Problem] = []  # of what only gives the student's first weights
     with collecting(unless_resuming, "student.path"):
-        student = open_language_model(wanted.path, wanted.tokenizer) if wanted.path else None
+        student = open_here(wanted.path, wanted.tokenizer) if wanted.path else None
     with collecting(unless_resuming if logits else problems, "teacher.path"):
         if config.teacher.path:
-            teacher = _as_before(open_language_model(config.teacher.path, config.teacher.tokenizer, student), saved)
+            teacher = _as_before(open_here(config.teacher.path, config.teacher.tokenizer, student), saved)
     with collecting(problems, "teacher.logits"):
         if logits:
             recording = Recording.open(Path(logits))
@@ -50,7 +52,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         source = None
         with collecting(unless_resuming):
             if teacher or not config.teacher.path:
-                source = random_model(wanted, teacher, tokenizer, config.seed)
+                source = random_model(wanted, teacher, tokenizer, config.seed, config.cache)
     if checkpoint := _saved_student(folder) if folder and unless_resuming else None:
         log.info("%s\nThe run goes on without it, from its checkpoint.", unless_resuming[0].text)
         source = checkpoint
@@ -81,6 +83,8 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
             refuse(layer_problems(objective := config.objective(*depths), shapes))
     refuse(problems)
     assert source is not None
+    if job == "train" and (warning := student_export_warning(config, shapes["student"], source.architecture)):
+        log.warning(warning)
     return RunSpec(
         job=job,
         config=config,
@@ -94,9 +98,11 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
     )
 
 
-def open_language_model(name: str, tokenizer: str | None = None, like: Model | None = None) -> Model:
+def open_language_model(
+    name: str, tokenizer: str | None = None, like: Model | None = None, cache_dir: Path | None = None
+) -> Model:
     """`like` gives the settings that the checkpoint doesn't."""
-    model = open_model(name, tokenizer=tokenizer, fallback=like.architecture if like else None)
+    model = open_model(name, tokenizer=tokenizer, fallback=like.architecture if like else None, cache_dir=cache_dir)
     if model.kind != "lm":
         raise UserError(f"{model.path} is a {model.kind} model. Distillation needs a language model.")
     return model

@@ -1,8 +1,10 @@
-"""Whether the models' architectures suit the layout, the data and the objective."""
+"""Whether the models' architectures suit the layout, the data, the objective and the export."""
 
 from collections.abc import Iterator
 
 from nemo_kd.architecture import Architecture, pair_layers
+from nemo_kd.architecture.families import has_hf_class
+from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, did_you_mean, unused
@@ -29,6 +31,15 @@ def training_problems(config: RunConfig, student: Architecture) -> Iterator[Prob
         yield unused("parallel.recompute", "on a student that is a Mamba stack. Remove it.")
     if not student.num_moe_experts and config.student.router_loss_weight is not None:
         yield unused("student.router_loss_weight", "on a student that has no experts. Remove it.")
+
+
+def student_export_warning(config: RunConfig, student: Architecture, source: Architecture) -> str | None:
+    if config.student.from_scratch:
+        warning = export_warning(student, "student.architecture.{}".format)
+    else:
+        warning = export_warning(student, config.student.prune.key, source)
+    outcome = "hf/ is written all the same" if has_hf_class(student) else "no hf/ is written, only NeMo checkpoints"
+    return warning and f"The student trains, and {outcome}. {warning}"
 
 
 def layer_problems(objective: Objective, shapes: Shapes) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import argparse
+import json
 import shutil
 
 import torch
@@ -53,6 +54,12 @@ def hf_logits(folder, tokens=TOKENS, auto_class=transformers.AutoModelForCausalL
 
 def run_convert(*arguments):
     return convert.main([str(argument) for argument in arguments])
+
+
+def edit_json(file, **changes):
+    """A change to `...` removes the key."""
+    values = json.loads(file.read_text()) | changes
+    file.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
 
 
 def writable_copy(source, destination):

@@ -99,6 +99,12 @@ def test_a_classifier_comes_back_from_megatron(tmp_path, family):
         ),
         (lambda w: w.update({"model.norm.weight": torch.ones(31)}), r"model.norm.weight has the shape \[31\]"),
         (lambda w: w.update({"lm_head.weight": torch.ones(50, 32).char()}), "stored as torch.int8"),
+        (
+            lambda w: w.update({"lm_head.weight_scale_inv": torch.ones(1)}),
+            "quantized, as to FP8.*no quantization_config",
+        ),
+        (lambda w: w.update({"lm_head.lora_A.default.weight": torch.ones(1)}), "unmerged LoRA"),
+        (lambda w: w.update({"_orig_mod.model.norm.weight": torch.ones(32)}), "model.norm.weight twice"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(llama, tmp_path, edit, message):
@@ -135,3 +141,29 @@ def test_a_llama_whose_heads_do_not_divide_its_width_is_written_as_a_mistral(tmp
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert (config.architectures, config.sliding_window) == (["MistralForCausalLM"], None)
     assert torch.equal(hf_logits(tmp_path / "out"), hf_logits(source))
+
+
+@pytest.mark.parametrize(
+    "wrapped", ["_orig_mod.model.layers.", "module._orig_mod.model.layers.", "model._orig_mod.layers."]
+)
+def test_names_from_a_compiled_model(llama, tmp_path, wrapped):
+    file = writable_copy(llama, tmp_path / "copy") / "model.safetensors"
+    save_file({name.replace("model.layers.", wrapped): tensor for name, tensor in load_file(file).items()}, file)
+    assert_same(open_model(file), open_model(llama))
+
+
+def test_fused_experts_in_a_torch_file(tmp_path):
+    source = tiny_hf(tmp_path / "source", "qwen3_moe")
+    weights = load_file(writable_copy(source, tmp_path / "copy") / "model.safetensors")
+    for block in (f"model.layers.{layer}.mlp.experts" for layer in range(4)):
+        gate, up, down = (
+            torch.stack([weights.pop(f"{block}.{expert}.{part}_proj.weight") for expert in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        weights |= {f"{block}.gate_up_proj": torch.cat([gate, up], 1), f"{block}.down_proj": down}
+    (tmp_path / "copy/model.safetensors").unlink()
+    torch.save(weights, tmp_path / "copy/pytorch_model.bin")
+    assert_same(open_model(tmp_path / "copy"), open_model(source))
+    torch.save(weights | {f"{block}.down_proj": down.mT.contiguous().mT}, tmp_path / "copy/pytorch_model.bin")
+    with pytest.raises(UserError, match="fused experts"):
+        open_model(tmp_path / "copy")

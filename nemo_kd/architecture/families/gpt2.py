@@ -8,17 +8,18 @@ from nemo_kd.architecture.settings import Fields, Settings
 
 
 def read_config(config: Settings) -> Fields:
-    config.require("n_layer", "n_embd", "n_head", "vocab_size")
-    config.allow_only(
-        {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
-    )
+    # transformers takes the other families' names too, and prefers them.
+    layers, heads = config.spelling("num_hidden_layers", "n_layer"), config.spelling("num_attention_heads", "n_head")
+    width = config.spelling("hidden_size", "n_embd")
+    config.require(layers, width, heads, "vocab_size")
+    config.allow_only({"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False})
     return {
-        "num_layers": config.integer("n_layer"),
-        "hidden_size": config.integer("n_embd"),
-        "ffn_hidden_size": config.integer("n_inner", 4 * config.integer("n_embd")),
-        "num_attention_heads": config.integer("n_head"),
+        "num_layers": config.integer(layers),
+        "hidden_size": config.integer(width),
+        "ffn_hidden_size": config.integer("n_inner", 4 * config.integer(width)),
+        "num_attention_heads": config.integer(heads),
         "vocab_size": config.integer("vocab_size"),
-        "max_positions": config.integer("n_positions", 1024),
+        "max_positions": config.integer(config.spelling("max_position_embeddings", "n_positions"), 1024),
         "normalization": "LayerNorm",
         "layernorm_epsilon": config.number("layer_norm_epsilon", 1e-5),
         "activation": config.choice("activation_function", ACTIVATIONS, "gelu_new"),

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
+from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, Family
+from nemo_kd.architecture.families.rope import read_rope, write_rope
 from nemo_kd.architecture.settings import Fields, Settings, given
 
 _OURS, _THEIRS = "decoder.layers.{}.", "model.layers.{}."
@@ -46,25 +47,6 @@ def read_decoder(config: Settings) -> Fields:
     )
 
 
-def read_rope(config: Settings, default_base: float = 10000.0) -> Fields:
-    rope = config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling")
-    fields = {"rotary_base": rope.number("rope_theta", config.number("rope_theta", default_base))}
-    kinds = {kind: kind for kind in ("default", "linear", "llama3")}
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", kinds, "default")
-    if kind == "linear":
-        rope.require("factor")
-        fields["seq_len_interpolation_factor"] = rope.number("factor")
-    if kind == "llama3":
-        rope.require("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        fields["rope_scaling"] = Llama3RopeScaling(
-            factor=rope.number("factor"),
-            low_freq_factor=rope.number("low_freq_factor"),
-            high_freq_factor=rope.number("high_freq_factor"),
-            original_length=rope.integer("original_max_position_embeddings"),
-        )
-    return fields
-
-
 def read_bias(config: Settings) -> Fields:
     if config.flag("attention_bias", False) != config.flag("mlp_bias", False):
         raise config.error("attention_bias", "Megatron has biases in all linear layers or none: mlp_bias must match.")
@@ -85,21 +67,6 @@ def write_decoder(arch: Architecture) -> dict[str, Any]:
         "hidden_act": ACTIVATION_NAMES[arch.activation],
         "tie_word_embeddings": arch.share_embeddings_and_output_weights,
     }
-
-
-def write_rope(arch: Architecture) -> dict[str, Any]:
-    scaling = None
-    if arch.rope_scaling:
-        scaling = {
-            "rope_type": "llama3",
-            "factor": arch.rope_scaling.factor,
-            "low_freq_factor": arch.rope_scaling.low_freq_factor,
-            "high_freq_factor": arch.rope_scaling.high_freq_factor,
-            "original_max_position_embeddings": arch.rope_scaling.original_length,
-        }
-    elif arch.seq_len_interpolation_factor:
-        scaling = {"rope_type": "linear", "factor": float(arch.seq_len_interpolation_factor)}
-    return {"rope_theta": arch.rotary_base, "rope_scaling": scaling}
 
 
 def write_bias(arch: Architecture) -> dict[str, Any]:

@@ -20,7 +20,9 @@ _FIXED = {
 
 def read_config(config: Settings) -> Fields:
     config.require("num_hidden_layers", "hidden_size", "vocab_size")
-    config.allow_only(_FIXED | {"time_step_limit": [0.0, math.inf]})
+    config.allow_only(_FIXED)
+    if config.get("time_step_limit") != [0.0, {"__float__": "Infinity"}]:  # as transformers 5 writes it
+        config.allow_only({"time_step_limit": [0.0, math.inf]})
     return {
         "num_layers": config.integer("num_hidden_layers"),
         "hidden_size": config.integer("hidden_size"),

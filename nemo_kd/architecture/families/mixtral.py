@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import llama, mistral
+from nemo_kd.architecture.families import llama, mistral, rope
 from nemo_kd.architecture.families.family import Family
 from nemo_kd.architecture.settings import Fields, Settings
 
@@ -14,10 +14,10 @@ def read_config(config: Settings) -> Fields:
     own = {
         "layernorm_epsilon": config.number("rms_norm_eps", 1e-5),
         "sliding_window": config.integer("sliding_window"),
-        "num_moe_experts": config.integer("num_local_experts", 8),
+        "num_moe_experts": config.integer(config.spelling("num_local_experts", "num_experts"), 8),
         "moe_router_topk": config.integer("num_experts_per_tok", 2),
     }
-    return llama.read_decoder(config) | llama.read_rope(config, default_base=1e6) | own
+    return llama.read_decoder(config) | rope.read_rope(config, default_base=1e6) | own
 
 
 def write_config(arch: Architecture) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import llama
+from nemo_kd.architecture.families import llama, rope
 from nemo_kd.architecture.families.family import ACTIVATIONS, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
@@ -16,9 +16,8 @@ def read_config(config: Settings) -> Fields:
         "layernorm_epsilon": config.number("norm_eps", 1e-5),
         "activation": config.choice("hidden_act", ACTIVATIONS, "relu2"),
         "gated_linear_unit": False,
-        "rotary_percent": config.number("partial_rotary_factor", 0.5),
     }
-    return llama.read_decoder(config) | llama.read_rope(config) | llama.read_bias(config) | own
+    return llama.read_decoder(config) | rope.read_rope(config, default_share=0.5) | llama.read_bias(config) | own
 
 
 def write_config(arch: Architecture) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Qwen3: a Llama with a norm on each head's queries and keys."""
 
-from nemo_kd.architecture.families import llama, qwen2
+from nemo_kd.architecture.families import llama, qwen2, rope
 from nemo_kd.architecture.families.family import Family
 from nemo_kd.architecture.settings import Fields, Settings
 
@@ -12,7 +12,7 @@ MODULES = llama.MODULES | llama.in_each_layer(
 def read_config(config: Settings) -> Fields:
     config.allow_only({"attention_bias": False})
     own = {"qk_layernorm": True, "kv_channels": config.integer("head_dim", 128)}
-    return llama.read_decoder(config) | llama.read_rope(config) | qwen2.read_window(config) | own
+    return llama.read_decoder(config) | rope.read_rope(config) | qwen2.read_window(config) | own
 
 
 QWEN3 = Family(

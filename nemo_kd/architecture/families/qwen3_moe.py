@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import llama, qwen2, qwen3
+from nemo_kd.architecture.families import llama, mistral, qwen2, qwen3, rope
 from nemo_kd.architecture.families.family import Family
 from nemo_kd.architecture.settings import Fields, Settings
 
@@ -14,13 +14,13 @@ def read_config(config: Settings) -> Fields:
     config.allow_only({"attention_bias": False, "decoder_sparse_step": 1, "mlp_only_layers": []})
     own = {
         "qk_layernorm": True,
-        "sliding_window": config.integer("sliding_window") if config.flag("use_sliding_window") else None,
         "ffn_hidden_size": config.integer("moe_intermediate_size", 768),
-        "num_moe_experts": config.integer("num_experts", 128),
+        "num_moe_experts": config.integer(config.spelling("num_local_experts", "num_experts"), 128),
         "moe_router_topk": config.integer("num_experts_per_tok", 8),
         "moe_router_pre_softmax": not config.flag("norm_topk_prob", False),
     }
-    return llama.read_decoder(config) | llama.read_rope(config) | own
+    window = mistral.read_window(config, ["sliding_attention"] if config.flag("use_sliding_window") else [])
+    return llama.read_decoder(config) | rope.read_rope(config) | window | own
 
 
 def write_config(arch: Architecture) -> dict[str, Any]:

@@ -7,22 +7,25 @@ import re
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.families import FAMILIES, Family, nearest_family
-from nemo_kd.architecture.settings import Settings, build
+from nemo_kd.architecture.families.accounting import NEUTRAL, read_architecture
+from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import OUTPUT, Shape, sections
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
+from nemo_kd.checkpoints.formats.hf_tokenizer import export_tokenizer, needs_regex_patch
+from nemo_kd.checkpoints.formats.hf_weights import read_weights, weights_file
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE
-from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors, write_safetensors
-from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
+from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
+from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.checkpoints.storage.text import read_json, write_json
-from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import stream
 from nemo_kd.data import tokenizer
 from nemo_kd.errors import UserError, refuse
@@ -34,8 +37,6 @@ logger = logging.getLogger(__name__)
 _CLASSIFIER = "ForSequenceClassification"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type", "chunk_size")
-_BUFFERS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|kd_projections|_quantizer\.")
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def download(name: str) -> Path:
     _family(read_json(folder / "config.json"))
     name = hub.at_revision_of(name, folder)
     for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
-        if _weights_file(folder := hub.download(name, patterns, "model")):
+        if weights_file(folder := hub.download(name, patterns, "model")):
             break
     return folder
 
@@ -95,16 +96,11 @@ def locate(path: Path) -> Path | None:
     return path if (path / "config.json").is_file() else None
 
 
-def read(folder: Path) -> Found:
+def read(folder: Path, cache_dir: Path) -> Found:
     config = read_json(folder / "config.json")
     family = _family(config)
-    arch = build(family.read_config(config), config.where)
-    stored, files = _read_weights(folder)
-    if not any(name.startswith(family.base_prefix) for name in stored):
-        stored = {
-            name if name.startswith(("lm_head.", "score.")) else family.base_prefix + name: tensor
-            for name, tensor in stored.items()
-        }
+    arch = read_architecture(family, config)
+    stored, files = read_weights(folder, family, arch)
     shapes = tensor_shapes(arch)
     if "lm_head.weight" in stored:  # if it is tied, it is checked as a copy
         shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)
@@ -142,30 +138,9 @@ def read(folder: Path) -> Found:
 
 def _family(config: Settings) -> Family:
     config.require("model_type")
-    config.allow_only({"quantization_config": None})
-    return config.choice("model_type", FAMILIES)
-
-
-def _weights_file(folder: Path) -> Path | None:
-    candidates = (folder / f"{name}{suffix}" for name in _WEIGHTS for suffix in ("", ".index.json"))
-    return next((file for file in candidates if file.is_file()), None)
-
-
-def _read_weights(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
-    if (first := _weights_file(folder)) is None:
-        raise UserError(f"{folder} has no weights: no {' or '.join(_WEIGHTS)}, and no index of their shards.")
-    names = [first.name]
-    if first.suffix == ".json":
-        names = sorted({str(name) for name in read_json(first).section("weight_map").values.values()})
-        refuse(f"{first} lists {name}, which is outside its folder." for name in names if Path(name).name != name)
-    files = [Span.of(folder / name) for name in names]
-    tensors: dict[str, Stored] = {}
-    for file in files:
-        content = read_safetensors(file) if file.path.suffix == ".safetensors" else read_torch_file(file)
-        if not isinstance(content, dict) or not all(isinstance(tensor, Stored) for tensor in content.values()):
-            raise damaged(file, "it holds more than tensors")
-        tensors |= {name: tensor for name, tensor in content.items() if not _BUFFERS.search(name)}
-    return tensors, files
+    family = config.choice("model_type", FAMILIES)
+    config.allow_only(NEUTRAL)
+    return family
 
 
 def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> None:
@@ -196,9 +171,9 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
             write_json(staged / "model.safetensors.index.json", content)
         write_json(staged / "config.json", _config(model, family))
         if model.generation_config:
-            write_json(staged / "generation_config.json", model.generation_config)
+            write_json(staged / "generation_config.json", _with_valid_ids(model.generation_config, model))
         if model.tokenizer_dir:
-            tokenizer.copy_tokenizer(model.tokenizer_dir, staged)
+            export_tokenizer(model.tokenizer_dir, staged, family.model_type)
 
 
 def for_hf_modules(model: Model, module: str, values: torch.Tensor, *, by_row: bool) -> dict[str, torch.Tensor]:
@@ -239,6 +214,15 @@ def _config(model: Model, family: Family) -> dict[str, object]:
         suffix = _CLASSIFIER
         config.setdefault("id2label", {str(n): f"LABEL_{n}" for n in range(model.head[LINEAR_HEAD][0])})
     own = {"architectures": [family.class_prefix + suffix], "model_type": family.model_type}
-    # Under any earlier version, or none, transformers may take a large tokenizer for Mistral's faulty one, and warn.
-    own["transformers_version"] = "5.0.0"
-    return config | own | {"dtype": dtype, "torch_dtype": dtype} | family.write_config(model.architecture)
+    if not needs_regex_patch(model.tokenizer_dir):
+        # Under an earlier version, or none, transformers may take a large tokenizer for Mistral's faulty one, and warn.
+        own["transformers_version"] = "5.0.0"
+    config |= own | {"dtype": dtype, "torch_dtype": dtype} | family.write_config(model.architecture)
+    return _with_valid_ids(config, model)
+
+
+def _with_valid_ids(settings: dict[str, Any], model: Model) -> dict[str, Any]:
+    """Old configs say "none" with an id such as -1, of which transformers warns. A classifier needs its padding id."""
+    rows = range(model.architecture.vocab_size)
+    invalid = [key for key in _TOKEN_IDS if isinstance(settings.get(key), int) and settings[key] not in rows]
+    return settings | dict.fromkeys(invalid) if model.kind == "lm" else settings

@@ -52,7 +52,7 @@ def locate(path: Path) -> Path | None:
     return path if has_ranks or (path / ".metadata").is_file() or (path / "common.pt").is_file() else None
 
 
-def read(folder: Path) -> Found:
+def read(folder: Path, cache_dir: Path) -> Found:
     files = Files.of(folder)
     found = Found(format="megatron", path=folder, tensors={}, settings={}, files=[*files.values()])
     rank_files = [name for name in files if re.fullmatch(rf"mp_rank_[\d_]+/{RANK_FILE}", name)]

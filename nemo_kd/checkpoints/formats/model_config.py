@@ -16,6 +16,8 @@ from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.text import read_yaml
 
 NAME = "model_config.yaml"
+_TOKENIZER_KEYS = ("model", "tokenizer_model", "vocab_file")
+_TOKENIZER_PATHS = [(*block, "tokenizer", key) for block in ((), ("model",)) for key in _TOKENIZER_KEYS]
 
 # NeMo built the model of a file that it saved itself with these at their defaults, whatever a student has.
 _NEMO_DEFAULTS = (
@@ -57,19 +59,23 @@ def apply_model_config(found: Found, *folders: Path) -> None:
 
 def _tokenizer(block: Settings, folder: Path) -> Path | str | None:
     """A `.nemo` holds the files as `nemo:<hash>_tokenizer.model`; a training config has paths, or nothing."""
-    for key in ("model", "tokenizer_model", "vocab_file"):
+    for key in _TOKENIZER_KEYS:
         named = Path(str(block.get(key, "")).removeprefix("nemo:"))
         if file := next((file for file in (folder / named.name, named) if file.is_file()), None):
             return file
     return str(block.get("type")) if block.get("library") == "huggingface" and "type" in block else None
 
 
-def _without_resolvers(value: Any) -> Any:
-    """`${.other_key}` stays. `${oc.env:NAME}` and its like would call functions, and become plain text."""
+def _without_resolvers(value: Any, path: tuple[str, ...] = ()) -> Any:
+    """`${.other_key}` stays. `${oc.env:NAME}` and its like would call functions, and become plain text.
+
+    So does a value with several references, as a chain of those grows exponentially. A tokenizer's path may have a few.
+    """
     if isinstance(value, Mapping):
-        return {str(key): _without_resolvers(item) for key, item in value.items()}
+        return {str(key): _without_resolvers(item, (*path, str(key))) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_resolvers(item) for item in value]
-    if isinstance(value, str) and "${" in value and ":" in value.partition("${")[2]:
+        return [_without_resolvers(item, (*path, "")) for item in value]
+    most = 3 if path in _TOKENIZER_PATHS else 1
+    if isinstance(value, str) and (value.count("${") > most or ":" in value.partition("${")[2]):
         return value.replace("${", "$ {")
     return value if value is None or isinstance(value, str | int | float) else str(value)

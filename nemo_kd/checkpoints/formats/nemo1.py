@@ -14,7 +14,7 @@ from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError
-from nemo_kd.files.cache import cached_folder, default_cache_dir
+from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
 
 _RANK_FILE = re.compile(r"(?:(?:mp|tp)_rank_(\d+)(?:_pp_rank_(\d+))?/)?model_weights\.ckpt")
@@ -27,8 +27,8 @@ def locate(path: Path) -> Path | None:
     return path if any(any(path.glob(pattern)) for pattern in patterns) else None
 
 
-def read(path: Path) -> Found:
-    files, folder = _open_archive(path) if path.is_file() else (Files.of(path), path)
+def read(path: Path, cache_dir: Path) -> Found:
+    files, folder = _open_archive(path, cache_dir) if path.is_file() else (Files.of(path), path)
     found = Found(format="nemo1", path=path, tensors={}, settings={}, files=[*files.values()])
     if distributed := files.under("model_weights"):
         found.tensors, found.skipped = read_distributed(distributed)
@@ -57,7 +57,7 @@ def _read_ranks(files: Files, found: Found) -> None:
     found.layout = Layout(tp=tp, pp=pp, vpp=len(ranks[Coordinates(0, 0, 0)]), names=naming)
 
 
-def _open_archive(path: Path) -> tuple[Files, Path]:
+def _open_archive(path: Path, cache_dir: Path) -> tuple[Files, Path]:
     """The archive's files, and a folder that holds the small ones. Weights are read in place, unless compressed."""
     whole = Span.of(path)
     compressed = whole.part(0, min(2, whole.size)).read() == b"\x1f\x8b"
@@ -72,7 +72,7 @@ def _open_archive(path: Path) -> tuple[Files, Path]:
 
     key = digest(path.resolve(), whole.size, path.stat().st_mtime_ns)
     try:
-        folder = cached_folder(default_cache_dir() / "archives" / key, unpack)
+        folder = cached_folder(cache_dir / "archives" / key, unpack)
         if compressed:
             return Files(path, Files.of(folder)), folder
         with tarfile.open(path, "r:") as archive:

@@ -29,7 +29,7 @@ def locate(path: Path) -> Path | None:
     return path if has_context or (path / "weights/metadata.json").is_file() else None
 
 
-def read(folder: Path) -> Found:
+def read(folder: Path, cache_dir: Path) -> Found:
     context, files = folder / "context", Files.of(folder / "weights")
     tensors, skipped = read_distributed(files)
     if "common.pt" in files:

@@ -115,6 +115,7 @@ class Stored:
     dtype: torch.dtype
     load: Callable[[], torch.Tensor]  # a `partial` of a module's function, so that a Model can be pickled
     spans: tuple[Span, ...] = ()  # where its bytes lie
+    row_major: bool = False  # whether they are one span, which holds its values in order
 
     @classmethod
     def made_of(cls, parts: Sequence["Stored"], shape: Shape, load: Callable[[], torch.Tensor]) -> "Stored":
@@ -127,7 +128,15 @@ class Stored:
         if stride is not None and count:
             count = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
         span = span.part(0, count * dtype.itemsize)
-        return cls(tuple(shape), dtype, partial(_read, span, dtype, shape, stride), (span,))
+        steps = enumerate(stride or ())
+        row_major = all(shape[axis] == 1 or step == math.prod(shape[axis + 1 :]) for axis, step in steps)
+        return cls(tuple(shape), dtype, partial(_read, span, dtype, shape, stride), (span,), row_major)
+
+    def block(self, index: int, shape: Shape) -> "Stored":
+        """One of the consecutive blocks of this shape that it consists of. Only that block's bytes are read."""
+        assert self.row_major
+        size = math.prod(shape) * self.dtype.itemsize
+        return Stored.at(self.spans[0].part(index * size, size), self.dtype, shape)
 
 
 def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None) -> torch.Tensor:

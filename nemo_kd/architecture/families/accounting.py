@@ -1,0 +1,79 @@
+"""Reading a `config.json` so that each of its keys is read, refused, known to have no effect, or named to the user."""
+
+import logging
+
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.settings import Settings, build
+from nemo_kd.errors import listed
+
+logger = logging.getLogger(__name__)
+
+# In any family, transformers computes something else, or reads other files, unless these have this value.
+NEUTRAL: dict[str, object] = {
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "per_layer_config": {},
+    "pruned_heads": {},
+    "quantization_config": None,
+    "compression_config": None,
+    "configuration_files": None,
+    "transformers_weights": None,
+}
+
+_INERT = {
+    "about the files": """model_type architectures transformers_version dtype torch_dtype name_or_path tokenizer_class
+        task_specific_params finetuning_task is_llama_config transformers.js_config unsloth_version unsloth_fixed""",
+    "about a classifier's outputs": "id2label label2id num_labels problem_type",
+    "about how to compute it": """use_cache attn_implementation experts_implementation pretraining_tp return_dict
+        use_return_dict output_attentions output_hidden_states output_router_logits chunk_size_feed_forward
+        gradient_checkpointing torchscript use_bfloat16 tf_legacy_loss reorder_and_upcast_attn chunk_size
+        residual_in_fp32""",
+    "about training": """initializer_range attention_dropout attn_pdrop embd_pdrop resid_pdrop hidden_dropout
+        classifier_dropout router_aux_loss_coef router_jitter_noise rescale_prenorm_residual time_step_min
+        time_step_max time_step_floor""",
+    "about generating": """max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty
+        temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size bad_words_ids
+        encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate remove_invalid_values
+        exponential_decay_length_penalty suppress_tokens begin_suppress_tokens prefix cache_implementation""",
+    "about other classes": """is_decoder tie_encoder_decoder summary_type summary_use_proj summary_activation
+        summary_proj_to_labels summary_first_dropout summary_last_dropout""",
+    "shown by the tensors, where a family doesn't read it": "attention_bias mlp_bias expand intermediate_size",
+    "left over from other code": "n_ctx rope_interleaved use_mrope max_window_layers rms_norm time_step_rank",
+}
+INERT = frozenset(key for keys in _INERT.values() for key in keys.split())
+
+
+def read_architecture(family: Family, config: Settings) -> Architecture:
+    config.allow_only(NEUTRAL)
+    arch = build(family.read_config(config), config.where)
+    _check_layer_types(config, arch)
+    own_code = any(name.startswith("AutoModel") for name in config.section("auto_map").read_all())
+    unknown = unknown_keys(config)
+    if own_code and unknown:
+        raise config.error(
+            "auto_map",
+            f"That code is never run here, and {listed(unknown)} may be its settings. If transformers' own "
+            f"{family.class_prefix} computes the same model, remove auto_map.",
+        )
+    if unknown := [*unknown, *["auto_map"] * own_code]:
+        logger.warning(
+            f"{config.where} has keys that transformers' own {family.class_prefix} doesn't compute with. They have no "
+            f"effect here either, and exports leave them out: {', '.join(unknown)}."
+        )
+    return arch
+
+
+def unknown_keys(config: Settings) -> list[str]:
+    return [
+        key for key in config.unread() if key not in INERT and not key.startswith("_") and not key.endswith("_token_id")
+    ]
+
+
+def _check_layer_types(config: Settings, arch: Architecture) -> None:
+    """Caches and servers follow this list even in families whose layers don't."""
+    kind = "sliding_attention" if arch.sliding_window else "full_attention"
+    kind = "linear_attention" if arch.hybrid_override_pattern else kind
+    if any(stated != kind for stated in config.sequence("layer_types")):
+        raise config.error("layer_types", f"Layers of different kinds aren't supported, and the others make it {kind}.")

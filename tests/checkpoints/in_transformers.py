@@ -1,0 +1,92 @@
+"""What the tests ask of one release of `transformers`, in a process of its own. It imports nothing of `nemo_kd`.
+
+python -m tests.checkpoints.in_transformers save FOLDER
+python -m tests.checkpoints.in_transformers load FOLDER
+"""
+
+import logging.handlers
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import pre_tokenizers
+
+from tests.tiny import FAMILIES, tiny_hf
+
+TOKENS = torch.randint(50, (2, 16), generator=torch.Generator().manual_seed(0))
+TEXT = "the  1984 cafe\u0301 <a> then\n the<b>end"
+CHAT = "{{ bos_token }}{{ tool_token }}{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}"
+CLASSES = ("LlamaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer", "GPTNeoXTokenizer", "TokenizersBackend")
+_SCALED = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_ROPE = {"rope_type": "default", "rope_theta": 70.0}
+# Settings that 5 spells in its own way, at values other than their defaults.
+_SETTINGS = {
+    "llama": {"rope_parameters": _ROPE | _SCALED | {"original_max_position_embeddings": 32}},
+    "mistral": {"rope_parameters": _ROPE | {"rope_type": "linear", "factor": 2.0}},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0, "tie_word_embeddings": True},
+    "nemotron": {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.75}},
+    **{family: {"rope_parameters": dict(_ROPE)} for family in ("qwen3", "mixtral", "qwen3_moe")},
+}
+
+
+def _tokenizer(name):
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["▁", "\n"] * (name == "LlamaTokenizer")
+    merges = [("t", "h"), ("th", "e"), ("1", "9"), ("Ġ", "Ġ"), ("Ġ", "1")]
+    pieces = ["<unk>", "<s>", "</s>", *letters, *map("".join, merges)]
+    vocabulary = {"vocab": {piece: index for index, piece in enumerate(pieces)}, "merges": merges}
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "tool_token": "<b>"}
+    special |= {"extra_special_tokens": ["<a>"], "chat_template": CHAT}
+    if name != "TokenizersBackend":
+        return getattr(transformers, name)(**vocabulary, **special)
+    core = transformers.GPT2Tokenizer(**vocabulary, **special, add_prefix_space=True, add_bos_token=True)
+    return transformers.TokenizersBackend(tokenizer_object=core.backend_tokenizer, **special)
+
+
+def save(folder):
+    for family in FAMILIES:
+        tiny_hf(folder / family, family, **_SETTINGS.get(family, {}))
+    for family in ("mixtral", "qwen3_moe"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / family)
+        model.save_pretrained(tiny_hf(folder / f"fused_{family}"), save_original_format=False)
+    for name in CLASSES:
+        family = "qwen2" if name == "Qwen2Tokenizer" else "llama"
+        _tokenizer(name).save_pretrained(tiny_hf(folder / name, family, vocab_size=280))
+    load(folder)
+
+
+def observe(tokenizer):
+    chat = [{"role": "user", "content": TEXT}]
+    return {
+        "inputs": dict(tokenizer(TEXT)),
+        "size": len(tokenizer),
+        "special": sorted(tokenizer.all_special_tokens),
+        "chat": tokenizer.chat_template and tokenizer.apply_chat_template(chat, tokenize=False),
+    }
+
+
+@torch.no_grad()
+def load(folder):
+    """Open each model in the folder as a user would, and note what it computes and all that the library says."""
+    seen, log = {}, logging.handlers.BufferingHandler(1000)
+    transformers.logging.add_handler(log)
+    for path in (config.parent for config in folder.glob("*/config.json")):
+        transformers.logging.warning_once.cache_clear()
+        log.flush()
+        with warnings.catch_warnings(record=True) as raised:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+                model = transformers.AutoModelForCausalLM.from_pretrained(path)
+                seen[path.name] = {"logits": model(TOKENS).logits, "tokenizer": observe(tokenizer)}
+            except Exception as error:
+                seen[path.name] = {"error": str(error)}
+        said = [record.getMessage() for record in log.buffer] + [str(warning.message) for warning in raised]
+        seen[path.name]["warnings"] = said
+    torch.save(seen, folder / f"seen_by_{transformers.__version__[0]}.pt")
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    {"save": save, "load": load}[sys.argv[1]](Path(sys.argv[2]))

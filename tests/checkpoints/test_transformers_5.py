@@ -1,0 +1,186 @@
+"""Models that transformers 5 saved come in, and our exports open in both 4.57 and 5."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from nemo_kd import prune
+from nemo_kd.architecture.families import FAMILIES as OUR_FAMILIES
+from nemo_kd.architecture.families.accounting import read_architecture, unknown_keys
+from nemo_kd.architecture.settings import Settings
+from nemo_kd.checkpoints import open_model
+from nemo_kd.data import load_tokenizer
+from tests.checkpoints.helpers import assert_same, edit_json, run_convert
+from tests.checkpoints.in_transformers import CLASSES, TOKENS, observe
+from tests.pruning.helpers import our_logits, sample
+from tests.tiny import FAMILIES, tiny_hf
+from tests.training_runs import rows, run_train
+
+ROOT = Path(__file__).parents[2]
+PYTHON_5 = ROOT / ".venv-transformers5/bin/python"
+pytestmark = pytest.mark.skipif(not PYTHON_5.exists(), reason="needs `make .venv-transformers5/installed`")
+
+CUTS = {
+    "layers": "--num-layers 3",
+    "width": "--hidden-size 22",  # which 4 heads don't divide
+    "neurons": "--ffn-hidden-size 21",
+    "heads": "--num-attention-heads 2",
+    "groups": "--num-query-groups 1",
+}
+PRUNED = {f"{family}-{axis}": flags for family in list(FAMILIES)[:5] for axis, flags in CUTS.items()}
+PRUNED |= {f"gpt2-{axis}": CUTS[axis] for axis in ("layers", "neurons")}
+PRUNED |= {"gpt2-width_and_heads": "--hidden-size 24 --num-attention-heads 3"}
+SAVED = [*FAMILIES, "fused_mixtral", "fused_qwen3_moe", *CLASSES]
+FROM_4 = ["large_llama", "large_qwen2", "digits_apart", "no_bos", "sentencepiece", "negative_ids"]
+
+
+def in_transformers(release, action, folder):
+    command = [PYTHON_5 if release == 5 else sys.executable, "-m", "tests.checkpoints.in_transformers", action, folder]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return torch.load(folder / f"seen_by_{release}.pt")
+
+
+def assert_loads_in_silence(seen):
+    assert "error" not in seen, seen["error"]
+    missing_kernels = "fast path|mamba_ssm|causal_conv1d"  # said of every Mamba model, on any machine without them
+    assert [text for text in seen["warnings"] if not re.search(missing_kernels, text)] == []
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The folder of the models that 5 saved, and what it computes with each."""
+    folder = tmp_path_factory.mktemp("saved")
+    return folder, in_transformers(5, "save", folder)
+
+
+def sources_from_4(folder):
+    """Each has something of which a release warns, or on which the two disagree."""
+
+    def byte_level(name, pieces, merges, splitter, **sizes):
+        pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>", *pieces]
+        core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+        core.pre_tokenizer = splitter
+        tiny_hf(folder / name, vocab_size=len(pieces), tie_word_embeddings=True, **sizes)
+        for file in (folder / name).glob("*token*"):
+            file.unlink()
+        transformers.GPT2TokenizerFast(tokenizer_object=core).save_pretrained(folder / name)
+
+    plain, words = pre_tokenizers.ByteLevel(add_prefix_space=False), [f"w{index}" for index in range(100_000)]
+    byte_level("large_llama", words, [], plain, hidden_size=6, head_dim=4)  # so it is exported as a Mistral
+    byte_level("large_qwen2", words, [], plain, hidden_size=8, family="qwen2")
+    edit_json(folder / "large_qwen2/tokenizer.json", normalizer={"type": "NFC"})  # as Qwen's has
+    byte_level("digits_apart", ["19"], [("1", "9")], pre_tokenizers.Sequence([pre_tokenizers.Digits(True), plain]))
+
+    settings = tiny_hf(folder / "no_bos") / "tokenizer_config.json"
+    edit_json(settings, tokenizer_class="LlamaTokenizer", add_bos_token=False, add_eos_token=True)
+
+    for file in tiny_hf(folder / "sentencepiece", vocab_size=300).glob("*token*"):
+        file.unlink()
+    with (folder / "sentencepiece/tokenizer.model").open("wb") as file:
+        text = iter(["the quick brown fox jumps over the lazy dog"])
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=text,
+            model_writer=file,
+            vocab_size=300,
+            model_type="bpe",
+            byte_fallback=True,
+            minloglevel=2,
+        )
+
+    for file in tiny_hf(folder / "negative_ids").glob("[cg]*.json"):
+        edit_json(file, pad_token_id=-1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exports(saved, tmp_path_factory):
+    """The folders of the sources that 4.57 saved and of all the exports, and what each release makes of those."""
+    folder, old = tmp_path_factory.mktemp("exports"), sources_from_4(tmp_path_factory.mktemp("old"))
+    for source in [*(saved[0] / name for name in SAVED), *(old / name for name in FROM_4)]:
+        assert run_convert(source, folder / source.name, "--to", "hf") == 0
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in TOKENS.tolist()))
+    for name, flags in PRUNED.items():
+        paths = [str(saved[0] / name.split("-")[0]), str(folder / name), "--data", str(folder / "rows.jsonl")]
+        assert prune.main([*paths, "--seq-length", "16", *flags.split()]) == 0
+    return old, folder, [in_transformers(release, "load", folder) for release in (4, 5)]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_model_that_5_saved_is_exported_with_its_logits(saved, exports, name):
+    for seen in exports[2]:
+        assert_loads_in_silence(seen[name])
+        torch.testing.assert_close(seen[name]["logits"], saved[1][name]["logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_tokenizer_that_5_saved_gives_the_same_ids_here_and_in_the_export(saved, exports, name):
+    expected = saved[1][name]["tokenizer"]
+    assert observe(load_tokenizer(open_model(saved[0] / name).tokenizer_dir)) == expected
+    assert [seen[name]["tokenizer"] for seen in exports[2]] == [expected] * 2
+
+
+@pytest.mark.parametrize("name", FROM_4)
+def test_the_export_of_an_older_model_gives_the_ids_of_training_in_both(exports, name):
+    expected = observe(transformers.AutoTokenizer.from_pretrained(exports[0] / name))
+    for seen in exports[2]:
+        assert_loads_in_silence(seen[name])
+        assert seen[name]["tokenizer"] == expected
+
+
+@pytest.mark.parametrize("name", PRUNED)
+def test_a_pruned_model_loads_in_both_with_equal_logits(exports, name):
+    expected = our_logits(open_model(exports[1] / name), [sample(row) for row in TOKENS.tolist()])
+    for seen in exports[2]:
+        assert_loads_in_silence(seen[name])
+        torch.testing.assert_close(seen[name]["logits"].flatten(0, 1), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_fused_experts_are_the_same_model(saved, family):
+    assert_same(open_model(saved[0] / f"fused_{family}"), open_model(saved[0] / family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_key_that_5_writes_is_known(saved, family):
+    config = Settings(json.loads((saved[0] / family / "config.json").read_text()), family)
+    read_architecture(OUR_FAMILIES[family], config)
+    assert unknown_keys(config) == []
+
+
+def loss_of(logits):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten()).item()
+
+
+@pytest.fixture(scope="module")
+def trained(saved, tmp_path_factory):
+    """Each family distilled into a copy of itself, narrowed if it can be, and what 5 makes of the exports."""
+    folder = tmp_path_factory.mktemp("trained")
+    data = folder / "rows.jsonl"
+    data.write_text("".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in TOKENS.tolist()))
+    keys = {"data.path": data, "data.val_path": data, "data.seq_length": 16, "data.global_batch_size": 2}
+    keys |= {"trainer.max_steps": 1, "trainer.precision": "fp32", "balancer.alpha": 0.5, "log.tensorboard": False}
+    for family in FAMILIES:
+        width = 22 if f"{family}-width" in PRUNED else None
+        paths = {"teacher.path": saved[0] / family, "student.path": saved[0] / family}
+        run = run_train(folder / "runs" / family, keys, paths, {"student.prune.hidden_size": width, "optim.lr": 0.01})
+        shutil.copytree(run / "hf", folder / family)
+    return folder / "runs", in_transformers(5, "load", folder)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_that_5_saved_trains_and_5_computes_the_runs_losses(saved, trained, family):
+    last, exported = rows(trained[0] / family, "val")[-1], trained[1][family]
+    assert_loads_in_silence(exported)
+    assert last["val_teacher_lm"] == pytest.approx(loss_of(saved[1][family]["logits"]), abs=1e-4)
+    assert last["val_lm"] == pytest.approx(loss_of(exported["logits"]), abs=1e-4)
+    assert last["val_lm"] != pytest.approx(last["val_teacher_lm"], abs=1e-3)
