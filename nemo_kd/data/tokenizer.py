@@ -1,5 +1,6 @@
 """Tokenizers. Whatever one came as, it ends as a folder that `transformers` opens."""
 
+import contextlib
 import hashlib
 import shutil
 from pathlib import Path
@@ -32,6 +33,11 @@ def copy_tokenizer(source: Path, destination: Path) -> None:
         target = destination / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
+    settings = read_object(source / SETTINGS) or {}
+    if "tokenizer_class" not in settings and (source / "config.json").is_file():  # which tells it, and stays behind
+        with contextlib.suppress(UserError):  # whoever opens the copy is told
+            name = type(load_tokenizer(source, for_encoding=False)).__name__
+            write_settings(destination, settings | {"tokenizer_class": name})
 
 
 def tokenizer_folder(name: str | Path, cache_dir: Path | None = None) -> Path:

@@ -1,5 +1,6 @@
 """Oversized settings are refused at once, and `cache_dir` receives all that is unpacked."""
 
+import re
 import shutil
 import time
 
@@ -82,11 +83,28 @@ def test_deep_json(llama, tmp_path, refused, name, depth):
     assert f"{name} is nested too deeply" in refused(describe, file.parent)
 
 
+@pytest.mark.parametrize("depth", [40, 200])
+def test_a_deep_model_config(llama, tmp_path, refused, depth):
+    write_nemo(open_model(llama), model := tmp_path / "model")
+    (model / "model_config.yaml").write_text(yaml.safe_dump(SIZES) + "extra: " + "{a: " * depth + "1" + "}" * depth)
+    assert re.search("model_config.yaml.*(deep|nest)", refused(describe, model))
+
+
 def test_references_that_multiply(llama, tmp_path, refused):
     write_nemo(open_model(llama), model := tmp_path / "model")
     chain = {f"level{n}": f"${{level{n + 1}}}" * 10 for n in range(12)} | {"level12": 1, "num_layers": "${level0}"}
     (model / "model_config.yaml").write_text(yaml.safe_dump(SIZES | chain))
     assert "has num_layers=" in refused(describe, model)
+
+
+def test_a_graph_that_multiplies(llama, tmp_path, refused):
+    write_nemo(open_model(llama), model := tmp_path / "model")
+    (model / "context/model.yaml").unlink()
+    lists = {
+        str(n): {"type": {"name": "list"}, "items": [["", {"type": "ref", "key": str(n + 1)}]] * 10} for n in range(12)
+    }
+    edit_json(model / "context/io.json", root={"type": "ref", "key": "0"}, objects=lists | {"12": 1})
+    assert "io.json expands to over" in refused(describe, model)
 
 
 def test_cache_dir_is_obeyed(llama, upstream, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from nemo_kd.data import check_same_vocabulary, count_tokens, load_tokenizer
-from nemo_kd.data.tokenizer import tokenizer_folder
+from nemo_kd.data.tokenizer import copy_tokenizer, tokenizer_folder
 from nemo_kd.errors import UserError
 from tests.data.helpers import jsonl, save_tokenizer
 
@@ -53,3 +53,12 @@ def test_a_lone_tokenizer_file_gains_no_tokens_from_a_config_beside_it(tokenizer
     shutil.copy(tokenizer_dir / "tokenizer.json", tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     assert count_tokens(tokenizer_folder(tmp_path / "tokenizer.json")) == count_tokens(tokenizer_dir)
+
+
+def test_a_copy_opens_without_the_config_that_told_its_class(tokenizer_dir, tmp_path):
+    (tmp_path / "source").mkdir()
+    shutil.copy(tokenizer_dir / "tokenizer.json", tmp_path / "source")
+    (tmp_path / "source/config.json").write_text('{"model_type": "gpt2"}')
+    copy_tokenizer(tmp_path / "source", tmp_path / "copy")
+    original, copy = load_tokenizer(tmp_path / "source"), load_tokenizer(tmp_path / "copy")
+    assert (copy.eos_token, copy.get_vocab()) == ("<|endoftext|>", original.get_vocab())

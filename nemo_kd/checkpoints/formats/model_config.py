@@ -16,6 +16,7 @@ from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.text import read_yaml
 
 NAME = "model_config.yaml"
+_DEEPEST = 32  # OmegaConf takes a dozen frames of the stack for each level
 _TOKENIZER_KEYS = ("model", "tokenizer_model", "vocab_file")
 _TOKENIZER_PATHS = [(*block, "tokenizer", key) for block in ((), ("model",)) for key in _TOKENIZER_KEYS]
 
@@ -71,6 +72,8 @@ def _without_resolvers(value: Any, path: tuple[str, ...] = ()) -> Any:
 
     So does a value with several references, as a chain of those grows exponentially. A tokenizer's path may have a few.
     """
+    if len(path) > _DEEPEST:
+        raise UserError(f"{NAME} is nested too deeply at {path[0]}, over the limit of {_DEEPEST} levels. Check it.")
     if isinstance(value, Mapping):
         return {str(key): _without_resolvers(item, (*path, str(key))) for key, item in value.items()}
     if isinstance(value, list):

@@ -3,7 +3,9 @@
 It describes one model twice: `model.yaml` as nested `_target_` objects, and `io.json` as Fiddle's graph of them.
 """
 
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from nemo_kd.errors import UserError
 from nemo_kd.files.text import read_yaml
 
 TOKENIZER, ARTIFACTS = "nemo_tokenizer", "artifacts"
+_MOST_VISITS = 10**6
 
 
 def read_model_object(folder: Path) -> Settings:
@@ -27,7 +30,7 @@ def read_model_object(folder: Path) -> Settings:
         return Settings(read_yaml(file, of_a_model=True), file)
     graph = read_json(folder / "io.json")
     try:
-        model = _from_graph(graph.get("root"), graph.get("objects"))["model"]
+        model = _from_graph(graph.get("root"), graph.get("objects"), itertools.count())["model"]
         target = model["config"]["_target_"]
     except (KeyError, TypeError, IndexError, RecursionError) as error:
         raise damaged(graph.where, repr(error)) from error
@@ -63,20 +66,22 @@ def write_nemo_context(model: Model, folder: Path) -> None:
     write_notes(model, folder)
 
 
-def _from_graph(node: Any, objects: dict[str, Any]) -> Any:
+def _from_graph(node: Any, objects: dict[str, Any], visits: Iterator[int]) -> Any:
+    if next(visits) > _MOST_VISITS:  # references can multiply
+        raise UserError(f"io.json expands to over {_MOST_VISITS:,} values, too many for a model. Restore model.yaml.")
     if not isinstance(node, dict):
         return node
     if node["type"] == "ref":
-        return _from_graph(objects[node["key"]], objects)
+        return _from_graph(objects[node["key"]], objects, visits)
     if node["type"] == "leaf":
         return node["value"]
     if node["type"] == "pyref":
         return {"_target_": f"{node['module']}.{node['name']}", "_call_": False}
     if node["type"]["name"] in ("tuple", "list"):
-        return [_from_graph(item, objects) for _, item in node["items"]]
-    items = {re.sub(r"^\w+\(\w+='?|'?\)$", "", key): _from_graph(item, objects) for key, item in node["items"]}
+        return [_from_graph(item, objects, visits) for _, item in node["items"]]
+    items = {re.sub(r"^\w+\(\w+='?|'?\)$", "", key): _from_graph(item, objects, visits) for key, item in node["items"]}
     if node["type"]["name"] in ("Config", "Partial"):
-        items["_target_"] = _from_graph(node["metadata"], objects)["fn_or_cls"]["_target_"]
+        items["_target_"] = _from_graph(node["metadata"], objects, visits)["fn_or_cls"]["_target_"]
     return items
 
 
