@@ -24,10 +24,12 @@ from nemo_kd.config.objective import DIVERGENCES
 from nemo_kd.config.section import Section
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, invalid, refuse
 from nemo_kd.files.text import read_text, read_yaml
+from nemo_kd.time_limit import OutOfTime, time_limit
 
 _CONF = Path(__file__).parents[1] / "conf"
 _MODEL_KEYS = ("teacher.path", "teacher.logits", "student.path", "student.architecture", "student.architecture_file")
 _USERS_FILE = "nemo_kd_users_file"
+_SECONDS_TO_RESOLVE = 3
 
 
 def group_options(config_dir: Path | None) -> dict[str, list[str]]:
@@ -80,7 +82,15 @@ def compose(
             OmegaConf.update(config, key, value, merge=isinstance(value, dict))
         for key in deleted:
             OmegaConf.update(config, key, OmegaConf.select(OmegaConf.create(defaults), key), merge=False)
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        with time_limit(_SECONDS_TO_RESOLVE):
+            values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except (OutOfTime, MemoryError):
+        cause = f"its interpolations take over {_SECONDS_TO_RESOLVE} seconds, or all memory"
+        raise UserError(*problems, f"The config can't be composed: {cause}. Nest fewer of them.") from None
+    except RecursionError:
+        raise UserError(
+            *problems, "The config can't be composed: it is nested too deeply, or includes itself."
+        ) from None
     except (HydraException, OmegaConfBaseException) as error:
         cause = " ".join(str(error).partition("\n\n")[0].splitlines()[:2])  # the rest describes Hydra's own state
         raise UserError(*problems, f"The config can't be composed: {cause}") from error

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from nemo_kd.config.section import Section
+from nemo_kd.config.section import Section, Size
 from nemo_kd.errors import Problem, UserError, unused
 
 Paths = str | list[str | float]
@@ -54,12 +54,17 @@ class DataConfig(Section):
     """Put several examples in one sequence, with no attention between them."""
     skip_sequences: list[NonNegativeInt] = Field(default_factory=list)
     """Sequences to leave out, by the numbers that a run names when they give a loss that is not finite."""
-    seq_length: PositiveInt = 2048
+    seq_length: Size = 2048
     """Tokens in a sequence."""
-    micro_batch_size: PositiveInt = 1
+    micro_batch_size: Size = 1
     """Sequences in one forward pass on one rank."""
-    global_batch_size: PositiveInt = 32
+    global_batch_size: Size = 32
     """Sequences in one optimizer step."""
+
+    @field_validator("accept_lost", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     def problems(self) -> Iterator[Problem]:
         for key, paths in self.named_paths().items():

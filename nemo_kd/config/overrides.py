@@ -1,5 +1,6 @@
 """`KEY=VALUE` arguments. Hydra's grammar, except that text needs no quoting."""
 
+import itertools
 import os
 import typing
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from hydra.errors import HydraException
 from pydantic.fields import FieldInfo
 
 from nemo_kd.errors import UserError
+from nemo_kd.files.text import MOST_LEVELS
 
 _TEXT_MAPPINGS = (
     "executor.env.",
@@ -41,6 +43,8 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
         pieces = _split(text) if sweeps and not os.path.lexists(text) else [text]
         return Override(key, [_text(piece, takes_lists) for piece in pieces])
 
+    if max(itertools.accumulate((each in "[{(") - (each in "]})") for each in text), default=0) > MOST_LEVELS:
+        raise UserError(f"{key} is nested more than {MOST_LEVELS} levels deep, which no key takes.")
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException:

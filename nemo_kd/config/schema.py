@@ -14,7 +14,7 @@ from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.optim import OptimConfig
-from nemo_kd.config.section import Section
+from nemo_kd.config.section import Ranks, Section, Size
 from nemo_kd.errors import Problem, invalid, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 
@@ -39,15 +39,15 @@ def _absolute(key: str, name: str) -> str:
 
 
 class ParallelConfig(Section):
-    tp: PositiveInt = 1
+    tp: Ranks = 1
     """Ranks that split each layer."""
-    pp: PositiveInt = 1
+    pp: Ranks = 1
     """Pipeline stages. Neither model's depth needs to divide by it."""
-    vpp: PositiveInt | None = None
+    vpp: Ranks | None = None
     """Interleaved chunks on each stage. Default: 1."""
-    cp: PositiveInt = 1
+    cp: Ranks = 1
     """Ranks that split each sequence."""
-    ep: PositiveInt = 1
+    ep: Ranks = 1
     """Ranks that share out the experts of a mixture. They are taken from the data- and context-parallel ones."""
     sp: bool = False
     """Split norms and residuals along the sequence too, over the `tp` ranks."""
@@ -84,9 +84,9 @@ class ParallelConfig(Section):
 class TrainerConfig(Section):
     max_steps: PositiveInt | None = None
     """Optimizer steps in the whole run."""
-    devices: PositiveInt | None = None
+    devices: Ranks | None = None
     """Ranks on each node. Default: what torchrun or srun started, else the fewest that the layout needs."""
-    num_nodes: PositiveInt | None = None
+    num_nodes: Size | None = None
     """Nodes. Default: what torchrun or srun started, else 1."""
     accelerator: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs if there are any."""

@@ -2,10 +2,16 @@
 
 import operator
 from collections.abc import Iterator
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
 
 from nemo_kd.errors import Problem, invalid
+
+# Far above any real run, and low enough that planning one takes no time.
+Ranks = Annotated[int, Field(gt=0, le=1024)]
+Size = Annotated[int, Field(gt=0, le=2**24)]
 
 
 class Section(BaseModel):
@@ -14,6 +20,13 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
     )
+
+    @field_validator("*")
+    @classmethod
+    def _fits_64_bits(cls, value: Any) -> Any:
+        if isinstance(value, int) and abs(value) >= 2**63:
+            raise PydanticCustomError("too_large", "input should be less than 2^63")
+        return value
 
     def problems(self) -> Iterator[Problem]:
         """Mistakes that the types alone don't catch. Reads no file."""

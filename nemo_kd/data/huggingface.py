@@ -34,7 +34,7 @@ class HubDataset:
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return _files(self.dataset)
+        return tuple(Path(file["filename"]) for file in self.dataset.cache_files)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -49,12 +49,12 @@ def saved_dataset_files(folder: Path) -> tuple[Path, ...]:
         if "train" not in splits and len(splits) > 1:
             raise UserError(f"{folder} has the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
         folder = folder / ("train" if "train" in splits else splits[0])
-    datasets = import_datasets()
+    # `load_from_disk` refuses every column type that is newer than the installed `datasets`, though Arrow reads it.
     try:
-        return _files(datasets.load_from_disk(str(folder), keep_in_memory=False))
-    except Exception as error:
-        raise UserError(f"The dataset saved in {folder} is empty or can't be read: {first_line(error)}") from error
-
-
-def _files(dataset: Any) -> tuple[Path, ...]:
-    return tuple(Path(file["filename"]) for file in dataset.cache_files)
+        names = [Path(file["filename"]).name for file in (read_object(folder / "state.json") or {})["_data_files"]]
+    except (KeyError, TypeError):
+        names = []
+    if not names or (lost := next((name for name in names if not (folder / name).is_file()), None)):
+        cause = f"{lost} is missing" if names else "its state.json names no file"
+        raise UserError(f"The dataset saved in {folder} is empty or can't be read: {cause}. Save it again.")
+    return tuple(folder / name for name in names)

@@ -85,7 +85,7 @@ _KINDS = {
     "answer": _Words("lost an answer to the chat template", _ANOTHER, "answer"),
     "untagged": _Words(
         "with {name} outside the chat template's {{% generation %}} tags, where it doesn't count",
-        "Set data.chat_template to one with the tags around it, or with none.",
+        "Switch it on with data.chat_template_kwargs, or set data.chat_template to one with other tags or none.",
     ),
     "template": _Words("lost {name} to the chat template", _ANOTHER),
     "changed": _Words("lost a part of {name} to the chat template", "Set data.chat_template to one that copies it."),
@@ -169,7 +169,7 @@ def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Fin
         lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)
         stops = bool(words.vital) and words.vital not in accepted and 2 * lost > rows
         if stops:
-            message += f" That is most rows; to go on all the same, set 'data.accept_lost=[{words.vital}]'."
+            message += f" That is most rows; to go on all the same, set data.accept_lost={words.vital}."
         yield Finding(summary, message, stops)
 
 

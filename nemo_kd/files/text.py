@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,6 +14,7 @@ from omegaconf._utils import get_yaml_loader
 from nemo_kd.errors import UserError
 
 _LARGEST_YAML = 2**20
+MOST_LEVELS, MOST_YAML_VALUES = 50, 100_000
 
 
 def as_text(stream: io.BufferedReader, errors: str = "strict") -> TextIO:
@@ -35,6 +38,14 @@ def read_object(file: Path) -> dict | None:
         values = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
+    except RecursionError:
+        raise _too_deep(file) from None
+    level = [values]
+    for _ in range(MOST_LEVELS + 1):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in inner for item in items]
+    if level:
+        raise _too_deep(file)
     return values if isinstance(values, dict) else None
 
 
@@ -51,12 +62,48 @@ def read_yaml(path: str | os.PathLike[str], *, of_a_model: bool = False) -> dict
     if of_a_model:
         loader.add_multi_constructor("tag:yaml.org,2002:python/", _without_tag)
     try:
+        _check_size(path, yaml.parse(text, loader))
         values = loader(text).get_single_data()
+    except UserError:
+        raise
     except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())[:400]}") from error
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no keys. It should have lines like `key: value`.")
     return values
+
+
+def _too_deep(path: str | os.PathLike[str]) -> UserError:
+    return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, which no config is. Check the file.")
+
+
+def _check_size(path: str | os.PathLike[str], events: Iterable[yaml.Event]) -> None:
+    """Measure the file as it would be with its aliases written out, before anything writes them out."""
+    anchors: dict[str | None, tuple[float, float]] = {}  # how many values, and how many levels
+    unclosed: list[list[Any]] = [[None, 0, 0]]  # the anchor, the count of values before it, and the levels inside
+    values = 0.0
+    for event in events:
+        levels = 0.0
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors[event.anchor] = (1, math.inf)  # for an alias inside what it names
+            unclosed.append([event.anchor, values, 0])
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, inside = unclosed.pop()
+            anchors[anchor] = (values - before, levels := inside + 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (size := 1 + len(event.value) // 1000, 0)
+            values += size
+        elif isinstance(event, yaml.AliasEvent):
+            count, levels = anchors.get(event.anchor, (1, 0))
+            values += count
+        unclosed[-1][2] = max(unclosed[-1][2], levels)
+        if len(unclosed) - 1 + levels > MOST_LEVELS:
+            raise _too_deep(path)
+        if values > MOST_YAML_VALUES:
+            raise UserError(
+                f"{path} has over {MOST_YAML_VALUES:,} values, with its aliases written out. Check the file."
+            )
 
 
 def _without_tag(loader: yaml.SafeLoader, _: str, node: yaml.Node) -> Any:

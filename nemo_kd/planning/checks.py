@@ -1,5 +1,6 @@
 """Everything that can be found wrong with a job before it starts. Nothing slow is imported for a slip in a key."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from nemo_kd.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from nemo_kd.planning.spec import Job, RunSpec
+
+log = logging.getLogger(__name__)
 
 
 def check_here(job: "Job", config: RunConfig, mistakes: Sequence[Problem]) -> tuple["RunSpec", Placement]:
@@ -38,9 +41,13 @@ def check(job: "Job", config: RunConfig, mistakes: Sequence[Problem], problems: 
     if mistakes:
         refuse([*mistakes, *problems, *missing_files(config)])
 
+    from nemo_kd.planning.cautions import cautions
     from nemo_kd.planning.planner import make_spec
 
-    return make_spec(job, config, problems)
+    spec = make_spec(job, config, problems)
+    for caution in cautions(spec):
+        log.warning("%s", caution)
+    return spec
 
 
 def starts_ranks(jobs: Sequence[tuple[RunConfig, Sequence[Problem]]]) -> bool:

@@ -110,8 +110,8 @@ def parameters(arch: Architecture, parallel: ParallelConfig, stage: int) -> tupl
 def _layers(arch: Architecture, parallel: ParallelConfig, stage: int) -> list[int]:
     chunks = parallel.pp * (parallel.vpp or 1)
     each, extra = divmod(arch.num_layers, chunks)
-    owners = [chunk % parallel.pp for chunk in range(chunks) for _ in range(each + (chunk < extra))]
-    return [layer for layer, owner in enumerate(owners) if owner == stage]
+    starts = ((chunk * each + min(chunk, extra), each + (chunk < extra)) for chunk in range(stage, chunks, parallel.pp))
+    return [layer for start, count in starts for layer in range(start, start + count)]
 
 
 def _stream(arch: Architecture, parallel: ParallelConfig) -> float:

@@ -1,8 +1,12 @@
+import itertools
+import logging
+from types import SimpleNamespace
+
 import pytest
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import load_tokenizer, prepare_data
-from tests.data.helpers import save_tokenizer
+from tests.data.helpers import marked, save_tokenizer, store
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +39,22 @@ def prepare(tokenizer_dir, tmp_path):
         )
 
     return prepare
+
+
+@pytest.fixture
+def show(prepare, tmp_path, monkeypatch):
+    """Prepares rows, and gives their samples as text, the warnings and the summary."""
+    numbers, warnings = itertools.count(), []
+    logger = logging.getLogger("nemo_kd.data.summary")
+    monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
+
+    def show(*rows, suffix=".jsonl", **keys):
+        warnings.clear()
+        data = prepare(store(tmp_path / f"{next(numbers)}{suffix}", rows), **{"seq_length": 1024} | keys)
+        texts = [
+            text.replace("<|im_start|>", "|").replace("<|im_end|>", "$").replace("$\n", "$") for text in marked(data)
+        ]
+        texts = [text.replace("$⟧\n", "$⟧") for text in texts]
+        return SimpleNamespace(texts=texts, warnings="\n".join(warnings), summary=data.summary(), data=data)
+
+    return show

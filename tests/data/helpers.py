@@ -1,3 +1,4 @@
+import csv
 import json
 import random
 
@@ -12,6 +13,18 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+
+
+# Shows reasoning since the last question, tools, calls and results.
+AGENT = (
+    "{% if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
+    "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}[TOOL_CALLS]{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+CUTS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
 
 
 def prose(words, seed=0):
@@ -71,3 +84,46 @@ def answers(sample, tokenizer):
 
 def turns(*pairs):
     return [{"role": role, "content": content} for role, content in pairs]
+
+
+def call(name, **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def marked(data):
+    """The text of each training sample, with its counted tokens between ⟦ and ⟧."""
+    from nemo_kd.data import load_tokenizer
+
+    tokenizer, texts = load_tokenizer(data.tokenizer_dir), []
+    for sample in by_id(data):
+        counts = np.concatenate([[False], sample["loss_mask"][:-1] > 0])
+        length = np.flatnonzero(sample["tokens"]).max() + 1
+        runs = np.split(np.arange(length), np.flatnonzero(np.diff(counts[:length])) + 1)
+        decoded = [(tokenizer.decode(sample["tokens"][run]), counts[run[0]]) for run in runs]
+        texts.append("".join(f"⟦{text}⟧" if is_counted else text for text, is_counted in decoded))
+    return texts
+
+
+def store(path, rows):
+    """Write rows as the file's name says. `.hf` is a saved dataset, and `.hf.parquet` is its export."""
+    import datasets
+    import pyarrow.parquet
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    if ".hf" in path.suffixes:
+        source = jsonl(path.with_name(f".{path.name}.jsonl"), rows)
+        dataset = datasets.Dataset.from_json(str(source), cache_dir=str(path.parent / ".datasets"))
+        dataset.to_parquet(path) if path.suffix == ".parquet" else dataset.save_to_disk(path)
+    elif path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({name: [row.get(name) for row in rows] for name in columns}), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, columns)
+            writer.writeheader()
+            for row in rows:
+                writer.writerow({key: each if isinstance(each, str) else json.dumps(each) for key, each in row.items()})
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=1))
+    else:
+        jsonl(path, rows)
+    return path

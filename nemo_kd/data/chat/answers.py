@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from nemo_kd.data.rows.turns import REASONING_FIELDS, counts
 
 SAID = ("content", "<think>", "tool_calls", *REASONING_FIELDS)
 """The pieces of an assistant's turn that it writes itself."""
-_CUT_TAG_START, _CUT_TAG_END = re.compile(r"^[^<]*>\s*"), re.compile(r"<[^>]*$")
+_CUT_OPENING, _CUT_ENDING, _LAST_TAG = map(re.compile, (r"^[^<]*>\s*", r"<[^>]*$", r"<[^<>]*>\s*$"))
 
 
 def _shared_start(one: str, other: str) -> int:
@@ -66,14 +66,19 @@ class Rendering:
         """The spans that count."""
         if self._template.has_tags:
             return self._within_tags()
-        counted = [turn for turn in self._turns if counts(self.messages[turn])]
-        if spans := self._verbatim():
-            return [spans[turn] for turn in counted]
-        return [span for turn in counted for span in self._answer(turn)]
+        if spans := self._copied or self._verbatim():
+            return [self._through_ending(span) for turn, span in spans.items() if counts(self.messages[turn])]
+        return [span for turn in self._counted for span in self._answer(turn)]
+
+    @cached_property
+    def _counted(self) -> list[int]:
+        """What is left of a turn whose words are all dropped would teach the student to say nothing."""
+        shown = {piece.turn for piece in self.pieces if piece.name in SAID and piece.kept}
+        return [turn for turn in self._turns if turn in shown and counts(self.messages[turn])]
 
     def _within_tags(self) -> list[Span]:
         spans = [self._through_stop_token(span) for span in self._tagged]
-        context = [turn for turn in self._turns if not counts(self.messages[turn])]
+        context = [turn for turn in self._turns if turn not in self._counted]
         if len(spans) == len(self._turns):
             spans = [span for span, turn in zip(spans, self._turns, strict=True) if turn not in context]
         elif context:
@@ -125,20 +130,34 @@ class Rendering:
         return self._template.text(hollow).split(STAND_IN)
 
     def _verbatim(self) -> dict[int, Span]:
-        """The usual case, in one more rendering: the template copies each answer, perhaps trimmed. Else empty."""
+        """Where the template copies at least each answer, perhaps trimmed. Else empty."""
         if not self._turns or any("tool_calls" in message for message in self.messages):
             return {}
-        around = self._around(self._turns)
-        if len(around) != len(self._turns) + 1:
+        return self._filled_into(self._around(self._turns), self._turns)
+
+    @cached_property
+    def _copied(self) -> dict[int, Span]:
+        """The most usual case, with no more rendering: turns of text alone, all copied into a known frame."""
+        if self._attachments or not all(turn.keys() <= {"role", "content", "weight"} for turn in self.messages):
             return {}
-        for trim in (str, str.strip):
+        frame = self._dialect.frame(tuple(turn["role"] for turn in self.messages))
+        return self._filled_into(frame, range(len(self.messages)))
+
+    @property
+    def is_a_copy(self) -> bool:
+        """If so, nothing is lost and there is no need for `pieces`."""
+        return bool(self._copied) and not self._template.has_tags
+
+    def _filled_into(self, around: list[str], turns: Sequence[int]) -> dict[int, Span]:
+        """Each turn's span, if those turns' texts between `around` give the whole text."""
+        for trim in (str, str.strip) if len(around) == len(turns) + 1 else ():
             rebuilt, spans = around[0], {}
-            for turn, after in zip(self._turns, around[1:], strict=True):
-                answer = trim(self.messages[turn]["content"])
-                spans[turn] = (len(rebuilt), len(rebuilt) + len(answer))
-                rebuilt += answer + after
+            for turn, after in zip(turns, around[1:], strict=True):
+                content = trim(self.messages[turn]["content"])
+                spans[turn] = (len(rebuilt), len(rebuilt) + len(content))
+                rebuilt += content + after
             if rebuilt == self.text:
-                return {turn: self._through_ending(span) for turn, span in spans.items()}
+                return spans
         return {}
 
     def _answer(self, turn: int) -> list[Span]:
@@ -195,15 +214,21 @@ class Rendering:
         )
         words = sorted((a.spans[0], b.spans[:1]) for a, b in zip(here, there, strict=True) if a.spans)
         runs = itertools.groupby(words, lambda word: sum(other[0] < word[0][0] for other in others))
-        for number, (_, run) in enumerate(runs):
-            first, last = (members := list(run))[0], members[-1]
-            before = alone.text[start : first[1][0][0]] if first[1] and not number else ""
-            after = alone.text[last[1][0][1] : end] if last[1] else ""
-            shared_before = before[len(before) - _shared_end(before, self.text[: first[0][0]]) :]
-            shared_after = after[: _shared_start(after, self.text[last[0][1] :])]
-            # What two different tags have in common belongs to neither.
-            span = (
-                first[0][0] - len(_CUT_TAG_START.sub("", shared_before)),
-                last[0][1] + len(_CUT_TAG_END.sub("", shared_after)),
-            )
-            yield span if after and shared_after == after else self._through_stop_token(span)
+        for number, (_, group) in enumerate(runs):
+            run = list(group)
+            (first, first_there), (last, last_there) = run[0], run[-1]
+            before = alone.text[start : first_there[0][0]] if first_there and not number else ""
+            after = alone.text[last_there[0][1] : end] if last_there else ""
+            yield self._widened((first[0], last[1]), before, after, others)
+
+    def _widened(self, span: Span, before: str, after: str, others: list[Span]) -> Span:
+        """By as much of `before` and `after` as stands around it. What two tags have in common belongs to neither."""
+        start, end = span
+        shared = _shared_end(before, self.text[:start])
+        start -= shared if shared == len(before) else len(_CUT_OPENING.sub("", self.text[start - shared : start]))
+        shared = _shared_start(after, self.text[end:])
+        if after and shared == len(after):
+            return start, end + shared
+        opens_a_result = any(other[0] == end + shared for other in others)
+        tail = (_LAST_TAG if opens_a_result else _CUT_ENDING).sub("", after[:shared])
+        return self._through_stop_token((start, end + len(tail)))

@@ -3,7 +3,7 @@
 import itertools
 import re
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from nemo_kd.data.chat.calls import CallSpelling, in_form, with_calls
@@ -28,6 +28,7 @@ class Dialect:
         self.stop_token = ending[1] if ending else None
         self.ending = re.compile(rf"\s*(?:{added_tokens}|{re.escape(ending[1])})" if ending else "(?!)")
         self.own_tokens = set(re.findall(added_tokens, self.sample)) - {"<think>", "</think>"}
+        self.frame = lru_cache(maxsize=256)(self._try_roles)
         self.spelling_of_calls, self._shows_tools = cache(self._try_calls), cache(self._try_tools)
 
     def _try(self, answers: list[Message], template: Template | None = None, opening: Message | None = None) -> str:
@@ -74,16 +75,23 @@ class Dialect:
         template = self.template
         if any(turn["role"] == "developer" for turn in messages) and not self.knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        if first := next((turn["tool_calls"][0] for turn in messages if "tool_calls" in turn), None):
-            if calls := self.spelling_of_calls("function" not in first):
-                template, messages = replace(template, wants_none=calls.wants_none), list(with_calls(messages, calls))
-            else:  # what is left of a turn that only calls a tool would teach the student to say nothing
-                messages = [turn if turn["content"].strip() else turn | {"weight": 0} for turn in messages]
+        first = next((turn["tool_calls"][0] for turn in messages if "tool_calls" in turn), None)
+        if first is not None and (calls := self.spelling_of_calls("function" not in first)):
+            template, messages = replace(template, wants_none=calls.wants_none), list(with_calls(messages, calls))
         if (tools := attachments.get("tools")) and all(isinstance(tool, dict) for tool in tools):
             flat = "function" not in tools[0]
             if not self._shows_tools(flat) and self._shows_tools(not flat):
                 attachments = attachments | {"tools": [in_form(tool, not flat) for tool in tools]}
         return template, messages, attachments
+
+    def _try_roles(self, roles: tuple[str, ...]) -> list[str]:
+        """The text around the turns of such a conversation. Empty unless it shows each once, and in order."""
+        turns = [{"role": role, "content": f"{STAND_IN}{index}{STAND_IN}"} for index, role in enumerate(roles)]
+        try:
+            parts = self.template.text(turns).split(STAND_IN)
+        except TemplateFails:
+            return []
+        return parts[::2] if parts[1::2] == list(map(str, range(len(roles)))) else []
 
     def _try_tools(self, flat: bool) -> bool:
         return "probe_tool" in self._try([_ANSWER], self._with_a_tool(flat))
@@ -103,7 +111,7 @@ class Dialect:
         def quality(calls: CallSpelling) -> tuple[bool, ...]:
             spelled, trial = list(with_calls(turns, calls)), replace(template, wants_none=calls.wants_none)
             whole = self._try(spelled, trial)
-            text = whole or self._try(spelled[:1], trial)
+            text = whole + self._try(spelled[:1], trial)
             is_garbled = "{'key'" in text or '\\"key' in text  # as Python prints it, or encoded twice
             shown = [word in text for word in ("probe_call", "probe_value", "probe_result")]
             return any(shown[:2]), bool(whole), *shown, not is_garbled

@@ -120,21 +120,28 @@ class ChatFormat:
     def _example(self, dialect: Dialect, messages: list[Message], whole: Conversation, notices: set[Notice]) -> Example:
         messages = place_reasoning(messages, self._config.reasoning, dialect)
         rendering = Rendering(dialect, *dialect.spell(messages, whole.attachments))
-        example, pieces = Example(rendering.text, rendering.answers()), rendering.pieces
+        example = Example(rendering.text, rendering.answers())
+        pieces = [] if rendering.is_a_copy else rendering.pieces
         for piece in pieces:
             is_said = piece.turn is not None and piece.name in SAID and counts(rendering.messages[piece.turn])
             if is_said and piece.spans and not any(overlaps(span, example.answers) for span in piece.spans):
                 notices.add(Notice("untagged", _IN_WORDS[_subject(piece, messages)]))
         if lost := [piece for piece in pieces if piece.kept < 1]:
             example, lost = _after_its_prompt(rendering, example, lost)
-        last_answer = max(index for index, turn in enumerate(messages) if turn["role"] == "assistant")
+        if self._config.split_turns:  # an earlier answer has its own example, and is judged there
+            lost = [piece for piece in lost if not _is_earlier_answer(piece, len(messages), whole.messages)]
+        shown = {(piece.turn, piece.name) for piece in pieces if piece.kept == 1}
         for piece in lost:
-            is_earlier = piece.turn is not None and (piece.turn < last_answer or last_answer < len(messages) - 1)
-            notice = _loss(piece, whole.messages, is_history=is_earlier and dialect.knows_reasoning)
-            has_own_example = self._config.split_turns and piece.turn is not None and counts(whole.messages[piece.turn])
-            if not (notice.kind == "earlier_reasoning" and has_own_example):
-                notices.add(notice)
+            if piece.name in ("tools", "documents", "tool_calls") and (piece.turn, piece.name) in shown:
+                notices.add(Notice("changed", _IN_WORDS[piece.name]))
+            else:
+                is_history = piece.turn != len(messages) - 1 and dialect.knows_reasoning
+                notices.add(_loss(piece, whole.messages, is_history=is_history))
         return example
+
+
+def _is_earlier_answer(piece: Piece, turns: int, whole: list[Message]) -> bool:
+    return piece.turn is not None and piece.turn < turns - 1 and counts(whole[piece.turn])
 
 
 def _after_its_prompt(rendering: Rendering, example: Example, lost: list[Piece]) -> tuple[Example, list[Piece]]:

@@ -40,8 +40,10 @@ def _placed(turn: Message, mode: Reasoning, dialect: Dialect | None, is_reply: b
             return bare | {"content": answer, fields[0]: reasoning}
     if field and mode == "auto" and not (dialect and dialect.knows_think_tags):
         return turn  # the model may not know what reasoning is, so this is for the user to decide
-    text = turn["content"] if not field else f"<think>\n{reasoning}\n</think>\n\n{answer}"
-    if dialect and is_reply and dialect.knows_think_tags and not dialect.keeps_think_tags:
+    is_cut_off = bool(dialect and dialect.knows_think_tags and not dialect.keeps_think_tags)
+    gap = "" if is_cut_off and not is_reply else "\n\n"  # in a history, it would be left in front of the answer
+    text = f"<think>\n{reasoning}\n</think>{gap}{answer}" if field else turn["content"]
+    if is_cut_off and is_reply:
         text = text.lstrip() if text.lstrip().startswith("<think>") else f"<think>\n{text.lstrip()}"
         text = text.replace("</think>", HIDDEN_THINK_END)
     return bare | {"content": text}

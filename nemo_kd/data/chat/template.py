@@ -1,17 +1,14 @@
 """Running a chat template: in the sandbox of `transformers`, and within limits on time and length."""
 
-import contextlib
 import re
-import signal
-import threading
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from nemo_kd.data.rows import BadRow, Message
 from nemo_kd.errors import first_line
+from nemo_kd.time_limit import OutOfTime, time_limit
 
 Span = tuple[int, int]
 
@@ -33,10 +30,6 @@ class TemplateFails(BadRow):
     """The template raised an error. Another spelling of the same turns may pass."""
 
 
-class _OutOfTime(BaseException):
-    """Not an `Exception`, which Jinja swallows while it folds constants."""
-
-
 @dataclass(frozen=True)
 class Template:
     source: str
@@ -46,7 +39,7 @@ class Template:
     wants_none: bool = False
     """It shows a turn's tool calls only if the content is None."""
 
-    @property
+    @cached_property
     def has_tags(self) -> bool:
         return bool(_GENERATION_TAG.search(self.source))
 
@@ -71,11 +64,11 @@ class Template:
         variables = {"strftime_now": _TODAY.strftime} | self.variables
         seconds = SECONDS + SECONDS_PER_TURN * len(turns)
         try:
-            with _time_limit(seconds):
+            with time_limit(seconds):
                 (text,), spans = render_jinja_template(
                     [turns], chat_template=self.source, return_assistant_tokens_mask=tags, **variables
                 )
-        except (_OutOfTime, MemoryError) as error:
+        except (OutOfTime, MemoryError) as error:
             cause = "runs out of memory" if isinstance(error, MemoryError) else f"takes over {seconds:.0f} seconds"
             raise BadRow(f"the chat template {cause}. Set data.chat_template to another.") from None
         except Exception as error:  # a template can fail in any way that Python can
@@ -102,25 +95,3 @@ def _with_reasoning_shown(text: str, spans: list[Span]) -> tuple[str, list[Span]
         moved = [at if at <= start else max(start, at - (end - start)) for span in spans for at in span]
         spans = list(zip(moved[::2], moved[1::2], strict=True))
     return text.replace(HIDDEN_THINK_END, "</think>"), spans
-
-
-@contextlib.contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """Of this thread's processor time, so that a busy or suspended machine doesn't reach it."""
-    if threading.current_thread() is not threading.main_thread():  # the only one that signals interrupt
-        yield
-        return
-    deadline = time.thread_time() + seconds
-
-    def check(*_: object) -> None:
-        if time.thread_time() > deadline:
-            raise _OutOfTime
-
-    handler = signal.signal(signal.SIGVTALRM, check)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds / 8, seconds / 8)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        # A tick may be on its way to another thread, and by default it would end the process.
-        signal.signal(signal.SIGVTALRM, handler or signal.SIG_IGN)

@@ -65,7 +65,7 @@ class Row:
             name = plain_name(column)
             if _MEDIA.fullmatch(name):
                 yield Notice("media", column)
-            elif is_metadata(name, value) or _NOT_CHOSEN.fullmatch(name) or _repeats(parsed(value), content):
+            elif is_metadata(name, value) or _NOT_CHOSEN.fullmatch(name) or _repeats(name, parsed(value), content):
                 yield Notice("metadata", column)
             elif not isinstance(content, Conversation):
                 yield Notice("column", column, "text")
@@ -76,7 +76,7 @@ class Row:
                 yield Notice("column", column, use)
 
 
-def _repeats(value: Any, content: Content) -> bool:
+def _repeats(name: str, value: Any, content: Content) -> bool:
     """Whether a column is a part of what was read, or all of it in another form."""
     if isinstance(content, Conversation):
         read = [text.strip() for turn in content.messages for text in texts_in(turn)]
@@ -86,5 +86,5 @@ def _repeats(value: Any, content: Content) -> bool:
     else:
         return True  # beside ids, text is what they were made from
     if paragraphs and isinstance(value, str) and all(paragraph in value for paragraph in paragraphs):
-        return True
+        return name == "text" or 2 * sum(map(len, paragraphs)) > len(value)
     return all(any(text.strip() in whole for whole in read) for text in texts_in(value))

@@ -1,0 +1,26 @@
+"""Settings that work, and that a user is unlikely to have meant."""
+
+from collections.abc import Iterator
+
+from nemo_kd.planning.spec import RunSpec
+
+
+def cautions(spec: RunSpec) -> Iterator[str]:
+    config = spec.config
+    length, warmup, steps = config.data.seq_length, config.optim.warmup_steps, config.trainer.max_steps
+    models = {"teacher": spec.teacher, "student": spec.student if spec.job != "record" else None}
+    limits = [
+        f"the {role}'s {model.max_positions:,}"
+        for role, model in models.items()
+        if model and model.position_embedding_type == "rope" and length > model.max_positions
+    ]
+    if limits:
+        yield (
+            f"data.seq_length={length} is above {' and '.join(limits)} positions (max_position_embeddings), beyond "
+            "which predictions may be poor. Lower it, unless you are extending the context."
+        )
+    if spec.job == "train" and warmup and steps and warmup > steps:
+        yield (
+            f"optim.warmup_steps={warmup} is longer than trainer.max_steps={steps}, so the learning rate only reaches "
+            f"{config.optim.rate(steps, steps):.3g} of optim.lr={config.optim.lr:g}. Shorten the warm-up."
+        )

@@ -1,0 +1,143 @@
+"""In these texts, `|` opens a turn and `$` ends it."""
+
+import json
+
+import pytest
+
+from tests.data.helpers import AGENT, CHATML, call, turns
+
+LOCK = {"name": "lock", "arguments": {"door": "shed"}}
+AS_TEXT = LOCK | {"arguments": '{"door": "shed"}'}
+TOOL = {"name": "lock", "description": "Locks a door"}
+
+
+def openai(result="tool", **fields):
+    first, *rest = turns(("user", "Go"), (result, "done"), ("assistant", "Locked"))
+    return {"messages": [first, {"role": "assistant", "content": None, **fields}, *rest]}
+
+
+def sharegpt(*calls, result="observation"):
+    said = [("human", "Go"), *calls, (result, "done"), ("gpt", "Locked")]
+    return {"conversations": [{"from": speaker, "value": text} for speaker, text in said]}
+
+
+SPELLINGS = {
+    "object": openai(tool_calls=[{"type": "function", "function": LOCK}]),
+    "text": openai(tool_calls=[{"id": "abcdefghi", "type": "function", "function": AS_TEXT}]),
+    "flat": openai(tool_calls=[LOCK]),
+    "cell": openai(tool_calls=json.dumps([{"function": LOCK}])),
+    "legacy": openai("function", function_call=AS_TEXT),
+    "sharegpt": sharegpt(("function_call", json.dumps(LOCK))),
+    "listed": sharegpt(("function_call", json.dumps([AS_TEXT]))),
+    "tagged": sharegpt(("function_call", f"<tool_call>\n{json.dumps(LOCK)}\n</tool_call>")),
+    "swift": sharegpt(("tool_call", json.dumps(LOCK)), result="tool_response"),
+}
+TEMPLATES = {
+    "object": AGENT,
+    "concatenates": AGENT.replace("{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}"),
+    "prints": AGENT.replace("arguments | tojson", "arguments"),
+    "flat": AGENT.replace("c.function.", "c."),
+    "no_content": AGENT.replace("in m.tool_calls or []", "in (m.tool_calls if m.content is none else [])").replace(
+        "{{ m.content }}", "{{ m.content or '' }}"
+    ),
+    "ids": AGENT.replace("[TOOL_CALLS]", "{{ raise_exception('id') if c.id | length != 9 }}[TOOL_CALLS]"),
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_spelling_of_a_call_suits_every_template(show, template):
+    result = show(*SPELLINGS.values(), chat_template=TEMPLATES[template])
+    expected = '|user\nGo$|assistant\n⟦[TOOL_CALLS]lock {"door": "shed"}$⟧|tool\ndone$|assistant\n⟦Locked$⟧'
+    assert (result.texts, result.warnings) == ([expected] * len(SPELLINGS), "")
+
+
+def test_arguments_that_a_template_wants_as_text_stay_as_they_were_written(show):
+    row = openai(tool_calls=[{"function": LOCK | {"arguments": '{"door":"shed"}'}}])
+    assert '⟦[TOOL_CALLS]lock {"door":"shed"}$⟧' in show(row, chat_template=TEMPLATES["concatenates"]).texts[0]
+
+
+def test_call_turns_join_the_words_before_them(show):
+    row = sharegpt(("gpt", "Wait."), *[("function_call", json.dumps(LOCK))] * 2)
+    assert "⟦Wait." + '[TOOL_CALLS]lock {"door": "shed"}' * 2 + "$⟧" in show(row, chat_template=AGENT).texts[0]
+
+
+def test_a_call_turn_that_cannot_become_a_call_is_trained_on_as_text(show):
+    assert f"⟦{json.dumps(LOCK)}$⟧" in show(SPELLINGS["sharegpt"]).texts[0]
+    result = show(sharegpt(("function_call", "lock(shed)")), chat_template=AGENT)
+    assert "⟦lock(shed)$⟧" in result.texts[0] and "1 row with a function_call turn that is no JSON" in result.warnings
+
+
+def test_what_a_template_drops_of_tools_is_named(show):
+    warnings = show(SPELLINGS["object"] | {"tools": [TOOL]}).warnings
+    assert "1 row lost a tool call" in warnings and "1 row lost the definitions in `tools`" in warnings
+    row = openai(tool_calls=[call("wait", hours=7)])
+    names_only = AGENT.replace(" {{ c.function.arguments | tojson }}", "")
+    assert "1 row lost a part of a tool call" in show(row, chat_template=names_only).warnings
+
+
+def test_a_result_inside_the_turn_that_called_does_not_count(show):
+    template = (
+        AGENT.replace("in messages %}", "in messages %}{% if m.role != 'tool' %}")
+        .replace("<|im_end|>{% endfor %}", "<|im_end|>{% endif %}{% endfor %}")
+        .replace("{% endfor %}<|im_end|>", "{% endfor %}{% if m.tool_calls %}<|eot_id|>RESULT{% endif %}<|im_end|>")
+        .replace("RESULT", "{{ loop.nextitem.content if loop.nextitem }}")
+    )
+    row = openai(tool_calls=[call("post")], reasoning_content="Look.")
+    row["messages"] += turns(("user", "Thanks"), ("assistant", "Welcome"))
+    (text,) = show(row, chat_template=template).texts
+    assert text.startswith("|user\nGo$|assistant\n⟦[TOOL_CALLS]post {}⟧<|eot_id|>done$|assistant\n⟦Locked$⟧")
+
+
+@pytest.mark.parametrize(
+    "tools", [{"tools": [{"function": TOOL}]}, {"tools": json.dumps([TOOL])}, {"functions": [TOOL]}]
+)
+def test_a_template_may_need_tools(show, tokenizer, tools):
+    template = "{% for t in tools %}{{ t.function.name }}: {{ t.function.description }}{% endfor %}" + CHATML
+    result = show({"prompt": "Go", "completion": "Yes"} | tools, chat_template=template)
+    assert (result.texts, result.warnings) == (["lock: Locks a door|user\nGo$|assistant\n⟦Yes$⟧"], "")
+    assert tokenizer.decode(result.data.stop_token_ids[0]) == "<|im_end|>"
+
+
+def test_a_result_may_be_data(show):
+    row = openai(tool_calls=[LOCK])
+    row["messages"][2]["content"] = {"locked": True}
+    assert '|tool\n{"locked": true}$' in show(row, chat_template=AGENT).texts[0]
+
+
+def schema(**properties):
+    return [{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}]
+
+
+@pytest.mark.container
+@pytest.mark.parametrize("suffix", [".parquet", ".hf", ".hf.parquet", ".csv"])
+def test_every_format_gives_the_tokens_of_json_lines(show, suffix):
+    rows = [
+        openai(tool_calls=[call("dim", room="hall")], content="") | {"tools": schema(room={"type": "string"})},
+        openai(tool_calls=[call("wake", day="2024-07-26", hour=6)], content="", weight=1)
+        | {"tools": schema(hour={"type": "integer"})},
+        {"prompt": "a", "completion": "1.50"},
+    ]
+    result, expected = show(*rows, suffix=suffix, chat_template=AGENT), show(*rows, chat_template=AGENT)
+    assert result.texts == expected.texts and not result.warnings and "null" not in "".join(result.texts)
+
+
+def test_a_null_that_was_written_stays(show):
+    rows = [openai(tool_calls=[call("dim", room=None)]), openai(tool_calls=[call("wake", hour=6)])]
+    for suffix in (".jsonl", ".hf"):
+        assert 'dim {"room": null}' in show(*rows, suffix=suffix, chat_template=AGENT).texts[0]
+
+
+@pytest.mark.container
+def test_json_columns_are_read_whatever_release_of_datasets_is_installed(prepare, show, tmp_path):
+    import pyarrow
+
+    chat = turns(("user", "a"), ("assistant", "b"))
+    cells = pyarrow.array(map(json.dumps, chat), pyarrow.json_())
+    table = pyarrow.table({"messages": pyarrow.ListArray.from_arrays([0, 2], cells)})
+    (folder := tmp_path / "saved").mkdir()
+    with pyarrow.ipc.new_stream(folder / "data.arrow", table.schema) as file:
+        file.write_table(table)
+    (folder / "state.json").write_text(json.dumps({"_data_files": [{"filename": "data.arrow"}]}))
+    features = {"messages": {"_type": "List", "feature": {"_type": "Json"}}}
+    (folder / "dataset_info.json").write_text(json.dumps({"features": features}))
+    assert prepare(folder, seq_length=1024).fingerprint == show({"messages": chat}).data.fingerprint
