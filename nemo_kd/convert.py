@@ -12,6 +12,7 @@ from nemo_kd.cli import command, positive
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files.atomic import clear_leftovers
+from nemo_kd.files.paths import user_path
 
 if TYPE_CHECKING:
     from nemo_kd.checkpoints import Layout, Model
@@ -108,7 +109,7 @@ def _paths(options: argparse.Namespace) -> tuple[str, Path]:
     paths = [path for path in named if path]
     if len(paths) != 2:
         raise UserError(f"convert needs SRC and DST (or --load-dir and --save-dir), and was given {len(paths)} paths.")
-    return paths[0], Path(paths[1]).expanduser().absolute()
+    return paths[0], user_path(paths[1]).absolute()
 
 
 def _check_destination(destination: Path, overwrite: bool) -> None:

@@ -6,7 +6,6 @@ import json
 import math
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from nemo_kd.cli import command
@@ -15,6 +14,7 @@ from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.errors import refuse, unused
+from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_yaml
 from nemo_kd.planning.checks import check_here
 from nemo_kd.processes.team import Team, lead_or_follow
@@ -58,7 +58,7 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     values["student"]["path"], values["teacher"]["path"] = options.model, options.teacher
     values["data"] |= {"path": options.data, "val_path": options.data}
     if "data.seq_length" not in keys:
-        values["data"]["seq_length"] = _longest(filter(None, (options.model, options.teacher)))
+        values["data"]["seq_length"] = _longest(filter(None, (options.model, options.teacher)), values["cache_dir"])
     config, invalid = validate(RunConfig, values)
     mistakes = [each for each in problems + invalid if (each.key, each.kind) != ("teacher.path", "missing")]
     spec, placement = check_here("evaluate", config, mistakes)
@@ -74,7 +74,7 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
 
 def _keys_of_its_run(model: str) -> dict[str, Any]:
     """A run's student is measured as that run cut its data."""
-    path = Path(model).expanduser().absolute()
+    path = user_path(model).absolute()
     for folder in (path, *list(path.parents)[:2]) if path.exists() else ():
         if (folder / "run.json").is_file() and (folder / "config.yaml").is_file():
             data = read_yaml(folder / "config.yaml").get("data") or {}
@@ -82,10 +82,12 @@ def _keys_of_its_run(model: str) -> dict[str, Any]:
     return {}
 
 
-def _longest(models: Iterable[str]) -> int:
+def _longest(models: Iterable[str], cache_dir: object) -> int:
     from nemo_kd.checkpoints import open_model
 
-    return min(RunConfig().data.seq_length, *(open_model(name).architecture.max_positions for name in models))
+    config = RunConfig(cache_dir=str(cache_dir) if cache_dir else None)
+    opened = (open_model(name, cache_dir=config.cache) for name in models)
+    return min(config.data.seq_length, *(model.architecture.max_positions for model in opened))
 
 
 if __name__ == "__main__":

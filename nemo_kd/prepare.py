@@ -2,12 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 
 from nemo_kd.cli import END_CHAIN, command
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.files.paths import user_path
 from nemo_kd.planning.checks import check
 from nemo_kd.portable.importing import hide_gpus
 
@@ -38,7 +38,7 @@ def _is_better_pruned_on_a_gpu(config: RunConfig) -> bool:
 def _before_recording(config: RunConfig) -> RunConfig:
     """If the recording is still to be made, prepare the teacher for that."""
     teacher = config.teacher
-    if not (teacher.logits and teacher.path) or any(Path(teacher.logits).expanduser().glob("shard_*")):
+    if not (teacher.logits and teacher.path) or any(user_path(teacher.logits).glob("shard_*")):
         return config
     return config.model_copy(update={"teacher": teacher.model_copy(update={"logits": None})})
 

@@ -5,17 +5,19 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from typing import get_args
 
 from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.cli import command, positive
-from nemo_kd.config.data import DataConfig, weighted_paths
+from nemo_kd.config.data import DataConfig, Vital, weighted_paths
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.config.prune import AXES, PruneConfig
+from nemo_kd.config.section import LARGEST_SIZE
 from nemo_kd.data import demo_text
 from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.paths import user_path
 
 logger = logging.getLogger("nemo_kd.prune")
 _DATA_FLAGS = {"data.tokenizer": "--tokenizer", "data.seq_length": "--seq-length"}
@@ -30,6 +32,7 @@ class _Flags(PruneConfig):
 @command
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
+    args.destination = user_path(args.destination).resolve()
     config = _Flags(**{key: getattr(args, key) for key in PruneConfig.model_fields})
     refuse(_problems(args, config))
     _prune(args, config)
@@ -39,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemo-kd prune", description=__doc__)
     add = parser.add_argument
     add("source", metavar="SRC", help="A Hugging Face id, or a checkpoint in any format.")
-    add("destination", metavar="DST", type=lambda text: Path(text).expanduser().resolve(), help="A new folder.")
+    add("destination", metavar="DST", help="A new folder.")
     for key, field in PruneConfig.model_fields.items():
         text = f"{field.description} Default: {field.default}." if field.default else field.description
         add(_Flags.key(key), type=positive, default=field.default, metavar="N", help=text)
@@ -55,6 +58,8 @@ def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[Problem
     if not config.requested:
         yield f"No size is given. Set any of {', '.join(map(config.key, AXES))}."
     yield from config.problems()
+    if args.seq_length > LARGEST_SIZE:
+        yield f"--seq-length {args.seq_length} is over the limit of {LARGEST_SIZE:,}."
     if args.destination.exists() and (not args.destination.is_dir() or any(args.destination.iterdir())):
         yield f"{args.destination} already exists. Name a new or empty folder."
 
@@ -82,7 +87,12 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     cache_dir = default_cache_dir()
     if not args.data:
         logger.warning("No --data: calibrating on the prose of Python's help. Text from your domain chooses better.")
-    source = DataConfig(path=args.data or demo_text.NAME, seq_length=args.seq_length, val_fraction=0)
+    source = DataConfig(
+        path=args.data or demo_text.NAME,
+        seq_length=args.seq_length,
+        val_fraction=0,
+        accept_lost=list(get_args(Vital)),  # for calibrating, a warning is enough
+    )
     for _, name in weighted_paths("--data", args.data) if args.data else ():
         find_sources("--data", name)
     try:

@@ -18,6 +18,7 @@ from nemo_kd.config.formats import FORMATS
 from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -93,11 +94,11 @@ def _as_path(name: str) -> Path:
     scheme, _, rest = name.partition("://") if name.startswith(("hf://", "nemo://")) else ("", "", name)
     if not rest.strip():
         raise UserError("The model's name is empty. Give a path or a Hugging Face id.")
-    if (path := Path(rest).expanduser()).exists():
+    if (path := user_path(rest)).exists():
         return Path(os.path.abspath(path))  # noqa: PTH100  resolving would follow a hub snapshot's links to its blobs
     if scheme != "nemo":
         return hf.download(rest)
-    home = Path(os.environ.get("NEMO_HOME", "~/.cache/nemo")).expanduser()
+    home = user_path(os.environ.get("NEMO_HOME", "~/.cache/nemo"))
     path = Path(os.environ.get("NEMO_MODELS_CACHE", home / "models")) / rest
     if not path.exists():
         raise UserError(f"{name} means {path}, which doesn't exist. Set NEMO_MODELS_CACHE, or use hf://{rest}.")

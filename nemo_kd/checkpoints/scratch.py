@@ -22,6 +22,7 @@ from nemo_kd.config.models import StudentConfig
 from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError, did_you_mean, refuse
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.paths import user_path
 
 _RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Architecture)} | dict.fromkeys(_RATIOS, float)
@@ -48,7 +49,7 @@ def random_model(
 def _stated(config: StudentConfig) -> Fields:
     stated, problems = {}, []
     if config.architecture_file:
-        with open_model_config(Path(config.architecture_file).expanduser()) as file:
+        with open_model_config(user_path(config.architecture_file)) as file:
             stated = nemo1.read_config(file) | {name: file.number(name) for name in _RATIOS if file.number(name)}
     for name, value in config.architecture.items():
         try:

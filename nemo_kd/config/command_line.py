@@ -16,6 +16,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
 from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.errors import Problem, UserError, collecting, refuse
+from nemo_kd.files.paths import user_path
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -36,7 +37,7 @@ def read_command_line(
     parser.add_argument("-cd", "--config-dir", "-cp", "--config-path", type=Path, help="a folder of your own groups")
     parser.add_argument("-cn", "--config-name", help="a YAML file of keys, such as a run's config.yaml")
     options = parser.parse_intermixed_args(argv)
-    config_dir = options.config_dir and options.config_dir.expanduser().absolute()
+    config_dir = options.config_dir and user_path(options.config_dir).absolute()
     if config_dir and not config_dir.is_dir():
         raise UserError(f"--config-dir {options.config_dir} is not a folder. Check the path.")
     if options.help:
@@ -70,7 +71,7 @@ def read_command_line(
 
 
 def _config_file(config_dir: Path | None, name: str) -> Path:
-    file = (config_dir or Path()) / Path(name).expanduser()
+    file = (config_dir or Path()) / user_path(name)
     return file if file.is_file() or file.suffix in (".yaml", ".yml") else file.with_name(f"{file.name}.yaml")
 
 

@@ -11,6 +11,7 @@ from nemo_kd.errors import Problem, UserError, unused
 
 Paths = str | list[str | float]
 Reasoning = Literal["auto", "inline", "drop", "as_given"]
+Vital = Literal["reasoning", "system", "prompt", "answer"]
 RESERVED_SETTINGS = {
     *("messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "return_assistant_tokens_mask"),
@@ -35,10 +36,10 @@ class DataConfig(Section):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. A row's column of this name overrides them."""
     reasoning: Reasoning = "auto"
-    """`auto` puts reasoning where the template shows it, `inline` into the answer, and `as_given` leaves it be."""
+    """`auto` puts reasoning where the template shows it. Also `inline` (in the answer), `drop` and `as_given`."""
     split_turns: bool = False
     """Train each answer after the history that the model would see then, so that every turn keeps its reasoning."""
-    accept_lost: list[Literal["reasoning", "system", "prompt", "answer"]] = Field(default_factory=list)
+    accept_lost: list[Vital] = Field(default_factory=list)
     """Go on though most rows lose these on the way to an example."""
     rename: dict[str, str | None] = Field(default_factory=dict)
     """New names for columns and turns' fields, as in `data.rename.passage=context`. `null` leaves one out."""

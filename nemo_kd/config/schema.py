@@ -17,6 +17,7 @@ from nemo_kd.config.optim import OptimConfig
 from nemo_kd.config.section import Ranks, Section, Size
 from nemo_kd.errors import Problem, invalid, missing, unused
 from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.paths import user_path
 
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
 _FOLDERS_TO_WRITE = ("out_dir", "cache_dir", "teacher.logits")
@@ -29,7 +30,7 @@ _PATHS = (
 def _absolute(key: str, name: str) -> str:
     """An input that names nothing on disk, like a Hugging Face id or a weight, stays as it is."""
     if key in _FOLDERS_TO_WRITE:
-        return str(Path(name).expanduser().absolute())
+        return str(user_path(name).absolute())
     is_keyword = key in ("data.tokenizer", "data.chat_template") and name in ("teacher", "student", "none")
     if is_keyword or "{%" in name or "{{" in name:
         return name
@@ -159,7 +160,7 @@ class RunConfig(ObjectiveConfig):
 
     @property
     def cache(self) -> Path:
-        return (Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()).absolute()
+        return (user_path(self.cache_dir) if self.cache_dir else default_cache_dir()).absolute()
 
     def with_paths(self, change: Callable[[str, str], str]) -> "RunConfig":
         """A copy in which `change(key, text)` replaces each text that may name a file."""

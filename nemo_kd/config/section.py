@@ -10,8 +10,9 @@ from pydantic_core import PydanticCustomError
 from nemo_kd.errors import Problem, invalid
 
 # Far above any real run, and low enough that planning one takes no time.
+LARGEST_SIZE = 2**24
 Ranks = Annotated[int, Field(gt=0, le=1024)]
-Size = Annotated[int, Field(gt=0, le=2**24)]
+Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 
 
 class Section(BaseModel):

@@ -10,6 +10,7 @@ from nemo_kd.data.tokenizer import check_same_vocabulary, load_tokenizer, tokeni
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_text
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def choose_tokenizer(
 
 def _folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:
     if name not in models:
-        path = Path(name).expanduser()
+        path = user_path(name)
         in_a_model = path.is_file() and path.with_name("config.json").exists()  # then it stands for that folder
         try:
             return tokenizer_folder(path.parent if in_a_model else name, cache)
@@ -64,7 +65,7 @@ def _template(name: str, models: ModelTokenizers, cache: Path) -> Any:
         return None
     if "{{" in name or "{%" in name:
         return name
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name not in models and path.is_file() and path.suffix.lower() != ".json":
         return read_text(path)
     if template := load_tokenizer(_folder("data.chat_template", name, models, cache)).chat_template:

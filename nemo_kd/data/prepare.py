@@ -23,6 +23,7 @@ from nemo_kd.data.sources import Source, find_sources, source_problems
 from nemo_kd.data.summary import Cut, describe_source, totals, warn_of_small_validation
 from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.paths import user_path
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def prepare_data(
     if config.path is None:
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
     refuse([*config.problems(), *source_problems(config)])
-    cache = Path(cache_dir).expanduser().absolute() / "data"
+    cache = user_path(cache_dir).absolute() / "data"
     training, validation = _groups("data.path", config), _groups("data.val_path", config)
     sources = list(dict.fromkeys(source for group in training + validation for source in group.sources))
 

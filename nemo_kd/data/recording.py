@@ -18,6 +18,7 @@ from nemo_kd.data.samples import Sample
 from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import write_bytes
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.paths import user_path
 
 FORMAT = 1
 MANIFEST, TOKENIZER = "recording.json", "tokenizer"
@@ -41,7 +42,7 @@ class Recording:
 
     @classmethod
     def open(cls, folder: Path) -> "Recording":
-        folder = folder.expanduser().absolute()
+        folder = user_path(folder).absolute()
         try:
             values = json.loads((folder / MANIFEST).read_bytes())
             if (version := values.pop("format")) == FORMAT:

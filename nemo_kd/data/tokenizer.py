@@ -11,6 +11,7 @@ from nemo_kd.errors import UserError, first_line
 from nemo_kd.files import hub
 from nemo_kd.files.cache import cached_folder, default_cache_dir
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_object
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def copy_tokenizer(source: Path, destination: Path) -> None:
 def tokenizer_folder(name: str | Path, cache_dir: Path | None = None) -> Path:
     """`name` is a folder or a run, a Hub id, a `tokenizer.json`, a SentencePiece model, or a GPT-2 vocabulary."""
     cache = (cache_dir or default_cache_dir()) / "tokenizers"
-    path = Path(str(name).removeprefix("hf://")).expanduser().absolute()
+    path = user_path(str(name).removeprefix("hf://")).absolute()
     if not path.exists():
         path = hub.download(str(name), [*FILES, "config.json"], "tokenizer")
     if path.is_dir():

@@ -9,13 +9,14 @@ import platformdirs
 
 from nemo_kd.files.atomic import sole_writer, staging
 from nemo_kd.files.hashing import Stretch, digest, sampled_hash
+from nemo_kd.files.paths import user_path
 
 log = logging.getLogger(__name__)
 _SEAL = ".seal"
 
 
 def default_cache_dir() -> Path:
-    return Path(os.environ.get("NEMO_KD_CACHE") or platformdirs.user_cache_dir("nemo_kd")).expanduser()
+    return user_path(os.environ.get("NEMO_KD_CACHE") or platformdirs.user_cache_dir("nemo_kd"))
 
 
 def cached_folder(folder: Path, build: Callable[[Path], object], *, resumable: bool = False) -> Path:

@@ -12,9 +12,10 @@ import yaml
 from omegaconf._utils import get_yaml_loader
 
 from nemo_kd.errors import UserError
+from nemo_kd.files.paths import user_path
 
 _LARGEST_YAML = 2**20
-MOST_LEVELS, MOST_YAML_VALUES = 50, 100_000
+MOST_LEVELS, MOST_YAML_VALUES = 64, 100_000
 
 
 def as_text(stream: io.BufferedReader, errors: str = "strict") -> TextIO:
@@ -24,7 +25,7 @@ def as_text(stream: io.BufferedReader, errors: str = "strict") -> TextIO:
 
 def read_text(path: str | os.PathLike[str], errors: str = "strict", most: int = -1) -> str:
     try:
-        with Path(path).expanduser().open("rb") as stream:
+        with user_path(path).open("rb") as stream:
             return as_text(stream, errors).read(most)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from error
@@ -39,13 +40,8 @@ def read_object(file: Path) -> dict | None:
     except (FileNotFoundError, ValueError):
         return None
     except RecursionError:
-        raise _too_deep(file) from None
-    level = [values]
-    for _ in range(MOST_LEVELS + 1):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [item for items in inner for item in items]
-    if level:
-        raise _too_deep(file)
+        raise too_deep(file) from None
+    check_depth(values, file)
     return values if isinstance(values, dict) else None
 
 
@@ -73,8 +69,18 @@ def read_yaml(path: str | os.PathLike[str], *, of_a_model: bool = False) -> dict
     return values
 
 
-def _too_deep(path: str | os.PathLike[str]) -> UserError:
-    return UserError(f"{path} is nested more than {MOST_LEVELS} levels deep, which no config is. Check the file.")
+def too_deep(file: object) -> UserError:
+    return UserError(f"{file} is nested too deeply, over the limit of {MOST_LEVELS} levels. Check the file.")
+
+
+def check_depth(values: Any, file: object) -> None:
+    """Before anything that recurses sees them."""
+    level = [values]
+    for _ in range(MOST_LEVELS):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in inner for item in items]
+    if level:
+        raise too_deep(file)
 
 
 def _check_size(path: str | os.PathLike[str], events: Iterable[yaml.Event]) -> None:
@@ -99,7 +105,7 @@ def _check_size(path: str | os.PathLike[str], events: Iterable[yaml.Event]) -> N
             values += count
         unclosed[-1][2] = max(unclosed[-1][2], levels)
         if len(unclosed) - 1 + levels > MOST_LEVELS:
-            raise _too_deep(path)
+            raise too_deep(path)
         if values > MOST_YAML_VALUES:
             raise UserError(
                 f"{path} has over {MOST_YAML_VALUES:,} values, with its aliases written out. Check the file."

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-from pathlib import Path
 
 from tqdm import tqdm
 
@@ -11,6 +10,7 @@ from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
 from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files.atomic import clear_partial_files, staged_folder, write_text
+from nemo_kd.files.paths import user_path
 from nemo_kd.jobs.starting import ranks_for, run_job
 from nemo_kd.planning.planner import recorded_teacher_problems
 from nemo_kd.planning.spec import RunSpec
@@ -39,7 +39,7 @@ def record(spec: RunSpec, placement: Placement, team: Team | None) -> None:
 def _describe(spec: RunSpec) -> Recording:
     config, data = spec.config, spec.data
     return Recording(
-        folder=Path(config.teacher.logits or "").expanduser().absolute(),
+        folder=user_path(config.teacher.logits or "").absolute(),
         kind=config.record.kind,
         k=min(config.record.k, spec.vocab_size) if config.record.kind == "top_k" else config.record.k,
         temperature=config.loss.temperature,

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_kd.config.layout import layout_problems, rank_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, collecting, refuse
 from nemo_kd.files.hub import hub_id
+from nemo_kd.files.paths import user_path
 from nemo_kd.portable.versions import check_versions
 from nemo_kd.processes.placement import Placement, find_placement
 from nemo_kd.runs.folder import RunFolder
@@ -67,5 +67,5 @@ def missing_files(config: RunConfig) -> Iterator[Problem]:
 
     yield from () if config.data.path == demo_text.NAME else source_problems(config.data)
     for key, name in (("teacher.path", config.teacher.path), ("student.path", config.student.path)):
-        if name and "://" not in name and not hub_id(name) and not Path(name).expanduser().exists():
+        if name and "://" not in name and not hub_id(name) and not user_path(name).exists():
             yield Problem(key, "invalid", f"{key}: {name} doesn't exist. Check the path.")
