@@ -1,7 +1,9 @@
 """The `data.*` keys."""
 
 import math
+import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
@@ -84,6 +86,12 @@ class DataConfig(Section):
         """The keys that name data and are set, with their values."""
         keys = {"data.path": self.path, "data.val_path": self.val_path}
         return {key: paths for key, paths in keys.items() if paths is not None}
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """The name of a column or a field, as it is compared: `System Prompt` is `system_prompt`."""
+    return re.sub(r"[\s.-]+", "_", name.strip("\ufeff \t").lower())
 
 
 def weighted_paths(key: str, paths: Paths) -> list[tuple[float | None, str]]:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from nemo_kd.config.data import plain_name
 from nemo_kd.errors import listed
 
 Tally = dict[str, list[Any]]
@@ -16,7 +17,7 @@ Tally = dict[str, list[Any]]
 
 _MOST_NOTICES = 200  # rows can have ever new columns
 _METADATA = re.compile(
-    r"(\w*[_-])?(id|ids|uid|uuid|idx|index|key|hash|source|url|uri|path|file|filename|date|time|timestamp|license"
+    r"(\w*_)?(id|ids|uid|uuid|idx|index|key|hash|source|url|uri|path|file|filename|date|time|timestamp|license"
     r"|licence|lang|language|model|dataset|subset|split|category|domain|topic|tags?|type|score|rating|author|generator"
     r"|meta|metadata|mask|dump)|"
 )
@@ -34,7 +35,7 @@ def _by_name(name: str) -> bool | None:
 
 def is_metadata(name: str, value: Any) -> bool:
     """This decides only how loudly a column or a field is named."""
-    if (verdict := _by_name(name.lower())) is not None:
+    if (verdict := _by_name(plain_name(name))) is not None:
         return verdict
     waiting = [value]
     while waiting:
@@ -65,7 +66,7 @@ class _Words(NamedTuple):
 
 
 _ANOTHER = "Set data.chat_template to one that shows it."
-_LEAVE_OUT = "data.rename.{name}=null leaves it out without this warning."
+_LEAVE_OUT = "data.rename.{key}=null leaves it out without this warning."
 _KINDS = {
     "reasoning": _Words(
         "lost reasoning (`{name}`) to the chat template",
@@ -101,11 +102,11 @@ _KINDS = {
         "lost the turns after the last answer", "They teach nothing; data.split_turns=false keeps them."
     ),
     "column": _Words(
-        "with text in the column `{name}`, which is unused", "data.rename.{name}={use} reads it, and " + _LEAVE_OUT
+        "with text in the column `{name}`, which is unused", "data.rename.{key}={use} reads it, and " + _LEAVE_OUT
     ),
     "field": _Words(
         "with text in a turn's `{name}`, which the chat template doesn't show",
-        "data.rename.{name}=reasoning or =content reads it, and " + _LEAVE_OUT,
+        "data.rename.{key}=reasoning or =content reads it, and " + _LEAVE_OUT,
     ),
     "second_text": _Words(
         "lost the second text of a turn that has two of `value`, `content`, `text` and `parts`",
@@ -119,7 +120,7 @@ _KINDS = {
     "unparsed_call": _Words(
         "with a function_call turn that is no JSON object with a `name`, and is trained on as text", "Mend those rows."
     ),
-    "undesirable": _Words("not trained on, for having `{name}` false", "data.rename.{name}=null trains on those too."),
+    "undesirable": _Words("not trained on, for having `{name}` false", "data.rename.{key}=null trains on those too."),
     "echo": _Words(
         "with an answer in `{name}` that begins with the whole prompt, which then appears twice",
         "If that column holds the whole text, set data.text_column={name}.",
@@ -164,7 +165,7 @@ def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Fin
     entries = [(_KINDS[entry[0].kind], *entry) for entry in _entries(tally) if entry[0].kind in _KINDS]
     for words, notice, count, place in entries:
         summary = f"{plural(count, 'row')} {words.what.format(**notice._asdict())}"
-        message = f"{summary} (first: {place}). {words.advice.format(**notice._asdict())}"
+        message = f"{summary} (first: {place}). {words.advice.format(**notice._asdict(), key=plain_name(notice.name))}"
         # One row's reasoning may be in one field, and the next one's in another.
         lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)
         stops = bool(words.vital) and words.vital not in accepted and 2 * lost > rows

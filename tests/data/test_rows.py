@@ -99,7 +99,7 @@ def test_a_column_of_text_is_named_with_the_key_that_reads_it(show, row, use):
     row = row | {"id": 7, "source": "a book of old trees", "Excerpt": "It stands by the mill."}
     result = show(row, row)
     assert "2 rows with text in the column `Excerpt`" in result.warnings and "source" not in result.warnings
-    assert f"data.rename.Excerpt={use}" in result.warnings and "  not trained on: id, source\n" in result.summary
+    assert f"data.rename.excerpt={use}" in result.warnings and "  not trained on: id, source\n" in result.summary
     mended = show(row, rename={"Excerpt": use})
     assert "It stands by the mill." in mended.texts[0] and not mended.warnings
 
@@ -166,6 +166,11 @@ def test_a_template_that_cuts_text_short_is_noticed(show):
         "1 row lost a part of a user's turn"
         in show(row, chat_template=CHATML.replace("content", "content[:30]")).warnings
     )
+
+
+def test_a_columns_name_may_be_written_as_words(show):
+    row = {"System Prompt": "Be brief", "Prompt": "A tree?", "Completion": "Oak"}
+    assert show(row, suffix=".csv").texts == ["|system\nBe brief$" + EXCHANGE]
 
 
 def test_a_second_system_prompt_is_not_dropped_silently(show):

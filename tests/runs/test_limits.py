@@ -81,7 +81,7 @@ def test_a_key_beyond_its_limit(told, key, value, message):
 def test_a_tokenizers_config_that_is_nested_deeply(told, job, tmp_path):
     teacher = shutil.copytree(job["teacher.path"], tmp_path / "teacher")
     (teacher / "tokenizer_config.json").write_text('{"a":' * 5000 + "1" + "}" * 5000)
-    assert "nested too deeply" in told({"teacher.path": teacher})
+    assert "nested too deeply" in told({"teacher.path": teacher}, status=0)  # rows of ids need no tokenizer
 
 
 @pytest.mark.parametrize(

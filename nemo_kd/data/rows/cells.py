@@ -11,10 +11,6 @@ from nemo_kd.data.rows.content import BadRow
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-def plain_name(name: str) -> str:
-    return name.strip("\ufeff \t").lower()
-
-
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()

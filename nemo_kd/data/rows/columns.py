@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice, is_metadata
-from nemo_kd.data.rows.cells import is_empty, parsed, plain_name, texts_in
+from nemo_kd.data.rows.cells import is_empty, parsed, texts_in
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document
 
 Renames = Mapping[str, str | None]

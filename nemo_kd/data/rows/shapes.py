@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from nemo_kd.config.data import DataConfig
+from nemo_kd.config.data import DataConfig, plain_name
 from nemo_kd.data.readers import MAX_ROW_CHARACTERS, TableRow, too_long
-from nemo_kd.data.rows.cells import as_string, plain_name
+from nemo_kd.data.rows.cells import as_string
 from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import BadRow, Content, Document, Record
 from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair
