@@ -14,7 +14,7 @@ from nemo_kd.checkpoints.quantizers import quantize_config, quantizer_tensors, r
 from nemo_kd.checkpoints.storage.text import read_json, write_json
 from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.runs.casting import narrowed
-from nemo_kd.runs.quantized.scheme import LINEAR_LAYERS, QKV, scheme_of
+from nemo_kd.runs.quantized.scheme import LINEAR_LAYERS, Scheme, scheme_of
 from nemo_kd.runs.quantized.shards import Tensors, write_shards
 from nemo_kd.runs.quantized.smoothing import SOURCES, row_factors
 
@@ -36,7 +36,7 @@ def obstacle(config: dict[str, Any], arch: Architecture) -> str | None:
     if not find_spec("compressed_tensors"):
         return (
             "compressed-tensors is not installed. Install it (in NVIDIA's container, with `uv pip install --no-deps "
-            "compressed-tensors==0.13.0 loguru`), and run the same command again. A finished run then only exports."
+            "compressed-tensors==0.15.0.1 loguru`), and run the same command again. A finished run then only exports."
         )
     return None
 
@@ -84,11 +84,11 @@ class PackedStudent:
         copy_tokenizer(hf, folder)
 
     def _quantization_config(self) -> dict[str, Any]:
-        # Servers fuse some layers under names of their own. Those all have the input, and so the scheme, of QKV.
-        targets = {self._packed[QKV]: ["Linear"]} if QKV in self._packed else {}
+        targets: dict[Scheme, list[str]] = {}
         for layer, scheme in self._packed.items():
-            if scheme != self._packed.get(QKV):
-                targets.setdefault(scheme, []).extend(map(_pattern, self._hf_names(layer)))
+            targets.setdefault(scheme, []).extend(map(_pattern, self._hf_names(layer)))
+        if len(targets) == 1:  # the usual spelling. Beside a pattern, it makes transformers 5 warn.
+            targets = {scheme: ["Linear"] for scheme in targets}
         groups = (
             {"targets": names, "weights": scheme.weight_arguments, "input_activations": scheme.input_arguments}
             for scheme, names in targets.items()
