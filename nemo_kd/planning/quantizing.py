@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import nearest_family
 from nemo_kd.checkpoints import open_model
@@ -11,7 +13,8 @@ from nemo_kd.checkpoints.quantizers import quantize_config
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, UserError, did_you_mean, unused
 from nemo_kd.runs.quantized.packing import obstacle
-from nemo_kd.runs.quantized.scheme import block_sizes, scheme_of
+from nemo_kd.runs.quantized.scheme import FC2, LINEAR_LAYERS, block_sizes, scheme_of
+from nemo_kd.runs.quantized.smoothing import row_factors
 
 log = logging.getLogger(__name__)
 _SHORT_NAMES = {"int8": "INT8_DEFAULT_CFG", "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}
@@ -58,9 +61,20 @@ def _block_problems(config: RunConfig, student: Architecture, sizes: dict[Any, A
 def _warn_of_packing(quantization: dict[str, Any], student: Architecture) -> None:
     if reason := obstacle(quantization, student):
         log.warning("This run will write no hf_quantized/: %s", reason)
-    elif sizes := (scheme := scheme_of(quantization, student)) and scheme.unserved_blocks(student):
+        return
+    scheme = scheme_of(quantization, student)
+    assert scheme is not None
+    if narrow := [layer for layer in LINEAR_LAYERS if not scheme.fitted(student, layer)]:
+        log.warning("In hf_quantized/, %s won't be packed. Choose widths that are multiples of 32.", ", ".join(narrow))
+    if quantization.get("algorithm", "max") != "max" and row_factors(student, FC2, torch.ones(1)) is None:
         log.warning(
-            "hf_quantized/ will load in transformers, but not in vLLM: the student's widths leave blocks of %s weights "
-            "to each scale. Choose widths that are multiples of 128, or student.quantize=int8 or fp8.",
+            "In hf_quantized/, %s won't be packed, as %s without a gate leaves no place for the factors of SmoothQuant "
+            "or AWQ. Choose student.quantize=int8 or int4.",
+            *(FC2, student.activation),
+        )
+    if sizes := scheme.unserved_blocks(student):
+        log.warning(
+            "hf_quantized/ will load in transformers, but may not in vLLM: the shape leaves blocks of %s weights "
+            "to each scale. Choose sizes that are multiples of 128, or student.quantize=int8 or fp8.",
             " and ".join(sizes),
         )

@@ -69,7 +69,7 @@ def _pack(folder: RunFolder, student: Model, cast: Model) -> None:
         return
     packed = PackedStudent(student, cast.dtype)
     if packed.unpacked:
-        log.warning("In hf_quantized/, the rounded weights of %s can't be packed.", " and ".join(packed.unpacked))
+        log.warning("In hf_quantized/, the rounded weights of %s can't be packed.", ", ".join(packed.unpacked))
     with staged_folder(folder.hf_quantized) as staged:
         packed.write(staged, folder.hf)
         _write_card(folder, staged, cast, packed)

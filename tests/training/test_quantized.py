@@ -13,7 +13,9 @@ from nemo_kd import convert
 from nemo_kd.checkpoints import open_model, write_nemo
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.quantized.packing import PackedStudent
-from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits
+from nemo_kd.runs.quantized.scheme import PROJ
+from nemo_kd.runs.quantized.smoothing import row_factors
+from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits, small_architecture
 from tests.permissions import modes, umask
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
@@ -129,7 +131,8 @@ def test_both_exports_are_the_trained_student(itself, tmp_path, name, layout, mo
 def test_layers_that_cant_be_packed_keep_their_rounded_weights(itself, tmp_path, capsys, name, model):
     keys = itself | _teaching_itself(tmp_path / "model", **model)
     run = run_train(tmp_path / "run", keys, SHORT, {"student.quantize": name})
-    assert "weights of down_proj can't be packed" in capsys.readouterr().err
+    before, _, after = capsys.readouterr().err.partition("Starting 1 rank")
+    assert "linear_fc2 won't be packed" in before and "weights of down_proj can't be packed" in after
     assert "`down_proj` are rounded too" in (run / "hf_quantized/README.md").read_text()
     _check_exports(run, keys["student.path"])
 
@@ -155,6 +158,7 @@ def test_a_lost_or_damaged_packed_export_is_made_again(itself, int4, tmp_path):
     assert (run / "damaged_hf_quantized").is_dir() and (run / "hf/notes.txt").exists()
 
 
+@pytest.mark.container
 def test_another_type_changes_the_scales_and_not_the_rounding(itself, int4, tmp_path):
     run = run_train(
         shutil.copytree(int4, tmp_path / "run"), itself, {"student.quantize": "int4", "export.dtype": "bf16"}
@@ -186,7 +190,7 @@ def test_without_the_library_a_run_says_so_first_and_packs_later(itself, int4, t
     [
         ("w4a8_awq_beta", {}, "will write no hf_quantized/"),
         ("nvfp4_mlp_only", {}, "will write no hf_quantized/"),
-        ("int4", {"hidden_size": 200}, "not in vLLM: the student's widths leave blocks of 1 × 8 "),
+        ("int4", {"hidden_size": 200}, "may not in vLLM: the shape leaves blocks of 1 × 8 "),
         ("int4_awq", {}, None),
     ],
 )
@@ -246,6 +250,13 @@ def _save_as_megatron_lm_does(source, folder):
     dist_checkpointing.save({"model": model.sharded_state_dict()}, str(folder))
     mto.plugins.save_sharded_modelopt_state([model], folder)
     return cross_entropy(model(TOKENS.cuda(), None, None)[:, :-1].flatten(0, 1).cpu(), TOKENS[:, 1:].flatten()).item()
+
+
+def test_heads_with_factors_of_their_own_cant_pass_them_to_shared_values():
+    """As release 0.1.0 calibrated them. Such a layer then stays unpacked."""
+    arch = small_architecture(kv_channels=1)
+    assert row_factors(arch, PROJ, torch.tensor([2.0, 2, 3, 3])).tolist() == [1, 1, 1, 2, 1, 1, 1, 3]
+    assert row_factors(arch, PROJ, torch.tensor([2.0, 2, 3, 4])) is None
 
 
 def test_a_teacher_that_modelopt_saved(itself, tmp_path, capsys):

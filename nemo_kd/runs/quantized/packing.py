@@ -20,7 +20,6 @@ from nemo_kd.runs.quantized.smoothing import SOURCES, row_factors
 
 _LAYER = re.compile(r"^decoder\.layers\.\d+\.")
 _FACTORS = ".input_quantizer._pre_quant_scale"
-_NARROWEST_GROUP = 4  # below that, the scales take back what packing saves
 _TINY = 2.0**-24  # the least that fp16 holds; ModelOpt rounds a block of a smaller range to zeros
 
 
@@ -52,8 +51,7 @@ class PackedStudent:
         self._quantizers = quantizer_tensors(weights_of(student))
         self._row_factors: Tensors = {}
 
-        fitted = {layer: scheme.fitted(arch, layer) for layer in LINEAR_LAYERS}
-        self._packed = {layer: each for layer, each in fitted.items() if not 0 < (each.columns or 0) < _NARROWEST_GROUP}
+        self._packed = {layer: fitted for layer in LINEAR_LAYERS if (fitted := scheme.fitted(arch, layer))}
         for layer in LINEAR_LAYERS:
             self._move_input_factors(layer)
 

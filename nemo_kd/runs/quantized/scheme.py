@@ -50,19 +50,23 @@ class Scheme:
         numbers = {"type": self.type, "num_bits": self.bits, "symmetric": True}
         return numbers | {"strategy": strategy, "dynamic": strategy == "token"}
 
-    def fitted(self, arch: Architecture, layer: str) -> "Scheme":
-        """ModelOpt pads a matrix to whole blocks, and the format can't. Smaller blocks that repeat its scales do."""
+    def fitted(self, arch: Architecture, layer: str) -> "Scheme | None":
+        """ModelOpt pads a matrix to whole blocks, and the format can't. Smaller blocks that repeat its scales do.
+
+        `None` if they would be so small that their scales take back what packing saves.
+        """
         if not (self.rows and self.columns):
             return self
         width = tensor_shapes(arch)[f"decoder.layers.0.{layer}.weight"][1]
         if width <= self.columns:
             return replace(self, rows=1, columns=None)
-        return replace(self, rows=block_height(arch, self.rows), columns=math.gcd(width, self.columns))
+        columns = math.gcd(width, self.columns)
+        return replace(self, rows=block_height(arch, self.rows), columns=columns) if columns >= 4 else None
 
     def unserved_blocks(self, arch: Architecture) -> list[str]:
-        """The sizes that this student needs, and that vLLM has no kernel for."""
+        """The sizes that this student needs, and that vLLM's usual kernels don't take."""
         served = {(1, None), (None, None), *({(1, 32), (1, 64), (1, 128)} if self.type == "int" else {(128, 128)})}
-        fitted = (self.fitted(arch, layer) for layer in LINEAR_LAYERS)
+        fitted = filter(None, (self.fitted(arch, layer) for layer in LINEAR_LAYERS))
         return sorted({f"{each.rows} × {each.columns}" for each in fitted if (each.rows, each.columns) not in served})
 
 
