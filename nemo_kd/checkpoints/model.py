@@ -10,6 +10,7 @@ import torch
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.tensors import OUTPUT, Shape
 from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.errors import UserError
 
 Kind = Literal["lm", "reward", "bert"]
 Names = Literal["legacy", "local", "transformer_engine"]
@@ -67,4 +68,7 @@ class Model:
     def tensor_to_write(self, name: str, shape: Shape) -> torch.Tensor:
         tensor = self.tensors[name]
         assert tensor.shape == shape, f"{name} has the shape {tuple(tensor.shape)}, not {shape}"
-        return tensor.detach().to("cpu", self.dtype_of(name))
+        cast = tensor.detach().to("cpu", self.dtype_of(name))
+        if cast.dtype == torch.float16 != tensor.dtype and cast.isinf().any():
+            raise UserError(f"{name} reaches {tensor.abs().max():.3g}, which fp16 can't hold. Choose bf16 or fp32.")
+        return cast

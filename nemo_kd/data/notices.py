@@ -23,9 +23,11 @@ _METADATA = re.compile(
 )
 _TEXT = re.compile(
     r"(system|context|passage|document|input|question|instruction|prompt|answer|output|response|completion|solution"
-    r"|choice|option|text|chosen|history|refusal)s?|system_\w+"
+    r"|choice|option|text|chosen|history|refusal)s?|(system|option|choice)_\w+|[a-e]"
 )
-_PROSE = re.compile(r"\S\s+\S+\s+\S|[^\x00-\u2e7f]{5}")  # three words, or a phrase in a script without spaces
+# Three words, a phrase in a script without spaces, or a formula or a piece of code.
+_PROSE = re.compile(r"\S\s+\S+\s+\S|[^\x00-\u08ff]{5}|\w\(\S*\)")
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S+[.?!]$|[\u3002\uff1f\uff01]$")
 
 
 @lru_cache(maxsize=1024)
@@ -36,11 +38,11 @@ def _by_name(name: str) -> bool | None:
 def is_metadata(name: str, value: Any) -> bool:
     """This decides only how loudly a column or a field is named."""
     if (verdict := _by_name(plain_name(name))) is not None:
-        return verdict
+        return verdict and not (isinstance(value, str) and _SENTENCE.search(value[-200:]))
     waiting = [value]
     while waiting:
         item = waiting.pop()
-        if isinstance(item, str) and _PROSE.search(item[:1000]):
+        if isinstance(item, str) and _PROSE.search(item[:300]):
             return False
         waiting += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
     return True
@@ -51,11 +53,11 @@ class Notice(NamedTuple):
     name: str = ""
     """Of the column, the field or the setting."""
     use: str = ""
-    """A name under which it would be read."""
+    """A name under which it would be read, if there is one."""
 
     @classmethod
-    def of_field(cls, name: str, value: Any) -> "Notice":
-        return cls("metadata" if is_metadata(name, value) else "field", name)
+    def of_field(cls, name: str, value: Any, *, is_text: bool) -> "Notice":
+        return cls("metadata", name) if is_metadata(name, value) else cls("field", name, "reasoning" * is_text)
 
 
 class _Words(NamedTuple):
@@ -67,6 +69,7 @@ class _Words(NamedTuple):
 
 _ANOTHER = "Set data.chat_template to one that shows it."
 _LEAVE_OUT = "data.rename.{key}=null leaves it out without this warning."
+_RENAME = "{reading} " + _LEAVE_OUT
 _KINDS = {
     "reasoning": _Words(
         "lost reasoning (`{name}`) to the chat template",
@@ -101,12 +104,24 @@ _KINDS = {
     "trailing": _Words(
         "lost the turns after the last answer", "They teach nothing; data.split_turns=false keeps them."
     ),
-    "column": _Words(
-        "with text in the column `{name}`, which is unused", "data.rename.{key}={use} reads it, and " + _LEAVE_OUT
+    "column": _Words("with text in the column `{name}`, which is unused", _RENAME),
+    "reasoning_column": _Words("lost the reasoning in the column `{name}`, which is unused", _RENAME, "reasoning"),
+    "field": _Words("with text in a turn's `{name}`, which the chat template doesn't show", _RENAME),
+    "control": _Words(
+        "with numbers in the column `{name}`, which have no effect on what counts",
+        "A turn is left out with `weight`: 0, and a token with the label -100. " + _LEAVE_OUT,
     ),
-    "field": _Words(
-        "with text in a turn's `{name}`, which the chat template doesn't show",
-        "data.rename.{key}=reasoning or =content reads it, and " + _LEAVE_OUT,
+    "zero_label": _Words(
+        "with `{name}` 0, which are trained on like the others",
+        "If 0 marks a bad answer, data.rename.{key}=kto_tag leaves those rows out. " + _LEAVE_OUT,
+    ),
+    "other_prompt": _Words(
+        "lost a prompt that differs from the one in the answer's own turns, which is used",
+        "If the answer's column holds the whole conversation, set data.messages_column to it.",
+    ),
+    "tools_twice": _Words(
+        "with tools that the system prompt defines already, and that the chat template shows again",
+        "data.rename.tools=null leaves out the second copy.",
     ),
     "second_text": _Words(
         "lost the second text of a turn that has two of `value`, `content`, `text` and `parts`",
@@ -127,8 +142,8 @@ _KINDS = {
     ),
     "empty_prompt": _Words("with an empty prompt", "If the prompt is in another column, set data.prompt_column."),
     "positions": _Words(
-        "with gaps in `position_ids`, which are closed: each example counts up from 0",
-        "data.rename.position_ids=null leaves the column out.",
+        "with gaps in `{name}`, which are closed: each example counts up from 0",
+        "data.rename.{key}=null leaves the column out.",
     ),
 }
 
@@ -165,7 +180,9 @@ def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Fin
     entries = [(_KINDS[entry[0].kind], *entry) for entry in _entries(tally) if entry[0].kind in _KINDS]
     for words, notice, count, place in entries:
         summary = f"{plural(count, 'row')} {words.what.format(**notice._asdict())}"
-        message = f"{summary} (first: {place}). {words.advice.format(**notice._asdict(), key=plain_name(notice.name))}"
+        key = plain_name(notice.name)
+        reading = f"data.rename.{key}={notice.use} reads it." if notice.use else "To train on it, write it into a turn."
+        message = f"{summary} (first: {place}). {words.advice.format(name=notice.name, key=key, reading=reading)}"
         # One row's reasoning may be in one field, and the next one's in another.
         lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)
         stops = bool(words.vital) and words.vital not in accepted and 2 * lost > rows

@@ -30,8 +30,8 @@ def describe_source(source: Source, share: str, corpus: Corpus, cut: Cut, config
     notes = [f"{plural(count, 'row')} {what}" for what, count in losses.items() if count]
     if isinstance(source, Files) and source.skipped:
         notes.append(f"{plural(len(source.skipped), 'file')} in no known format skipped, such as {source.skipped[0]}")
-    tally = corpus.manifest.notices
-    found = list(findings(tally, sum(corpus.manifest.shapes.values()) - corpus.manifest.empty_rows, config.accept_lost))
+    tally, accepted = corpus.manifest.notices, [*config.accept_lost, *["reasoning"] * (config.reasoning == "drop")]
+    found = list(findings(tally, sum(corpus.manifest.shapes.values()) - corpus.manifest.empty_rows, accepted))
     refuse(f"{source.name}: {finding.message}" for finding in found if finding.stops)
     for finding in found:
         logger.warning("%s: %s", source.name, finding.message)

@@ -32,6 +32,7 @@ _MAY_CHANGE = (
 _BY_THEIR_RESULT = (
     *("teacher.tokenizer", "student.tokenizer", "data.tokenizer", "data.chat_template", "data.pack"),
     *("data.text_column", "data.messages_column", "data.prompt_column", "data.completion_column"),
+    *("data.chat_template_kwargs", "data.reasoning", "data.split_turns", "data.accept_lost", "data.rename"),
     *("record.*", "student.architecture", "student.architecture_file"),
 )
 _CONTENTS = ("teacher.path", "teacher.logits", "student.path")

@@ -19,6 +19,7 @@ from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.files.hashing import Checksums, checksums_of, mismatch
 from nemo_kd.files.lease import HeldError, Lease
+from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_object
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class RunFolder:
     """Anything whose name starts with a dot is unfinished, or on its way out."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.metrics = self.path / "metrics.jsonl"
         self.hf = self.path / "hf"
         self.hf_quantized = self.path / "hf_quantized"

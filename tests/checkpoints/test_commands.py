@@ -160,3 +160,11 @@ def test_a_write_that_fails_is_named_and_leaves_nothing(llama, tmp_path, capsys,
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 2 and "File too large" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_weight_that_fp16_cannot_hold_is_refused(tmp_path, capsys):
+    model = random_model(small_architecture())
+    tensors = {name: torch.full_like(tensor, 1e5) for name, tensor in model.tensors.items()}
+    write_hf(dataclasses.replace(model, tensors=tensors), tmp_path / "in")
+    assert run_convert(tmp_path / "in", tmp_path / "out", "--to", "hf", "--dtype", "fp16") == 2
+    assert "which fp16 can't hold" in capsys.readouterr().err and not (tmp_path / "out").exists()

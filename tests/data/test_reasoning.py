@@ -22,6 +22,7 @@ SPELLINGS = {
     "padded": answered("<think>Hm.</think>So.", reasoning_content=""),
     "parts": answered([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "So."}]),
     "column": {"question": "Why?", "Complex_CoT": "Hm.", "response": "So."},
+    "steps": answered() | {"thoughts": ["Hm."]},
     "beside_turns": answered() | {"reasoning": "Hm."},
 }
 OWN_FIELD = CHATML.replace("m.content", "('(' + m.thinking + ')' if m.thinking else '') + m.content")
@@ -67,8 +68,9 @@ def test_as_given_leaves_the_row_to_the_template(show, tokenizer):
     assert show(row, accept_lost=["reasoning"], **keys).data.train[0]["tokens"][: len(ids)].tolist() == ids
 
 
-def test_a_column_that_only_names_a_mode_is_no_reasoning(show):
-    result = show(answered() | {"reasoning": "on"}, chat_template=AGENT)
+@pytest.mark.parametrize("label", ["on", "N/A", "arithmetic"])
+def test_a_column_that_holds_a_label_is_no_reasoning(show, label):
+    result = show(answered() | {"reasoning": label}, chat_template=AGENT)
     assert result.texts[0].endswith("⟦So.$⟧") and "not trained on: reasoning" in result.summary
 
 
@@ -119,3 +121,26 @@ def test_settings_reach_the_template_and_a_rows_own_win(show):
 def test_a_key_that_would_do_nothing_is_refused(show, row, keys):
     with pytest.raises(UserError, match=rf"data\.{next(iter(keys))}\S* has no effect"):
         show(row, **keys)
+
+
+def test_a_second_copy_of_reasoning_is_no_loss(show):
+    assert not show(SPELLINGS["twice"], chat_template=AGENT).warnings
+
+
+def test_reasoning_in_a_column_of_another_name_stops_and_can_be_renamed(show):
+    row = answered() | {"thinking_trajectories": ["Let me see."]}
+    with pytest.raises(UserError, match=r"data\.rename\.thinking_trajectories=reasoning reads it"):
+        show(row, chat_template=AGENT)
+    assert (
+        "⟦<think>Let me see." in show(row, chat_template=AGENT, rename={"thinking_trajectories": "reasoning"}).texts[0]
+    )
+
+
+def test_text_that_only_mentions_the_tag_or_comes_before_it(show):
+    assert show(answered("Write </think> here."), chat_template=OWN_FIELD).texts[0].endswith("⟦Write </think> here.$⟧")
+    assert show(answered("Sure! <think>Hm.</think>So."), reasoning="drop").texts[0].endswith("⟦Sure! So.$⟧")
+
+
+def test_a_flag_that_the_template_takes_out_of_the_system_prompt_is_no_loss(show):
+    template = CHATML.replace("m.content", "m.content.replace('/no_think', '').rstrip()")
+    assert not show(answered() | {"system": "Be brief. /no_think"}, chat_template=template).warnings

@@ -17,6 +17,7 @@ EXCHANGE = "|user\nA tree?$|assistant\n⟦Oak$⟧"
         {"prompt": "A tree?", "chosen": "Oak", "rejected": "Granite"},
         {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
         {"prompt": "A tree?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"prompt": "tree", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"conversations": [{"from": "human", "value": "A tree?"}], "chosen": GOOD, "rejected": BAD},
         {"messages": [ASK, GOOD], "prompt": "A tree?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
@@ -113,6 +114,14 @@ def test_a_column_of_text_is_named_with_the_key_that_reads_it(show, row, use):
         ({"messages": [ASK | {"train": True}, GOOD]}, "a `train` that would count a turn other than"),
         ({"prompt": "", "completion": "Oak"}, "1 row with an empty prompt"),
         ({"prompt": "[INST] A tree? [/INST]", "completion": "Oak"}, "data.chat_template=none"),
+        ({"messages": [ASK, GOOD], "loss_mask": [0, 1]}, "1 row with numbers in the column `loss_mask`"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "data.rename.label=kto_tag"),
+        ({"prompt": "Translate.", "completion": "b", "source": "The cat sat."}, "text in the column `source`"),
+        ({"question": "Which?", "answer": "1", "choices": [3, 4]}, "`choices`, which is unused"),
+        ({"question": "Who?", "answer": "He", "context": {"a": ["The porter."]}}, "write it into a turn"),
+        ({"messages": [ASK, GOOD, ASK], "answer": "Elm"}, "data.rename.answer=completion"),
+        ({"prompt": "Human: A tree?", "chosen": [ASK, GOOD]}, "1 row lost a prompt that differs"),
+        ({"prompt": "a", "completion": "Oak</s>"}, "1 row with </s> inside a turn"),
         ({"text": "a b", "answer": "4"}, "1 row with text in the column `answer`"),
         ({"text": "a b", "x\x1b[2J": "clears the screen"}, r"`'x\x1b[2J'`"),
     ],
@@ -191,8 +200,9 @@ def test_a_developers_turn_and_content_in_parts_suit_templates_that_differ(show)
     "columns",
     [
         {"position_ids": [0, 1, 2, 0, 1, 2, 3]},
-        {"seq_lengths": [3, 4]},
-        {"cu_seqlens": [0, 3, 7]},
+        {"seq_lengths": [3, 4], "document_ids": ["a", "b"], "sequence_id": 7},
+        {"input_ids": [1, 2, 3, 4, 5, 6, 7, 0, 0], "input_pos": [0, 1, 2, 0, 1, 2, 3, 0, 0]},
+        {"cu_seqlens": [0, 3, 7, -1]},
         {"seq_start_id": [0, 3]},
         {"attention_mask": [1, 1, 1, 2, 2, 2, 2]},
         {
@@ -211,3 +221,26 @@ def test_a_row_that_was_packed_elsewhere_gives_its_examples_apart(prepare, tmp_p
 def test_a_tiny_held_out_set_is_warned_of(show):
     assert "Validation rests on only 3 tokens" in show(*[{"input_ids": [1, 2, 3, 4]}] * 9, val_fraction=0.1).warnings
     assert not show(*[{"input_ids": [1] * 1020}] * 9, val_fraction=0.1).warnings
+
+
+@pytest.mark.parametrize("context", [[128, 882], "train_42"])
+def test_a_context_that_is_no_text_stays_out_of_the_prompt(show, context):
+    result = show({"prompt": "A tree?", "response": "Oak", "context": context})
+    assert result.texts == [EXCHANGE] and "context" in result.summary
+
+
+def test_turns_that_python_printed_into_a_table_are_refused(show):
+    with pytest.raises(UserError, match="chosen holds turns as Python prints them"):
+        show({"prompt": "A tree?", "chosen": str([ASK, GOOD])}, suffix=".csv")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_table_may_mix_shapes(show, suffix):
+    rows = [{"instruction": "A tree?", answer: "Oak"} for answer in ("output", "response")]
+    assert show(*rows, suffix=suffix).texts == [EXCHANGE] * 2
+
+
+def test_a_frame_of_plain_text_is_recognised_too(show):
+    template = "{{ bos_token }}{% for m in messages %}### {{ m.role }}: {{ m.content }}{{ '\\n' }}{% endfor %}"
+    row = {"prompt": "### user: A tree?\n### assistant:", "completion": "Oak"}
+    assert show(row, chat_template=template).texts[0].count("###") == 2

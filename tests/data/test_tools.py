@@ -25,6 +25,7 @@ SPELLINGS = {
     "object": openai(tool_calls=[{"type": "function", "function": LOCK}]),
     "text": openai(tool_calls=[{"id": "abcdefghi", "type": "function", "function": AS_TEXT}]),
     "flat": openai(tool_calls=[LOCK]),
+    "args": openai(tool_calls=[{"name": "lock", "args": LOCK["arguments"]}]),
     "cell": openai(tool_calls=json.dumps([{"function": LOCK}])),
     "legacy": openai("function", function_call=AS_TEXT),
     "sharegpt": sharegpt(("function_call", json.dumps(LOCK))),
@@ -141,3 +142,50 @@ def test_json_columns_are_read_whatever_release_of_datasets_is_installed(prepare
     features = {"messages": {"_type": "List", "feature": {"_type": "Json"}}}
     (folder / "dataset_info.json").write_text(json.dumps({"features": features}))
     assert prepare(folder, seq_length=1024).fingerprint == show({"messages": chat}).data.fingerprint
+
+
+@pytest.mark.parametrize("data", [{"text": "Sunny", "degrees": 3}, [{"id": 1, "text": "A hit"}], [], {}])
+def test_a_result_that_resembles_text_parts_stays_whole(show, data):
+    row = openai(tool_calls=[LOCK])
+    row["messages"][2]["content"] = data
+    assert f"|tool\n{json.dumps(data)}$" in show(row, chat_template=AGENT).texts[0]
+
+
+def test_an_answer_starts_where_generation_does_though_the_history_has_changed(show):
+    """Like gpt-oss's: reasoning is a message of its own, and shown only in the last turn."""
+    template = (
+        "{% for m in messages %}"
+        "{% if m.thinking and loop.last %}<|im_start|>assistant to=self {{ m.thinking }}<|im_end|>{% endif %}"
+        "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+        "<|im_start|>{{ m.role }} to={{ m.tool_calls[0].function.name if m.tool_calls else 'all ' + m.content }}"
+        "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
+    )
+    row = openai(tool_calls=[call("lock")], thinking="Hm")
+    row["messages"][-1]["thinking"] = "Good"
+    assert show(row, chat_template=template).texts == [
+        "|user to=all Go$|assistant⟦ to=lock$⟧|tool to=all done$|assistant⟦ to=self Good$|assistant to=all Locked$⟧"
+    ]
+
+
+def test_openais_ids_are_shortened_for_a_template_that_takes_nine_characters(show):
+    row = openai(tool_calls=[{"id": "call_0123456789abcdef", "function": LOCK}])
+    row["messages"][2]["tool_call_id"] = "call_0123456789abcdef"
+    template = (
+        TEMPLATES["ids"]
+        .replace("[TOOL_CALLS]", "#{{ c.id }}")
+        .replace("{{ m.content }}", "{{ m.content }}{{ '#' + m.tool_call_id if m.tool_call_id }}")
+    )
+    _, one, other = show(row, chat_template=template).texts[0].split("#")
+    assert one[:9] == other[:9] and one[:9].isalnum()
+
+
+def test_hermes_rows_get_no_second_frame(show):
+    template = AGENT.replace(
+        "{{ m.content }}", "{{ '<tool_response>' + m.content + '</tool_response>' if m.role == 'tool' else m.content }}"
+    )
+    row = openai(tool_calls=[LOCK]) | {"tools": [TOOL], "system": "You have lock, with no parameters."}
+    row["messages"][2]["content"] = "<tool_response>\ndone\n</tool_response>"
+    result = show(row, chat_template=template)
+    assert (
+        "|tool\n<tool_response>done</tool_response>$" in result.texts[0] and "data.rename.tools=null" in result.warnings
+    )

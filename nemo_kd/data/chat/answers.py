@@ -68,7 +68,13 @@ class Rendering:
             return self._within_tags()
         if spans := self._copied or self._verbatim():
             return [self._through_ending(span) for turn, span in spans.items() if counts(self.messages[turn])]
-        return [span for turn in self._counted for span in self._answer(turn)]
+        found = [(turn, span) for turn in self._counted for span in self._answer(turn)]
+        if any(overlaps(span, self._words_of_others(turn)) for turn, span in found):
+            raise BadRow(
+                "the answers can't be told from the other turns in what the chat template writes. "
+                "Set data.chat_template to one with {% generation %} tags around them."
+            )
+        return [span for _, span in found]
 
     @cached_property
     def _counted(self) -> list[int]:
@@ -184,7 +190,8 @@ class Rendering:
         return [span for index, spans in self._said.items() if index != turn for span in spans]
 
     def _end_of_words_before(self, turn: int) -> int:
-        return max((end for _, end in self._said.get(turn - 1, ())), default=0)
+        nearest = next(filter(None, (self._said[index] for index in reversed(range(turn)))), [])
+        return max((end for _, end in nearest), default=0)
 
     def _what_changes(self, turn: int) -> Span:
         """Whatever changes in the text when this turn is replaced."""
@@ -193,13 +200,22 @@ class Rendering:
             return 0, 0
         start = _shared_start(text, around[0])
         end = len(text) - _shared_end(text[start:], around[-1])
-        if turn:
-            # Where the template itself opens the reasoning, the answer starts as early as generation does.
-            before = self._template.given({"add_generation_prompt": False})
-            prompt = before.prompt(self.messages[:turn])
-            if prompt != before.text(self.messages[:turn]) and text.startswith(prompt):
-                start = min(start, len(prompt))
-        return self._through_ending((start, end))
+        # Where the template itself opens the reasoning, the answer starts as early as generation does.
+        return self._through_ending((self._start_of_generation(turn, start) or start, end))
+
+    def _start_of_generation(self, turn: int, latest: int) -> int | None:
+        """Where the prompt that a server would build for this turn ends, if that is no later than `latest`."""
+        if not turn:
+            return None
+        before = self._template.given({"add_generation_prompt": False})
+        prompt, bare = before.prompt(self.messages[:turn]), before.text(self.messages[:turn])
+        if prompt == bare:
+            return None
+        if self.text.startswith(prompt):
+            return len(prompt) if len(prompt) <= latest else None
+        header = prompt.removeprefix(bare)  # the history has changed since, as when it loses its reasoning
+        found = self.text.rfind(header, self._end_of_words_before(turn), latest)
+        return found + len(header) if found >= 0 else None
 
     def _around_its_words(self, turn: int) -> Iterator[Span]:
         """For a template that writes a result inside the turn that called.
@@ -219,7 +235,8 @@ class Rendering:
             (first, first_there), (last, last_there) = run[0], run[-1]
             before = alone.text[start : first_there[0][0]] if first_there and not number else ""
             after = alone.text[last_there[0][1] : end] if last_there else ""
-            yield self._widened((first[0], last[1]), before, after, others)
+            left, right = self._widened((first[0], last[1]), before, after, others)
+            yield (None if number else self._start_of_generation(turn, first[0])) or left, right
 
     def _widened(self, span: Span, before: str, after: str, others: list[Span]) -> Span:
         """By as much of `before` and `after` as stands around it. What two tags have in common belongs to neither."""

@@ -10,6 +10,7 @@ from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows import Message
 from nemo_kd.data.rows.cells import parsed
 from nemo_kd.data.rows.turns import IS_CALL
+from nemo_kd.files.hashing import digest
 
 _REASONING_AND_CALLS = re.compile(r"(\s*<think>.*?</think>\s*)?(.*)", re.DOTALL)
 
@@ -21,6 +22,8 @@ class CallSpelling(NamedTuple):
     """The arguments are JSON text."""
     with_ids: bool = False
     wants_none: bool = False
+    with_new_ids: bool = False
+    """It takes only ids of nine letters and digits, as Mistral's do."""
 
 
 def in_form(item: dict[str, Any], flat: bool) -> dict[str, Any]:
@@ -37,16 +40,21 @@ def in_form(item: dict[str, Any], flat: bool) -> dict[str, Any]:
 
 def with_calls(messages: list[Message], spelling: CallSpelling) -> Iterator[Message]:
     numbers, unanswered = itertools.count(1), []
+
+    def fitting(given: Any) -> Any:
+        fits = not spelling.with_new_ids or re.fullmatch(r"[A-Za-z0-9]{9}", str(given))
+        return given if fits else digest(given)[:9]
+
     for turn in messages:
         if "tool_calls" in turn:
             calls = [_with_arguments(in_form(call, spelling.flat), spelling.as_text) for call in turn["tool_calls"]]
-            if spelling.with_ids:  # Mistral's are nine letters and digits
+            if spelling.with_ids:
                 calls = [{"id": f"call{next(numbers):05}", "type": "function"} | call for call in calls]
-                unanswered = list(calls)
+                calls = [call | {"id": fitting(call["id"])} for call in calls]
+                unanswered = [call["id"] for call in calls]
             turn = turn | {"tool_calls": calls}
         elif turn["role"] == "tool" and unanswered:
-            call = unanswered.pop(0)
-            turn = turn if "tool_call_id" in turn else turn | {"tool_call_id": call["id"]}
+            turn = turn | {"tool_call_id": fitting(turn.get("tool_call_id", unanswered.pop(0)))}
         yield turn
 
 
@@ -55,10 +63,10 @@ def _with_arguments(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
         return call | {"function": _with_arguments(call["function"], as_text)}
     arguments = call.get("arguments")
     if arguments is None:
-        if "parameters" not in call:
+        if not (name := next((name for name in ("parameters", "args", "input") if name in call), None)):
             return call | {"arguments": "{}" if as_text else {}}
         call = dict(call)
-        arguments = call.pop("parameters")  # Llama 3's name for them
+        arguments = call.pop(name)  # as Llama 3, Gemini and Anthropic name them
     if as_text and not isinstance(arguments, str):
         return call | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
     return call | {"arguments": arguments if as_text else parsed(arguments)}

@@ -27,7 +27,9 @@ class Dialect:
         ending = re.match(rf"\s*({added_tokens}|\S+)", self.sample.partition(STAND_IN)[2])
         self.stop_token = ending[1] if ending else None
         self.ending = re.compile(rf"\s*(?:{added_tokens}|{re.escape(ending[1])})" if ending else "(?!)")
-        self.own_tokens = set(re.findall(added_tokens, self.sample)) - {"<think>", "</think>"}
+        self.own_tokens = {*re.findall(added_tokens, self.sample), template.variables.get("eos_token") or ""}
+        self.own_tokens -= {"", "<think>", "</think>"}
+        self.reasoning_fields = cache(self._try_reasoning)
         self.frame = lru_cache(maxsize=256)(self._try_roles)
         self.spelling_of_calls, self._shows_tools = cache(self._try_calls), cache(self._try_tools)
 
@@ -44,13 +46,19 @@ class Dialect:
     def headers(self) -> tuple[str, str]:
         """The template's own text right before a prompt, and between that and the answer."""
         before, _, after = self.sample.partition(STAND_IN)[0].rpartition(_QUESTION["content"])
-        return before, after
+        return before.removeprefix(self.template.variables.get("bos_token") or ""), after
 
-    @cached_property
-    def reasoning_fields(self) -> list[str]:
-        """Those that it shows in the last answer."""
+    def _try_reasoning(self, with_a_call: bool) -> list[str]:
+        """The fields that it shows in the last turn. Some templates show reasoning only before a call."""
+        turns: list[Message] = [_ANSWER]
+        if with_a_call and (calls := self.spelling_of_calls(False)):
+            turns += with_calls([_calling(flat=False)], calls)
         named = filter(self.template.mentions, REASONING_FIELDS)
-        return [name for name in named if "probe_reasoning" in self._try([_ANSWER | {name: "probe_reasoning"}])]
+        return [
+            name
+            for name in named
+            if any("probe_thought" in self._try([turn | {name: "probe_thought"}]) for turn in turns)
+        ]
 
     @cached_property
     def knows_think_tags(self) -> bool:
@@ -101,8 +109,7 @@ class Dialect:
 
     def _try_calls(self, flat: bool) -> CallSpelling | None:
         """The first of those that show the most of a call. None if none shows any of it."""
-        call: Message = {"role": "assistant", "content": "", "tool_calls": [in_form(_CALL, flat)]}
-        turns: list[Message] = [call, _RESULT, _ANSWER]
+        turns: list[Message] = [_calling(flat), _RESULT, _ANSWER]
         template = next(
             (self._with_a_tool(form) for form in (False, True) if self._try([_ANSWER], self._with_a_tool(form))),
             self.template,
@@ -118,7 +125,15 @@ class Dialect:
 
         spellings = [CallSpelling(*each) for each in itertools.product((flat, not flat), *[(False, True)] * 3)]
         best = max(spellings, key=quality)
+        if best.with_ids and not self._try(
+            list(with_calls([_calling(flat, id="call_probe_of_openai")], best)), template
+        ):
+            best = best._replace(with_new_ids=True)
         return best if quality(best)[0] else None
+
+
+def _calling(flat: bool, **fields: str) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": [in_form(_CALL, flat) | fields]}
 
 
 def _simplest_exchange(template: Template) -> tuple[Template, dict[str, Any], list[Message], str]:

@@ -4,41 +4,33 @@ import json
 import re
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat.answers import SAID, Rendering, overlaps
 from nemo_kd.data.chat.calls import with_call_turns_read
 from nemo_kd.data.chat.dialect import Dialect
+from nemo_kd.data.chat.frames import lists_the_tools, without_frame
 from nemo_kd.data.chat.reasoning import place_reasoning
 from nemo_kd.data.chat.template import Span, Template
 from nemo_kd.data.chat.tracing import Piece, trace
+from nemo_kd.data.chat.verdicts import losses, uncounted
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows import BadRow, Conversation, Message
-from nemo_kd.data.rows.turns import IS_CALL, REASONING_FIELDS, as_context, counts, reasoning_field
+from nemo_kd.data.rows.cells import is_empty
+from nemo_kd.data.rows.turns import IS_CALL, as_context, counts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
-
-_FRAME = re.compile(
-    r"<\|(?:im_start|start_header_id|user|assistant|start)\|>|\[INST\]|<start_of_turn>|<\uff5cUser\uff5c>"
-)
-_CONTENT = {"system": "system", "developer": "system", "user": "prompt", "assistant": "answer"}
-_IN_WORDS = {
-    "system": "the system prompt",
-    "prompt": "a user's turn",
-    "answer": "an answer",
-    "reasoning": "the reasoning",
-    "tool_calls": "a tool call (`tool_calls`)",
-    "content": "a tool's result",
-    "tools": "the definitions in `tools`",
-    "documents": "the `documents`",
-}
 
 
 class Example(NamedTuple):
     text: str
     answers: list[Span]
+
+
+def _filled(settings: dict[str, Any]) -> list[str]:
+    return [name for name, value in settings.items() if not is_empty(value)]
 
 
 def _added_tokens(tokenizer: "PreTrainedTokenizerFast") -> list[str]:
@@ -68,9 +60,9 @@ class PlainFormat:
         prompt = self._start + prompt.removeprefix(self._start)
         text = prompt + answer.removesuffix(self._end) + self._end
         others = [message | {"content": ""} for message in messages]
-        for piece in trace(lambda *_: "", others, conversation.attachments, ""):
-            notices.add(_loss(piece, conversation.messages, is_history=False))
-        notices.update(Notice("setting", name) for name in conversation.settings)
+        unshown = trace(lambda *_: "", others, conversation.attachments, "")
+        notices.update(losses(unshown, [], conversation.messages, has_history=False))
+        notices.update(Notice("setting", name) for name in _filled(conversation.settings))
         return [Example(text, [(len(prompt), len(text))] if counts(messages[1]) and answer.strip() else [])]
 
 
@@ -97,8 +89,10 @@ class ChatFormat:
 
     def examples(self, conversation: Conversation, notices: set[Notice]) -> list[Example]:
         dialect = self._dialect(conversation)
-        notices.update(Notice("setting", name) for name in conversation.settings if not dialect.template.mentions(name))
-        messages = [_without_frame(turn, dialect, notices) for turn in conversation.messages]
+        notices.update(
+            Notice("setting", name) for name in _filled(conversation.settings) if not dialect.template.mentions(name)
+        )
+        messages = [without_frame(turn, dialect, notices) for turn in conversation.messages]
         if any(IS_CALL in turn for turn in messages):
             messages = with_call_turns_read(messages, notices, as_text=not dialect.spelling_of_calls(False))
         conversation = replace(conversation, messages=messages)
@@ -125,18 +119,17 @@ class ChatFormat:
         for piece in pieces:
             is_said = piece.turn is not None and piece.name in SAID and counts(rendering.messages[piece.turn])
             if is_said and piece.spans and not any(overlaps(span, example.answers) for span in piece.spans):
-                notices.add(Notice("untagged", _IN_WORDS[_subject(piece, messages)]))
+                notices.add(uncounted(piece, messages))
         if lost := [piece for piece in pieces if piece.kept < 1]:
             example, lost = _after_its_prompt(rendering, example, lost)
         if self._config.split_turns:  # an earlier answer has its own example, and is judged there
             lost = [piece for piece in lost if not _is_earlier_answer(piece, len(messages), whole.messages)]
-        shown = {(piece.turn, piece.name) for piece in pieces if piece.kept == 1}
-        for piece in lost:
-            if piece.name in ("tools", "documents", "tool_calls") and (piece.turn, piece.name) in shown:
-                notices.add(Notice("changed", _IN_WORDS[piece.name]))
-            else:
-                is_history = piece.turn != len(messages) - 1 and dialect.knows_reasoning
-                notices.add(_loss(piece, whole.messages, is_history=is_history))
+        shown = [piece for piece in pieces if piece.kept == 1]
+        notices.update(
+            losses(lost, shown, whole.messages[: len(messages)], has_history=bool(lost) and dialect.knows_reasoning)
+        )
+        if any(piece.name == "tools" for piece in shown) and lists_the_tools(messages[0], whole.attachments["tools"]):
+            notices.add(Notice("tools_twice"))
         return example
 
 
@@ -164,37 +157,3 @@ def _after_its_prompt(rendering: Rendering, example: Example, lost: list[Piece])
     moved = [(start - old + new, end - old + new) for start, end in example.answers if start >= old]
     earlier = [span for span in prompt.answers() if span[1] <= new]
     return Example(prompt.text[:new] + example.text[old:], earlier + moved), still_lost
-
-
-def _subject(piece: Piece, messages: list[Message]) -> str:
-    if piece.name == "<think>" or piece.name in REASONING_FIELDS:
-        return "reasoning"
-    if piece.name == "content" and piece.turn is not None:
-        return _CONTENT.get(messages[piece.turn]["role"], "content")
-    return piece.name
-
-
-def _loss(piece: Piece, given: list[Message], *, is_history: bool) -> Notice:
-    """`given` are the turns as the user spelled them."""
-    subject = _subject(piece, given)
-    if subject not in _IN_WORDS:
-        return Notice.of_field(piece.name, piece.text)
-    if piece.kept > 0.5:
-        return Notice("changed", _IN_WORDS[subject])
-    if subject == "reasoning" and piece.turn is not None:
-        return Notice("earlier_reasoning" if is_history else subject, reasoning_field(given[piece.turn]) or piece.name)
-    return Notice(subject) if subject in _CONTENT.values() else Notice("template", _IN_WORDS[subject])
-
-
-def _without_frame(turn: Message, dialect: Dialect, notices: set[Notice]) -> Message:
-    """Take off what this very template has put around a prompt or an answer before, and notice any other frame."""
-    text, stop = turn["content"], dialect.stop_token
-    if turn["role"] == "assistant" and stop in dialect.own_tokens and text.rstrip().endswith(stop):
-        text = text.rstrip().removesuffix(stop)
-    before, after = dialect.headers
-    if turn["role"] == "user" and before and after.strip() and text.startswith(before):
-        text = text[len(before) :].removesuffix(after) if text.endswith(after) else text
-    token = next((token for token in sorted(dialect.own_tokens) if token in text), None)
-    if token := token or ((match := _FRAME.search(text)) and match[0]):
-        notices.add(Notice("framed", token))
-    return turn if text == turn["content"] else turn | {"content": text}

@@ -12,13 +12,14 @@ from typing import Any
 
 from nemo_kd.data.chat.template import HIDDEN_THINK_END, Span, TemplateFails
 from nemo_kd.data.rows import Message
-from nemo_kd.data.rows.turns import INLINE_REASONING
 
 Render = Callable[[list[Message], dict[str, Any]], str]
 """Takes the turns and the attachments."""
 
 _MARK = re.compile(r"zQ(\d+)([JK])Qz")  # letters, which no escaping changes
 _WORD = re.compile(r"\w+")
+_THINK_TAG = re.compile(f"(</?think>|{HIDDEN_THINK_END})")
+_MODE_FLAG = re.compile(r"((?<!\S)/(?:no_?think|think|system_override)(?!\S))")  # for the template, which may remove it
 _STRUCTURE = ("role", "weight", "type", "required")
 _IDS = ("id", "tool_call_id")  # templates compare these and check their length, so they can't be marked
 
@@ -70,15 +71,11 @@ class _Marker:
             name: value if name in _STRUCTURE or name == "content" else self.value(index, name, value)
             for name, value in turn.items()
         }
-        content = turn["content"]
-        end = HIDDEN_THINK_END if HIDDEN_THINK_END in content else "</think>"
-        if turn["role"] == "assistant" and end in content:
-            match = INLINE_REASONING.fullmatch(content.replace(end, "</think>", 1))
-            assert match
-            reasoning = self._text(index, "<think>", match["reasoning"])
-            content = (match["open"] or "") + reasoning + end + self._text(index, "content", match["answer"])
-            return marked | {"content": content}
-        return marked | {"content": self._text(index, "content", content)}
+        parts = (_THINK_TAG if turn["role"] == "assistant" else _MODE_FLAG).split(turn["content"])
+        for at in range(0, len(parts), 2):
+            is_reasoning = parts[at + 1 : at + 2] in (["</think>"], [HIDDEN_THINK_END])
+            parts[at] = self._text(index, "<think>" if is_reasoning else "content", parts[at])
+        return marked | {"content": "".join(parts)}
 
     def value(self, turn: int | None, name: str, value: Any, is_argument: bool = False) -> Any:
         if isinstance(value, list):
@@ -101,7 +98,7 @@ class _Marker:
         if not (core := text.strip()):
             return text
         number, start = len(self.marked), len(text) - len(text.lstrip())
-        self.marked.append(Piece(turn, name, core.replace(HIDDEN_THINK_END, "</think>")))
+        self.marked.append(Piece(turn, name, core))
         return f"{text[:start]}zQ{number}JQz{core}zQ{number}KQz{text[start + len(core) :]}"
 
 

@@ -62,6 +62,14 @@ def as_flag(value: Any) -> bool | None:
     return _FLAGS.get(str(value).strip().lower())
 
 
+def texts_of(value: Any, is_from_table: bool) -> list[str] | None:
+    """A text, or a list of them. None for anything else."""
+    items = parsed(value) if is_from_table else value
+    if isinstance(items, list):
+        return items if all(isinstance(item, str) for item in items) else None
+    return [value] if isinstance(value, str) else None
+
+
 def texts_in(value: Any) -> Iterator[str]:
     """Every string at any depth, but for those that only give a turn's structure."""
     waiting = [value]

@@ -7,14 +7,17 @@ from typing import Any
 
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice, is_metadata
-from nemo_kd.data.rows.cells import is_empty, parsed, texts_in
-from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document
+from nemo_kd.data.rows.cells import is_empty, parsed, texts_in, texts_of
+from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
 
 Renames = Mapping[str, str | None]
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel_values")
-_REASONING = re.compile(r"reason|think|thought|rationale|explanation|solution|(?<![a-z])cot(?![a-z])")
+_REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
+_EXPLANATION = re.compile(r"rationale|explanation|solution")
+_ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
+_CONTROL = re.compile(r"(?<![a-z])(loss|mask|weights?|labels)(?![a-z])")
 _NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
 
 
@@ -66,15 +69,36 @@ class Row:
             name = plain_name(column)
             if _MEDIA.fullmatch(name):
                 yield Notice("media", column)
+            elif _CONTROL.search(name) and _are_numbers(parsed(value)):
+                yield Notice("control", column)
             elif is_metadata(name, value) or _NOT_CHOSEN.fullmatch(name) or _repeats(name, parsed(value), content):
                 yield Notice("metadata", column)
-            elif not isinstance(content, Conversation):
-                yield Notice("column", column, "text")
-            elif name in SYSTEM_COLUMNS:
-                yield Notice("second_system", column)
+            elif isinstance(content, Conversation):
+                yield self._beside_a_conversation(column, content.messages, has_prompt)
             else:
-                use = "reasoning" if _REASONING.search(name) else "context" if has_prompt else "system"
-                yield Notice("column", column, use)
+                yield Notice("column", column, "text" if isinstance(value, str) else "")
+
+    def _beside_a_conversation(self, column: str, messages: list[Message], has_prompt: bool) -> Notice:
+        """A name is advised only if the column would be read under it."""
+        name, value, last = plain_name(column), self._unread[column], messages[-1] if messages else {}
+        if name in SYSTEM_COLUMNS:
+            return Notice("second_system", column)
+        use, is_text = "", texts_of(value, self.is_from_table) is not None
+        if _REASONING.search(name) or _EXPLANATION.search(name):
+            has_reasoning = "</think>" in last.get("content", "") or any(map(_REASONING.search, last))
+            if is_text and not has_reasoning and last.get("role") == "assistant":
+                return Notice("reasoning_column" if _REASONING.search(name) else "column", column, "reasoning")
+        elif _ANSWER.search(name):
+            use = "completion" if last.get("role") == "user" else ""
+        elif has_prompt:
+            use = "context"
+        elif isinstance(value, str) and messages and messages[0]["role"] != "system":
+            use = "system"
+        return Notice("column", column, use if is_text and use != name else "")
+
+
+def _are_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, int | float) for item in value)
 
 
 def _repeats(name: str, value: Any, content: Content) -> bool:
@@ -88,4 +112,5 @@ def _repeats(name: str, value: Any, content: Content) -> bool:
         return True  # beside ids, text is what they were made from
     if paragraphs and isinstance(value, str) and all(paragraph in value for paragraph in paragraphs):
         return name == "text" or 2 * sum(map(len, paragraphs)) > len(value)
-    return all(any(text.strip() in whole for whole in read) for text in texts_in(value))
+    texts = [text.strip() for text in texts_in(value)]
+    return bool(texts) and all(any(text in whole for whole in read) for text in texts)

@@ -1,11 +1,12 @@
 """The shapes of row that come down to a conversation."""
 
+import re
 import reprlib
 from typing import Any
 
 from nemo_kd.config.data import RESERVED_SETTINGS
 from nemo_kd.data.notices import Notice
-from nemo_kd.data.rows.cells import as_list, as_object, as_string, is_empty, parsed
+from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, texts_of
 from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Row
 from nemo_kd.data.rows.content import BadRow, Conversation, Message
 from nemo_kd.data.rows.turns import (
@@ -17,7 +18,9 @@ from nemo_kd.data.rows.turns import (
     reasoning_field,
 )
 
-_MODES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")  # as in `"reasoning": "on"`
+_LABEL = re.compile(r"[A-Za-z][a-z/_-]*|N/?A|NULL|NONE|TRUE|FALSE")  # as in `"reasoning": "on"`
+_AS_PYTHON_PRINTS = re.compile(r"\[?\{'(role|content|from|value)': ")
+_ID = re.compile(r"[A-Za-z_-]*\d[\w-]*", re.ASCII)
 _SHORTEST_ECHO = 12  # characters; an answer may well begin with a prompt such as "Hello"
 
 
@@ -28,8 +31,8 @@ def read_messages(row: Row, column: str) -> Conversation:
     if messages and messages[-1]["role"] != "assistant":
         answers = (name for name in ("chosen", "completion", "response", "output") if not is_empty(row.peek(name)))
         if answer := next(answers, None):
-            messages = _joined(messages, _side(row, answer, "assistant"))
-    return _conversation(row, messages)
+            messages = _joined(row, messages, _side(row, answer, "assistant"))
+    return _conversation(row, messages, is_rated=True)
 
 
 def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
@@ -40,39 +43,44 @@ def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
     question = asked[-1]["content"].strip() if asked else ""
     if len(question) >= _SHORTEST_ECHO and len(answered) == 1 and answered[0]["content"].lstrip().startswith(question):
         row.notices.add(Notice("echo", answer))
-    messages = _joined(asked, answered)
+    messages, history = _joined(row, asked, answered), _history(row)
     opening = [turn for turn in messages[:1] if turn["role"] == "system"]
-    return _conversation(row, opening + _history(row) + messages[len(opening) :])
+    messages = messages[len(opening) :]
+    history = history[:-1] if _said(history[-1:]) == _said(messages[:1]) else history
+    return _conversation(row, opening + history + messages, is_rated=answer == "completion")
 
 
 def read_chosen(row: Row, column: str) -> Conversation:
     """A preference row whose two sides each begin with the prompt."""
     messages = _side(row, column, "assistant")
-    asked = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=None)
-    if asked is None:
+    if not any(turn["role"] == "user" for turn in messages):
         raise BadRow(f"{column} has no prompt. Name one with data.prompt_column, or set data.text_column={column}.")
-    return _conversation(row, as_context(messages[:asked]) + messages[asked:])
+    return _conversation(row, _only_the_last_reply(messages))
 
 
 def _side(row: Row, column: str, role: str) -> list[Message]:
     """A prompt or an answer: text, one turn, or several."""
     value = row.take(column)
-    turns = parsed(value)
-    turns = turns if isinstance(turns, list) else [turns]
+    if row.is_from_table and isinstance(value, str) and _AS_PYTHON_PRINTS.match(value):
+        raise BadRow(f"{column} holds turns as Python prints them. Write them as JSON, or save the rows as JSON lines.")
     # Text may be JSON that merely looks like turns. Only a table has no other way to hold them.
-    if isinstance(value, list | dict) or (row.is_from_table and turns and all(map(is_turn, turns))):
+    items = parsed(value) if row.is_from_table else value
+    turns = items if isinstance(items, list) else [items]
+    if isinstance(value, list) or (turns and all(map(is_turn, turns))):
         return read_turns(turns, row)
     return [{"role": role, "content": as_string(value, column)}]
 
 
 def _add_context(turn: Message, row: Row, column: str, always: bool) -> None:
+    """`always` for an instruction's own columns. In other data, `context` may hold an id or token ids."""
     value = row.peek(column)
-    passages = value if isinstance(value, list) else [value]
-    if not any(isinstance(passage, dict | list | bool) for passage in passages):
+    passages = texts_of(value, row.is_from_table and not always)
+    if always and not isinstance(value, dict | list | bool):
+        passages = [as_string(value, column)]
+    if passages is not None and (always or not all(map(_ID.fullmatch, passages))):
         row.take(column)
-        texts = [as_string(passage, column) for passage in passages]
-        if texts := [text for text in texts if text.strip() and (always or text.strip() not in turn["content"])]:
-            turn["content"] = "\n\n".join(filter(str.strip, [turn["content"], *texts]))
+        if texts := [text for text in passages if text.strip() and (always or text.strip() not in turn["content"])]:
+            turn["content"] = as_string("\n\n".join(filter(str.strip, [turn["content"], *texts])), column)
 
 
 def _history(row: Row) -> list[Message]:
@@ -90,34 +98,44 @@ def _history(row: Row) -> list[Message]:
     return messages
 
 
-def _joined(prompt: list[Message], answer: list[Message]) -> list[Message]:
+def _said(turns: list[Message]) -> list[tuple[str, str]]:
+    return [(turn["role"], turn["content"].strip()) for turn in turns]
+
+
+def _only_the_last_reply(messages: list[Message]) -> list[Message]:
+    asked = max(index for index, turn in enumerate(messages) if turn["role"] == "user")
+    return as_context(messages[:asked]) + messages[asked:]
+
+
+def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> list[Message]:
     """An answer's column often holds the whole conversation, with the prompt again."""
+    roles = [turn["role"] for turn in answer]
+    if roles[:1] not in (["user"], ["system"]) or "user" not in roles or not prompt or prompt[-1]["role"] != "user":
+        return as_context(prompt) + answer
+    asked, whole = _said(prompt), _said(answer)
+    for start in range(len(asked)):  # the copy may lack the prompt's first turns
+        if whole[: (end := len(asked) - start)] == asked[start:]:
+            return as_context(prompt[:start] + answer[:end]) + answer[end:]
+    rules = [turn for turn in prompt[:1] if turn["role"] == "system" and "system" not in roles]
+    if not all(any(text in other for _, other in whole) for _, text in asked[len(rules) :]):
+        row.notices.add(Notice("other_prompt"))
+    return rules + _only_the_last_reply(answer)
 
-    def said(turns: list[Message]) -> list[tuple[str, str]]:
-        return [(turn["role"], turn["content"].strip()) for turn in turns]
 
-    asked, whole = said(prompt), said(answer)
-    for skipped in range(len(asked)):  # the copy may lack the prompt's first turns
-        for end in range(len(asked) - skipped, len(whole)):
-            start = end - len(asked) + skipped
-            if whole[start:end] == asked[skipped:] and not (skipped and start):
-                return as_context(prompt[:skipped] + answer[:end]) + answer[end:]
-    return as_context(prompt) + answer
-
-
-def _conversation(row: Row, messages: list[Message]) -> Conversation:
-    """Add the columns that go with any conversation."""
+def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> Conversation:
+    """Add the columns that go with any conversation. In a shape that `is_rated`, `label` is KTO's verdict."""
     system = next((column for column in SYSTEM_COLUMNS if not is_empty(row.peek(column))), None)
     if system and messages and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": as_string(row.take(system), system)}, *messages]
+        messages = read_turns([{"role": "system", "content": row.take(system)}], row) + messages
     if messages and messages[-1]["role"] == "assistant":
         _add_reasoning(messages[-1], row)
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in messages):
         row.notices.add(Notice("empty_prompt"))
-    for column in ("label", "kto_tag"):  # KTO's rows say whether their answer is a good one
-        if str(row.peek(column)).lower() == "false" and row.take(column) is not None:
-            row.notices.add(Notice("undesirable", column))
-            messages = as_context(messages)
+    for column in ("kto_tag", "label") if is_rated else ("kto_tag",):
+        if as_flag(row.peek(column)) is False:
+            is_certain = str(row.take(column)).lower() == "false" or column == "kto_tag"  # 0 may be a class
+            row.notices.add(Notice("undesirable" if is_certain else "zero_label", column))
+            messages = as_context(messages) if is_certain else messages
     settings = as_object(row.take("chat_template_kwargs"), "chat_template_kwargs")
     attachments = _attachments(row, settings)
     if reserved := sorted(settings.keys() & RESERVED_SETTINGS):
@@ -127,10 +145,11 @@ def _conversation(row: Row, messages: list[Message]) -> Conversation:
 
 def _add_reasoning(answer: Message, row: Row) -> None:
     for column in REASONING_FIELDS:
-        text = row.peek(column)
-        is_reasoning = isinstance(text, str) and text.strip().lower() not in ("", *_MODES)
-        if is_reasoning and not (reasoning_field(answer) or inline_reasoning(answer) or text in answer["content"]):
-            answer[column] = as_string(row.take(column), column)
+        text = "\n\n".join(texts_of(row.peek(column), row.is_from_table) or ())
+        is_reasoning = text.strip() and not _LABEL.fullmatch(text.strip()) and text not in answer["content"]
+        if is_reasoning and not reasoning_field(answer) and not inline_reasoning(answer):
+            row.take(column)
+            answer[column] = as_string(text, column)
 
 
 def _attachments(row: Row, settings: dict[str, Any]) -> dict[str, Any]:

@@ -97,8 +97,8 @@ class RowShapes:
                 "name yours with data.text_column, data.messages_column, or data.prompt_column and "
                 "data.completion_column."
             )
-        # A table gives every row the columns of all, so a shape with nothing in it gives way to another that fits.
-        if all(row.peek(column) in (None, "") for column in shape.columns) and shape not in self.named.values():
+        # A table gives every row the columns of all, so a shape that lacks a value gives way to another that fits.
+        if any(row.peek(column) in (None, "") for column in shape.columns) and shape not in self.named.values():
             other = self._detect(row.filled_columns())
             if other and (other.read is _read_text) == (shape.read is _read_text):
                 return other

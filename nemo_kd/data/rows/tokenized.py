@@ -5,24 +5,24 @@ import reprlib
 import numpy as np
 
 from nemo_kd.data.notices import Notice
-from nemo_kd.data.rows.cells import as_list, is_empty
+from nemo_kd.data.rows.cells import as_list, parsed
 from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import BadRow, Tokenized
 from nemo_kd.data.samples import UNCOUNTED
 
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 _EXAMPLE_NUMBERS = ("attention_mask", "segment_ids", "document_ids", "sequence_id", "seq_idx")
-_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
+_POSITIONS = ("position_ids", "input_pos")
+_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens", "lengths")
 _STARTS = ("seq_start_id", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
 
 
 def read_tokenized(row: Row, column: str) -> Tokenized:
     ids = _integers(row, column)
-    given = {
-        name: _integers(row, name, len(ids))
-        for name in dict.fromkeys(("labels", "position_ids", *_MASKS, *_EXAMPLE_NUMBERS))
-        if row.peek(name) is not None
-    }
+    names = [name for name in ("labels", *_MASKS) if row.peek(name) is not None]
+    # Columns with these names may also be metadata, such as the ids of the documents in a row.
+    names += [name for name in (*_POSITIONS, *_EXAMPLE_NUMBERS) if len(_numbers(row, name)) == len(ids) > 0]
+    given = {name: _integers(row, name, len(ids)) for name in dict.fromkeys(names)}
     labels = given.get("labels", ids)
     counted = labels != UNCOUNTED
     if (lowest := min(ids.min(initial=0), labels[counted].min(initial=0))) < 0:
@@ -34,26 +34,38 @@ def read_tokenized(row: Row, column: str) -> Tokenized:
     labels = np.where(counted, labels, np.int32(UNCOUNTED))
     real = np.flatnonzero(given["attention_mask"]) if "attention_mask" in given else np.arange(len(ids))
     starts = _starts(row, given, real, len(ids))
-    examples = zip(np.split(ids[real], starts), np.split(labels[real], starts), strict=True)
+    examples = list(zip(np.split(ids[real], starts), np.split(labels[real], starts), strict=True))
+    while len(examples) > 1 and len(examples[-1][0]) <= 1:  # each has the position 0
+        if len(examples.pop()[0]):
+            row.notices.add(Notice("metadata", "the padding that ends a row"))
     return Tokenized([example for example in examples if len(example[0])])
 
 
 def _starts(row: Row, given: dict[str, np.ndarray], real: np.ndarray, length: int) -> np.ndarray:
     """Where, among the `real` tokens of a row that was packed elsewhere, another example begins."""
     found = [np.flatnonzero(np.diff(given[name][real])) + 1 for name in given.keys() & _EXAMPLE_NUMBERS]
-    if "position_ids" in given:
-        steps = np.diff(given["position_ids"][real])
+    for name in given.keys() & _POSITIONS:
+        steps = np.diff(given[name][real])
         found.append(np.flatnonzero(steps <= 0) + 1)
         if (steps > 1).any():
-            row.notices.add(Notice("positions"))
+            row.notices.add(Notice("positions", name))
     for name in (*_LENGTHS, *_STARTS):
-        if not is_empty(row.peek(name)):
+        if _numbers(row, name):
             values = _integers(row, name)
+            values = values[values >= 0]  # NeMo pads them with -1
             bounds = np.cumsum(values) if name in _LENGTHS else values
-            if (np.diff(bounds, prepend=0) < 0).any() or bounds.max(initial=0) > length:
-                raise BadRow(f"{name} is {reprlib.repr(values.tolist())}, which doesn't fit {length} input_ids.")
+            if (np.diff(bounds) < 0).any() or bounds.max(initial=0) > length:
+                raise BadRow(
+                    f"{name} is {reprlib.repr(values.tolist())}, which doesn't fit {length} input_ids. "
+                    f"If it doesn't mark packed examples, set data.rename.{name}=null."
+                )
             found.append(np.searchsorted(real, bounds))
     return np.unique(np.concatenate(found)) if found else np.empty(0, int)
+
+
+def _numbers(row: Row, column: str) -> list[int]:
+    values = parsed(row.peek(column))
+    return values if isinstance(values, list) and values and isinstance(values[0], int | float) else []
 
 
 def _integers(row: Row, column: str, length: int | None = None) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The turns of a conversation, from the spellings of OpenAI, ShareGPT, NeMo and the common fine-tuning tools."""
 
 import json
-import re
 import reprlib
 from typing import Any
 
@@ -16,7 +15,6 @@ REASONING_FIELDS = (
     *("think", "chain_of_thought", "cot", "complex_cot"),
 )
 """Also the names of a column that holds the last answer's reasoning."""
-INLINE_REASONING = re.compile(r"(?P<open>\s*<think>)?(?P<reasoning>.*?)</think>(?P<answer>.*)", re.DOTALL)
 IS_CALL = "is_call"
 """Marks an assistant's turn whose text is a tool call."""
 
@@ -44,9 +42,14 @@ def reasoning_field(message: Message) -> str | None:
     )
 
 
-def inline_reasoning(message: Message) -> re.Match[str] | None:
-    has_any = message["role"] == "assistant" and "</think>" in message["content"]
-    return INLINE_REASONING.fullmatch(message["content"]) if has_any else None
+def inline_reasoning(message: Message) -> tuple[str, str] | None:
+    """The reasoning that opens an answer's text, and the rest. A template may have written the `<think>` itself."""
+    before, closed, answer = message["content"].lstrip().partition("</think>")
+    reasoning = before.removeprefix("<think>")
+    is_a_mention = reasoning == before and before.endswith((" ", "`")) and answer.startswith((" ", "`"))
+    if message["role"] != "assistant" or not closed or is_a_mention or "<think>" in reasoning:
+        return None
+    return reasoning.strip(), answer.lstrip()
 
 
 def counts(message: Message) -> bool:
@@ -60,7 +63,8 @@ def as_context(messages: list[Message]) -> list[Message]:
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and not {"role", "from"}.isdisjoint(map(plain_name, value))
+    names = set(map(plain_name, value)) if isinstance(value, dict) else set()
+    return bool(names & {"role", "from"} and names & _KNOWN - {"role", "from"})
 
 
 def read_turns(turns: list[Any], row: Row) -> list[Message]:
@@ -72,7 +76,7 @@ def _message(turn: Any, row: Row) -> Message:
     message = renamed(turn, row.renames, row.notices) if row.renames and isinstance(turn, dict) else turn
     if isinstance(message, dict) and not message.keys() <= _KNOWN:
         message = {plain if (plain := plain_name(key)) in _KNOWN else key: value for key, value in message.items()}
-    if not isinstance(message, dict) or not (is_turn(message) or message.keys() & _TEXT_FIELDS):
+    if not isinstance(message, dict) or not message.keys() & {"role", "from"}:
         raise BadRow(f"a turn is {reprlib.repr(turn)}. It needs `role` and `content`, or `from` and `value`.")
     has_text = any(name in message for name in (*_TEXT_FIELDS, "tool_calls", "function_call", *REASONING_FIELDS))
     message = {key: value for key, value in message.items() if value is not None}
@@ -95,31 +99,35 @@ def _message(turn: Any, row: Row) -> Message:
 
 
 def _read_text(message: Message, row: Row) -> None:
-    value, *others = [message.pop(name) for name in _TEXT_FIELDS if not is_empty(message.get(name))] or [
-        message.pop("value", message.get("content")) or None
-    ]
-    if any(other != value for other in others):
+    given = [message.pop(name) for name in _TEXT_FIELDS if name in message]
+    filled = [value for value in given if not is_empty(value)]
+    value = next(iter(filled + given), None)
+    if any(other != value for other in filled):
         row.notices.add(Notice("second_text"))
     parts = value if isinstance(value, list) else [value]
-    if message["role"] == "tool" and isinstance(value, dict | list | bool) and not all(map(_is_part, parts)):
+    if message["role"] == "tool" and isinstance(value, dict | list | bool) and not any(map(_is_part, parts)):
         parts = [json.dumps(value, ensure_ascii=False, default=str)]  # a result that is data
-    texts = []
+    message["content"] = ""
     for part in parts:
         if not isinstance(part, dict):
-            texts.append(as_string(part, "a turn's content"))
+            message["content"] += as_string(part, "a turn's content")
         elif part.get("type") in REASONING_FIELDS:
             message["thinking"] = as_string(message.get("thinking"), "thinking") + _text_of(part, row)
-        elif _is_part(part):
-            texts.append(_text_of(part, row))
+        elif part.get("type") in _TEXT_PARTS or (part.get("type") is None and "text" in part):
+            message["content"] += _text_of(part, row)
         else:
-            raise BadRow(f"a turn holds {reprlib.repr(part)}. Only text can be trained on, and no image or sound.")
-    message["content"] = "".join(texts)
+            raise BadRow(
+                f"a turn holds {reprlib.repr(part)}. Only text can be trained on, and no image or sound. "
+                "A call goes in `tool_calls`, and its result in a turn with the role tool."
+            )
 
 
 def _is_part(value: Any) -> bool:
+    """Whether something in a tool's result is one of OpenAI's parts, and no data that happens to have a `text`."""
     if not isinstance(value, dict):
         return False
-    return value.get("type") in _TEXT_PARTS or (value.get("type") is None and isinstance(value.get("text"), str))
+    is_text = value.get("type") in _TEXT_PARTS and len(value.keys() - {"annotations", "cache_control"}) <= 2
+    return is_text or value.keys() == {"text"} or value.get("type") in ("image_url", "input_image")
 
 
 def _text_of(part: dict[str, Any], row: Row) -> str:
@@ -127,7 +135,7 @@ def _text_of(part: dict[str, Any], row: Row) -> str:
     value = rest.pop(next((key for key in ("text", part.get("type"), "value", "content") if key in rest), ""), None)
     if any(as_flag(rest[name]) != wanted for name, wanted in _FLAGS.items() if name in rest):
         raise BadRow(f"{reprlib.repr(part)} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
-    row.notices.update(Notice.of_field(key, other) for key, other in rest.items() if not is_empty(other))
+    row.notices.update(Notice.of_field(key, other, is_text=False) for key, other in rest.items() if not is_empty(other))
     if isinstance(value, list):  # Mistral nests the parts of its reasoning
         return "".join(_text_of(item, row) if isinstance(item, dict) else as_string(item, "a part") for item in value)
     return as_string(value, "a turn's content")
