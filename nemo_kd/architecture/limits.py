@@ -13,7 +13,7 @@ _SIZES = {
     ("kv_channels", "mamba_head_dim", "head_dim", "mamba_state_dim", "state_size"): 2**14,
     ("num_moe_experts", "num_experts", "num_local_experts"): 2**13,
     ("vocab_size", "override_vocab_size"): 2**24,
-    ("sliding_window",): 2**30,
+    ("sliding_window",): 2**31,
     tuple(f"{axis}model_parallel_size" for axis in ("", "tensor_", "pipeline_", "expert_")): 2**13,
 }
 _LIMITS = {key: limit for keys, limit in _SIZES.items() for key in keys}

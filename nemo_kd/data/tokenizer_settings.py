@@ -11,6 +11,7 @@ from typing import Any
 SETTINGS = "tokenizer_config.json"
 USUAL_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _ONLY_IN_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
+_PAD_ON_THE_LEFT = ("Llama", "CodeLlama", "Gemma", "Cohere")  # classes whose default the generic one lacks
 _OTHER_SOURCES = ("auto_map", "from_slow", "tokenizer_file", "vocab_file", "merges_file")
 
 
@@ -25,9 +26,12 @@ def respelled_for_4(settings: dict[str, Any], definition: dict[str, Any] | None)
     named = {key: value for key, value in named.items() if key not in USUAL_TOKENS}
     respelled = {key: value for key, value in settings.items() if key not in _ONLY_IN_5}
     if isinstance(extra := settings.get("extra_special_tokens") or [], list):
-        if unnamed := [*(settings.get("additional_special_tokens") or []), *extra]:
+        earlier = settings.get("additional_special_tokens") or []
+        if isinstance(earlier, list) and (unnamed := earlier + extra):  # else loading names the fault
             respelled["additional_special_tokens"] = unnamed
         respelled["extra_special_tokens"] = named
+    if str(settings.get("tokenizer_class")).startswith(_PAD_ON_THE_LEFT):
+        respelled.setdefault("padding_side", "left")
     return as_generic(respelled, definition) if definition else respelled
 
 

@@ -41,7 +41,10 @@ def itself(job, tmp_path_factory):
     (folder / "rows.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in TOKENS.tolist()))
     data = {"data.path": folder / "rows.jsonl", "data.val_path": folder / "rows.jsonl", "data.val_fraction": 0}
     keys = {"pairs": None, "optim.lr": 1e-4}
-    return job | data | keys | _teaching_itself(folder / "model", "qwen2")
+    models = _teaching_itself(folder / "model", "qwen2")
+    # transformers loads these with a warning, and refuses to save them.
+    (folder / "model/generation_config.json").write_text('{"temperature": 0.6, "pad_token_id": -1}')
+    return job | data | keys | models
 
 
 def _through_modelopt(store, folder, config=None):
@@ -63,6 +66,7 @@ def _modelopt_logits(folder, config=None):
 def _packed_logits(folder):
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
     assert not any(loading.values()), loading
+    assert model.generation_config.pad_token_id != -1
     with torch.no_grad():
         model(TOKENS)  # the first pass unpacks the weights, and later ones take another path
         return model(TOKENS).logits.float()

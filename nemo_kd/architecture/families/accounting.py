@@ -17,7 +17,7 @@ NEUTRAL: dict[str, object] = {
     "per_layer_config": {},
     "pruned_heads": {},
     "quantization_config": None,
-    "compression_config": None,
+    "compression_config": {},
     "configuration_files": None,
     "transformers_weights": None,
 }
@@ -42,6 +42,7 @@ _INERT = {
     "shown by the tensors, where a family doesn't read it": "attention_bias mlp_bias expand intermediate_size",
     "left over from other code": "n_ctx rope_interleaved use_mrope max_window_layers rms_norm time_step_rank",
 }
+_FOR_THE_CACHE = ("sliding_window", "attention_chunk_size")
 INERT = frozenset(key for keys in _INERT.values() for key in keys.split())
 
 
@@ -57,7 +58,12 @@ def read_architecture(family: Family, config: Settings) -> Architecture:
             f"That code is never run here, and {listed(unknown)} may be its settings. If transformers' own "
             f"{family.class_prefix} computes the same model, remove auto_map.",
         )
-    if unknown := [*unknown, *["auto_map"] * own_code]:
+    if cached := [key for key in _FOR_THE_CACHE if key in unknown and config.values[key] is not None]:
+        logger.warning(
+            f"{config.where} has {cached[0]}, which {family.class_prefix} follows only in its cache, as it generates. "
+            "Training attends to every token, as its forward pass does, and so will the export when it generates."
+        )
+    if unknown := [key for key in unknown if key not in cached] + (["auto_map"] if own_code else []):
         logger.warning(
             f"{config.where} has keys that transformers' own {family.class_prefix} doesn't compute with. They have no "
             f"effect here either, and exports leave them out: {', '.join(unknown)}."
@@ -75,5 +81,5 @@ def _check_layer_types(config: Settings, arch: Architecture) -> None:
     """Caches and servers follow this list even in families whose layers don't."""
     kind = "sliding_attention" if arch.sliding_window else "full_attention"
     kind = "linear_attention" if arch.hybrid_override_pattern else kind
-    if any(stated != kind for stated in config.sequence("layer_types")):
-        raise config.error("layer_types", f"Layers of different kinds aren't supported, and the others make it {kind}.")
+    if any({"mamba": "linear_attention"}.get(str(stated), stated) != kind for stated in config.sequence("layer_types")):
+        raise config.error("layer_types", f"By the other keys, every layer is {kind}, and no other kind is supported.")

@@ -18,7 +18,7 @@ from nemo_kd.architecture.families.accounting import NEUTRAL, read_architecture
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import OUTPUT, Shape, sections
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
-from nemo_kd.checkpoints.formats.hf_tokenizer import export_tokenizer, needs_regex_patch
+from nemo_kd.checkpoints.formats.hf_tokenizer import export_tokenizer
 from nemo_kd.checkpoints.formats.hf_weights import read_weights, weights_file
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
@@ -214,9 +214,8 @@ def _config(model: Model, family: Family) -> dict[str, object]:
         suffix = _CLASSIFIER
         config.setdefault("id2label", {str(n): f"LABEL_{n}" for n in range(model.head[LINEAR_HEAD][0])})
     own = {"architectures": [family.class_prefix + suffix], "model_type": family.model_type}
-    if not needs_regex_patch(model.tokenizer_dir):
-        # Under an earlier version, or none, transformers may take a large tokenizer for Mistral's faulty one, and warn.
-        own["transformers_version"] = "5.0.0"
+    # Under an earlier version, or none, transformers may take a large tokenizer for Mistral's faulty one, and warn.
+    own["transformers_version"] = "5.0.0"
     config |= own | {"dtype": dtype, "torch_dtype": dtype} | family.write_config(model.architecture)
     return _with_valid_ids(config, model)
 

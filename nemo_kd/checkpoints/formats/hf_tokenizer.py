@@ -17,9 +17,10 @@ def export_tokenizer(source: Path, folder: Path, model_type: str) -> None:
     """Copy it into a folder that has its `config.json`."""
     copy_tokenizer(source, folder)
     settings, definition = read_object(folder / SETTINGS) or {}, read_object(folder / "tokenizer.json")
-    if not definition or not is_taken_as_it_is(settings, definition):
+    # Whether transformers mends Mistral's regex depends on the source's config. The export gets the result.
+    if settings.pop("fix_mistral_regex", False) or not definition or not is_taken_as_it_is(settings, definition):
         try:
-            settings, definition = _as_loaded(folder, settings)
+            settings, definition = _as_loaded(source, folder, settings)
         except UserError as error:  # such as for one with code of its own; the weights are of use all the same
             logger.warning(f"The tokenizer of {source} is copied unchecked. {error}")
             return
@@ -33,16 +34,11 @@ def export_tokenizer(source: Path, folder: Path, model_type: str) -> None:
         )
 
 
-def needs_regex_patch(source: Path | None) -> bool:
-    """Whether the tokenizer asks transformers to mend Mistral's regex, which it does only for a model from before 5."""
-    return bool(source and (read_object(source / SETTINGS) or {}).get("fix_mistral_regex"))
-
-
-def _as_loaded(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _as_loaded(source: Path, folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings and the `tokenizer.json`, which is rewritten if need be, with all that its class adds on loading."""
     from tokenizers import Tokenizer
 
-    tokenizer, file = load_tokenizer(folder), folder / "tokenizer.json"
+    tokenizer, file = load_tokenizer(source), folder / "tokenizer.json"
     backend = tokenizer.backend_tokenizer
     definition = backend.to_str()
     if not file.is_file() or Tokenizer.from_file(str(file)).to_str() != definition:
@@ -53,4 +49,5 @@ def _as_loaded(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], 
 def _splits_as_qwen(definition: dict[str, Any]) -> bool:
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-    return json.dumps(PRETOKENIZE_REGEX) in json.dumps(definition.get("pre_tokenizer"))
+    has_regex = json.dumps(PRETOKENIZE_REGEX) in json.dumps(definition.get("pre_tokenizer"))
+    return has_regex and '"NFC"' in json.dumps(definition.get("normalizer"))

@@ -1,6 +1,7 @@
 """`hf_quantized/`: the student's rounded weights, in the compressed-tensors format."""
 
 import re
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,7 @@ class PackedStudent:
         config = dict(read_json(hf / "config.json").values)
         write_json(folder / "config.json", config | {"quantization_config": self._quantization_config()})
         if self._student.generation_config:
-            write_json(folder / "generation_config.json", self._student.generation_config)
+            shutil.copyfile(hf / "generation_config.json", folder / "generation_config.json")
         copy_tokenizer(hf, folder)
 
     def _quantization_config(self) -> dict[str, Any]:

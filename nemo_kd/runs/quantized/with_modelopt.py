@@ -35,6 +35,7 @@ def add_quantizers(student: Model, folder: Path) -> None:
             shaped = getattr(target, buffer)
             setattr(target, buffer, part.squeeze().clone() if shaped is None else part.reshape(shaped.shape).clone())
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # the model's weights are mapped from the old files
+        model.generation_config = transformers.GenerationConfig()  # saving refuses one that loading only warns of
         model.save_pretrained(scratch)
         for file in list(folder.glob("model*.safetensors*")):
             file.unlink()
