@@ -1,8 +1,10 @@
 """Giving a job to its ranks."""
 
 import functools
+import logging
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 
 from nemo_kd import portable
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.errors import SlowPathWarning
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.planner import make_spec
 from nemo_kd.planning.spec import Job, RunSpec
@@ -19,6 +22,8 @@ from nemo_kd.processes.children import Rank, warm_up
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
 from nemo_kd.processes.team import Team
+
+log = logging.getLogger(__name__)
 
 PRELOAD = "nemo_kd.jobs.preload"
 # Transformer Engine, cuDNN, Triton and NVIDIA's build of torch would each round fp32 factors to TF32's 10 bits.
@@ -38,7 +43,12 @@ def ranks_for(spec: RunSpec, placement: Placement, team: Team | None) -> Ranks:
 def run_job(ranks: Ranks, spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print) -> Any:
     """Rank 0's result. A node with a cache of its own makes the spec anew."""
     remake = functools.partial(_arguments, spec.job, spec.config, *more)
-    result = ranks.run(_on_a_rank, spec, *more, on_message=on_message, remake=remake)[0]
+    warn_once = functools.cache(log.warning)  # for all the ranks
+
+    def hear(message: Any) -> object:
+        return warn_once(f"Warning: {message}") if isinstance(message, SlowPathWarning) else on_message(message)
+
+    result = ranks.run(_on_a_rank, spec, *more, on_message=hear, remake=remake)[0]
     if spec.job != "train":  # after a failure, the message points to the logs
         shutil.rmtree(ranks.log_dir)
     return result
@@ -49,8 +59,22 @@ def _on_a_rank(rank: Rank, spec: RunSpec, *more: Any) -> Any:
 
     function: Any = {"train": loop.fit, "evaluate": forward_only.evaluate, "record": forward_only.record}[spec.job]
     portable.install()
+    _relay_slow_paths(rank)
     with fastest_products():
         return function(rank, spec, *more)
+
+
+def _relay_slow_paths(rank: Rank) -> None:
+    """A rank's other warnings stay in its log."""
+    show = warnings.showwarning
+
+    def relay(message: Warning | str, *where: Any, **more: Any) -> None:
+        show(message, *where, **more)
+        if isinstance(message, SlowPathWarning):
+            rank.report(message)
+
+    warnings.showwarning = relay  # type: ignore[assignment]
+    warnings.simplefilter("default", SlowPathWarning)
 
 
 def _arguments(job: Job, config: RunConfig, *more: Any) -> tuple[Any, ...]:

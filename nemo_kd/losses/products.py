@@ -1,26 +1,103 @@
-"""Matrix products on a CPU. On AMD's, torch's choice of MKL runs at half the speed of oneDNN, which it also ships."""
+"""Matrix products with at least fp32 results: rounded to bf16, close logits would differ mostly by noise."""
 
+import contextlib
 import functools
+import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+_BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
+
+
+def wide_type(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right`, outside autograd."""
+    dtype = wide_type(left)
+    if left.is_cpu:
+        return cpu_product(left.to(dtype), right.to(dtype), out)
+    if left.dtype == dtype:
+        return torch.mm(left, right, out=out)
+    out = left.new_empty(len(left), right.size(1), dtype=dtype) if out is None else out
+    return torch.mm(left, right, out_dtype=dtype, out=out)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, within the product itself wherever a library can do that."""
+    if left.is_cpu and not _goes_to_onednn(left, right):
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+    elif left.is_cpu:
+        _add_in_blocks(total, left, right)
+    elif left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        _mixed_adder(left.device, left.dtype)(total, left, right)
+
+
+def _add_in_blocks(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """A block of rows at a time, so that no second tensor of the total's size exists."""
+    rows = _BLOCK_ROWS["cpu" if total.is_cpu else "cuda"]
+    for block, part in zip(total.split(rows), left.split(rows), strict=True):
+        block += product(part, right)
+
+
+def _add_with_torch(total: Tensor, left: Tensor, right: Tensor) -> None:
+    torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def _add_with_apex(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if not (left.T.is_contiguous() and total.is_contiguous()):  # it makes only the gradients of weights
+        return _add_in_blocks(total, left, right)
+    kernels = importlib.import_module("fused_weight_gradient_mlp_cuda")
+    kernels.wgrad_gemm_accum_fp32(right.contiguous(), left.T, total)
+
+
+@functools.cache
+def _mixed_adder(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor], None]:
+    """The first that gets a small case right. Older torch refuses an fp32 total for bf16 factors; Apex takes one."""
+    if device.type == "meta":  # which has no values to compare
+        return _add_with_torch
+    factors = (torch.arange(2 * 16 * 32) % 7).view(2, 16, 32).to(device, dtype)
+    left, right = factors[0].T, factors[1]
+    for adder in (_add_with_torch, _add_with_apex):
+        total = torch.ones(32, 32, device=device)
+        with contextlib.suppress(RuntimeError, ImportError):
+            adder(total, left, right)
+            if total.equal(1 + left.float() @ right.float()):
+                return adder
+    return _add_in_blocks
+
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """The vendor decides, and no timing, so that a resumed run rounds as it did before."""
+    """On AMD's CPUs, torch's choice of MKL runs at half the speed of oneDNN, which it also ships.
+
+    The vendor decides, and no timing, so that a resumed run rounds as it did before.
+    """
     info = Path("/proc/cpuinfo")
     is_amd = info.exists() and "AuthenticAMD" in info.read_text()
     return is_amd and torch.backends.mkldnn.is_available() and os.environ.get("NEMO_KD_ONEDNN") != "0"
 
 
-def cpu_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, outside autograd."""
+def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right` in their own type, outside autograd."""
+    with torch.no_grad():
+        if not _goes_to_onednn(left, right):
+            return torch.mm(left, right, out=left.new_empty(0) if out is None else out)
+        if out is None:
+            return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        for block, part in zip(out.split(_BLOCK_ROWS["cpu"], 1), right.split(_BLOCK_ROWS["cpu"], 1), strict=True):
+            block.copy_(cpu_product(left, part))  # it has no `out`, and a block is still in the cache
+        return out
+
+
+def _goes_to_onednn(left: Tensor, right: Tensor) -> bool:
     large = left.dtype == right.dtype == torch.float32 and left.numel() * right.size(1) >= 2**24
     dense = right.is_contiguous() or right.T.is_contiguous()  # oneDNN crawls through anything else
-    with torch.no_grad():
-        if large and dense and prefers_onednn():
-            return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return torch.mm(left, right, out=left.new_empty(0))
+    return large and dense and prefers_onednn()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_kd.losses.divergences import Divergence
-from nemo_kd.losses.vocabulary import ABSENT, Shard
+from nemo_kd.losses.vocabulary import ABSENT
 
 
 class Recorded(NamedTuple):
@@ -49,18 +49,21 @@ class Recorded(NamedTuple):
     def rows(self, rows: slice) -> "Recorded":
         return Recorded(*(part[rows] for part in self))
 
-    def divergence(self, divergence: Divergence, log_s: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
-        """Its sum over the tokens, and its gradient by this rank's logits. Overwrites `log_s`."""
-        columns, here = shard.locate(self.ids)
-        picked = shard.pick(log_s, self.ids)
-        if not self.log_probs.size(1):  # the forward KL, of which this is an unbiased estimate
-            gradient = log_s.exp_().scatter_add_(-1, columns, here.to(log_s.dtype) / -self.ids.size(1))
-            return -(picked.mean(-1) + self.entropy).sum(), gradient
+    @property
+    def holds_draws(self) -> bool:
+        return not self.log_probs.size(1)
 
-        others = log_s.scatter_add_(-1, columns, here * log_s.new_full((), ABSENT))
-        rest = shard.logsumexp(others)
-        kept = torch.cat([picked, rest], -1).clamp(min=-6e4)  # as the teacher's are, in fp16
+    def estimate(self, log_s: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `divergence`, for the forward KL, of which draws give an unbiased estimate. The rest is every entry."""
+        sums = -(log_s.mean(-1) + self.entropy)[:, None]
+        return sums, torch.full_like(log_s, -1 / log_s.size(1)), torch.ones_like(sums)
+
+    def divergence(self, divergence: Divergence, log_s: Tensor, log_rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Takes the student's log-probabilities of the ids [tokens, k] and of the rest [tokens, 1].
+
+        Returns each token's divergence, its gradient by the ids' logits, and its gradient by the rest's together.
+        """
+        kept = torch.cat([log_s, log_rest], -1).clamp(min=-6e4)  # as the teacher's are, in fp16
         sums, slopes = divergence.sums_and_slopes(self.log_probs.to(kept.dtype).log_softmax(-1), kept)
-        slopes = slopes - kept.exp() * slopes.sum(-1, keepdim=True)
-        gradient = others.sub_(rest).exp_().mul_(slopes[:, -1:])  # the bucket's, shared by the student's mass
-        return sums.sum(), gradient.scatter_add_(-1, columns, slopes[:, :-1] * here)
+        gradient = slopes - kept.exp() * slopes.sum(-1, keepdim=True)
+        return sums[:, None], gradient[:, :-1], gradient[:, -1:]

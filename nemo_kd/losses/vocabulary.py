@@ -22,17 +22,6 @@ class Shard:
             dist.all_reduce(values, op, self.group)
         return values
 
-    def logsumexp(self, values: Tensor) -> Tensor:
-        peak = self.reduce(values.amax(-1, keepdim=True), dist.ReduceOp.MAX)
-        return self.reduce((values - peak).exp_().sum(-1, keepdim=True)).log_() + peak
-
-    def log_softmax_(self, logits: Tensor) -> Tensor:
-        if not self.group:
-            return torch.log_softmax(logits, -1, out=logits)
-        # Subtracting the peak first keeps the small differences between large logits.
-        logits -= self.reduce(logits.amax(-1, keepdim=True), dist.ReduceOp.MAX)
-        return logits.sub_(self.reduce(logits.exp().sum(-1, keepdim=True)).log_())
-
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """For ids [tokens] or [tokens, n]: columns [tokens, n], and whether each is really its id's."""
         local = (ids[:, None] if ids.ndim == 1 else ids) - self.start

@@ -98,7 +98,7 @@ def choose_layers(spec: ModelSpec, quantized: bool) -> None:
     if quantized:
         config.gradient_accumulation_fusion = False  # it would bypass the quantizers' backward pass
     if not engine:
-        vars(config).update(UNFUSED)
+        vars(config).update(UNFUSED, gradient_accumulation_fusion=config.gradient_accumulation_fusion)
     if config.window_size and config.cp_comm_type in (None, "p2p"):
         config.cp_comm_type = "all_gather"  # the engine's ring of keys knows no window
     if packed:

@@ -11,9 +11,10 @@ def install() -> None:
     """Fill in what this machine lacks, and mend how checkpoints load."""
     import torch
 
-    from nemo_kd.portable import absent, adam, cpu, mamba, restoring
+    from nemo_kd.portable import absent, accumulation, adam, cpu, mamba, restoring
 
     adam.install()
+    accumulation.install()
     mamba.install()
     absent.install()
     restoring.install()

@@ -51,4 +51,5 @@ def distill(
         student_ckpt_path=student_model_path,
         vocab_size=tokens,
     )
+    model.config.gradient_accumulation_fusion = True  # not an argument, which checkpoints would pass on to NeMo
     return Path(llm.train(model, data, trainer, log=log, resume=resume, optim=optim, tokenizer=tokenizer))

@@ -13,9 +13,12 @@ from nemo.lightning.megatron_parallel import MegatronStep
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Sample, blank_sample
+from nemo_kd.data.ahead import read_ahead
 from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.watchdog import made_progress
+
+_BATCHES_AHEAD = 4
 
 
 class _Sampler(nl.MegatronDataSampler):
@@ -24,6 +27,15 @@ class _Sampler(nl.MegatronDataSampler):
         filled = super().on_megatron_step_start(step)
         filled.num_microbatches = step.num_microbatches or filled.num_microbatches
         return filled
+
+    def transform_dataloader(self, dataloader: DataLoader, consumed_samples: int = 0) -> DataLoader:
+        loader = super().transform_dataloader(dataloader, consumed_samples)
+        return _ReadingAhead(loader.dataset, batch_sampler=loader.batch_sampler)
+
+
+class _ReadingAhead(DataLoader):
+    def __iter__(self) -> Any:
+        return read_ahead(super().__iter__(), _BATCHES_AHEAD)
 
 
 class PreparedDataModule(pl.LightningDataModule):
@@ -59,7 +71,8 @@ class PreparedDataModule(pl.LightningDataModule):
         size = self.config.micro_batch_size
         count = math.ceil(most / (size * group)) * group
         samples = map(self.sample, itertools.chain(numbers, itertools.repeat(None)))
-        return (default_collate(list(itertools.islice(samples, size))) for _ in range(count)), count
+        batches = (default_collate(list(itertools.islice(samples, size))) for _ in range(count))
+        return read_ahead(batches, _BATCHES_AHEAD), count
 
     def validation_batches(self) -> tuple[Iterator[Any], int]:
         """Over all the ranks, they hold each validation token once."""

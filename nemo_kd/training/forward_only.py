@@ -15,7 +15,8 @@ from nemo_kd.distillation.frozen import run_frozen
 from nemo_kd.distillation.payload import STUDENT, TEACHER, Slot
 from nemo_kd.distillation.teachers import MegatronTeacher, Targets, Teacher
 from nemo_kd.errors import RunError
-from nemo_kd.losses.head import Head, default_chunk_tokens, fused_head, product
+from nemo_kd.losses.head import Head, default_chunk_tokens, fused_head
+from nemo_kd.losses.products import product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.attention import context_slice
 from nemo_kd.modeling.batch import Batch

@@ -67,6 +67,7 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
     settings = (
         student.model_dump(include={"hidden_dropout", "attention_dropout"}) | _RECOMPUTE[config.parallel.recompute]
     )
+    settings["gradient_accumulation_fusion"] = True
     if student.router_loss_weight is not None:
         settings["moe_aux_loss_coeff"] = student.router_loss_weight
     transforms = []

@@ -22,6 +22,9 @@ class Divergence(ABC):
 
     def sums_and_slopes(self, log_t: Tensor, log_s: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of each row's terms, and each term's derivative by `log_s`. May overwrite `log_t`."""
+        if torch.compiler.is_compiling():  # the compiler can follow only this form, which asks more of `terms`
+            sums, pull_back, *_ = torch.func.vjp(lambda log_s: self.terms(log_t, log_s).sum(-1), log_s)
+            return sums, pull_back(torch.ones_like(sums))[0]
         with torch.enable_grad():
             log_s = log_s.detach().requires_grad_()
             sums = self.terms(log_t, log_s).sum(-1)

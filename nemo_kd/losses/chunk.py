@@ -1,0 +1,141 @@
+"""From one chunk's logits to its losses and their gradient: the order of the passes, and what the ranks exchange."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_kd.losses import passes
+from nemo_kd.losses.divergences.forward_kl import ForwardKL
+from nemo_kd.losses.objective import LogitLoss
+from nemo_kd.losses.passes import Bucket, Labels, Softmax
+from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.running import Runner, run_plain
+from nemo_kd.losses.truncation import cut_depth
+from nemo_kd.losses.vocabulary import ABSENT, Shard
+
+
+class Chunk(NamedTuple):
+    """Both sets of logits [tokens, columns] get overwritten."""
+
+    student: Tensor
+    teacher: Tensor | Recorded | None
+    labels: Tensor | None
+    gradient: Tensor | None  # receives the gradient by the student's logits, and may be that same tensor
+
+
+@dataclass(frozen=True)
+class ChunkLoss:
+    loss: LogitLoss
+    shard: Shard
+    kd_weight: Tensor
+    lm_weight: Tensor
+    score_teacher: bool
+    run: Runner = run_plain
+
+    def __call__(self, chunk: Chunk) -> Tensor:
+        """[tokens, 4]: `kd_logits`, `lm`, `teacher_lm` and `top1_agreement`, or 0 for one that was not computed."""
+        student, teacher, labels, out = chunk
+        kd_logits = lm = teacher_lm = agreement = student.new_zeros(len(student), 1)
+        tempered, plain = self._softmaxes(student, also_plain=labels is not None)
+        for_gradient = None
+        if labels is not None:
+            lm = -self._log_probs_of(plain, labels)
+            column, here = self.shard.locate(labels)
+            for_gradient = None if out is None else Labels(plain, column.where(here, -1), self.lm_weight)
+
+        if isinstance(teacher, Tensor):
+            theirs, their_plain = self._softmaxes(teacher, also_plain=self.score_teacher and labels is not None)
+            if self.score_teacher:
+                agreement = (self.shard.argmax(student) == self.shard.argmax(teacher))[:, None]
+                teacher_lm = teacher_lm if labels is None else -self._log_probs_of(their_plain, labels)
+            kd_logits = self._from_logits(theirs, tempered, for_gradient, out)
+        elif teacher is not None:
+            if self.score_teacher:
+                agreement = (self.shard.argmax(student) == teacher.likeliest)[:, None]
+                teacher_lm = -teacher.label_log_prob[:, None]
+            kd_logits = self._from_recorded(teacher, tempered, for_gradient, out)
+        elif for_gradient is not None:
+            self.run(passes.cross_entropy, for_gradient, out)
+        elif out is not None:
+            out.zero_()
+        return torch.cat([self._scale * kd_logits, lm, teacher_lm, agreement], -1)
+
+    @property
+    def is_forward_kl(self) -> bool:
+        return type(self.loss.divergence) is ForwardKL and not self._truncates
+
+    @property
+    def _truncates(self) -> bool:
+        return self.loss.top_k is not None or self.loss.top_p not in (None, 1)
+
+    @property
+    def _scale(self) -> float:
+        return self.loss.temperature**2 if self.loss.scale_by_t2 else 1.0
+
+    @property
+    def _weight(self) -> Tensor:
+        """Of the divergence's gradient by the logits over the temperature."""
+        return self.kd_weight * (self._scale / self.loss.temperature)
+
+    def _from_logits(self, teacher: Softmax, student: Softmax, labels: Labels | None, out: Tensor | None) -> Tensor:
+        run, reduce = self.run, self.shard.reduce
+        if self.is_forward_kl:
+            return reduce(run(passes.forward_kl, teacher, student, self._weight, labels, out))
+        bucket, in_bucket = self._bucket(teacher, student) if self._truncates else (None, 0.0)
+        slopes = None if out is None else teacher.logits
+        sums = reduce(run(passes.slopes, self.loss.divergence, teacher, student, bucket, slopes))
+        if out is not None:
+            total = sums[:, 1:].contiguous()
+            left = reduce(run(passes.remainder, student, slopes, total))
+            run(passes.through_softmax, student, slopes, total, left, self._weight, labels, out)
+        return sums[:, :1] + in_bucket
+
+    def _bucket(self, teacher: Softmax, student: Softmax) -> tuple[Bucket, Tensor]:
+        """The entries that are cut off, and their one term of the divergence."""
+        depth = cut_depth(teacher, self.loss.top_k, self.loss.top_p or 1.0, self.shard, self.run)
+        masses = self.run(passes.bucket_masses, teacher, student, depth)
+        log_t, log_s = (torch.add(*self._joined(side, (1.0,))) for side in (masses[:2], masses[2:]))
+        term, slope = self.loss.divergence.sums_and_slopes(log_t, log_s)
+        return Bucket(depth, log_s, slope), term[:, None]
+
+    def _from_recorded(self, teacher: Recorded, student: Softmax, labels: Labels | None, out: Tensor | None) -> Tensor:
+        """The gradient is a multiple of the student's probabilities, apart from the few recorded entries."""
+        logits, (columns, here) = student.logits, self.shard.locate(teacher.ids)
+        picked = self.shard.pick(logits, teacher.ids)
+        if teacher.holds_draws:
+            sums, at_ids, elsewhere = teacher.estimate(student.log_probs(picked))
+            others, at_ids = student, at_ids * self._weight
+        else:
+            others, _ = self._softmaxes(logits.scatter_add_(-1, columns, here * logits.new_full((), ABSENT)))
+            rest = student.log_probs(others.peak) + others.log_sum
+            sums, at_ids, elsewhere = teacher.divergence(self.loss.divergence, student.log_probs(picked), rest)
+            at_ids = at_ids * self._weight
+            if labels is not None:  # the pass below no longer sees these logits
+                at_ids += labels.student.log_probs(picked).exp_() * labels.weight
+        if out is not None:
+            self.run(passes.probabilities, others, elsewhere * self._weight, labels, logits)
+            out.copy_(logits.scatter_add_(-1, columns, at_ids * here))  # rounded only after the two have cancelled
+        return sums
+
+    def _softmaxes(self, logits: Tensor, also_plain: bool = False) -> tuple[Softmax, Softmax]:
+        """At the loss's temperature and, if asked for, at 1."""
+        temperature = self.loss.temperature
+        temperatures = (temperature, 1.0) if also_plain and temperature != 1 else (temperature,)
+        peak, *log_sums = self._joined(self.run(passes.masses, logits, temperatures), temperatures)
+        softmaxes = [Softmax(logits, peak, *each) for each in zip(log_sums, temperatures, strict=True)]
+        return softmaxes[0], softmaxes[-1]
+
+    def _joined(self, masses: tuple[Tensor, ...], temperatures: tuple[float, ...]) -> tuple[Tensor, ...]:
+        """From this rank's `masses`, the peak and the logarithm of each sum over all the ranks."""
+        peak, *sums = masses
+        if self.shard.group:
+            mine, peak = peak, self.shard.reduce(peak.clone(), dist.ReduceOp.MAX)
+            shares = [each * ((mine - peak) / at).exp_() for each, at in zip(sums, temperatures, strict=True)]
+            sums = list(self.shard.reduce(torch.stack(shares)))
+        return peak, *(each.log() for each in sums)
+
+    def _log_probs_of(self, softmax: Softmax, labels: Tensor) -> Tensor:
+        return softmax.log_probs(self.shard.pick(softmax.logits, labels))

@@ -1,0 +1,53 @@
+"""An output layer's products with a chunk of tokens, in shapes that a GPU's fastest kernels take."""
+
+import math
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nemo_kd.losses.products import add_product, product, wide_type
+from nemo_kd.losses.vocabulary import ABSENT, Shard
+
+ALIGNMENT = 64
+
+
+class OutputLayer:
+    """This rank's real rows of the weight, filled up with zeros to a multiple of `ALIGNMENT`.
+
+    Only the last few rows are copied for that. The weight's own padding is never read, as it may hold anything.
+    """
+
+    def __init__(self, weight: Tensor, shard: Shard) -> None:
+        self._weight, self._real = weight, shard.real
+        # Alone, a rank can leave the padding out. In a group, all shards keep one width.
+        self.columns = math.ceil((shard.columns if shard.group else shard.real) / ALIGNMENT) * ALIGNMENT
+        whole = shard.real // ALIGNMENT * ALIGNMENT
+        parts = {0: weight[:whole]} if whole else {}
+        if whole < shard.real:
+            parts[whole] = pad(weight[whole : shard.real], (0, 0, 0, whole + ALIGNMENT - shard.real))
+        self._parts = [(slice(start, start + len(part)), part) for start, part in parts.items()]
+        self._logits, self._gradient = weight.new_empty(0, dtype=wide_type(weight)), weight.new_empty(0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, columns], in the same memory for each chunk."""
+        logits = self._logits.resize_(len(hidden), self.columns)
+        for columns, part in self._parts:
+            product(hidden, part.T, out=logits[:, columns])
+        logits[:, self._real :].fill_(ABSENT)
+        return logits
+
+    def gradient_buffer(self) -> Tensor:
+        """For the gradient by the last logits, in the weight's type. Where that is their type, it takes their place."""
+        return (
+            self._logits if self._logits.dtype == self._gradient.dtype else self._gradient.resize_(self._logits.shape)
+        )
+
+    def hidden_gradient(self, gradient: Tensor) -> Tensor:
+        total = self._logits.new_zeros(len(gradient), self._weight.size(1))
+        for columns, part in self._parts:
+            add_product(total, gradient[:, columns], part)
+        return total
+
+    def zero_gradient(self) -> Tensor:
+        """With a row for each of the weight's rows, and for each column of the logits."""
+        return self._logits.new_zeros(max(len(self._weight), self.columns), self._weight.size(1))

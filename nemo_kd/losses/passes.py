@@ -1,0 +1,121 @@
+"""The head's passes over a chunk of logits. Compiled, each is one kernel.
+
+Every tensor argument has a row for each token, or no dimension at all, and rows never meet. Nothing here talks to
+other ranks: `chunk.py` does that between the passes.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nemo_kd.losses.divergences import Divergence
+from nemo_kd.losses.vocabulary import ABSENT
+
+
+class Softmax(NamedTuple):
+    """Logits [tokens, columns], and the two numbers [tokens, 1] that turn a row into log-probabilities."""
+
+    logits: Tensor
+    peak: Tensor
+    log_sum: Tensor
+    temperature: float
+
+    def log_probs(self, logits: Tensor | None = None) -> Tensor:
+        """Of all its logits, or of some. Subtracting the peak first keeps small differences between large logits."""
+        return _tempered((self.logits if logits is None else logits) - self.peak, self.temperature).sub_(self.log_sum)
+
+
+class Labels(NamedTuple):
+    """What the gradient of the language-model loss is made of."""
+
+    student: Softmax  # at temperature 1
+    column: Tensor  # [tokens, 1]; -1 where another rank has the label
+    weight: Tensor
+
+
+class Bucket(NamedTuple):
+    """The entries whose teacher logit is more than `depth` below the peak, which count as a single entry."""
+
+    depth: Tensor
+    log_s: Tensor  # of the student's mass in it
+    slope: Tensor
+
+
+def masses(logits: Tensor, temperatures: tuple[float, ...]) -> tuple[Tensor, ...]:
+    """Each row's peak, and at each temperature the sum of its exponentials relative to that peak."""
+    peak = logits.amax(-1, keepdim=True)
+    return peak, *(_tempered(logits - peak, each).exp_().sum(-1, keepdim=True) for each in temperatures)
+
+
+def bucket_masses(teacher: Softmax, student: Softmax, depth: Tensor) -> tuple[Tensor, ...]:
+    """`masses` of the teacher's and then of the student's log-probabilities in the bucket."""
+    kept = teacher.peak - teacher.logits <= depth
+    theirs, ours = (masses(side.log_probs().masked_fill_(kept, ABSENT), (1.0,)) for side in (teacher, student))
+    return *theirs, *ours
+
+
+def forward_kl(teacher: Softmax, student: Softmax, weight: Tensor, labels: Labels | None, out: Tensor | None) -> Tensor:
+    """Each row's KL(t ‖ s). Its gradient is s - t, which needs no sum, so the same pass writes it to `out`."""
+    log_t, log_s = teacher.log_probs(), student.log_probs()
+    sums = (log_t - log_s).mul_(t := log_t.exp_()).sum(-1, keepdim=True)
+    if out is not None:
+        _write(log_s.exp_().sub_(t).mul_(weight), labels, out)
+    return sums
+
+
+def slopes(
+    divergence: Divergence, teacher: Softmax, student: Softmax, bucket: Bucket | None, out: Tensor | None
+) -> Tensor:
+    """Writes the divergence's derivative by `log_s` to `out`. Returns each row's sums of its terms and of that."""
+    log_t, log_s = teacher.log_probs(), student.log_probs()
+    if bucket is None:
+        sums, by_log_s = divergence.sums_and_slopes(log_t, log_s)
+    else:
+        kept = teacher.peak - teacher.logits <= bucket.depth
+        sums, by_log_s = divergence.sums_and_slopes(log_t.where(kept, ABSENT), log_s.where(kept, ABSENT))
+        # An entry of the bucket takes the bucket's slope in proportion to its share of the student's mass there.
+        by_log_s = by_log_s.where(kept, log_s.sub_(bucket.log_s).clamp_(max=0).exp_().mul_(bucket.slope))
+    if out is not None:
+        out.copy_(by_log_s)
+    return torch.stack([sums, by_log_s.sum(-1)], -1)
+
+
+def remainder(student: Softmax, by_log_s: Tensor, total: Tensor) -> Tensor:
+    """Each row's sum of the gradient, which is 0 but for what rounding left of a large `total`."""
+    return torch.addcmul(by_log_s, student.log_probs().exp_(), total, value=-1).sum(-1, keepdim=True)
+
+
+def through_softmax(
+    student: Softmax, by_log_s: Tensor, total: Tensor, left: Tensor, weight: Tensor, labels: Labels | None, out: Tensor
+) -> None:
+    """Writes the gradient by the logits: slope - s * Σ slope, with that sum in two parts."""
+    s = student.log_probs().exp_()
+    _write(torch.addcmul(by_log_s, s, total, value=-1).addcmul_(s, left, value=-1).mul_(weight), labels, out)
+
+
+def probabilities(student: Softmax, factor: Tensor, labels: Labels | None, out: Tensor) -> None:
+    """Writes each row's probabilities times its factor: the dense part of the gradient from a recorded teacher."""
+    _write(student.log_probs().exp_().mul_(factor), labels, out)
+
+
+def cross_entropy(labels: Labels, out: Tensor) -> None:
+    """Writes the gradient of the language-model loss alone."""
+    out.copy_(_label_gradient(labels))
+
+
+def _write(gradient: Tensor, labels: Labels | None, out: Tensor) -> None:
+    out.copy_(gradient if labels is None else gradient.add_(_label_gradient(labels)))
+
+
+def _label_gradient(labels: Labels) -> Tensor:
+    s = labels.student.log_probs().exp_()
+    if torch.compiler.is_compiling():  # a scatter would be a kernel of its own
+        s = s.where(torch.arange(s.size(1), device=s.device) != labels.column, s - 1)
+    else:
+        s.scatter_add_(-1, labels.column.clamp(min=0), -(labels.column >= 0).to(s.dtype))
+    return s.mul_(labels.weight)
+
+
+def _tempered(shifted: Tensor, temperature: float) -> Tensor:
+    return shifted if temperature == 1 else shifted.div_(temperature)
