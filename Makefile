@@ -18,9 +18,9 @@ test-second-lane: .venv-25.11/installed .venv-transformers5/installed
 	$(BIN)/pytest -p no:cacheprovider $(SECOND_LANE)
 	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
 
-# Without ranks, NeMo or downloads.
+# Without ranks, NeMo, compiling or downloads.
 quick: .venv/installed
-	$(BIN)/pytest -m "not stack and not hub and not slurm"
+	$(BIN)/pytest -m "not stack and not slow and not hub and not slurm"
 
 lint: .venv/installed
 	$(BIN)/ruff check

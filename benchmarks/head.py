@@ -8,34 +8,37 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import torch
+from machine import processor
 from torch import Tensor
 
-from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses import JSD, ForwardKL, Head, LogitLoss, fused_head
 
 if torch.cuda.is_available():
     DEVICE, DTYPE, VOCABULARY, TOKENS, WIDTHS = "cuda", torch.bfloat16, 128256, 8192, (2048, 4096)
 else:
     DEVICE, DTYPE, VOCABULARY, TOKENS, WIDTHS = "cpu", torch.float32, 49152, 2048, (576, 960)
+BETAS = {"forward_kl": 0, "jsd": 0.5}  # Liger's JSD at 0 is the forward KL
 
 
-def ours(student: Head, teacher: Head, counted: Tensor) -> Tensor:
+def ours(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
     if len(counted) < len(student.hidden):
         student, teacher = (Head(head.hidden[counted], head.weight) for head in (student, teacher))
-    return fused_head(student, teacher).loss / len(counted)
+    return fused_head(student, teacher, loss=LogitLoss(JSD(beta) if beta else ForwardKL())).loss / len(counted)
 
 
-def plain(student: Head, teacher: Head, counted: Tensor) -> Tensor:
+def plain(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
     log_s, log_t = ((head.hidden @ head.weight.T).float().log_softmax(-1) for head in (student, teacher))
-    return (log_t.exp() * (log_t - log_s)).sum(-1)[counted].mean()
+    return (JSD(beta) if beta else ForwardKL()).terms(log_t, log_s).sum(-1)[counted].mean()
 
 
-def liger(student: Head, teacher: Head, counted: Tensor) -> Tensor:
+def liger(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
     from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
 
     labels = torch.full((len(student.hidden),), -100, device=DEVICE).index_fill_(0, counted, 0)
-    return LigerFusedLinearJSDLoss(weight_hard_loss=0, weight_soft_loss=1, beta=0)(*student, *teacher, labels)
+    return LigerFusedLinearJSDLoss(weight_hard_loss=0, weight_soft_loss=1, beta=beta)(*student, *teacher, labels)
 
 
 def held(peak: bool) -> int:
@@ -45,7 +48,7 @@ def held(peak: bool) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:" if peak else "VmRSS:")[1].split()[0])
 
 
-def measure(loss: Callable[..., Tensor], tokens: int, every: int) -> tuple[float, float, float]:
+def measure(loss: Callable[..., Tensor], name: str, tokens: int, every: int) -> tuple[float, float, float]:
     """The best seconds, the MB beyond inputs and gradients, and the loss."""
     torch.manual_seed(0)
     noise = functools.partial(torch.randn, device=DEVICE, dtype=DTYPE)
@@ -56,7 +59,7 @@ def measure(loss: Callable[..., Tensor], tokens: int, every: int) -> tuple[float
             tensor.requires_grad_().grad = None
         torch.cuda.reset_peak_memory_stats() if DEVICE == "cuda" else Path("/proc/self/clear_refs").write_text("5")
         before, started = held(peak=False), time.perf_counter()
-        value = loss(student, teacher, counted)
+        value = loss(student, teacher, counted, BETAS[name])
         value.backward()
         extra = held(peak=True) - before - sum(tensor.nbytes for tensor in student)
         times.append(time.perf_counter() - started)
@@ -64,17 +67,24 @@ def measure(loss: Callable[..., Tensor], tokens: int, every: int) -> tuple[float
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    cases = [(plain, TOKENS, 1), *[(liger, TOKENS, 1)] * bool(importlib.util.find_spec("liger_kernel"))]
-    cases += [(ours, TOKENS, 1), (ours, TOKENS, 4), (ours, 10 * TOKENS, 1)]
-    print("| Who | Tokens | Counted | Seconds | Extra MB | Loss |\n" + "|---" * 6 + "|")
-    for loss, tokens, every in cases:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--more", action="store_true", help="add plain torch, a quarter counted, and more tokens")
+    options = parser.parse_args()
+    losses = [*[liger] * bool(importlib.util.find_spec("liger_kernel")), ours, *[plain] * options.more]
+    cases = [(loss, name, TOKENS, 1) for name in BETAS for loss in losses]
+    cases += [(ours, "forward_kl", TOKENS, 4), (ours, "forward_kl", 10 * TOKENS, 1)] * options.more
+    results: dict[tuple, list[tuple[float, float, float]]] = {case: [] for case in cases}
+    for case in cases * options.rounds:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, extra, value = pool.submit(measure, loss, tokens, every).result()
-        print(
-            f"| {loss.__name__} | {tokens:,} | {tokens // every:,} | {seconds:.3g} | {extra:,.0f} | {value:.4f} |",
-            flush=True,
-        )
+            results[case].append(pool.submit(measure, *case).result())
+
+    print(processor())
+    print("| Divergence | Who | Tokens | Counted | Seconds | Extra MB | Loss |\n" + "|---" * 7 + "|")
+    for (loss, name, tokens, every), rounds in results.items():
+        seconds, extra, value = map(median, zip(*rounds, strict=True))
+        counts = f"{tokens:,} | {tokens // every:,}"
+        print(f"| `{name}` | {loss.__name__} | {counts} | {seconds:.3g} | {extra:,.0f} | {value:.4f} |")
 
 
 if __name__ == "__main__":

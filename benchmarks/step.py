@@ -1,6 +1,6 @@
 """A training step's time and peak memory: ours, stock NeMo's and TRL's, in turn, on the same shapes.
 
-Needs the `benchmarks` extra. Each keeps its best of all rounds, as other work on the machine only ever slows one.
+Needs the `benchmarks` extra. A round keeps each one's best step, and the table has the median of the rounds.
 """
 
 import argparse
@@ -13,9 +13,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 import torch
+from machine import processor
 from shapes import FOR_THIS_MACHINE, SHAPES, write_inputs
 
 from nemo_kd.architecture.costs import step_flops
@@ -60,12 +62,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=FOR_THIS_MACHINE)
     parser.add_argument("--who", nargs="+", choices=EVERYONE, default=EVERYONE[: None if prefers_onednn() else -1])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
+    print(processor())
     print("| Shape | Who | Seconds | Peak GB | MFU | Speed | Memory |\n" + "|---" * 7 + "|", flush=True)
     for name in options.shapes:
-        shape, rate = SHAPES[name], 0.0
+        shape, rates = SHAPES[name], []
         results: dict[str, list[tuple[float, float]]] = {
             who: [] for who in options.who if who != "recorded" or name in ("smol", "llama")
         }
@@ -73,11 +76,15 @@ def main() -> None:
             for _ in range(options.rounds):
                 for who in results:
                     results[who].append(measure(who, name, Path(scratch)))
-                    rate = max(rate, matmul_rate(shape.dtype, repeats=20))
+                    rates.append(matmul_rate(shape.dtype, repeats=20))
+                    seconds, peak = results[who][-1]
+                    print(
+                        f"{name}, {who}: {seconds:.2f} s, {peak:.2f} GB, {rates[-1] / 1e9:.0f} GFLOP/s", file=sys.stderr
+                    )
             student, teacher = (open_model(Path(scratch, role)).architecture for role in ("student", "teacher"))
-        best = {who: tuple(map(min, zip(*runs, strict=True))) for who, runs in results.items()}
-        first_seconds, first_peak = next(iter(best.values()))
-        for who, (seconds, peak) in best.items():
+        medians = {who: tuple(map(median, zip(*runs, strict=True))) for who, runs in results.items()}
+        (first_seconds, first_peak), rate = next(iter(medians.values())), median(rates)
+        for who, (seconds, peak) in medians.items():
             flops = (
                 step_flops(student, None if who == "recorded" else teacher, shape.length) * shape.length * shape.batch
             )

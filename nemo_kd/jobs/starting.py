@@ -73,7 +73,7 @@ def _relay_slow_paths(rank: Rank) -> None:
         if isinstance(message, SlowPathWarning):
             rank.report(message)
 
-    warnings.showwarning = relay  # type: ignore[assignment]
+    warnings.showwarning = relay
     warnings.simplefilter("default", SlowPathWarning)
 
 

@@ -18,12 +18,12 @@ from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 
 class Chunk(NamedTuple):
-    """Both sets of logits [tokens, columns] get overwritten."""
+    """The logits are [tokens, columns], and the student's may get overwritten."""
 
     student: Tensor
     teacher: Tensor | Recorded | None
     labels: Tensor | None
-    gradient: Tensor | None  # receives the gradient by the student's logits, and may be that same tensor
+    gradient: Tensor | None  # receives the gradient by the student's logits
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ class ChunkLoss:
         if self.is_forward_kl:
             return reduce(run(passes.forward_kl, teacher, student, self._weight, labels, out))
         bucket, in_bucket = self._bucket(teacher, student) if self._truncates else (None, 0.0)
-        slopes = None if out is None else teacher.logits
+        # Not over the teacher's logits: a compiled pass that overwrites what it sums goes through a copy.
+        slopes = out if out is None or out.dtype == student.logits.dtype else torch.empty_like(student.logits)
         sums = reduce(run(passes.slopes, self.loss.divergence, teacher, student, bucket, slopes))
         if out is not None:
             total = sums[:, 1:].contiguous()
@@ -116,8 +117,9 @@ class ChunkLoss:
             if labels is not None:  # the pass below no longer sees these logits
                 at_ids += labels.student.log_probs(picked).exp_() * labels.weight
         if out is not None:
-            self.run(passes.probabilities, others, elsewhere * self._weight, labels, logits)
-            out.copy_(logits.scatter_add_(-1, columns, at_ids * here))  # rounded only after the two have cancelled
+            dense = out if out.dtype == logits.dtype else logits  # rounded only after the two parts have cancelled
+            self.run(passes.probabilities, others, elsewhere * self._weight, labels, dense)
+            out.copy_(dense.scatter_add_(-1, columns, at_ids * here))
         return sums
 
     def _softmaxes(self, logits: Tensor, also_plain: bool = False) -> tuple[Softmax, Softmax]:
@@ -133,8 +135,7 @@ class ChunkLoss:
         peak, *sums = masses
         if self.shard.group:
             mine, peak = peak, self.shard.reduce(peak.clone(), dist.ReduceOp.MAX)
-            shares = [each * ((mine - peak) / at).exp_() for each, at in zip(sums, temperatures, strict=True)]
-            sums = list(self.shard.reduce(torch.stack(shares)))
+            sums = list(self.shard.reduce(torch.stack(passes.rebased(sums, mine - peak, temperatures))))
         return peak, *(each.log() for each in sums)
 
     def _log_probs_of(self, softmax: Softmax, labels: Tensor) -> Tensor:

@@ -67,7 +67,8 @@ def _fault(loss: ChunkLoss, like: Chunk) -> str | None:
 def _trial(like: Chunk, copies: int) -> Chunk:
     """A few random rows, repeated. They are always the same, and leave the run's random numbers alone."""
     columns, generator = like.student.size(1), torch.Generator().manual_seed(0)
-    student, teacher = 3 * torch.randn(2, _CHECKED_ROWS, columns, generator=generator, dtype=like.student.dtype)
+    noise = torch.randn(3, _CHECKED_ROWS, columns, generator=generator, dtype=like.student.dtype)
+    student, teacher = 3 * noise[0] + noise[1:]  # they overlap, so that every part of a divergence matters
     labels = torch.randint(columns, (_CHECKED_ROWS,), generator=generator)
     theirs: Tensor | Recorded | None = None if like.teacher is None else teacher
     if isinstance(like.teacher, Recorded):
@@ -75,4 +76,6 @@ def _trial(like: Chunk, copies: int) -> Chunk:
         theirs = Recorded.of(teacher, labels, min(like.teacher.ids.size(1), columns // 2), 1.0, offsets)
     few = Chunk(student, theirs, None if like.labels is None else labels, None)
     chunk = tree_map_only(Tensor, lambda rows: torch.cat([rows.to(like.student.device)] * copies), few)
-    return chunk._replace(gradient=None if like.gradient is None else chunk.student.to(like.gradient.dtype))
+    return chunk._replace(
+        gradient=None if like.gradient is None else torch.empty_like(chunk.student, dtype=like.gradient.dtype)
+    )

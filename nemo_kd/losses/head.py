@@ -18,7 +18,7 @@ from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.vocabulary import Shard
 
 # Logits in a chunk: enough for matrix products to run at full speed.
-_CHUNK_LOGITS = {"cpu": 2**24 + 2**21, "cuda": 2**27}
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 _LEAST_CHUNK_TOKENS = 128
 
 

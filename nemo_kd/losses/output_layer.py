@@ -37,10 +37,8 @@ class OutputLayer:
         return logits
 
     def gradient_buffer(self) -> Tensor:
-        """For the gradient by the last logits, in the weight's type. Where that is their type, it takes their place."""
-        return (
-            self._logits if self._logits.dtype == self._gradient.dtype else self._gradient.resize_(self._logits.shape)
-        )
+        """For the gradient by the last logits, in the weight's type."""
+        return self._gradient.resize_(self._logits.shape)
 
     def hidden_gradient(self, gradient: Tensor) -> Tensor:
         total = self._logits.new_zeros(len(gradient), self._weight.size(1))

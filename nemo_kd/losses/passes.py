@@ -1,9 +1,11 @@
-"""The head's passes over a chunk of logits. Compiled, each is one kernel.
+"""The head's passes over a chunk of logits. Compiled, each reads the logits once.
 
 Every tensor argument has a row for each token, or no dimension at all, and rows never meet. Nothing here talks to
 other ranks: `chunk.py` does that between the passes.
 """
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from nemo_kd.losses.divergences import Divergence
 from nemo_kd.losses.vocabulary import ABSENT
+
+_STRETCH = 512
 
 
 class Softmax(NamedTuple):
@@ -44,8 +48,17 @@ class Bucket(NamedTuple):
 
 def masses(logits: Tensor, temperatures: tuple[float, ...]) -> tuple[Tensor, ...]:
     """Each row's peak, and at each temperature the sum of its exponentials relative to that peak."""
-    peak = logits.amax(-1, keepdim=True)
-    return peak, *(_tempered(logits - peak, each).exp_().sum(-1, keepdim=True) for each in temperatures)
+    if not torch.compiler.is_compiling():
+        return _masses(logits, temperatures)
+    # A row is too long for a GPU to hold between its peak and its sum. A stretch of it is read only once.
+    peaks, *sums = _masses(logits.unflatten(1, (-1, math.gcd(logits.size(1), _STRETCH))), temperatures)
+    peak = peaks.amax(1)
+    return peak, *(each.sum(1) for each in rebased(sums, peaks - peak[:, None], temperatures))
+
+
+def rebased(sums: Sequence[Tensor], shift: Tensor, temperatures: tuple[float, ...]) -> list[Tensor]:
+    """The sums of `masses`, relative to another peak, which theirs lies `shift` above."""
+    return [each * (shift / temperature).exp_() for each, temperature in zip(sums, temperatures, strict=True)]
 
 
 def bucket_masses(teacher: Softmax, student: Softmax, depth: Tensor) -> tuple[Tensor, ...]:
@@ -102,6 +115,11 @@ def probabilities(student: Softmax, factor: Tensor, labels: Labels | None, out: 
 def cross_entropy(labels: Labels, out: Tensor) -> None:
     """Writes the gradient of the language-model loss alone."""
     out.copy_(_label_gradient(labels))
+
+
+def _masses(logits: Tensor, temperatures: tuple[float, ...]) -> tuple[Tensor, ...]:
+    peak = logits.amax(-1, keepdim=True)
+    return peak, *(_tempered(logits - peak, each).exp_().sum(-1, keepdim=True) for each in temperatures)
 
 
 def _write(gradient: Tensor, labels: Labels | None, out: Tensor) -> None:

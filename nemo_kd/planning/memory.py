@@ -78,9 +78,9 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
         activations = size * tokens * per_token
         if stage in (0, parallel.pp - 1):  # a vocabulary's gradient, before it is added to the sum
             activations += size * columns * student.hidden_size
-        if stage == parallel.pp - 1:  # three chunks of logits, and the output layer's gradient
+        if stage == parallel.pp - 1:  # a chunk's logits, slopes and gradient, and the output layer's gradient
             chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
-            activations += 4 * columns * (3 * chunk + student.hidden_size)
+            activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size)
         stages.append(
             Memory(
                 weights=size * (dense + experts),

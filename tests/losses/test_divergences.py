@@ -1,62 +1,20 @@
 """The fused head against float64 formulas on whole distributions."""
 
-import random
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import cross_entropy
 
 from nemo_kd.config.objective import DIVERGENCES, LossConfig
+from nemo_kd.errors import UserError
 from nemo_kd.losses import Head, fused_head
 from nemo_kd.losses.divergences import divergence_class
-from nemo_kd.verification import formulas
+from nemo_kd.losses.passes import Softmax
+from nemo_kd.losses.running import run_plain
+from nemo_kd.losses.truncation import cut_depth
+from nemo_kd.losses.vocabulary import Shard
+from tests.losses.helpers import TOKENS, assert_close, draw, exact, fused
 from tests.ranks import run_ranks
-
-TOKENS, ROWS = 50, 64
-
-
-def draw(name, seed):
-    """Settings and heads. The logits range from nearly flat to hundreds apart."""
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    loss = LossConfig(
-        name=name,
-        temperature=rng.choice([1, 1, 0.7, 3]),
-        scale_by_t2=rng.random() < 0.5,
-        beta=rng.choice([None, 0.02, 0.9]) if hasattr(divergence_class(name), "beta") else None,
-        top_k=rng.choice([None, None, 1, 7, 40, 90]),
-        top_p=rng.choice([None, None, 0.3, 0.9]),
-    )
-    tokens, scale = rng.randint(1, 9), rng.choice([0.1, 1, 5, 40])
-
-    def head(width):
-        # Few enough bits for fp32 to hold the logits exactly, so that any error is the head's.
-        hidden = torch.randint(-64, 65, (tokens, width), generator=generator) / 64
-        return Head(hidden, (scale * torch.randn(ROWS, width, generator=generator) * 256).round() / 256)
-
-    return loss, head(3), head(5), torch.randint(TOKENS, (tokens,), generator=generator), rng.choice([0, 0.3])
-
-
-def fused(loss, student, teacher, labels, lm_weight, group=None, vocab_size=TOKENS):
-    student = Head(*(tensor.clone().requires_grad_() for tensor in student))
-    options = {"lm_weight": lm_weight, "vocab_size": vocab_size, "group": group, "chunk_tokens": 4}
-    sums = fused_head(student, teacher, labels if lm_weight else None, loss=loss.build(), **options)
-    sums.loss.backward()
-    return sums.loss.detach().cpu(), student.hidden.grad.cpu(), student.weight.grad.cpu()
-
-
-def exact(loss, student, teacher, labels, lm_weight):
-    hidden, weight = (tensor.double().requires_grad_() for tensor in student)
-    ours, theirs = hidden @ weight[:TOKENS].T, teacher.hidden.double() @ teacher.weight[:TOKENS].double().T
-    total = formulas.divergence(loss, ours, theirs).sum() + lm_weight * cross_entropy(ours, labels, reduction="sum")
-    total.backward()
-    return total.detach(), hidden.grad, weight.grad
-
-
-def assert_close(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=1e-4 * max(theirs.abs().max().item(), 1))
 
 
 @pytest.mark.parametrize("name", DIVERGENCES)
@@ -124,3 +82,24 @@ def test_it_is_a_divergence(name):
     terms, absent = divergence_class(name)().terms, torch.full((1, 3), -1e30)
     assert (terms(log_t, log_s).sum(-1) > 1e-3).all()
     assert terms(log_t, log_t).sum(-1).abs().max() < 1e-12 and not terms(absent, absent).any()
+
+
+@pytest.mark.parametrize("top_p", [1e-12, 0.3, 0.95, 0.9999])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_top_p_keeps_what_a_sort_would(top_p, dtype):
+    """Over a real vocabulary's size, from flat rows to peaked ones, and with ties."""
+    logits = torch.randn(4, 49152, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    logits *= torch.tensor([[0.01], [1], [4], [30]])
+    logits[2] = logits[2].round()
+    peak = logits.amax(-1, keepdim=True)
+    teacher = Softmax(logits, peak, (logits - peak).logsumexp(-1, keepdim=True), 1.0)
+    kept = peak - logits <= cut_depth(teacher, None, top_p, Shard(49152, 49152, None), run_plain)
+    t, least = logits.double().softmax(-1), logits.where(kept, torch.inf).amin(-1, keepdim=True)
+    assert kept.any(-1).all() and ((t * kept).sum(-1) > top_p - 2e-6).all()
+    assert ((t * (logits > least)).sum(-1) < top_p + 2e-6).all()
+
+
+def test_a_teacher_with_too_few_rows_is_refused():
+    _, student, teacher, *_ = draw("jsd", 0)
+    with pytest.raises(UserError, match="has 40 rows for 64 tokens"):
+        fused_head(student, Head(teacher.hidden, teacher.weight[:40]))
