@@ -22,6 +22,7 @@ def install() -> None:
     _pass_type_checks()
     _gather_no_empty_timers()
     _gather_uneven_parts()
+    _skip_exchanges_with_oneself()
     _run_eagerly()
 
 
@@ -138,6 +139,21 @@ def _gather_uneven_parts() -> None:
             torch.distributed.broadcast(part, group=group, group_src=rank)
 
     _replace(torch.distributed, all_gather=all_gather)
+
+
+def _skip_exchanges_with_oneself() -> None:
+    """With no replica, a rank's shard is its whole buffer. gloo would copy all the weights and gradients twice."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
+    def unless_alone(exchange: Callable[..., Any]) -> Callable[..., Any]:
+        def call(output: torch.Tensor, given: torch.Tensor, *, async_op: bool, **options: Any) -> Any:
+            same = output.data_ptr() == given.data_ptr() and output.shape == given.shape
+            return None if same and not async_op else exchange(output, given, async_op=async_op, **options)
+
+        return call
+
+    names = ("dist_all_gather_func", "dist_reduce_scatter_func")
+    _replace(buffers, **{name: unless_alone(getattr(buffers, name)) for name in names})
 
 
 def _run_eagerly() -> None:
