@@ -88,3 +88,7 @@ def did_you_mean(word: str, known: Iterable[str], count: int = 1) -> str:
     """A sentence, with its leading space, that offers the nearest known words; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=count, cutoff=0.5)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+class SlowPathWarning(UserWarning):
+    """A fast path failed its check, and the plain one runs instead."""

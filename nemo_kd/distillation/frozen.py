@@ -1,5 +1,6 @@
 """Passing micro-batches through frozen models, in Megatron's schedule, with no student to train."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -8,6 +9,8 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
 from nemo_kd.distillation.payload import Payload, Slot, order_exchanges
@@ -30,6 +33,31 @@ class _Stage(nn.Module):
         (self.received,) = received
 
 
+class _Exchanges(P2PCommunicator):
+    """The overlapped schedule waits for each send after it has begun the next, and so never for the last."""
+
+    last_send: Any = None
+
+    def send_forward_recv_forward(self, *args: Any, **options: Any) -> Any:
+        received, requests = super().send_forward_recv_forward(*args, **options)
+        self.last_send = requests.get("send_next")
+        return received, requests
+
+
+@contextlib.contextmanager
+def _exchanging(config: Any) -> Iterator[dict[str, Any]]:
+    """The schedule's further arguments, if its exchanges overlap with computation."""
+    order_exchanges(config)
+    if not config.overlap_p2p_comm:
+        yield {}
+        return
+    config.overlap_p2p_comm_warmup_flush = True  # to the schedule, a run with no backward pass is all warm-up
+    exchanges = _Exchanges(parallel_state.get_pipeline_model_parallel_group(), config)
+    yield {"p2p_communicator": exchanges, "pg_collection": ProcessGroupCollection.use_mpu_process_groups()}
+    if exchanges.last_send is not None:
+        exchanges.last_send.wait()
+
+
 @torch.no_grad()
 def run_frozen(
     models: Mapping[Slot, Teacher], config: Any, loader: Iterator[Any], count: int, finish: Callable[..., Result]
@@ -47,18 +75,19 @@ def run_frozen(
         result = finish(batch, *(model.targets(states, batch) for model in models.values()))
         return batch.tokens, lambda *_, **__: result
 
-    order_exchanges(config)
     chunks = config.virtual_pipeline_model_parallel_size
     stages = [_Stage(config, index) for index in range(chunks)] if chunks else [_Stage(config, None)]
     first = next(loader)
     size, length = first["tokens"].shape
-    return get_forward_backward_func()(
-        forward_step_func=step,
-        data_iterator=list(itertools.tee(itertools.chain([first], loader), len(stages))),
-        model=stages,
-        num_microbatches=count,
-        seq_length=length,
-        micro_batch_size=payload.rows(size),
-        forward_only=True,
-        collect_non_loss_data=True,
-    )
+    with _exchanging(config) as exchanges:
+        return get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=list(itertools.tee(itertools.chain([first], loader), len(stages))),
+            model=stages,
+            num_microbatches=count,
+            seq_length=length,
+            micro_batch_size=payload.rows(size),
+            forward_only=True,
+            collect_non_loss_data=True,
+            **exchanges,
+        )

@@ -65,9 +65,14 @@ class Payload:
 
 
 def order_exchanges(config: TransformerConfig) -> None:
-    """For the config that an interleaved schedule reads."""
+    """For the config that the schedule reads. Only the interleaved one can overlap exchanges with computation."""
     if config.virtual_pipeline_model_parallel_size:
         # With two stages, a batched exchange silently swaps the activations and gradients bound for one peer.
-        # An overlapped one frees an activation that gloo is still sending.
         config.batch_p2p_comm = False
-        config.overlap_p2p_comm &= torch.cuda.is_available()
+    else:
+        config.overlap_p2p_comm = False
+    if config.overlap_p2p_comm:
+        # The schedule would free a payload that is still being sent, which corrupts it on NCCL as on gloo.
+        config.deallocate_pipeline_outputs = False
+    # With this, a validation pass drops its last send without waiting, and gloo then never finishes it.
+    config.overlap_p2p_comm_warmup_flush &= config.overlap_p2p_comm and torch.cuda.is_available()

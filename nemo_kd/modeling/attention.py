@@ -1,18 +1,26 @@
 """Causal attention on torch's fused kernel, with sliding windows, packed examples and context parallelism."""
 
+import bisect
 import contextlib
 import functools
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_kd.errors import UserError
+
+# On recent GPUs torch prefers cuDNN, which would build a plan for each new length of example.
+_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def context_parts(rank: int, size: int) -> tuple[int, int]:
@@ -28,11 +36,30 @@ def context_slice(tensor: Tensor, rank: int, size: int) -> Tensor:
     return torch.cat([parts[index] for index in context_parts(rank, size)], dim=-1)
 
 
+def end_to_end(tensor: Tensor) -> Tensor:
+    """[sequence, batch, ...] as [batch * sequence, ...], in which each example's tokens are consecutive."""
+    return tensor.transpose(0, 1).flatten(0, 1)
+
+
+def side_by_side(tensor: Tensor, batch_size: int) -> Tensor:
+    """The inverse of `end_to_end`."""
+    return tensor.unflatten(0, (batch_size, -1)).transpose(0, 1)
+
+
+class _Piece(NamedTuple):
+    """Consecutive queries of one example, and the keys that they see. The last query belongs to the last key."""
+
+    example: int
+    queries: int
+    keys: range  # counted from the example's start
+
+
 class Attention(torch.nn.Module):
     """Takes the place of Megatron's `DotProductAttention`, which builds every score and refuses context parallelism.
 
-    `attention_mask` is one of: `None`, for causal attention; integers [batch, queries], the index in the whole
-    sequence at which each query's example starts; or Megatron's booleans [batch, 1, queries, keys], true if hidden.
+    `attention_mask` is one of: `None`, for causal attention; Megatron's booleans [batch, 1, queries, keys], true if
+    hidden; or integers on the host, the lengths of the examples in the whole sequences, one sequence after another.
+    The lengths come as a tensor because activation recompute keeps nothing else for the second pass.
     """
 
     def __init__(
@@ -49,28 +76,26 @@ class Attention(torch.nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor:
         """[sequence, batch, heads, channels] in, [sequence, batch, heads * channels] out."""
-        rank, size = self.context_group.rank(), self.context_group.size()
-        if size > 1:
+        if self.context_group.size() > 1:
             key, value = self._whole_sequence(torch.cat([key, value], dim=2)).chunk(2, dim=2)
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        length = key.size(2)
-        reach = self.reach if self.reach is not None and self.reach < length - 1 else None
+        length, batch_size = key.shape[:2]
+        # Each rank's heads need their own dropout. Under sequence parallelism, the block has forked already.
+        fork = self._dropout and not self.config.sequence_parallel
+        with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
+            if attention_mask is None:
+                output = self._within_examples(query, key, value, [length], length)
+            elif attention_mask.dtype == torch.bool:
+                output = self._attend(query, key, value, ~attention_mask)
+            else:
+                query, key, value = (end_to_end(tensor).unsqueeze(1) for tensor in (query, key, value))
+                with sdpa_kernel(_FOR_ANY_LENGTH):
+                    output = self._within_examples(query, key, value, attention_mask.tolist(), length)
+                output = side_by_side(output.squeeze(1), batch_size)
+        return output.flatten(2).contiguous()
 
-        if attention_mask is not None and attention_mask.dtype == torch.bool:
-            output = self._attend(query, key, value, attn_mask=~attention_mask)
-        elif attention_mask is not None or reach is not None:
-            bias = _bias(attention_mask, reach, length, rank, size, query.dtype, query.device)
-            output = self._attend(query, key, value, attn_mask=bias)
-        elif size == 1:
-            output = self._attend(query, key, value, is_causal=True)
-        else:
-            halves = []
-            for queries, part in zip(query.chunk(2, dim=2), context_parts(rank, size), strict=True):
-                end = (part + 1) * queries.size(2)
-                causal = causal_lower_right(queries.size(2), end)
-                halves.append(self._attend(queries, key[:, :, :end], value[:, :, :end], attn_mask=causal))
-            output = torch.cat(halves, dim=2)
-        return output.permute(2, 0, 1, 3).flatten(2).contiguous()
+    @property
+    def _dropout(self) -> float:
+        return self.config.attention_dropout if self.training else 0.0
 
     def _whole_sequence(self, tensor: Tensor) -> Tensor:
         """Every rank's parts, in order. The gradient is summed back onto the rank that owns each."""
@@ -78,27 +103,84 @@ class Attention(torch.nn.Module):
         parts = tensor_parallel.gather_from_sequence_parallel_region(tensor, group=self.context_group).chunk(2 * size)
         return torch.cat(parts[::2] + parts[::-2])
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, **mask: Any) -> Tensor:
-        if query.is_cuda:  # its masked and fp32 kernels know no query groups, and the fallback builds every score
-            key, value = (tensor.repeat_interleave(query.size(1) // key.size(1), dim=1) for tensor in (key, value))
-        dropout = self.config.attention_dropout if self.training else 0.0
-        # Each rank's heads need their own dropout. Under sequence parallelism, the block has forked already.
-        fork = dropout and not self.config.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
-            return scaled_dot_product_attention(
-                query, key, value, dropout_p=dropout, scale=self.scale, enable_gqa=not query.is_cuda, **mask
-            )
+    def _within_examples(self, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], length: int) -> Tensor:
+        """The first dimension holds examples of these `lengths`, which fill sequences of `length` keys."""
+        held = _held_queries(len(key), length, self.context_group.rank(), self.context_group.size())
+        pieces = list(_pieces(lengths, held, self.reach))
+        cut = frozenset(
+            (piece.queries, len(piece.keys))
+            for piece in pieces
+            if self.reach is not None and len(piece.keys) > self.reach + 1
+        )
+        biases = _window_biases(cut, self.reach, query.dtype, query.device) if cut else {}
+        keys, values, outputs = _split(key, lengths), _split(value, lengths), []
+        for piece, queries in zip(pieces, _split(query, [piece.queries for piece in pieces]), strict=True):
+            seen = [_rows(examples[piece.example], piece.keys) for examples in (keys, values)]
+            outputs.append(self._attend(queries, seen[0], seen[1], biases.get((piece.queries, len(piece.keys)))))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """One call of the kernel. Without a `mask` it is causal, and the last query sees every key."""
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        repeats = query.size(1) // key.size(1)
+        # On a GPU only the flash kernel knows query groups, and the fallback would build every score.
+        if repeats > 1 and query.is_cuda and (mask is not None or not _has_flash(query, key, value, self._dropout)):
+            key, value = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key, value))
+        if mask is None and query.size(2) < key.size(2):
+            mask = causal_lower_right(query.size(2), key.size(2))  # only a marker, which the flash kernel accepts
+        output = scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            is_causal=mask is None,
+            dropout_p=self._dropout,
+            scale=self.scale,
+            enable_gqa=key.size(1) < query.size(1),
+        )
+        return output.permute(2, 0, 1, 3)
 
 
-@functools.lru_cache(maxsize=2)  # tensors hash by identity, so the layers of one pass share one bias
-def _bias(
-    starts: Tensor | None, reach: int | None, length: int, rank: int, size: int, dtype: torch.dtype, device: Any
-) -> Tensor:
-    keys = torch.arange(length, device=device)
-    queries = context_slice(keys, rank, size)[None, None, :, None]
-    hidden = keys > queries
-    if reach is not None:
-        hidden = hidden | (keys < queries - reach)
-    if starts is not None:
-        hidden = hidden | (keys < starts[:, None, :, None])
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def _has_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    return can_use_flash_attention(SDPAParams(query, key, value, None, dropout, False, True))
+
+
+def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    """The backward pass is one `cat`. That of a slice for each part would fill a whole tensor for each."""
+    return tensor.split(sizes) if len(sizes) > 1 else [tensor]
+
+
+def _rows(tensor: Tensor, rows: range) -> Tensor:
+    return tensor[rows.start : rows.stop] if len(rows) < len(tensor) else tensor
+
+
+def _held_queries(tokens: int, length: int, rank: int, size: int) -> list[range]:
+    """The places of a context-parallel rank's queries, among sequences of `length` that lie end to end."""
+    if size == 1:
+        return [range(tokens)]
+    step = length // (2 * size)
+    starts = (first + part * step for first in range(0, tokens, length) for part in context_parts(rank, size))
+    return [range(start, start + step) for start in starts]
+
+
+def _pieces(lengths: list[int], held: list[range], reach: int | None) -> Iterator[_Piece]:
+    """Each overlap of the queries that a rank holds with an example, in order."""
+    bounds = [0, *itertools.accumulate(lengths)]
+    for span in held:
+        for example in range(bisect.bisect_right(bounds, span.start) - 1, bisect.bisect_left(bounds, span.stop)):
+            first, stop = max(span.start - bounds[example], 0), min(span.stop - bounds[example], lengths[example])
+            yield _Piece(example, stop - first, range(0 if reach is None else max(first - reach, 0), stop))
+
+
+@functools.lru_cache(maxsize=2)  # the layers of the teacher share one set, and those of the student another
+@torch.inference_mode(False)  # what a validation leaves here may be kept for a backward pass
+def _window_biases(
+    shapes: frozenset[tuple[int, int]], reach: int, dtype: torch.dtype, device: torch.device
+) -> dict[tuple[int, int], Tensor]:
+    """For each count of queries and of keys, what to add to the scores."""
+    biases = {}
+    for queries, keys in shapes:
+        own = keys - queries  # the diagonal on which a query meets its own key
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(own).triu_(own - reach)
+        biases[queries, keys] = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
+    return biases

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from nemo_kd.modeling.attention import context_slice
 
+_PADDING_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -17,7 +19,7 @@ class Batch:
 
     tokens: Tensor  # [batch, sequence]
     positions: Tensor  # [batch, sequence]
-    example_starts: Tensor | None  # [batch, sequence], if any sequence holds several examples
+    example_lengths: Tensor | None  # on the host and for the whole sequences, if any holds several examples
     counted: Tensor  # the rows that count
     counted_here: Tensor  # the same, within this rank's slice under sequence parallelism
     labels: Tensor  # one for each counted row
@@ -49,7 +51,6 @@ class Batch:
             return tensor.long().cuda(non_blocking=True)
 
         positions = batch["position_ids"].cpu()[:, :length]
-        starts = ((positions == 0) * torch.arange(positions.size(1))).cummax(1).values
         mask = mine(batch["loss_mask"]).T != 0
         local_mask = mask
         if sequence_parallel:
@@ -58,13 +59,27 @@ class Batch:
         return cls(
             tokens=send(mine(batch["tokens"])),
             positions=send(mine(positions)),
-            example_starts=send(mine(starts)) if starts.any() else None,
+            example_lengths=example_lengths(positions, batch["loss_mask"].cpu()[:, :length]),
             counted=send(mask.flatten().nonzero()[:, 0]),
             counted_here=send(local_mask.flatten().nonzero()[:, 0]),
             labels=send(mine(batch["labels"]).T[mask]),
             columns=batch,
             loss_mask=mask,
         )
+
+
+def example_lengths(positions: Tensor, loss_mask: Tensor) -> Tensor | None:
+    """An example starts at each position 0. Returns their lengths, one sequence after another, or `None` if unpacked.
+
+    What follows a sequence's last counted token affects nothing, and is divided into blocks. As a part of the last
+    example it would cost its length squared, and where a loader pads with position 0, a call for each token.
+    """
+    starts, places = positions == 0, torch.arange(positions.size(1))
+    if not starts[:, 1:].any():
+        return None
+    last_counted = ((loss_mask != 0) * places).amax(1, keepdim=True)
+    starts = torch.where(places > last_counted, places % _PADDING_BLOCK == 0, starts | (places == 0))
+    return starts.flatten().nonzero()[:, 0].diff(append=torch.tensor([starts.numel()]))
 
 
 def _needed_length(loss_mask: Tensor, sequence_parallel: bool) -> int:

@@ -90,7 +90,7 @@ def choose_layers(spec: ModelSpec, quantized: bool) -> None:
     config, packed, layer_spec = spec.config, spec.packed, getattr(spec.config, "transformer_layer_spec", None)
     separate = any(name.endswith((".input_layernorm", ".pre_mlp_layernorm")) for name in spec.paired)
     engine = layers.has_transformer_engine() and not spec.local_layers and layer_spec is not base.local_layer_spec
-    own_attention = not layers.engine_can_attend(config, packed=packed)
+    own_attention = layers.attention_for_engine(config, packed=packed)
     # ModelOpt's layers and Megatron's Mamba stack have only the engine's attention.
     engine &= not (own_attention and (quantized or isinstance(config, ssm.SSMConfig)))
     if (real_quant_cfg := getattr(config, "real_quant_cfg", None)) and not engine:

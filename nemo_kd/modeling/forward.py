@@ -56,18 +56,18 @@ def run_output_layer(chunk: Chunk, hidden: Tensor, batch: Batch) -> Head:
 
 
 def _mask(chunk: Chunk, batch: Batch) -> Tensor | None:
-    if batch.example_starts is not None and not all(
+    if batch.example_lengths is not None and not all(
         isinstance(getattr(getattr(layer, "self_attention", None), "core_attention", None), Attention)
         for layer in chunk.decoder.layers
     ):
         raise UserError("The data packs several examples into a sequence, and these layers can't keep them apart.")
-    return batch.example_starts
+    return batch.example_lengths
 
 
 def _angles(chunk: Chunk, batch: Batch) -> Tensor | None:
     if chunk.position_embedding_type != "rope":
         return None
     length = batch.tokens.size(1) * chunk.config.context_parallel_size
-    if batch.example_starts is None:
+    if batch.example_lengths is None:
         return chunk.rotary_pos_emb(length)
     return chunk.rotary_pos_emb(length, packed_seq=True)[:, 0][batch.positions.T]

@@ -8,6 +8,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from nemo_kd.modeling.attention import Attention
+from nemo_kd.modeling.thd_attention import ThdAttention
 from nemo_kd.portable.norm import Norm
 
 # Sharded checkpoints name a layer's norms as Transformer Engine does, whichever modules hold them.
@@ -36,13 +37,22 @@ def local_layer_spec(config: TransformerConfig, vp_stage: int | None = None) -> 
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), layer_norm=Norm)
 
 
-def engine_can_attend(config: TransformerConfig, *, packed: bool) -> bool:
-    """It takes packed examples only in a layout of its own, and splits a sequence only in its fused kernels."""
+def attention_for_engine(config: TransformerConfig, *, packed: bool) -> type[Attention] | None:
+    """What takes the place of Transformer Engine's attention among its layers, if anything has to.
+
+    Only its fused kernels take packed examples or a split sequence. For both at once, they would need each example
+    padded and split over the ranks by itself.
+    """
     has_fused_kernel = config.params_dtype != torch.float32 and config.kv_channels % 8 == 0
-    return not packed and (config.context_parallel_size == 1 or has_fused_kernel)
+    is_split = config.context_parallel_size > 1
+    if packed:
+        return ThdAttention if has_fused_kernel and not is_split else Attention
+    return Attention if is_split and not has_fused_kernel else None
 
 
-def engine_layer_spec(config: TransformerConfig, *, own_attention: bool, separate_norms: bool) -> ModuleSpec:
+def engine_layer_spec(
+    config: TransformerConfig, *, own_attention: type[Attention] | None, separate_norms: bool
+) -> ModuleSpec:
     """Transformer Engine's layer.
 
     Its norms are fused into the next linear layer, where no pair can see their output, unless `separate_norms` is set.
@@ -54,7 +64,7 @@ def engine_layer_spec(config: TransformerConfig, *, own_attention: bool, separat
     )
     parts = layer.submodules
     if own_attention:
-        parts.self_attention.submodules.core_attention = Attention
+        parts.self_attention.submodules.core_attention = own_attention
     if separate_norms:
         parts.input_layernorm = parts.pre_mlp_layernorm = TENorm
         parts.self_attention.submodules.linear_qkv = TEColumnParallelLinear

@@ -12,7 +12,7 @@ from nemo_kd.modeling.layers import has_transformer_engine
 
 # NeMo's classes turn on some that raise without Transformer Engine.
 _FUSIONS = ("apply_rope", "bias_dropout", "cross_entropy_loss", "gradient_accumulation", "masked_softmax")
-UNFUSED = {f"{name}_fusion": False for name in _FUSIONS} | {"persist_layer_norm": False}
+UNFUSED = {f"{name}_fusion": False for name in _FUSIONS} | {"persist_layer_norm": False, "moe_grouped_gemm": False}
 
 
 def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settings: Any) -> llm.GPTConfig:
@@ -32,4 +32,8 @@ def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settin
         settings |= {"moe_aux_loss_coeff": 0.01, "moe_token_dispatcher_type": "alltoall"}
     config = kind(**settings | run_settings)
     config.vocab_size = run_settings.get("vocab_size", architecture.vocab_size)  # a Mamba stack has no such argument
+    # Set afterwards, these stay out of a checkpoint's context, which has to open in any layout and with any layers.
+    config.overlap_p2p_comm = True  # `order_exchanges` takes it back unless the pipeline is interleaved
+    if has_transformer_engine() and architecture.num_moe_experts:
+        config.moe_grouped_gemm = not config.add_bias_linear  # grouped experts refuse biases under a fused dropout
     return config

@@ -65,31 +65,54 @@ def test_the_api_imports_where_compiling_for_cuda_would_fail():
     assert result.returncode == 0, result.stderr[-2000:]
 
 
-def _chosen_with_the_engine(store, cases):
-    from nemo_kd.modeling import layers
+def _configs_with_the_engine(store, cases):
+    """For each case, the name of our attention among the engine's layers, and two settings of the config."""
+    from nemo_kd.modeling import layers, nemo_config
     from nemo_kd.modeling.building import choose_layers
-    from nemo_kd.modeling.nemo_config import nemo_config
     from nemo_kd.modeling.spec import ModelSpec
 
-    layers.has_transformer_engine = lambda: True
+    layers.has_transformer_engine = nemo_config.has_transformer_engine = lambda: True
     chosen = []
-    for dtype, cp, changes in cases:
-        config = nemo_config(small_architecture(**changes), params_dtype=dtype, context_parallel_size=cp)
-        choose_layers(ModelSpec(role="student", config=config), quantized=False)
-        chosen.append((config.transformer_layer_spec.keywords["own_attention"], config.cp_comm_type))
+    for settings, changes, choices in cases:
+        # Fusing RoPE would need the engine itself.
+        config = nemo_config.nemo_config(small_architecture(**changes), apply_rope_fusion=False, **settings)
+        choose_layers(ModelSpec(role="student", config=config, **choices), quantized=False)
+        attention = getattr(config.transformer_layer_spec, "keywords", {}).get("own_attention")
+        saved = config.__io__.__arguments__
+        assert not saved.get("moe_grouped_gemm") and not saved.get("overlap_p2p_comm")
+        chosen.append((attention and attention.__name__, config.cp_comm_type, config.moe_grouped_gemm))
     return chosen
 
 
 def test_transformer_engine_gets_only_the_attention_that_it_has_kernels_for():
     cases = {
-        (torch.float32, 1, 8, None): (False, None),
-        (torch.float32, 2, 8, None): (True, None),
-        (torch.bfloat16, 2, 4, None): (True, None),
-        (torch.bfloat16, 2, 8, None): (False, None),
-        (torch.bfloat16, 2, 8, 5): (False, "all_gather"),
+        (torch.float32, 1, 8, None, False): (None, None),
+        (torch.float32, 2, 8, None, False): ("Attention", None),
+        (torch.bfloat16, 2, 4, None, False): ("Attention", None),
+        (torch.bfloat16, 2, 8, None, False): (None, None),
+        (torch.bfloat16, 2, 8, 5, False): (None, "all_gather"),
+        (torch.bfloat16, 1, 8, None, True): ("ThdAttention", None),
+        (torch.bfloat16, 2, 8, None, True): ("Attention", None),
+        (torch.bfloat16, 1, 4, None, True): ("Attention", None),
+        (torch.float32, 1, 8, None, True): ("Attention", None),
     }
-    asked = [(dtype, cp, {"kv_channels": width, "sliding_window": window}) for dtype, cp, width, window in cases]
-    assert run_ranks(_chosen_with_the_engine, 1, asked, join=False) == [list(cases.values())]
+    asked = [
+        (
+            {"params_dtype": dtype, "context_parallel_size": cp},
+            {"kv_channels": width, "sliding_window": window},
+            {"packed": packed},
+        )
+        for dtype, cp, width, window, packed in cases
+    ]
+    (chosen,) = run_ranks(_configs_with_the_engine, 1, asked, join=False)
+    assert [each[:2] for each in chosen] == list(cases.values())
+
+
+def test_experts_are_grouped_only_in_the_engines_layers():
+    experts = {"num_moe_experts": 4}
+    asked = [({}, experts, {}), ({}, experts, {"local_layers": True}), ({}, {}, {})]
+    (chosen,) = run_ranks(_configs_with_the_engine, 1, asked, join=False)
+    assert [each[2] for each in chosen] == [True, False, False]
 
 
 def _give_norms_an_extra_state():

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nemo_kd.checkpoints import open_model, write_hf
-from nemo_kd.verification.cases import ENDS, EXPERTS, PACK, PP, TP, Case
+from nemo_kd.verification.cases import ENDS, EXPERTS, PACK, PP, TP, VPP, Case
 from nemo_kd.verification.check import check
 from tests.ranks import run_ranks
 
@@ -20,6 +20,7 @@ intermediate_layer_pairs: [[decoder.layers.0, decoder.layers.3], [decoder.final_
 """
 CASES = [
     Case("PP=2", 2, f"{ENDS} {PP}"),
+    Case("PP=2 x VPP=2", 2, f"{ENDS} {VPP}"),
     Case("packed", 1, f"{ENDS} {PACK}", student={"model_type": "nemotron"}),
     Case("experts in the teacher, EP=2", 2, f"{ENDS} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
     Case("experts into a dense student, TP=2, padded", 2, f"{ENDS} {TP}", student={"vocab_size": 51}, teacher=EXPERTS),
@@ -77,12 +78,14 @@ def _distil(store, config, folder):
             logged.append({"split": "val"} | model.ledger.metrics(model.ledger.sums, validation=True))
 
         def on_train_batch_end(self, trainer, model, *_):
+            assert model.core_module.config.overlap_p2p_comm == parallel.interleaved
             terms = model.ledger.metrics(model.ledger.sums, validation=False)
             logged.append({"split": "train", "grad_norm": float(trainer.callback_metrics["grad_norm"])} | terms)
 
     strategy = nl.MegatronStrategy(
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp,
         expert_model_parallel_size=parallel.ep,
         pipeline_dtype=torch.float32,
         ckpt_async_save=False,

@@ -24,6 +24,7 @@ MORE = [
         student={"vocab_size": 51, "tie_word_embeddings": False},
     ),
     Case("a rank that holds only padding", 2, f"loss=reverse_kl balancer.alpha=0.5 {TP}", student={"vocab_size": 128}),
+    Case("PP=4 x VPP=2, packed", 4, f"{PACK} parallel.pp=4 parallel.vpp=2 data.micro_batch_size=1"),
     Case("more stages than layers", 2, f"{PP} parallel.vpp=2", student={"num_hidden_layers": 2}),
     Case(
         "sliding window, packed, CP=2",
