@@ -1,7 +1,8 @@
 """What packing costs: a model's forward and backward pass over the same examples, in a batch and packed.
 
 The model is built as `train` builds it, and its head is left out, so that attention has its largest share of the time.
-Each row is the median of alternating rounds. Products use torch's own library, as with `NEMO_KD_ONEDNN=0`.
+Each row has the median of alternating rounds, and the median of its ratio to the batch within a round. Products use
+torch's own library, as with `NEMO_KD_ONEDNN=0`.
 """
 
 import argparse
@@ -28,7 +29,8 @@ from nemo_kd.modeling.nemo_config import nemo_config
 from nemo_kd.modeling.spec import ModelSpec
 
 TOKENS, VOCABULARY = 2048, 1024
-MODELS = {"head": (4, 256, 768, 4, 2), "long": (8, 576, 1536, 9, 3)}  # the students of those shapes in `shapes.py`
+# Two layers of those shapes' students in `shapes.py`. More would give the same ratios, in fewer rounds.
+MODELS = {"head": (2, 256, 768, 4, 2), "long": (2, 576, 1536, 9, 3)}
 UNEVEN = [32, 224, 64, 192, 96, 160, 112, 144] * 2
 # For each sequence, the lengths of its examples. The first layout is the one that the others are compared with.
 LAYOUTS = {
@@ -89,7 +91,7 @@ def processor() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
 
     portable.install()
