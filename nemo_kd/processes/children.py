@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple
 from nemo_kd.errors import LateUserError, RunError, UserError
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.signals import deaf_children
+from nemo_kd.processes.tuning import keep_freed_memory, use_threads
 from nemo_kd.processes.watchdog import Pulse, pulse_interval
 
 _sending = threading.Lock()
@@ -202,9 +203,9 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
             os.dup2(output.fileno(), 2)
             if rank.index == 0:
                 output.write(getattr(sys.modules.get(order.preload), "IMPORT_NOISE", b""))
-        import torch
-
-        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+        use_threads(int(environment["OMP_NUM_THREADS"]))
+        if not order.on_gpu:
+            keep_freed_memory()
         function, args = pickle.loads(order.call)  # made by this job in `Ranks.run`, and never read from a file
         outcome = ("result", function(rank, *args))
     except BaseException as error:
