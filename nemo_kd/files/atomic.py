@@ -4,15 +4,18 @@ import contextlib
 import os
 import re
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nemo_kd.errors import UserError
 from nemo_kd.files.lease import Lease, is_abandoned
 
 _LEFTOVER = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.(partial|replaced|lease)")
+_FLUSH_SECONDS = 0.5
 
 
 def _beside(path: Path, suffix: str) -> Path:
@@ -60,8 +63,34 @@ def sole_writer(destination: Path, way_out: str = "Choose another folder.") -> I
 def staged_folder(destination: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `destination` if the block succeeds, and vanishes if it doesn't."""
     clear_leftovers(destination.parent)
-    with sole_writer(destination) as lease, staging(destination, lease) as staged:
+    with sole_writer(destination) as lease, staging(destination, lease) as staged, _flushed(staged):
         yield staged
+
+
+@contextlib.contextmanager
+def _flushed(folder: Path) -> Iterator[None]:
+    """The folder's files are on disk when the block ends. They are flushed as they grow, so little is left by then."""
+    finished = threading.Event()
+
+    def keep_flushing() -> None:
+        while not finished.wait(_FLUSH_SECONDS):
+            _flush(folder)
+
+    with ThreadPoolExecutor(1) as pool:
+        flushing = pool.submit(keep_flushing)
+        try:
+            yield
+        finally:
+            finished.set()
+    flushing.result()  # the system reports a failed write only once
+    _flush(folder)
+
+
+def _flush(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError), Path(parent, name).open("rb") as file:  # it may be renamed
+                os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
