@@ -16,7 +16,7 @@ from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, VOCABULARY_TENSORS, 
 from nemo_kd.checkpoints.heads import expected_head
 from nemo_kd.checkpoints.identity import Identity, stated_settings
 from nemo_kd.checkpoints.model import Layout, Model
-from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, as_bytes
+from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, allocate, as_bytes
 from nemo_kd.errors import NAMED_AT_MOST, UserError, listed, refuse
 from nemo_kd.files.hashing import Stretch, digest
 
@@ -121,7 +121,7 @@ def _load(where: Path, name: str, shape: Shape, parts: list[int], copies: list[S
 def _merge(name: str, shape: Shape, parts: list[int], shards: Shards) -> torch.Tensor:
     if len(shards) == 1:
         return shards[0].load()[: shape[0]]
-    whole = torch.empty(_merged_shape(name, shards), dtype=shards[0].dtype, device="cpu")
+    whole = allocate(_merged_shape(name, shards), shards[0].dtype)
     for rank, shard in enumerate(shards):
         targets = rank_views(whole, name, parts, rank, len(shards))
         for target, piece in zip(targets, shard.load().split([len(view) for view in targets]), strict=True):

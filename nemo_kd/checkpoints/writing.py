@@ -1,7 +1,9 @@
 """What the writers share: a stream of tensors with a progress bar, and the notes that keep a round trip exact."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -16,13 +18,17 @@ _NOTES, _NOTES_VERSION = "nemo_kd.json", 1
 
 
 def stream(model: Model, names: Iterable[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor in turn, in the type that it is stored in."""
+    """Each tensor in turn, in the type that it is stored in. The next is read while the caller writes this one."""
     shapes = model.shapes
     sizes = [(name, math.prod(shapes[name]) * model.dtype_of(name).itemsize) for name in names or shapes]
     total = sum(size for _, size in sizes)
-    with tqdm(desc="Writing", total=total, unit="B", unit_scale=True, delay=1, mininterval=1) as bar:
+    bar = tqdm(desc="Writing", total=total, unit="B", unit_scale=True, delay=1, mininterval=1)
+    with bar, ThreadPoolExecutor(1) as reader:
+        reads = (reader.submit(model.tensor_to_write, name, shapes[name]) for name, _ in sizes)
+        begun = list(itertools.islice(reads, 1))
         for name, size in sizes:
-            yield name, model.tensor_to_write(name, shapes[name])
+            begun += itertools.islice(reads, 1)
+            yield name, begun.pop(0).result()
             bar.update(size)
 
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -23,8 +24,8 @@ from nemo_kd.checkpoints.formats.hf_weights import read_weights, weights_file
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE
-from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
-from nemo_kd.checkpoints.storage.stored import Stored
+from nemo_kd.checkpoints.storage.safetensors_file import stream_safetensors
+from nemo_kd.checkpoints.storage.stored import Stored, allocate
 from nemo_kd.checkpoints.storage.text import read_json, write_json
 from nemo_kd.checkpoints.writing import stream
 from nemo_kd.data import tokenizer
@@ -69,7 +70,7 @@ class _Fusion:
         parts = (source.load().T if self.transposed else source.load() for source in sources)
         if len(self.rows) == 1:
             return next(parts).contiguous()
-        fused = torch.empty(shape, dtype=sources[0].dtype, device="cpu")
+        fused = allocate(shape, sources[0].dtype)
         for view, part in zip(self._views(fused), parts if sources[1:] else next(parts).split(self.rows), strict=True):
             view.copy_(part.unflatten(0, (self.groups, -1)))
         return fused
@@ -157,13 +158,19 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=shard_bytes
     ).filename_to_tensors
     tensors = stream(model, itertools.chain(*shards.values()))
+
+    def unfused(count: int) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in itertools.islice(tensors, count):
+            yield from zip(fusions[name].shapes, fusions[name].split(tensor), strict=True)
+            del tensor  # before the next is read
+
     with staged_folder(Path(folder)) as staged:
         index: dict[str, str] = {}
         for file, names in shards.items():
-            parts: dict[str, torch.Tensor] = {}
-            for name, tensor in itertools.islice(tensors, len(names)):
-                parts |= zip(fusions[name].shapes, fusions[name].split(tensor), strict=True)
-            write_safetensors(staged / file, parts)
+            parts = {
+                part: (model.dtype_of(name), shape) for name in names for part, shape in fusions[name].shapes.items()
+            }
+            stream_safetensors(staged / file, parts, unfused(len(names)))
             index |= dict.fromkeys(parts, file)
         next(tensors, None)  # completes the progress bar
         if len(shards) > 1:

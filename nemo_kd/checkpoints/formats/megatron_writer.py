@@ -116,14 +116,16 @@ def _write_stage(
             files[rank].finish({"args": args, "checkpoint_version": 3.0, "iteration": iteration, **models})
 
 
-def _shard(arch: Architecture, name: str, tensor: torch.Tensor, rank: int, ranks: int, padded: int) -> torch.Tensor:
+def _shard(
+    arch: Architecture, name: str, tensor: torch.Tensor, rank: int, ranks: int, padded: int
+) -> list[torch.Tensor]:
+    """The views that, one under the other, make the rank's shard."""
     if name in VOCABULARY_TENSORS:
         rows = padded // ranks
         real = tensor[rank * rows : (rank + 1) * rows]
         # Megatron-LM's softmax includes the padding, so it repeats the last row: zeros could outweigh every token.
-        return real if len(real) == rows else torch.cat([real, tensor[-1:].expand(rows - len(real), *real.shape[1:])])
-    views = rank_views(tensor, name, list(sections(arch, name).values()), rank, ranks)
-    return torch.cat(views) if views[1:] else views[0]
+        return [real] if len(real) == rows else [real, tensor[-1:].expand(rows - len(real), *real.shape[1:])]
+    return rank_views(tensor, name, list(sections(arch, name).values()), rank, ranks)
 
 
 def _store(state: dict[str, Any], name: str, tensor: WrittenTensor, model: Model, layout: Layout) -> None:

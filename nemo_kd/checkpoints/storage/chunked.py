@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nemo_kd.architecture.tensors import Shape
-from nemo_kd.checkpoints.storage.stored import Files, Span, Stored, damaged
+from nemo_kd.checkpoints.storage.stored import Files, Span, Stored, allocate, damaged
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_pickle, read_torch_file
 from nemo_kd.errors import UserError
@@ -70,7 +70,7 @@ def _gather(index: Shape, shape: Shape, dtype: torch.dtype, chunks: list[Chunk])
 
     if len(chunks) == 1:
         return read(chunks[0])
-    whole = torch.empty(shape, dtype=dtype, device="cpu")
+    whole = allocate(shape, dtype)
     for chunk in chunks:
         region = [slice(offset, offset + size) for offset, size in zip(chunk.offsets, chunk.shape, strict=True)]
         whole[tuple(region[len(index) :])] = read(chunk)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nemo_kd.architecture.tensors import Shape
+from nemo_kd.checkpoints.storage.stored import as_bytes
 from nemo_kd.checkpoints.storage.text import write_json
 
 FILE_BYTES = 2**31
@@ -34,9 +35,9 @@ class Piece:
             shares = 1
         for number, part in enumerate(self.tensor.chunk(shares, axis)):
             offsets = [number * part.size(axis) * (dim == axis) for dim in range(part.ndim)]
-            part = part.contiguous().view(*[1] * len(self.index), *part.shape)
-            is_view = part.untyped_storage().nbytes() != part.nbytes  # torch.save stores all that lies under one
-            yield torch.Size([*self.index, *offsets]), part.clone() if is_view else part
+            # torch.save stores all that lies under a view. Through NumPy, it gets a storage of its own with no copy.
+            alone = torch.from_numpy(as_bytes(part).numpy()).view(part.dtype)
+            yield torch.Size([*self.index, *offsets]), alone.view(*[1] * len(self.index), *part.shape)
 
 
 def write_torch_dist(folder: Path, pieces: Iterable[Piece], empty_objects: Iterable[str], common: object) -> None:

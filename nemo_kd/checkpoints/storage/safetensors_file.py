@@ -1,15 +1,23 @@
 """Safetensors files."""
 
 import errno
+import json
 import math
+import struct
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import _getdtype, save_file
 
-from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
+from nemo_kd.architecture.tensors import Shape
+from nemo_kd.checkpoints.storage.stored import Span, Stored, as_bytes, damaged
 from nemo_kd.errors import UserError
+
+# In the order in which the library lays tensors out.
+_TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def read_safetensors(span: Span) -> dict[str, Stored]:
@@ -35,3 +43,27 @@ def write_safetensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     except SafetensorError as error:  # such as for a full disk
         raise OSError(errno.EIO, str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library writes a private temporary file, and renames it
+
+
+def stream_safetensors(
+    path: Path, contents: Mapping[str, tuple[torch.dtype, Shape]], tensors: Iterable[tuple[str, torch.Tensor]]
+) -> None:
+    """Write the library's bytes a tensor at a time, in any order. The library needs the whole file in memory."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in sorted(contents, key=lambda name: (list(_TYPE_NAMES).index(contents[name][0]), name)):
+        dtype, shape = contents[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    unwritten = dict(contents)
+    with path.open("wb") as file:
+        data_start = file.write(struct.pack("<Q", len(header)) + header)
+        for name, tensor in tensors:
+            promised = unwritten.pop(name)
+            assert (tensor.dtype, tensor.shape) == promised, f"{name} is not what the header says"
+            file.seek(data_start + entries[name]["data_offsets"][0])
+            file.write(as_bytes(tensor).numpy().data)
+            del tensor  # before the next is read
+    assert not unwritten, f"{path} lacks {list(unwritten)}"

@@ -10,10 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.errors import UserError
+
+_HUGE_PAGES_FROM = 2**22  # bytes, as in NumPy
+_ALIGNMENT = 64  # as in torch: a matrix product's rounding can depend on it
 
 
 class DamagedError(UserError):
@@ -140,7 +144,7 @@ class Stored:
 
 
 def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None) -> torch.Tensor:
-    data = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+    data = allocate((span.size,), torch.uint8)
     with span.open() as stream:
         if stream.readinto(data.numpy().data) != span.size:
             raise damaged(span, "it ended early")
@@ -150,8 +154,19 @@ def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence
     return values.view(tuple(shape)) if stride is None else values.as_strided(shape, stride).contiguous()
 
 
+def allocate(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty` on the CPU. NumPy asks for huge pages, which spares a page fault for every 4 KiB that is filled."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGES_FROM:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:size]).view(dtype).view(shape)
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    if not tensor.is_contiguous():
+        tensor = allocate(tensor.shape, tensor.dtype).copy_(tensor)
+    return tensor.view(-1).view(torch.uint8)
 
 
 class LazyTensors(UserDict):

@@ -5,7 +5,7 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -131,23 +131,24 @@ class TorchFileWriter:
     def __exit__(self, *_: object) -> None:
         self._archive.close()
 
-    def add(self, tensor: torch.Tensor) -> WrittenTensor:
-        storage = _Storage(str(self._count), tensor.dtype, tensor.numel())
+    def add(self, parts: Sequence[torch.Tensor]) -> WrittenTensor:
+        """Write the tensor that `torch.cat(parts)` would be."""
+        storage = _Storage(str(self._count), parts[0].dtype, sum(part.numel() for part in parts))
         self._count += 1
-        self._write(f"data/{storage.key}", as_bytes(tensor).numpy().data)
-        return WrittenTensor(storage, tuple(tensor.shape))
+        self._write(f"data/{storage.key}", (as_bytes(part).numpy().data for part in parts))
+        return WrittenTensor(storage, (sum(map(len, parts)), *parts[0].shape[1:]))
 
     def finish(self, content: object) -> None:
         """`content` holds what `add` returned in place of each tensor."""
         data = io.BytesIO()
         _Pickler(data, protocol=2).dump(content)
         for name, record in (("data.pkl", data.getvalue()), ("byteorder", b"little"), ("version", b"3\n")):
-            self._write(name, record)
+            self._write(name, [record])
 
-    def _write(self, name: str, data: bytes | memoryview) -> None:
+    def _write(self, name: str, blocks: Iterable[bytes | memoryview]) -> None:
         entry = zipfile.ZipInfo(f"archive/{name}")
         # torch aligns records to 64 bytes, for mmap. Before the data: a header, the name, padding, the zip64 field.
         padding = -(self._archive.start_dir + 30 + len(entry.filename) + 4 + 20) % 64
         entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
         with self._archive.open(entry, "w", force_zip64=True) as record:
-            record.write(data)
+            record.writelines(blocks)
