@@ -20,7 +20,9 @@ class OutputLayer:
     def __init__(self, weight: Tensor, shard: Shard) -> None:
         self._weight, self._real = weight, shard.real
         # Alone, a rank can leave the padding out. In a group, all shards keep one width.
-        self.columns = math.ceil((shard.columns if shard.group else shard.real) / ALIGNMENT) * ALIGNMENT
+        blocks = math.ceil((shard.columns if shard.group else shard.real) / ALIGNMENT)
+        # Rows that lie a large power of two apart would compete for the same few lines of a CPU's cache.
+        self.columns = (blocks | 1 if weight.is_cpu else blocks) * ALIGNMENT
         whole = shard.real // ALIGNMENT * ALIGNMENT
         parts = {0: weight[:whole]} if whole else {}
         if whole < shard.real:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
+_COLUMNS_PER_THREAD = 256
 
 
 def wide_type(tensor: Tensor) -> torch.dtype:
@@ -88,12 +89,17 @@ def prefers_onednn() -> bool:
 def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right` in their own type, outside autograd."""
     with torch.no_grad():
-        if not _goes_to_onednn(left, right):
-            return torch.mm(left, right, out=left.new_empty(0) if out is None else out)
-        if out is None:
+        if out is None and _goes_to_onednn(left, right):
             return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        for block, part in zip(out.split(_BLOCK_ROWS["cpu"], 1), right.split(_BLOCK_ROWS["cpu"], 1), strict=True):
-            block.copy_(cpu_product(left, part))  # it has no `out`, and a block is still in the cache
+        if out is None:
+            return torch.mm(left, right, out=left.new_empty(0))
+        # A library passes over its result several times, so a wide one is made in blocks that stay in the cache.
+        columns = _COLUMNS_PER_THREAD * torch.get_num_threads()
+        for block, part in zip(out.split(columns, 1), right.split(columns, 1), strict=True):
+            if _goes_to_onednn(left, part):  # which takes no `out`
+                block.copy_(cpu_product(left, part))
+            else:
+                torch.mm(left, part, out=block)
         return out
 
 

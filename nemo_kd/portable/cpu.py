@@ -28,7 +28,12 @@ def install() -> None:
 
 def _replace(owner: object, **attributes: object) -> None:
     for name, value in attributes.items():
-        setattr(owner, name, value)
+        # torch.compile knows torch's functions by their identity, and refuses one that stands for two.
+        setattr(owner, name, _copy_of(value) if value in (_nothing, _itself) else value)
+
+
+def _copy_of(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
