@@ -4,8 +4,6 @@ import argparse
 import math
 import multiprocessing
 import os
-import platform
-import re
 import shutil
 import subprocess
 import tempfile
@@ -15,6 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
+
+from machine import processor
 
 from nemo_kd import checkpoints, convert
 from nemo_kd.checkpoints.scratch import random_model
@@ -66,9 +66,8 @@ def main() -> None:
     multiprocessing.set_forkserver_preload(["nemo_kd.checkpoints"])
     model = random_model(StudentConfig(architecture=SIZES), None, None, seed=0)
     sizes = [math.prod(shape) * model.dtype.itemsize for shape in model.shapes.values()]
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     lines = [
-        f"{sum(sizes) / 1e9:.1f} GB on {cpu[1] if cpu else platform.machine()}, medians of {options.rounds} rounds",
+        f"{sum(sizes) / 1e9:.1f} GB on {processor()}, medians of {options.rounds} rounds",
         "| Step | Seconds | Copy | Ratio | Range | MB above start-up | Largest file + 2 tensors |",
         "|---" * 7 + "|",
     ]

@@ -7,16 +7,14 @@ torch's own library, as with `NEMO_KD_ONEDNN=0`.
 
 import argparse
 import os
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from machine import processor
 from torch.utils.data import default_collate
 
 from nemo_kd import portable
@@ -78,14 +76,6 @@ def timer(model: Any, batch: Batch) -> Callable[[], float]:
         return time.perf_counter() - start
 
     return seconds
-
-
-def processor() -> str:
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_name()
-    cpus = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
-    return f"{named[1] if named else platform.processor()}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from nemo_kd.errors import SlowPathWarning
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.planner import make_spec
 from nemo_kd.planning.spec import Job, RunSpec
-from nemo_kd.portable.speed import fastest_products
+from nemo_kd.portable.speed import faster_kernels
 from nemo_kd.processes.children import Rank, warm_up
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
@@ -60,7 +60,7 @@ def _on_a_rank(rank: Rank, spec: RunSpec, *more: Any) -> Any:
     function: Any = {"train": loop.fit, "evaluate": forward_only.evaluate, "record": forward_only.record}[spec.job]
     portable.install()
     _relay_slow_paths(rank)
-    with fastest_products():
+    with faster_kernels():
         return function(rank, spec, *more)
 
 

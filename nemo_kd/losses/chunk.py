@@ -64,7 +64,7 @@ class ChunkLoss:
         return torch.cat([self._scale * kd_logits, lm, teacher_lm, agreement], -1)
 
     @property
-    def is_forward_kl(self) -> bool:
+    def _is_forward_kl(self) -> bool:
         return type(self.loss.divergence) is ForwardKL and not self._truncates
 
     @property
@@ -82,7 +82,7 @@ class ChunkLoss:
 
     def _from_logits(self, teacher: Softmax, student: Softmax, labels: Labels | None, out: Tensor | None) -> Tensor:
         run, reduce = self.run, self.shard.reduce
-        if self.is_forward_kl:
+        if self._is_forward_kl:
             return reduce(run(passes.forward_kl, teacher, student, self._weight, labels, out))
         bucket, in_bucket = self._bucket(teacher, student) if self._truncates else (None, 0.0)
         # Not over the teacher's logits: a compiled pass that overwrites what it sums goes through a copy.

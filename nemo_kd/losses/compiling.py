@@ -15,23 +15,23 @@ from nemo_kd.losses.running import run_compiled
 from nemo_kd.losses.vocabulary import Shard
 
 _CHECKED_ROWS = 4
-_LEAST_CPU_LOGITS = 2**24  # in a micro-batch
+_LEAST_CPU_LOGITS = 2**25  # in a micro-batch. With fewer, a short run would not win back the time of compiling.
 _passed: dict[tuple[object, ...], bool] = {}
 
 
-def wants_compiling(loss: ChunkLoss, chunk: Chunk, tokens: int) -> bool:
+def _wants_compiling(logits: Tensor, tokens: int) -> bool:
     """Sizes decide, and no timing, so that a resumed run rounds as it did before."""
     choice = os.environ.get("NEMO_KD_COMPILE") or None
     if choice not in (None, "0", "1"):
         raise UserError(f"NEMO_KD_COMPILE={choice} must be 0 or 1.")
-    if choice or not chunk.student.is_cpu:
-        return choice == "1" or (chunk.student.is_cuda and not choice)
-    return tokens * chunk.student.size(1) >= _LEAST_CPU_LOGITS
+    if choice:
+        return choice == "1"
+    return logits.is_cuda or (logits.is_cpu and tokens * logits.size(1) >= _LEAST_CPU_LOGITS)
 
 
 def fastest(loss: ChunkLoss, chunk: Chunk, tokens: int) -> ChunkLoss:
     """The loss to use for `tokens` in chunks like this one, whose values are not read."""
-    if not wants_compiling(loss, chunk, tokens):
+    if not _wants_compiling(chunk.student, tokens):
         return loss
     settings = (type(loss.loss.divergence), loss.loss.temperature, loss.loss.top_k, loss.loss.top_p, loss.score_teacher)
     inputs = (chunk.student.size(1), chunk.student.dtype, chunk.student.device, *map(type, chunk))
@@ -50,8 +50,9 @@ def _fault(loss: ChunkLoss, like: Chunk) -> str | None:
     loss = replace(loss, shard=Shard(columns, columns, None), kd_weight=one, lm_weight=one / 2)
     expected = loss(plain := _trial(like, 1))
     try:
-        # The compiler tunes a kernel for the number of rows that it first sees.
-        actual = replace(loss, run=run_compiled)(compiled := _trial(like, -(-rows // _CHECKED_ROWS)))
+        with torch._dynamo.config.patch(suppress_errors=False):  # importing NeMo turns this on
+            # The compiler tunes a kernel for the number of rows that it first sees.
+            actual = replace(loss, run=run_compiled)(compiled := _trial(like, -(-rows // _CHECKED_ROWS)))
     except Exception as error:
         return f"Compiling it failed: {first_line(error)}"
     pairs = [*zip(actual.T, expected.T, strict=True)]

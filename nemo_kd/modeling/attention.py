@@ -21,6 +21,8 @@ from nemo_kd.errors import UserError
 
 # On recent GPUs torch prefers cuDNN, which would build a plan for each new length of example.
 _FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# The CPU's kernel skips hidden keys only in blocks of 512, so for these lengths it would compute the whole square.
+_WORTH_HALVING = range(257, 513)
 
 
 def context_parts(rank: int, size: int) -> tuple[int, int]:
@@ -106,7 +108,7 @@ class Attention(torch.nn.Module):
     def _within_examples(self, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], length: int) -> Tensor:
         """The first dimension holds examples of these `lengths`, which fill sequences of `length` keys."""
         held = _held_queries(len(key), length, self.context_group.rank(), self.context_group.size())
-        pieces = list(_pieces(lengths, held, self.reach))
+        pieces = list(_pieces(lengths, held, self.reach, halved=query.is_cpu))
         cut = frozenset(
             (piece.queries, len(piece.keys))
             for piece in pieces
@@ -163,13 +165,15 @@ def _held_queries(tokens: int, length: int, rank: int, size: int) -> list[range]
     return [range(start, start + step) for start in starts]
 
 
-def _pieces(lengths: list[int], held: list[range], reach: int | None) -> Iterator[_Piece]:
+def _pieces(lengths: list[int], held: list[range], reach: int | None, halved: bool) -> Iterator[_Piece]:
     """Each overlap of the queries that a rank holds with an example, in order."""
     bounds = [0, *itertools.accumulate(lengths)]
     for span in held:
         for example in range(bisect.bisect_right(bounds, span.start) - 1, bisect.bisect_left(bounds, span.stop)):
             first, stop = max(span.start - bounds[example], 0), min(span.stop - bounds[example], lengths[example])
-            yield _Piece(example, stop - first, range(0 if reach is None else max(first - reach, 0), stop))
+            middle = [(first + stop) // 2] if halved and stop - first in _WORTH_HALVING else []
+            for start, end in itertools.pairwise([first, *middle, stop]):
+                yield _Piece(example, end - start, range(0 if reach is None else max(start - reach, 0), end))
 
 
 @functools.lru_cache(maxsize=2)  # the layers of the teacher share one set, and those of the student another

@@ -74,7 +74,9 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
         # The layer at work holds about as much again as it would keep, be it the teacher's or one in its backward pass.
         per_token += max(_kept_per_token(arch, parallel, layer) for arch in models for layer in range(arch.num_layers))
         if parallel.pp > 1:  # what the stages send each other, and its gradient
-            per_token += (in_flight + 1) * sum(_stream(arch, parallel) for arch in models)
+            # Under interleaving, each chunk also keeps what it sent, as that is sent while the next one works.
+            payloads = in_flight * (2 * (parallel.vpp or 1) if parallel.interleaved else 1) + 1
+            per_token += payloads * sum(_stream(arch, parallel) for arch in models)
         activations = size * tokens * per_token
         if stage in (0, parallel.pp - 1):  # a vocabulary's gradient, before it is added to the sum
             activations += size * columns * student.hidden_size

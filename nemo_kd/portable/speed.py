@@ -1,8 +1,9 @@
-"""Faster matrix products on AMD's CPUs."""
+"""Faster kernels for the ranks of this package's own commands, whose whole process is ours."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -10,7 +11,17 @@ from nemo_kd.losses.products import cpu_product, prefers_onednn
 
 
 @contextmanager
-def fastest_products() -> Iterator[None]:
+def faster_kernels() -> Iterator[None]:
+    from megatron.core.models.common.embeddings import rope_utils
+
+    from nemo_kd.portable.rope import rotate
+
+    with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", rotate), _fastest_products():
+        yield
+
+
+@contextmanager
+def _fastest_products() -> Iterator[None]:
     """Within this, every layer's products on a CPU go through `cpu_product`, where that is faster."""
     if torch.cuda.is_available() or not prefers_onednn():
         yield

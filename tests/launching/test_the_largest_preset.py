@@ -1,11 +1,11 @@
 """Llama 70B into 8B, as three of its 32 ranks would run it: on the meta device, with torch's fake process group."""
 
-import contextlib
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from nemo_kd.config.command_line import read_command_line
@@ -45,6 +45,12 @@ def _flash_attention(query, key, value, is_causal, **_):
     return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=is_causal)[0]
 
 
+def _as_compiled(function, *arguments):
+    """A compiled pass of the head holds nothing of the logits' size between its operations."""
+    with _disable_current_modes():
+        return function(*arguments)
+
+
 def _two_steps(store, config, rank, architectures):
     """The rank's stage, and its bytes between steps and at its peak."""
     from megatron.core import parallel_state, tensor_parallel
@@ -72,15 +78,14 @@ def _two_steps(store, config, rank, architectures):
     attention.scaled_dot_product_attention, adam.adam = _flash_attention, lambda *_, **__: None  # it works in place
     type_of = torch.Tensor.type  # Megatron's optimizer asks for CUDA's types by name
     torch.Tensor.type = lambda self, *to: type_of(self, *to) if to else type_of(self).replace("meta", "cuda")
-    # Like a GPU's RMSNorm, this keeps only its input. The meta device has no fused one, and no autocast to turn off.
+    # Like a GPU's RMSNorm, this keeps only its input. The meta device has no fused one.
     torch.nn.functional.rms_norm = lambda states, shape, gain, eps: torch.layer_norm(states, shape, gain, eps=eps)
-    torch.autocast = lambda *_, **__: contextlib.nullcontext()
-    chunk_tokens = head.default_chunk_tokens
-    head.default_chunk_tokens = lambda _, columns: chunk_tokens(torch.device("cuda"), columns)
+    head.fastest = lambda loss, *_: replace(loss, run=_as_compiled)
 
     settings = {"tensor_model_parallel_size": parallel.tp, "pipeline_model_parallel_size": parallel.pp}
     settings |= {"sequence_parallel": parallel.sp, "bf16": True}
     settings |= {"params_dtype": torch.bfloat16, "pipeline_dtype": torch.bfloat16, "calculate_per_token_loss": True}
+    settings |= {"gradient_accumulation_fusion": True}
     student = nemo_config(architectures[0], **settings)
     spec, teacher = (
         ModelSpec(role="student", config=student, local_layers=True),

@@ -33,7 +33,7 @@ def draw(rows):
     """The queries, the keys, the values, and the output's gradient. They are the same on every rank."""
     generator = torch.Generator().manual_seed(len(rows))
     shapes = [(HEADS, CHANNELS), (GROUPS, CHANNELS), (GROUPS, CHANNELS), (HEADS * CHANNELS,)]
-    return [torch.randn(LENGTH, len(rows), *shape, generator=generator, dtype=torch.float64) for shape in shapes]
+    return [torch.randn(sum(rows[0]), len(rows), *shape, generator=generator, dtype=torch.float64) for shape in shapes]
 
 
 def with_gradients(attend, tensors, *arguments):
@@ -83,6 +83,18 @@ def _compare_with_dense():
 @pytest.mark.parametrize("cp", [1, 2, 3])
 def test_outputs_and_gradients_match_a_dense_mask(cp):
     run_ranks(_compare_with_dense, cp, on_gpu=False)
+
+
+def _compare_halved_examples():
+    from nemo_kd.modeling.attention import Attention
+
+    for rows, reach in itertools.product([[[301]], [[5, 512, 260]]], [None, 200]):
+        ours = with_gradients(make(Attention, reach), draw(rows), lengths_of(rows))
+        assert_close(ours, with_gradients(dense, draw(rows), rows, reach), atol=1e-12, rtol=0)
+
+
+def test_examples_that_a_cpu_takes_in_halves_match_a_dense_mask():
+    run_ranks(_compare_halved_examples, 1, on_gpu=False)
 
 
 class Kernels(TorchDispatchMode):

@@ -7,7 +7,7 @@ import torch
 
 from nemo_kd import selftest
 from nemo_kd.jobs import starting
-from nemo_kd.portable.speed import fastest_products
+from nemo_kd.portable.speed import _fastest_products
 from nemo_kd.verification import formulas
 
 
@@ -27,7 +27,7 @@ def test_the_fastest_products_are_the_same_products(rows, view):
         result = torch.mm(*factors)
         return result, *torch.autograd.grad(result, factors, weights.to(result.dtype))
 
-    with fastest_products():
+    with _fastest_products():
         ours = with_gradients(left, right)
     torch.testing.assert_close(
         ours, with_gradients(left.double(), right.double()), atol=2e-4, rtol=0, check_dtype=False
@@ -51,7 +51,9 @@ def _fit_with_a_wrong_gradient(rank, *job):
     from nemo_kd.training.loop import Loop
 
     def spoil(loop, trainer, model):
-        model.core_module.decoder.layers[2].mlp.linear_fc2.weight.register_hook(lambda gradient: 1.05 * gradient)
+        linear = model.core_module.decoder.layers[2].mlp.linear_fc2
+        linear.gradient_accumulation_fusion = False  # or the gradient would pass the hook by
+        linear.weight.register_hook(lambda gradient: 1.05 * gradient)
 
     Loop.on_fit_start = spoil
     return starting._on_a_rank(rank, *job)
@@ -78,3 +80,13 @@ def test_selftest_tells_an_error_from_the_rounding_of_bf16(capsys, monkeypatch, 
     monkeypatch.setattr(starting, "_on_a_rank", fit)
     assert selftest.main(["--only", case]) == 1
     assert named in capsys.readouterr().out
+
+
+@pytest.mark.stack
+def test_selftest_names_a_fast_path_that_gave_way(capsys, monkeypatch, tmp_path):
+    """Here, for want of a compiler. Both ranks find that, and it is said once."""
+    monkeypatch.setenv("NEMO_KD_COMPILE", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert selftest.main(["--cpu", "--only", "JSD"]) == 0
+    assert capsys.readouterr().out.count("The loss runs uncompiled, which is slower. Compiling it failed") == 1

@@ -81,9 +81,22 @@ IN_THE_CONTAINER = ("TP=2 x PP=2", "resumed from DP=2 at TP=2", "bf16, resumed")
     [pytest.param(case, marks=[pytest.mark.container] * (case.name in IN_THE_CONTAINER)) for case in [*CASES, *MORE]],
     ids=lambda case: case.name,
 )
-def test_run_matches_float64(case, tmp_path):
+def test_run_matches_float64(case, tmp_path, caplog):
     accelerator = "gpu" if torch.cuda.device_count() >= case.ranks else "cpu"
     outcome = check(case, tmp_path, [f"trainer.accelerator={accelerator}"])
     assert outcome.wrong() == {}
+    assert "which is slower" not in caplog.text
     assert {"loss at step 1", "grad_norm at step 1", "val_kd_logits at step 0"} <= set(outcome.metrics)
     assert len(outcome.weights) > 10
+
+
+COMPILED = [
+    Case("forward KL, PP=2", 2, f"balancer=matched {PP}"),
+    Case("JSD, top-p, TP=2", 2, f"loss=jsd loss.top_p=0.8 loss.temperature=2 balancer.alpha=0.5 {TP}"),
+]
+
+
+@pytest.mark.parametrize("case", COMPILED, ids=lambda case: case.name)
+def test_run_with_a_compiled_head_matches_float64(case, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("NEMO_KD_COMPILE", "1")
+    test_run_matches_float64(case, tmp_path, caplog)
