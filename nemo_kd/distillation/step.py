@@ -64,6 +64,14 @@ class DistillationSteps(pl.Callback):
     def on_megatron_step_start(self, step: MegatronStep) -> DistillationStep:
         return DistillationStep(**{field.name: getattr(step, field.name) for field in dataclasses.fields(step)})
 
+    def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
+        """A gradient that is accumulated within its product would silently pass by a hook that a user has set."""
+        for module in trainer.strategy.megatron_parallel.modules():
+            if any(weight._backward_hooks for weight in module.parameters(recurse=False)):
+                for flag in ("gradient_accumulation_fusion", "fuse_wgrad_accumulation"):  # Megatron's, the engine's
+                    if hasattr(module, flag):
+                        setattr(module, flag, False)
+
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
         if trainer.loggers or trainer.progress_bar_callback:
             model.log_dict(model.tracker.metrics(model.tracker.sums, validation=False), batch_size=1)

@@ -87,8 +87,13 @@ class ChunkLoss:
         bucket, in_bucket = self._bucket(teacher, student) if self._truncates else (None, 0.0)
         # Not over the teacher's logits: a compiled pass that overwrites what it sums goes through a copy.
         slopes = out if out is None or out.dtype == student.logits.dtype else torch.empty_like(student.logits)
-        sums = reduce(run(passes.slopes, self.loss.divergence, teacher, student, bucket, slopes))
-        if out is not None:
+        # A user's divergence is spared the columns that only alignment has added.
+        real = self.shard.real or student.logits.size(1)
+        sides = (side._replace(logits=side.logits[:, :real].detach()) for side in (teacher, student))
+        written = None if slopes is None else slopes[:, :real].detach()
+        sums = reduce(run(passes.slopes, self.loss.divergence, *sides, bucket, written))
+        if slopes is not None:
+            slopes[:, real:].zero_()
             total = sums[:, 1:].contiguous()
             left = reduce(run(passes.remainder, student, slopes, total))
             run(passes.through_softmax, student, slopes, total, left, self._weight, labels, out)

@@ -3,16 +3,18 @@
 import os
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from nemo_kd.errors import SlowPathWarning, UserError, first_line
 from nemo_kd.losses.chunk import Chunk, ChunkLoss
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.running import run_compiled
-from nemo_kd.losses.vocabulary import Shard
+from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _CHECKED_ROWS = 4
 _LEAST_CPU_LOGITS = 2**25  # in a micro-batch. With fewer, a short run would not win back the time of compiling.
@@ -29,15 +31,15 @@ def _wants_compiling(logits: Tensor, tokens: int) -> bool:
     return logits.is_cuda or (logits.is_cpu and tokens * logits.size(1) >= _LEAST_CPU_LOGITS)
 
 
-def fastest(loss: ChunkLoss, chunk: Chunk, tokens: int) -> ChunkLoss:
-    """The loss to use for `tokens` in chunks like this one, whose values are not read."""
-    if not _wants_compiling(chunk.student, tokens):
+def fastest(loss: ChunkLoss, like: Chunk, tokens: int) -> ChunkLoss:
+    """The loss to use for `tokens` in chunks like this one. A trial may overwrite its logits and its gradient."""
+    if len(like.student) < 2 or not _wants_compiling(like.student, tokens):
         return loss
     settings = (type(loss.loss.divergence), loss.loss.temperature, loss.loss.top_k, loss.loss.top_p, loss.score_teacher)
-    inputs = (chunk.student.size(1), chunk.student.dtype, chunk.student.device, *map(type, chunk))
-    kind = (*settings, *inputs, getattr(chunk.gradient, "dtype", None), getattr(chunk.teacher, "holds_draws", None))
+    inputs = (like.student.size(1), loss.shard.real, like.student.dtype, like.student.device, *map(type, like))
+    kind = (*settings, *inputs, getattr(like.gradient, "dtype", None), getattr(like.teacher, "holds_draws", None))
     if kind not in _passed:
-        fault = _fault(loss, chunk)
+        fault = _fault(loss, like)
         _passed[kind] = fault is None
         if fault:
             warnings.warn(f"The loss runs uncompiled, which is slower. {fault}", SlowPathWarning, stacklevel=1)
@@ -46,37 +48,51 @@ def fastest(loss: ChunkLoss, chunk: Chunk, tokens: int) -> ChunkLoss:
 
 def _fault(loss: ChunkLoss, like: Chunk) -> str | None:
     """Each rank checks alone. One that gives way still makes the same exchanges as the others."""
-    (rows, columns), one = like.student.shape, torch.ones_like(loss.kd_weight)
-    loss = replace(loss, shard=Shard(columns, columns, None), kd_weight=one, lm_weight=one / 2)
-    expected = loss(plain := _trial(like, 1))
+    columns, one = like.student.size(1), torch.ones_like(loss.kd_weight)
+    loss = replace(loss, shard=Shard(columns, loss.shard.real or columns, None), kd_weight=one, lm_weight=one / 2)
+    few = _random_rows(like, loss.shard.real)
+    many = _repeated(few, like)  # the compiler tunes a kernel for the number of rows that it first sees
+    expected = loss(few)
     try:
         with torch._dynamo.config.patch(suppress_errors=False):  # importing NeMo turns this on
-            # The compiler tunes a kernel for the number of rows that it first sees.
-            actual = replace(loss, run=run_compiled)(compiled := _trial(like, -(-rows // _CHECKED_ROWS)))
+            actual = replace(loss, run=run_compiled)(many)
     except Exception as error:
         return f"Compiling it failed: {first_line(error)}"
     pairs = [*zip(actual.T, expected.T, strict=True)]
-    if compiled.gradient is not None and plain.gradient is not None:
-        pairs.append((compiled.gradient, plain.gradient))
+    if many.gradient is not None and few.gradient is not None:
+        pairs.append((many.gradient, few.gradient))
     for ours, theirs in pairs:
         allowed = max(1e-4, torch.finfo(theirs.dtype).eps) * theirs.float().norm()
-        if not (ours[:_CHECKED_ROWS].float() - theirs.float()).norm() <= allowed:
+        if not (ours[: len(theirs)].float() - theirs.float()).norm() <= allowed:
             return "Compiled, it gave another result on a trial input."
     return None
 
 
-def _trial(like: Chunk, copies: int) -> Chunk:
-    """A few random rows, repeated. They are always the same, and leave the run's random numbers alone."""
-    columns, generator = like.student.size(1), torch.Generator().manual_seed(0)
-    noise = torch.randn(3, _CHECKED_ROWS, columns, generator=generator, dtype=like.student.dtype)
-    student, teacher = 3 * noise[0] + noise[1:]  # they overlap, so that every part of a divergence matters
-    labels = torch.randint(columns, (_CHECKED_ROWS,), generator=generator)
+def _random_rows(like: Chunk, real: int) -> Chunk:
+    """They are always the same, and leave the run's random numbers alone."""
+    rows, generator = min(len(like.student), _CHECKED_ROWS), torch.Generator().manual_seed(0)
+    noise = torch.randn(3, rows, real, generator=generator, dtype=like.student.dtype)
+    # The two overlap, so that every part of a divergence matters.
+    student, teacher = pad(3 * noise[0] + noise[1:], (0, like.student.size(1) - real), value=ABSENT)
+    labels = torch.randint(real, (rows,), generator=generator)
     theirs: Tensor | Recorded | None = None if like.teacher is None else teacher
     if isinstance(like.teacher, Recorded):
-        offsets = torch.rand(_CHECKED_ROWS, generator=generator) if like.teacher.holds_draws else None
-        theirs = Recorded.of(teacher, labels, min(like.teacher.ids.size(1), columns // 2), 1.0, offsets)
-    few = Chunk(student, theirs, None if like.labels is None else labels, None)
-    chunk = tree_map_only(Tensor, lambda rows: torch.cat([rows.to(like.student.device)] * copies), few)
-    return chunk._replace(
-        gradient=None if like.gradient is None else torch.empty_like(chunk.student, dtype=like.gradient.dtype)
+        offsets = torch.rand(rows, generator=generator) if like.teacher.holds_draws else None
+        theirs = Recorded.of(teacher, labels, max(min(like.teacher.ids.size(1), real // 2), 1), 1.0, offsets)
+    gradient = None if like.gradient is None else torch.empty_like(student, dtype=like.gradient.dtype)
+    few = Chunk(student, theirs, None if like.labels is None else labels, gradient)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(like.student.device), few)
+
+
+def _repeated(few: Chunk, like: Chunk) -> Chunk:
+    """In the memory of `like`, so that a trial needs no more of it than a step."""
+    index = torch.arange(len(like.student), device=like.student.device) % len(few.student)
+
+    def repeat(rows: Any, out: object = None) -> Any:
+        if isinstance(rows, Tensor) and isinstance(out, Tensor):
+            return torch.index_select(rows.to(out.dtype), 0, index, out=out)
+        return tree_map_only(Tensor, lambda tensor: tensor[index], rows)
+
+    return Chunk(
+        repeat(few.student, like.student), repeat(few.teacher, like.teacher), repeat(few.labels), like.gradient
     )

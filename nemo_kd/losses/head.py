@@ -67,7 +67,8 @@ def fused_head(
     chunk_tokens = chunk_tokens or default_chunk_tokens(student.hidden.device, columns)
     # As tensors, so that a weight that changes doesn't have a kernel compiled again.
     zero = student.hidden.new_zeros((), dtype=wide_type(student.hidden))
-    chunk_loss = ChunkLoss(loss or LogitLoss(), shard, zero + kd_weight, zero + lm_weight, score_teacher)
+    kd_weight, lm_weight = ((zero + weight).reshape(()) for weight in (kd_weight, lm_weight))
+    chunk_loss = ChunkLoss(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher)
     settings = _Settings(chunk_loss, chunk_tokens, torch.is_grad_enabled())
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         total, sums = _FusedHead.apply(*student, teacher, labels, settings)
@@ -106,20 +107,28 @@ class _FusedHead(torch.autograd.Function):
         weight_gradient = ours.zero_gradient() if wanted[1] else None
         sums = hidden.new_zeros(4, dtype=torch.float64)
 
+        def blank_chunk(rows: slice) -> Chunk:
+            count = len(hidden[rows])
+            recorded = teacher.rows(rows) if isinstance(teacher, Recorded) else None
+            return Chunk(
+                ours.blank_logits(count),
+                theirs.blank_logits(count) if theirs else recorded,
+                None if labels is None else labels[rows],
+                ours.blank_gradient(count) if any(wanted) else None,
+            )
+
         for rows in _even_chunks(tokens, settings.chunk_tokens):
-            logits = ours.logits(hidden[rows])
+            chunk = blank_chunk(rows)
+            if not rows.start:
+                loss = fastest(loss, chunk, tokens)
+            ours.fill_logits(hidden[rows])
             if isinstance(teacher, Head) and theirs:
-                targets: Tensor | Recorded | None = theirs.logits(teacher.hidden[rows])
-            else:
-                targets = teacher.rows(rows) if isinstance(teacher, Recorded) else None
-            gradient = ours.gradient_buffer() if any(wanted) else None
-            chunk = Chunk(logits, targets, None if labels is None else labels[rows], gradient)
-            loss = loss if rows.start else fastest(loss, chunk, tokens)
+                theirs.fill_logits(teacher.hidden[rows])
             sums += loss(chunk).sum(0, dtype=torch.float64)
-            if gradient is not None and hidden_gradient is not None:
-                hidden_gradient[rows] = ours.hidden_gradient(gradient)
-            if gradient is not None and weight_gradient is not None:
-                add_product(weight_gradient[: ours.columns], gradient.T, hidden[rows])
+            if chunk.gradient is not None and hidden_gradient is not None:
+                hidden_gradient[rows] = ours.hidden_gradient(chunk.gradient)
+            if chunk.gradient is not None and weight_gradient is not None:
+                add_product(weight_gradient[: ours.columns], chunk.gradient.T, hidden[rows])
 
         ctx.save_for_backward(hidden_gradient, None if weight_gradient is None else weight_gradient[: len(weight)])
         ctx.dtypes = hidden.dtype, weight.dtype

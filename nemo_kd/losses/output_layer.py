@@ -30,17 +30,19 @@ class OutputLayer:
         self._parts = [(slice(start, start + len(part)), part) for start, part in parts.items()]
         self._logits, self._gradient = weight.new_empty(0, dtype=wide_type(weight)), weight.new_empty(0)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def blank_logits(self, tokens: int) -> Tensor:
         """[tokens, columns], in the same memory for each chunk."""
-        logits = self._logits.resize_(len(hidden), self.columns)
-        for columns, part in self._parts:
-            product(hidden, part.T, out=logits[:, columns])
-        logits[:, self._real :].fill_(ABSENT)
-        return logits
+        return self._logits.resize_(tokens, self.columns)
 
-    def gradient_buffer(self) -> Tensor:
-        """For the gradient by the last logits, in the weight's type."""
-        return self._gradient.resize_(self._logits.shape)
+    def blank_gradient(self, tokens: int) -> Tensor:
+        """The same for the gradient by the logits, in the weight's type."""
+        return self._gradient.resize_(tokens, self.columns)
+
+    def fill_logits(self, hidden: Tensor) -> None:
+        """Those that `blank_logits` gave last."""
+        for columns, part in self._parts:
+            product(hidden, part.T, out=self._logits[:, columns])
+        self._logits[:, self._real :].fill_(ABSENT)
 
     def hidden_gradient(self, gradient: Tensor) -> Tensor:
         total = self._logits.new_zeros(len(gradient), self._weight.size(1))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from nemo_kd.config.objective import DIVERGENCES, LossConfig
 from nemo_kd.errors import UserError
-from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses import Divergence, Head, LogitLoss, fused_head
 from nemo_kd.losses.divergences import divergence_class
 from nemo_kd.losses.passes import Softmax
 from nemo_kd.losses.running import run_plain
@@ -103,3 +103,20 @@ def test_a_teacher_with_too_few_rows_is_refused():
     _, student, teacher, *_ = draw("jsd", 0)
     with pytest.raises(UserError, match="has 40 rows for 64 tokens"):
         fused_head(student, Head(teacher.hidden, teacher.weight[:40]))
+
+
+def test_a_users_divergence_sees_no_columns_beyond_the_vocabulary():
+    class ChiSquared(Divergence):
+        def terms(self, log_t, log_s):
+            return (log_t.exp() - log_s.exp()).square() / log_s.exp()  # 0 / 0 for an entry that doesn't exist
+
+    torch.manual_seed(0)
+    student, teacher = (Head(torch.randn(5, 3), torch.randn(50, 3) / 3) for _ in range(2))
+    student.weight.requires_grad_()
+    log_s, log_t = ((head.hidden.double() @ head.weight.double().T).log_softmax(-1) for head in (student, teacher))
+    ours, theirs = (
+        fused_head(student, teacher, loss=LogitLoss(ChiSquared())).loss,
+        ChiSquared().terms(log_t, log_s).sum(),
+    )
+    gradients = [torch.autograd.grad(total, student.weight)[0].double() for total in (ours, theirs)]
+    assert_close((ours, gradients[0]), (theirs, gradients[1]))

@@ -51,9 +51,7 @@ def _fit_with_a_wrong_gradient(rank, *job):
     from nemo_kd.training.loop import Loop
 
     def spoil(loop, trainer, model):
-        linear = model.core_module.decoder.layers[2].mlp.linear_fc2
-        linear.gradient_accumulation_fusion = False  # or the gradient would pass the hook by
-        linear.weight.register_hook(lambda gradient: 1.05 * gradient)
+        model.core_module.decoder.layers[2].mlp.linear_fc2.weight.register_hook(lambda gradient: 1.05 * gradient)
 
     Loop.on_fit_start = spoil
     return starting._on_a_rank(rank, *job)
