@@ -67,7 +67,8 @@ class DistillationSteps(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, _: Any) -> None:
         """A gradient that is accumulated within its product would silently pass by a hook that a user has set."""
         for module in trainer.strategy.megatron_parallel.modules():
-            if any(weight._backward_hooks for weight in module.parameters(recurse=False)):
+            weights = module.parameters(recurse=False)
+            if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights):
                 for flag in ("gradient_accumulation_fusion", "fuse_wgrad_accumulation"):  # Megatron's, the engine's
                     if hasattr(module, flag):
                         setattr(module, flag, False)

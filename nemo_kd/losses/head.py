@@ -99,9 +99,11 @@ class _FusedHead(torch.autograd.Function):
         labels: Tensor | None,
         settings: _Settings,
     ) -> tuple[Tensor, Tensor]:
-        loss, tokens = settings.loss, len(hidden)
-        ours = OutputLayer(weight, loss.shard)
-        theirs = OutputLayer(teacher.weight, loss.shard) if isinstance(teacher, Head) else None
+        loss, tokens, dtype = settings.loss, len(hidden), wide_type(hidden)
+        ours = OutputLayer(weight, loss.shard, dtype)
+        theirs = (
+            OutputLayer(teacher.weight, loss.shard, wide_type(teacher.hidden)) if isinstance(teacher, Head) else None
+        )
         wanted = [settings.with_gradient and needed for needed in ctx.needs_input_grad[:2]]
         hidden_gradient = torch.empty_like(hidden) if wanted[0] else None
         weight_gradient = ours.zero_gradient() if wanted[1] else None
@@ -132,7 +134,7 @@ class _FusedHead(torch.autograd.Function):
 
         ctx.save_for_backward(hidden_gradient, None if weight_gradient is None else weight_gradient[: len(weight)])
         ctx.dtypes = hidden.dtype, weight.dtype
-        sums = sums.to(wide_type(hidden))
+        sums = sums.to(dtype)
         ctx.mark_non_differentiable(sums)
         return loss.kd_weight * sums[0] + loss.lm_weight * sums[1], sums
 

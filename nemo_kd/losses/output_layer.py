@@ -2,10 +2,11 @@
 
 import math
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_kd.losses.products import add_product, product, wide_type
+from nemo_kd.losses.products import add_product, product
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 ALIGNMENT = 64
@@ -17,7 +18,8 @@ class OutputLayer:
     Only the last few rows are copied for that. The weight's own padding is never read, as it may hold anything.
     """
 
-    def __init__(self, weight: Tensor, shard: Shard) -> None:
+    def __init__(self, weight: Tensor, shard: Shard, dtype: torch.dtype) -> None:
+        """`dtype` is that of the logits."""
         self._weight, self._real = weight, shard.real
         # Alone, a rank can leave the padding out. In a group, all shards keep one width.
         blocks = math.ceil((shard.columns if shard.group else shard.real) / ALIGNMENT)
@@ -28,7 +30,7 @@ class OutputLayer:
         if whole < shard.real:
             parts[whole] = pad(weight[whole : shard.real], (0, 0, 0, whole + ALIGNMENT - shard.real))
         self._parts = [(slice(start, start + len(part)), part) for start, part in parts.items()]
-        self._logits, self._gradient = weight.new_empty(0, dtype=wide_type(weight)), weight.new_empty(0)
+        self._logits, self._gradient = weight.new_empty(0, dtype=dtype), weight.new_empty(0)
 
     def blank_logits(self, tokens: int) -> Tensor:
         """[tokens, columns], in the same memory for each chunk."""

@@ -20,7 +20,7 @@ def wide_type(tensor: Tensor) -> torch.dtype:
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right`, outside autograd."""
-    dtype = wide_type(left)
+    dtype = wide_type(left) if out is None else out.dtype
     if left.is_cpu:
         return cpu_product(left.to(dtype), right.to(dtype), out)
     if left.dtype == dtype:

@@ -39,7 +39,7 @@ class Shard:
 
     def largest(self, values: Tensor, count: int | None) -> Tensor:
         """The `count` largest values of each row (all, for `None`), in falling order."""
-        if count is not None and count < self.columns:
+        if count is not None and count < values.size(-1):
             values = values.topk(count, sorted=False).values
         if self.group:
             parts = [torch.empty_like(values) for _ in range(self.group.size())]

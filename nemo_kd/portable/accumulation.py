@@ -1,4 +1,7 @@
-"""Megatron's gradient accumulation fusion where Apex, which has its kernels, is absent."""
+"""Megatron's gradient accumulation fusion on any device.
+
+It would need Apex, whose kernel also lets cuBLAS round fp32 factors to half precision.
+"""
 
 from types import SimpleNamespace
 
@@ -9,9 +12,8 @@ from nemo_kd.losses.products import add_product
 
 
 def install() -> None:
-    if not layers._grad_accum_fusion_available:
-        kernels = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate)
-        layers.fused_weight_gradient_mlp_cuda, layers._grad_accum_fusion_available = kernels, True
+    kernels = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate)
+    layers.fused_weight_gradient_mlp_cuda, layers._grad_accum_fusion_available = kernels, True
 
 
 def _accumulate(inputs: Tensor, output_gradient: Tensor, weight_gradient: Tensor) -> None:

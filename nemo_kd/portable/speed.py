@@ -16,12 +16,12 @@ def faster_kernels() -> Iterator[None]:
 
     from nemo_kd.portable.rope import rotate
 
-    with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", rotate), _fastest_products():
+    with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", rotate), fastest_products():
         yield
 
 
 @contextmanager
-def _fastest_products() -> Iterator[None]:
+def fastest_products() -> Iterator[None]:
     """Within this, every layer's products on a CPU go through `cpu_product`, where that is faster."""
     if torch.cuda.is_available() or not prefers_onednn():
         yield

@@ -16,7 +16,7 @@ from nemo_kd.data import PreparedData
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
-from nemo_kd.portable.speed import faster_kernels
+from nemo_kd.portable.speed import fastest_products
 from nemo_kd.pruning.calibration import Sample
 from nemo_kd.pruning.cut import cut_tensors, source_names
 from nemo_kd.pruning.depth import choose_removals
@@ -52,7 +52,7 @@ def pruned_student(
 
 
 @torch.no_grad()
-@faster_kernels()
+@fastest_products()
 def _make_plan(model: Model, config: PruneConfig, samples: Iterable[Sample], device: str) -> Plan:
     if model.kind != "lm":
         raise UserError(f"{model.path} is a {model.kind} model. Only causal language models can be pruned.")

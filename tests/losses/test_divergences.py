@@ -120,3 +120,10 @@ def test_a_users_divergence_sees_no_columns_beyond_the_vocabulary():
     )
     gradients = [torch.autograd.grad(total, student.weight)[0].double() for total in (ours, theirs)]
     assert_close((ours, gradients[0]), (theirs, gradients[1]))
+
+
+def test_mixed_types_and_a_top_k_that_only_the_padding_reaches():
+    _, student, teacher, labels, _ = draw("jsd", 3)
+    student, teacher = (Head(head.hidden.double(), head.weight.repeat(8, 1)) for head in (student, teacher))
+    case = (LossConfig(top_k=300), student, teacher, labels, 0.3)
+    assert_close(fused(*case), exact(*case))

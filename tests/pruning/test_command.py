@@ -90,3 +90,10 @@ def test_a_bad_size_is_refused_without_importing_torch():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2 and "'0' is not a positive whole number" in result.stderr
     assert " torch\n" not in result.stderr
+
+
+def test_pruning_imports_no_megatron(source, text, tmp_path):
+    """Importing it unguarded compiles a CUDA extension, which fails on a login node."""
+    script = "import sys, nemo_kd.prune as p; assert p.main(sys.argv[1:]) == 0 and 'megatron.core' not in sys.modules"
+    arguments = [source, str(tmp_path / "out"), "--num-layers", "2", "--data", text]
+    assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == 0

@@ -7,7 +7,7 @@ import torch
 
 from nemo_kd import selftest
 from nemo_kd.jobs import starting
-from nemo_kd.portable.speed import _fastest_products
+from nemo_kd.portable.speed import fastest_products
 from nemo_kd.verification import formulas
 
 
@@ -18,7 +18,7 @@ def test_importing_the_package_loads_and_patches_nothing():
 
 @pytest.mark.parametrize("rows", [0, 3, 300])
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 2)[:, : x.size(1)]])
-def test_the_fastest_products_are_the_same_products(rows, view):
+def test_thefastest_products_are_the_same_products(rows, view):
     torch.manual_seed(0)
     left, right, weights = torch.randn(rows, 400), torch.randn(400, 500), torch.randn(rows, 500)
 
@@ -27,7 +27,7 @@ def test_the_fastest_products_are_the_same_products(rows, view):
         result = torch.mm(*factors)
         return result, *torch.autograd.grad(result, factors, weights.to(result.dtype))
 
-    with _fastest_products():
+    with fastest_products():
         ours = with_gradients(left, right)
     torch.testing.assert_close(
         ours, with_gradients(left.double(), right.double()), atol=2e-4, rtol=0, check_dtype=False
