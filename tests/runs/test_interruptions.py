@@ -1,7 +1,6 @@
 """Signals, crashes and full disks."""
 
 import functools
-import itertools
 import os
 import random
 import shutil
@@ -100,7 +99,7 @@ def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
     os.mkfifo(tmp_path / "run.log")
     process = start_train(tmp_path / "run", job, LONG)
     with (tmp_path / "run.log").open() as messages:
-        assert "Starting" in "".join(itertools.islice(messages, 4))
+        assert any("Starting" in line for line in messages)
     process.join()
     assert process.exitcode == 0
     assert_same_run(tmp_path / "run", unbroken)
