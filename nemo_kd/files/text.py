@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,6 +17,8 @@ from nemo_kd.files.paths import user_path
 
 _LARGEST_YAML = 2**20
 MOST_LEVELS, MOST_YAML_VALUES = 64, 100_000
+# Control characters, line separators, the marks that reorder text, and surrogates, which can't be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def as_text(stream: io.BufferedReader, errors: str = "strict") -> TextIO:
@@ -31,6 +34,11 @@ def read_text(path: str | os.PathLike[str], errors: str = "strict", most: int = 
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def visible(text: str) -> str:
+    """Spell out control characters, so that data can't act on a terminal. Newlines and tabs stay."""
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def read_object(file: Path) -> dict | None:

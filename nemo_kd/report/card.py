@@ -13,9 +13,10 @@ from nemo_kd.config.validation import values_of
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import CARD
 from nemo_kd.report.run import Run, read_run
-from nemo_kd.report.summary import summary_rows
+from nemo_kd.report.summary import on_policy_notes, summary_rows
 
 _LONGEST_TEXT = 200
+_ON_POLICY_KEYS = ("fraction", "start_step", "max_new_tokens", "temperature", "top_p")
 _UNSAFE = re.compile(r"[^\w .,:+=@/*'()\[\]-]|(?<=\])\(")
 
 
@@ -35,6 +36,8 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
         steps=max(tokens, default=0),
         tokens=max(tokens.values(), default=0),
         summary=summary_rows(run),
+        on_policy_notes=on_policy_notes(run),
+        on_policy=_changed(run, dict.fromkeys(_ON_POLICY_KEYS), "on_policy."),
         **origins,
         **weights,
     )

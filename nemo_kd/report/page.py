@@ -10,27 +10,31 @@ import jinja2
 
 from nemo_kd.errors import UserError
 from nemo_kd.files.atomic import write_text
-from nemo_kd.files.text import read_object
+from nemo_kd.files.text import read_object, visible
 from nemo_kd.report import charts
 from nemo_kd.report.run import Run, Series, read_run
-from nemo_kd.report.summary import NO_VALIDATION, summary_rows
+from nemo_kd.report.samples import last_comparisons
+from nemo_kd.report.summary import NO_VALIDATION, on_policy_notes, summary_rows
 
 _PLAN_VERSION = 1
 _NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_second"}
 
 
 def write_report(out_dir: Path) -> Path:
-    """Write `report.html` from the run's `config.yaml`, `metrics.jsonl` and, if there is one, `pruning.json`."""
+    """Write `report.html` from `config.yaml` and `metrics.jsonl`, and any `samples.jsonl` or `pruning.json`."""
     run = read_run(out_dir)
     last_step = max((max(series) for series in (*run.train.values(), *run.val.values())), default=0)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nemo_kd.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["visible"] = visible
     page = environment.get_template("page.html").render(
         name=out_dir.resolve().name,
         run=run,
         summary=summary_rows(run),
         no_validation=NO_VALIDATION,
+        on_policy_notes=on_policy_notes(run),
+        samples=last_comparisons(out_dir / "samples.jsonl"),
         after_step=max(map(max, run.val.values()), default=0),
         charts=list(_charts(run, last_step)),
         width=charts.WIDTH,
@@ -51,6 +55,8 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         "lm": "Language-model loss",
         "top1_agreement": "Top-1 agreement",
         "kd_hidden": "Hidden-state loss",
+        "answer_length": "Answer length, tokens",
+        "truncated_share": "Answers cut off",
         "grad_norm": "Gradient norm",
         "lr": "Learning rate",
         "router": "Load-balancing loss",
@@ -60,17 +66,27 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
     others = [*run.train, *(key.removeprefix("val_") for key in run.val if key != "val_teacher_lm")]
     for key in dict.fromkeys([*titles, *others]):
         lines = {
-            "train": run.train.get(key),
+            **_training_lines(run, key),
             "held-out": run.val.get(f"val_{key}"),
             "teacher": run.val.get("val_teacher_lm") if key == "lm" else None,
         }
         series = {label: values for label, values in lines.items() if values}
         has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())
         if series and key not in _NOT_DRAWN and not has_no_pairs:
-            percent = key in ("top1_agreement", "share_of_limit")
+            percent = key in ("top1_agreement", "truncated_share", "share_of_limit")
             yield charts.chart(titles.get(key, key), series, last_step, percent=percent)
     if speeds := _speeds(run):
         yield charts.chart("Tokens per second", {"train": speeds}, last_step)
+
+
+def _training_lines(run: Run, key: str) -> dict[str, Series]:
+    """Losses on the data's answers and on the student's own differ in size, so one line would zigzag."""
+    series = run.train.get(key, {})
+    apart = run.on_policy_steps if key in ("loss", "kd_logits", "kd_hidden", "answer_length", "truncated_share") else ()
+    return {
+        "train": {step: value for step, value in series.items() if step not in apart},
+        "on-policy": {step: value for step, value in series.items() if step in apart},
+    }
 
 
 def _speeds(run: Run) -> Series:

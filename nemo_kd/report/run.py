@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ class Run:
         return value
 
     @property
+    def on_policy_steps(self) -> Collection[int]:
+        """Taken from the rows, as a run may end before `on_policy.start_step`, or resume with other settings."""
+        return self.train.get("answer_length", {}).keys()
+
+    @property
     def divergence(self) -> str:
         """What `kd_logits` measures. It is called KL only where it is the plain KL from the teacher."""
         unset = dict.fromkeys(["top_k", "top_p", "layers", "target", "_target_"])
@@ -37,7 +43,13 @@ class Run:
 
 def read_run(out_dir: Path) -> Run:
     config, rows = out_dir / "config.yaml", _read_rows(out_dir / "metrics.jsonl")
-    return Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=_columns(rows["val"]))
+    val = {val_name(name): series for name, series in _columns(rows["val"]).items()}
+    return Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val)
+
+
+def val_name(name: str) -> str:
+    """Training and validation rows both have `answer_length` and `truncated_share`. Their curves need two names."""
+    return "val_" + name.removeprefix("val_")
 
 
 def _read_rows(path: Path) -> dict[str, dict[int, dict[str, Any]]]:

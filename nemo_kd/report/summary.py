@@ -10,9 +10,23 @@ NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val
 
 def summary_table(out_dir: Path) -> str:
     """Teacher, student before and student after on the held-out data, as aligned text."""
-    rows = summary_rows(read_run(out_dir))
-    if not rows:
-        return NO_VALIDATION
+    run = read_run(out_dir)
+    rows = summary_rows(run)
+    return "\n".join([_aligned(rows) if rows else NO_VALIDATION, *on_policy_notes(run)])
+
+
+def on_policy_notes(run: Run) -> list[str]:
+    """Sentences that say where the student's own answers took the place of the data's."""
+    notes = []
+    if steps := run.on_policy_steps:
+        last = max(map(max, run.train.values()))
+        notes.append(f"Training was on-policy in {len(steps):,} of {last:,} step(s): the student wrote the answers.")
+    if "val_answer_length" in run.val:
+        notes.append("Validation was on the student's own answers, so the text differs from one step to the next.")
+    return notes
+
+
+def _aligned(rows: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
 
@@ -24,29 +38,35 @@ def summary_rows(run: Run) -> list[list[str]]:
         return []
 
     def student(step: int) -> list[str]:
-        loss, distance, agreement = (
-            run.val.get(key, {}).get(step) for key in ("val_lm", "val_kd_logits", "val_top1_agreement")
-        )
-        return _cells(loss, distance, agreement)
+        keys = ("lm", "kd_logits", "top1_agreement", "answer_length", "truncated_share")
+        return _cells(*(run.val.get(f"val_{key}", {}).get(step) for key in keys))
 
     rows = []
     if teacher := run.val.get("val_teacher_lm"):
-        rows.append(["teacher", *_cells(teacher[max(teacher)], None, None)])
+        rows.append(["teacher", *_cells(teacher[max(teacher)])])
     if steps[0] == 0:
         rows.append(["student before", *student(0)])
     if steps[-1] > 0:
         rows.append(["student after", *student(steps[-1])])
-    header = ["", "loss", "perplexity", run.divergence, "top-1 agreement"]
+    header = ["", "loss", "perplexity", run.divergence, "top-1 agreement", "answer length", "cut off"]
     columns = [column for column in zip(header, *rows, strict=True) if set(column[1:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _cells(loss: float | None, distance: float | None, agreement: float | None) -> list[str]:
+def _cells(
+    loss: float | None,
+    distance: float | None = None,
+    agreement: float | None = None,
+    length: float | None = None,
+    truncated: float | None = None,
+) -> list[str]:
     return [
         "-" if loss is None else f"{loss:.3f}",
         "-" if loss is None else _perplexity(loss),
         "-" if distance is None else f"{distance:.3f}",
         "-" if agreement is None else f"{agreement:.1%}",
+        "-" if length is None else f"{length:,.1f}",
+        "-" if truncated is None else f"{truncated:.1%}",
     ]
 
 

@@ -21,11 +21,21 @@ from nemo_kd.files.hashing import Checksums, checksums_of, mismatch
 from nemo_kd.files.lease import HeldError, Lease
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_object
+from nemo_kd.report.samples import read_samples
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 _PROGRESS, _CHECKSUMS = "progress.json", "checksums.json"
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "hf_quantized", "report.html", "pruning.json")
+_OUTPUTS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "samples.jsonl",
+    "checkpoints",
+    "hf",
+    "hf_quantized",
+    "report.html",
+    "pruning.json",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +74,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path).absolute()
         self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
         self.hf = self.path / "hf"
         self.hf_quantized = self.path / "hf_quantized"
         self._checkpoints = self.path / "checkpoints"
@@ -179,7 +190,8 @@ class RunFolder:
             shutil.rmtree(folder, ignore_errors=True)
 
     def forget_metrics_after(self, step: int) -> None:
-        """Those steps will be trained again. Rows up to a checkpoint are on disk before it is."""
+        """Those steps will be trained again. Metrics and samples up to a checkpoint are on disk before it is."""
+        self._forget_samples_after(step)
         content = self.metrics.read_bytes() if self.metrics.exists() else b""
         lines = [line.rpartition(b"\0")[2] for line in content.split(b"\n")[:-1]]  # a crash may leave NUL bytes
         rows = [(at, line) for line in lines if step and (at := _step_of(line)) is not None and at <= step]
@@ -187,6 +199,11 @@ class RunFolder:
             log.warning("%s is damaged, and lacks %d step(s). Training is not affected.", self.metrics, lost)
         if (kept := b"".join(line + b"\n" for _, line in rows)) != content or not self.metrics.exists():
             write_bytes(self.metrics, kept)
+
+    def _forget_samples_after(self, step: int) -> None:
+        kept = b"".join(sample.line() for sample in read_samples(self.samples) if step and sample.step <= step)
+        if self.samples.exists() and kept != self.samples.read_bytes():
+            write_bytes(self.samples, kept)
 
 
 def _step_of(line: bytes) -> int | None:

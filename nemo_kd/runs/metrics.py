@@ -1,18 +1,24 @@
-"""Where the rows of metrics go."""
+"""Where the rows of metrics and the samples go."""
 
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.hashing import digest
+from nemo_kd.report.board import board_table
+from nemo_kd.report.run import val_name
+from nemo_kd.report.samples import Comparison
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.samples import SampleLog, Written
 
 
 class Metrics:
-    """On rank 0: `metrics.jsonl`, and TensorBoard and Weights & Biases as the config asks."""
+    """On rank 0: `metrics.jsonl` and `samples.jsonl`, and TensorBoard and Weights & Biases as the config asks."""
 
     def __init__(self, folder: RunFolder, config: RunConfig, first_step: int) -> None:
+        self._samples = SampleLog(folder.samples)
         self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
         self._board: Any = None
         self._wandb: Any = None
@@ -36,10 +42,19 @@ class Metrics:
     def write(self, row: dict[str, Any]) -> None:
         self._file.write(json.dumps(row) + "\n")
         numbers = {name: value for name, value in row.items() if name not in ("split", "step")}
+        if row["split"] == "val":
+            numbers = {val_name(name): value for name, value in numbers.items()}
         for name, value in numbers.items() if self._board else ():
             self._board.add_scalar(name, value, row["step"])
         if self._wandb:
             self._wandb.log(numbers | {"step": row["step"]})
+
+    def write_samples(self, step: int, written: Iterable[Written]) -> list[Comparison]:
+        """Returns the message for `Console`. Samples hold the user's data, so Weights & Biases gets none."""
+        comparisons = self._samples.write(step, written)
+        for number, comparison in enumerate(comparisons, 1) if self._board else ():
+            self._board.add_text(f"samples/{number}", board_table(comparison), step)
+        return comparisons
 
     def flush(self) -> None:
         os.fsync(self._file.fileno())
