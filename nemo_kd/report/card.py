@@ -37,7 +37,7 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
         tokens=max(tokens.values(), default=0),
         summary=summary_rows(run),
         on_policy_notes=on_policy_notes(run),
-        on_policy=_changed(run, dict.fromkeys(_ON_POLICY_KEYS), "on_policy."),
+        on_policy=_changed(run, dict.fromkeys(f"on_policy.{key}" for key in _ON_POLICY_KEYS)),
         **origins,
         **weights,
     )

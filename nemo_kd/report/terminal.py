@@ -1,6 +1,7 @@
 """Samples side by side, as a few lines of plain text."""
 
 import itertools
+import re
 import unicodedata
 
 from nemo_kd.files.text import visible
@@ -41,19 +42,20 @@ def _answer(answer: Column, width: int) -> list[str]:
 
 def _wrap(text: str, width: int) -> list[str]:
     """`textwrap` counts characters, but a Chinese character or an emoji fills two cells of the terminal."""
-    lines, line, used = [], "", 0
-    for character in visible(text).replace("\n", "↵").replace("\t", "→"):
-        used += _width(character)
-        if used > width:
-            space = line.rfind(" ") + 1
-            end = space if space > len(line) // 2 and character != " " else len(line)
-            lines.append(line[:end])
-            line = line[end:]
-            used = _width(line + character)
-        line += character
-    return [*lines, line] if line else lines
+    lines = [""] if text else []
+    for word in re.findall(r" *[^ ]+| +", visible(text).replace("\n", "↵").replace("\t", "→")):
+        if _width(lines[-1] + word) > width >= _width(word):
+            lines.append(word.lstrip(" "))
+            continue
+        for character in word:  # a word that is wider than a line is broken anywhere
+            if _width(lines[-1] + character) > width:
+                lines.append("")
+            lines[-1] += character
+    return lines
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     spacing = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
     return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in spacing)

@@ -11,6 +11,7 @@ import yaml
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.plan import Plan, Removal, Width
 from nemo_kd.report import charts, summary_table, write_report
+from nemo_kd.report.samples import Sample, Written
 
 BEFORE = {
     "split": "val",
@@ -196,3 +197,44 @@ def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, name, conten
 def test_needs_no_torch():
     code = "import sys, nemo_kd.report; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_last_samples_are_shown_as_text(tmp_path):
+    assert "Samples" not in Page(write_run(tmp_path, [train(1)])).texts["h2"]
+    text = "<|im_start|></div><script>{{ 7 * 7 }}\n\n    &amp;"
+    samples = [Sample(step, Written(text, text, f"{step}\r.", student_truncated=not step)) for step in (0, 1, 2)]
+    (tmp_path / "samples.jsonl").write_bytes(b"".join(map(Sample.line, samples)) + b'{"vers')
+    page = Page(tmp_path)
+    assert page.texts["th"] == ["prompt", "teacher", "student before (step 0), cut off", "student now (step 2)"]
+    assert page.texts["div"] == [text, text, "0\\r.", "2\\r."]
+
+
+def test_on_policy_rows_mix_with_ordinary_ones(tmp_path):
+    answers = {"answer_length": 12.5, "truncated_share": 0.25}
+    rows = [BEFORE, train(1, lm=3.0), train(2, **answers), train(3, lm=2.0), AFTER | {"step": 3}]
+    page = Page(write_run(tmp_path, rows))
+    legends = {
+        title: re.findall(r"● ([^<]+)", legend)
+        for title, legend in re.findall(r"<figcaption>(.*)</figcaption>\n(.*)", page.source)
+    }
+    assert legends["Training objective"] == ["train 0.3333", "on-policy 0.5"]
+    assert legends["Language-model loss"] == ["train 2", "held-out 4", "teacher 3"]
+    assert (legends["Answer length, tokens"], legends["Answers cut off"]) == (["on-policy 12.5"], ["on-policy 25%"])
+    for text in (page.source, summary_table(tmp_path)):
+        assert "on-policy in 1 of 3 step(s)" in text and "Validation was on" not in text
+
+    write_run(tmp_path, [BEFORE, train(1, **answers), train(2, **answers), AFTER | answers])
+    header, _, before, after, *notes = cells(tmp_path)
+    assert [row[-2:] for row in (header, before, after)] == [
+        ["answer length", "cut off"],
+        ["-", "-"],
+        ["12.5", "25.0%"],
+    ]
+    assert "Validation was on the student's own answers" in notes[1][0]
+    page = Page(tmp_path)
+    assert "● held-out 25%" in page.source and "answer_length" not in page.source
+
+
+def test_a_run_that_ended_before_its_first_on_policy_step_is_not_called_on_policy(tmp_path):
+    write_run(tmp_path, [BEFORE, train(1), AFTER], {"on_policy": {"fraction": 1, "start_step": 9}})
+    assert "on-policy" not in summary_table(tmp_path) + " ".join(Page(tmp_path).texts["p"])
