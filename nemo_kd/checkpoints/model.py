@@ -62,6 +62,12 @@ class Model:
             shapes.pop(OUTPUT, None)
         return shapes
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those that its settings name. Its tokenizer may have another."""
+        ids = self.generation_config.get("eos_token_id", self.hf_settings.get("eos_token_id"))
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
     def dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if name in self.full_precision else self.dtype
 

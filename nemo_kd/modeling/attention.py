@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from nemo_kd.errors import UserError
 
 # On recent GPUs torch prefers cuDNN, which would build a plan for each new length of example.
-_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # The CPU's kernel skips hidden keys only in blocks of 512, so for these lengths it would compute the whole square.
 _WORTH_HALVING = range(257, 513)
 
@@ -85,13 +85,14 @@ class Attention(torch.nn.Module):
         fork = self._dropout and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
             if attention_mask is None:
-                output = self._within_examples(query, key, value, [length], length)
+                output = self._within_examples(query, key, value, [length], self._held(length, length))
             elif attention_mask.dtype == torch.bool:
                 output = self._attend(query, key, value, ~attention_mask)
             else:
                 query, key, value = (end_to_end(tensor).unsqueeze(1) for tensor in (query, key, value))
-                with sdpa_kernel(_FOR_ANY_LENGTH):
-                    output = self._within_examples(query, key, value, attention_mask.tolist(), length)
+                held = self._held(len(key), length)
+                with sdpa_kernel(FOR_ANY_LENGTH):
+                    output = self._within_examples(query, key, value, attention_mask.tolist(), held)
                 output = side_by_side(output.squeeze(1), batch_size)
         return output.flatten(2).contiguous()
 
@@ -105,9 +106,13 @@ class Attention(torch.nn.Module):
         parts = tensor_parallel.gather_from_sequence_parallel_region(tensor, group=self.context_group).chunk(2 * size)
         return torch.cat(parts[::2] + parts[::-2])
 
-    def _within_examples(self, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], length: int) -> Tensor:
-        """The first dimension holds examples of these `lengths`, which fill sequences of `length` keys."""
-        held = _held_queries(len(key), length, self.context_group.rank(), self.context_group.size())
+    def _held(self, tokens: int, length: int) -> list[range]:
+        return _held_queries(tokens, length, self.context_group.rank(), self.context_group.size())
+
+    def _within_examples(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], held: list[range]
+    ) -> Tensor:
+        """The keys are those of examples of these `lengths`, end to end. The queries have the places `held`."""
         pieces = list(_pieces(lengths, held, self.reach, halved=query.is_cpu))
         cut = frozenset(
             (piece.queries, len(piece.keys))

@@ -1,8 +1,10 @@
 """Running a chunk of a model on a micro-batch, without ever making its logits."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from megatron.core import tensor_parallel
+import torch
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from nemo_kd.errors import UserError
@@ -51,8 +53,38 @@ def run_layers(chunk: Chunk, received: Tensor | None, batch: Batch) -> Tensor:
 
 
 def run_output_layer(chunk: Chunk, hidden: Tensor, batch: Batch) -> Head:
-    tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
-    return chunk.output_layer(hidden, weight=tied, rows=batch.counted)
+    return chunk.output_layer(hidden, weight=output_weight(chunk), rows=batch.counted)
+
+
+def output_weight(chunk: Chunk) -> Tensor | None:
+    """The embedding, if the output layer is tied to it."""
+    return chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
+
+
+def through_stages(
+    chunks: Sequence[Chunk], tokens: Tensor, run: Callable[[Chunk, Tensor | None], Tensor]
+) -> Tensor | None:
+    """One micro-batch through the whole pipeline, with no backward pass. Returns its states on the last stage.
+
+    `run` takes a chunk and the states that it has received. `tokens` is [batch, sequence].
+    """
+    config, hidden = chunks[0].config, None
+    length = tokens.size(1) // (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+    for chunk in chunks:
+        if not chunk.pre_process:
+            hidden = tokens.new_empty(length, len(tokens), config.hidden_size, dtype=config.params_dtype)
+            torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+        hidden = run(chunk, hidden)
+        if not chunk.post_process:
+            torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
+    return hidden if chunks[-1].post_process else None
+
+
+def angles_at(chunk: Chunk, positions: Tensor, length: int) -> Tensor | None:
+    """The rotary angles of `positions` [batch, sequence], which are all below `length`."""
+    if chunk.position_embedding_type != "rope":
+        return None
+    return chunk.rotary_pos_emb(length, packed_seq=True)[:, 0][positions.T]
 
 
 def _mask(chunk: Chunk, batch: Batch) -> Tensor | None:
@@ -65,9 +97,7 @@ def _mask(chunk: Chunk, batch: Batch) -> Tensor | None:
 
 
 def _angles(chunk: Chunk, batch: Batch) -> Tensor | None:
-    if chunk.position_embedding_type != "rope":
-        return None
     length = batch.tokens.size(1) * chunk.config.context_parallel_size
-    if batch.example_lengths is None:
+    if chunk.position_embedding_type == "rope" and batch.example_lengths is None:
         return chunk.rotary_pos_emb(length)
-    return chunk.rotary_pos_emb(length, packed_seq=True)[:, 0][batch.positions.T]
+    return angles_at(chunk, batch.positions, length)

@@ -1,20 +1,21 @@
 """Putting ModelOpt's quantizers into this rank's part of a model: calibrated anew, or from a checkpoint."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import modelopt.torch.opt as mto
 import modelopt.torch.quantization as mtq
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing
 from torch.utils.data import default_collate
 
 from nemo_kd.checkpoints.quantizers import modelopt_state
 from nemo_kd.data import Sample
 from nemo_kd.errors import UserError
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.forward import run_layers
+from nemo_kd.modeling.forward import run_layers, through_stages
 from nemo_kd.modeling.spec import Chunk
 
 
@@ -34,17 +35,9 @@ class Quantize:
 
     @torch.no_grad()
     def _calibrate(self, chunk: Chunk) -> None:
-        config = chunk.config
-        shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
         for sample in self.samples:
-            batch = Batch.from_loader(default_collate([sample]), config.sequence_parallel)
-            shape = (batch.tokens.size(1) // shards, 1, config.hidden_size)
-            hidden = batch.tokens.new_empty(shape, dtype=config.params_dtype)
-            if not chunk.pre_process:
-                torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
-            hidden = run_layers(chunk, hidden, batch)
-            if not chunk.post_process:
-                torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
+            batch = Batch.from_loader(default_collate([sample]), chunk.config.sequence_parallel)
+            through_stages([chunk], batch.tokens, partial(run_layers, batch=batch))
 
 
 def _smooth_by_group(attention: Any) -> None:

@@ -11,7 +11,7 @@ from nemo_kd.distillation.payload import States
 from nemo_kd.losses import Head
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.spec import ModelSpec
+from nemo_kd.modeling.spec import Chunk, ModelSpec
 
 Targets = Head | Recorded
 """What the fused head compares the student with: one row for each counted token of a micro-batch."""
@@ -40,6 +40,11 @@ class Teacher(ABC):
     def advance(self, chunk: int, states: States, batch: Batch) -> States:
         """On each stage, before the student: its hidden state and paired outputs, given those received."""
         return {}
+
+    @property
+    def chunks(self) -> Sequence[Chunk]:
+        """This rank's part of it, if it is a Megatron model and so can write answers."""
+        return ()
 
     def paired_layers(self, chunk: int) -> list[str]:
         return []

@@ -17,7 +17,7 @@ from nemo_kd.losses import Head
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import UNEVEN_SPLITS, build
 from nemo_kd.modeling.forward import run_output_layer
-from nemo_kd.modeling.spec import ModelSpec, PathLike
+from nemo_kd.modeling.spec import Chunk, ModelSpec, PathLike
 
 # All that the teacher takes from the student. Its architecture is its own.
 _SHARED_SETTINGS = (
@@ -51,6 +51,10 @@ class MegatronTeacher(Teacher):
 
     def targets(self, states: States, batch: Batch) -> Head:
         return run_output_layer(self._chunks[-1], states[self._slot], batch)
+
+    @property
+    def chunks(self) -> Sequence[Chunk]:
+        return list(self._chunks)
 
     def paired_layers(self, chunk: int) -> list[str]:
         return self._hooks[chunk].names
