@@ -50,7 +50,7 @@ class DataConfig(Section):
     messages_column: str | None = None
     """The column of conversations. Default: detected."""
     prompt_column: str | None = None
-    """The column of prompts, with `completion_column`. Default: detected."""
+    """The column of prompts. Without `completion_column`, each row is a prompt alone. Default: detected."""
     completion_column: str | None = None
     """The column of answers, with `prompt_column`. Default: detected."""
     pack: bool = False
@@ -79,8 +79,8 @@ class DataConfig(Section):
             yield self.invalid("data.val_fraction", "has no effect beside data.val_path. Set it to 0.")
         for name in sorted(self.chat_template_kwargs.keys() & RESERVED_SETTINGS):
             yield unused(f"data.chat_template_kwargs.{name}", "as the rows decide that. Remove it.")
-        if (self.prompt_column is None) != (self.completion_column is None):
-            yield Problem("data.prompt_column", "invalid", "data.prompt_column and data.completion_column go together.")
+        if self.prompt_column is None and self.completion_column is not None:
+            yield Problem("data.prompt_column", "invalid", "data.completion_column needs data.prompt_column. Set it.")
 
     def named_paths(self) -> dict[str, Paths]:
         """The keys that name data and are set, with their values."""

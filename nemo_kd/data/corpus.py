@@ -21,6 +21,8 @@ from nemo_kd.files.hashing import digest
 
 VERSION = 1
 """Part of every fingerprint, which checkpoints and recordings store. It changes only with the form of the arrays."""
+PROMPT_ALONE = -200
+"""As a row's first label, which never counts, this marks a prompt that awaits its answer."""
 _ARRAYS = ("tokens", "labels", "offsets", "numbers")
 _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
@@ -56,6 +58,8 @@ class Manifest:
     shapes: dict[str, int] = field(default_factory=Counter)
     """Rows read, by shape."""
     empty_rows: int = 0
+    prompts: int = 0
+    """Rows that are a prompt alone, whether or not they are stored as that."""
     notices: Tally = field(default_factory=dict)
     highest_id: int = -1
     highest_id_place: str = ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nemo_kd.data.corpus import Corpus
-from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
+from nemo_kd.data.samples import UNCOUNTED, Prompt, Sample, make_sample, prompt_of_text
 
 
 class DocumentSamples:
@@ -44,7 +44,8 @@ class DocumentSamples:
             yield self._starts[run] + at - self._edges[run], size
             at += size
 
-    def __getitem__(self, index: int) -> Sample:
+    def _window(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its tokens, and where among them another document begins."""
         offsets = self._corpus.offsets.values
         parts, boundaries, length = [], [], 0
         for start, size in self._parts(index):
@@ -52,8 +53,15 @@ class DocumentSamples:
             low, high = np.searchsorted(offsets, [start + 1, start + size])
             boundaries += [np.array([length]), offsets[low:high] - start + length]
             length += size
-        tokens = np.concatenate(parts).astype(np.int64)
-        firsts = np.concatenate(boundaries)[1:]
+        return np.concatenate(parts).astype(np.int64), np.concatenate(boundaries)[1:]
+
+    def prompts(self, index: int) -> list[Prompt]:
+        tokens, firsts = self._window(index)
+        prompt = prompt_of_text(tokens[: self._width])
+        return [prompt._replace(tokens=prompt.tokens[: firsts[0]]) if self._pack and len(firsts) else prompt]
+
+    def __getitem__(self, index: int) -> Sample:
+        tokens, firsts = self._window(index)
         labels = tokens[1:].copy()
         labels[firsts - 1] = UNCOUNTED
         restarts = firsts[firsts < self._width] if self._pack else None

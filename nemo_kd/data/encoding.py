@@ -14,10 +14,10 @@ import numpy as np
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
-from nemo_kd.data.corpus import CorpusWriter, Position
+from nemo_kd.data.corpus import PROMPT_ALONE, CorpusWriter, Position
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.notices import Notice, add_to_tally
-from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized
+from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized, is_prompt_alone, without_blank_answer
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError, missing
 from nemo_kd.files.hashing import digest
@@ -46,6 +46,13 @@ class _Piece:
     last: bool = True
     answers: list[Span] | None = None
     tokenized: tuple[np.ndarray, np.ndarray] | None = None
+    alone: bool = False
+    """It is a prompt that awaits its answer."""
+
+    def marked(self, labels: np.ndarray) -> np.ndarray:
+        if self.alone:
+            labels[:1] = PROMPT_ALONE
+        return labels
 
 
 class Encoder:
@@ -93,16 +100,29 @@ class Encoder:
         if text:
             yield _Piece(place, text, first)
 
-    def conversation_pieces(self, place: str, conversation: Conversation, notices: set[Notice]) -> list[_Piece]:
+    def prompt(self, place: str, conversation: Conversation, notices: set[Notice]) -> list[int]:
+        """The ids up to where the next answer begins. Empty for a conversation with no turns."""
+        pieces = self.conversation_pieces(place, conversation, notices, as_prompt=True)
+        return list(self.encode(pieces[-1:])[0].ids) if pieces else []
+
+    def conversation_pieces(
+        self, place: str, conversation: Conversation, notices: set[Notice], as_prompt: bool
+    ) -> list[_Piece]:
+        """With `as_prompt`, the last piece ends where the next answer begins."""
+        if as_prompt:
+            conversation = without_blank_answer(conversation)
         try:
-            examples = self.format.examples(conversation, notices) if conversation.messages else []
+            examples = self.format.examples(conversation, notices, as_prompt) if conversation.messages else []
         except BadRow as error:
             raise UserError(f"{place}: {error}") from None
         except RecursionError:
             raise UserError(f"{place}: the row is nested too deeply. Mend or remove it.") from None
         if not all(is_unicode(example.text) for example in examples):
             raise UserError(f"{place}: the row holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
-        return [_Piece(place, text, answers=answers) for text, answers in examples]
+        return [
+            _Piece(place, each.text, answers=each.answers, alone=as_prompt and each is examples[-1])
+            for each in examples
+        ]
 
     def encode(self, batch: list[_Piece]) -> list[Any]:
         needs_offsets = any(piece.answers for piece in batch)
@@ -128,16 +148,19 @@ class Encoder:
         for start, end in piece.answers:
             inside = (ends > start) & (starts < end) & (start < end)
             labels[inside] = tokens[inside]
-        writer.add(piece.place, tokens, labels)
+        writer.add(piece.place, tokens, piece.marked(labels))
 
 
-def encode_records(files: Sequence[RecordReader], encoder: Encoder | None, writer: CorpusWriter) -> None:
+def encode_records(
+    files: Sequence[RecordReader], encoder: Encoder | None, writer: CorpusWriter, keep_prompts: bool
+) -> None:
     """Python reads one batch and writes another while the tokenizer's own threads work on the one between."""
 
     def write(batch: list[_Piece], encodings: list[Any]) -> None:
         for piece, encoding in zip(batch, encodings, strict=True):
             if piece.tokenized:
-                writer.add(piece.place, *piece.tokenized)
+                ids, labels = piece.tokenized
+                writer.add(piece.place, ids, piece.marked(labels))
             else:
                 assert encoder
                 encoder.write(piece, encoding, writer)
@@ -147,7 +170,7 @@ def encode_records(files: Sequence[RecordReader], encoder: Encoder | None, write
     with ThreadPoolExecutor(max_workers=2) as pool:
         previous: list[_Piece] = []
         pending, saved = pool.submit(encode, previous), time.monotonic()
-        for batch in _batches(_pieces(files, encoder, writer)):
+        for batch in _batches(_pieces(files, encoder, writer, keep_prompts)):
             following = pool.submit(encode, batch)
             write(previous, pending.result())
             previous, pending = batch, following
@@ -167,7 +190,9 @@ def _records_from(position: Position, files: Sequence[RecordReader]) -> Iterator
         position.file, position.record = position.file + 1, 0
 
 
-def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: CorpusWriter) -> Iterator[_Piece]:
+def _pieces(
+    files: Sequence[RecordReader], encoder: Encoder | None, writer: CorpusWriter, keep_prompts: bool
+) -> Iterator[_Piece]:
     position = writer.position
     first = next((record for read in files for record in read()), None) if position != Position() else None
     for record in _records_from(position, files):
@@ -178,17 +203,19 @@ def _pieces(files: Sequence[RecordReader], encoder: Encoder | None, writer: Corp
                 f"{place} is a row of {record.shape}, but {first.place} is one of {first.shape}. "
                 "Keep plain text and examples in separate files, and name each of them in a list."
             )
+        alone = is_prompt_alone(content)
         pieces: Iterable[_Piece]
         if isinstance(content, Tokenized):
-            pieces = [_Piece(place, tokenized=example) for example in content.examples]
+            pieces = [_Piece(place, tokenized=example, alone=alone and keep_prompts) for example in content.examples]
         elif encoder is None:
             raise UserError(missing("data.tokenizer", f"Name one: {place} is text, and no model came with one."))
         elif isinstance(content, Document):
             pieces = encoder.document_pieces(place, content)
         else:
-            pieces = encoder.conversation_pieces(place, content, record.notices)
+            pieces = encoder.conversation_pieces(place, content, record.notices, as_prompt=alone and keep_prompts)
         if not position.pieces:
             writer.manifest.shapes[record.shape] += 1
+            writer.manifest.prompts += alone
             add_to_tally(writer.manifest.notices, record.notices, place)
         for piece in itertools.islice(pieces, position.pieces, None):
             position.pieces += 1

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.corpus import VERSION, Corpus, MappedArray
+from nemo_kd.data.corpus import PROMPT_ALONE, VERSION, Corpus, MappedArray
 from nemo_kd.data.holdout import held_out_runs
-from nemo_kd.data.samples import UNCOUNTED, Sample, make_sample
+from nemo_kd.data.samples import UNCOUNTED, Prompt, Sample, make_sample, prompt_of_text
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
 
@@ -31,12 +31,15 @@ class Selection:
 
 
 class ExampleSamples:
-    """An example gives at most `seq_length` inputs, and the one token after them as a last label."""
+    """An example gives at most `seq_length` inputs, and the one token after them as a last label.
 
-    def __init__(self, corpus: Corpus, selection: Selection, cache: Path) -> None:
+    A prompt alone takes up `answer_room` more tokens than it has, which stay padding until a model has answered.
+    """
+
+    def __init__(self, corpus: Corpus, selection: Selection, answer_room: int, cache: Path) -> None:
         self._corpus, self._seq_length = corpus, selection.seq_length
-        name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection))}"
-        folder = cached_folder(cache / name, lambda staged: _plan(corpus, selection, staged))
+        name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection), answer_room)}"
+        folder = cached_folder(cache / name, lambda staged: _plan(corpus, selection, answer_room, staged))
         self._rows, self._bounds = MappedArray(folder / "rows", "int64"), MappedArray(folder / "bounds", "int64")
         self.counts: dict[str, int] = json.loads((folder / "counts.json").read_bytes())
         self.tokens = self.counts["tokens"]
@@ -46,6 +49,18 @@ class ExampleSamples:
 
     def places(self, index: int) -> list[str]:
         return [self._corpus.place(row) for row in self._rows_of(index)]
+
+    def prompts(self, index: int) -> list[Prompt]:
+        return [self._prompt(row) for row in self._rows_of(index)]
+
+    def _prompt(self, row: int) -> Prompt:
+        start, end = self._corpus.offsets.values[row : row + 2]
+        tokens = self._corpus.tokens.values[start:end][: self._seq_length].astype(np.int64)
+        labels = self._corpus.labels.values[start:end][: self._seq_length + 1]
+        if labels[0] == PROMPT_ALONE:
+            return Prompt(tokens, alone=True)
+        first, stop = np.flatnonzero(np.diff(labels != UNCOUNTED, prepend=False, append=False))[-2:]
+        return Prompt(tokens[:first], alone=False) if first else prompt_of_text(tokens[:stop])
 
     def _rows_of(self, index: int) -> np.ndarray:
         return self._rows.values[self._bounds.values[index] : self._bounds.values[index + 1]]
@@ -63,15 +78,19 @@ class ExampleSamples:
         return make_sample(self._seq_length, np.concatenate(tokens), np.concatenate(labels), restarts)
 
 
-def _plan(corpus: Corpus, selection: Selection, folder: Path) -> None:
+def _plan(corpus: Corpus, selection: Selection, answer_room: int, folder: Path) -> None:
     lengths = np.diff(corpus.offsets.values)
     counted, counted_if_whole = _counted_tokens(corpus, selection.seq_length)
-    rows = np.flatnonzero(counted)
+    first_labels = np.full(len(lengths), UNCOUNTED)
+    first_labels[lengths > 0] = corpus.labels.values[corpus.offsets.values[:-1][lengths > 0]]
+    alone = first_labels == PROMPT_ALONE
+    kept = np.where(alone, lengths < selection.seq_length, counted > 0)
+    rows = np.flatnonzero(kept)
     held_out = np.zeros(len(rows), bool)
     for start, end in held_out_runs(len(rows), selection.fraction):
         held_out[start:end] = True
     rows = rows[held_out == selection.held_out]
-    sizes = np.minimum(lengths, selection.seq_length)
+    sizes = np.minimum(lengths + alone * min(answer_room, selection.seq_length), selection.seq_length)
     if selection.max_tokens is not None:
         rows = rows[_within(sizes[rows], selection.max_tokens)]
     samples = best_fit(sizes[rows], selection.seq_length) if selection.pack else np.arange(len(rows))
@@ -84,10 +103,14 @@ def _plan(corpus: Corpus, selection: Selection, folder: Path) -> None:
         "rows": len(rows),
         "tokens": sizes[rows].sum(),
         "counted": counted[rows].sum(),
-        # These three are of the whole corpus.
-        "truncated": ((lengths > selection.seq_length + 1) & (counted > 0)).sum(),
-        "answer_cut_off": ((counted == 0) & (counted_if_whole > 0)).sum(),
-        "no_answer": (counted_if_whole == 0).sum(),
+        "prompts": alone[rows].sum(),
+        "room": (sizes - lengths)[rows][alone[rows]].sum(),
+        # The rest are of the whole corpus.
+        "truncated": (kept & (lengths > selection.seq_length + 1)).sum(),
+        "answer_cut_off": (~kept & ~alone & (counted_if_whole > 0)).sum(),
+        "no_answer": (~alone & (counted_if_whole == 0)).sum(),
+        "no_room": (~kept & alone).sum(),
+        "all_counted": (kept & (first_labels >= 0) & (counted_if_whole == lengths - 1)).sum(),
     }
     (folder / "counts.json").write_text(json.dumps({name: int(count) for name, count in counts.items()}))
 

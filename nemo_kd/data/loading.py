@@ -24,7 +24,7 @@ from nemo_kd.files.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_READING = 2
+_READING = 3
 """Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 
@@ -49,7 +49,13 @@ def _readers(source: Source, shapes: RowShapes, progress: OnBytes) -> list[Recor
     return [] if isinstance(source, IndexedPair) else [partial(read_file, path) for path in source.paths]
 
 
-def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Path) -> Corpus:
+def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Path, keep_prompts: bool) -> Corpus:
+    """A source with no prompts alone has one corpus for every kind of run. Any other has a second that keeps them."""
+    corpus = _load(source, shapes, encoder, cache, keep_prompts=False)
+    return _load(source, shapes, encoder, cache, keep_prompts) if keep_prompts and corpus.manifest.prompts else corpus
+
+
+def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Path, keep_prompts: bool) -> Corpus:
     files = _state(source)
 
     def build(folder: Path) -> None:
@@ -63,13 +69,18 @@ def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cach
                     if writer.position != Position():
                         log.info("Tokenizing %s goes on where it was interrupted.", source.name)
                     bar.update(sum(size for _, size, _ in files[: writer.position.file]))
-                    encode_records(_readers(source, shapes, bar.update), encoder, writer)
+                    encode_records(_readers(source, shapes, bar.update), encoder, writer, keep_prompts)
         if _state(source) != files:
             raise UserError(f"{source.name} changed while it was read. Run again once it is complete.")
 
     settings: list[object] = []
     if not isinstance(source, IndexedPair):
-        settings += [_READING, {key: shape.columns for key, shape in shapes.named.items()}, shapes.renames]
+        settings += [
+            _READING,
+            {key: shape.columns for key, shape in shapes.named.items()},
+            shapes.renames,
+            keep_prompts,
+        ]
         if encoder:
             settings.append(encoder.key)
     if isinstance(source, HubDataset):

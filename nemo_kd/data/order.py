@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from nemo_kd.data.samples import Sample, Samples
+from nemo_kd.data.samples import Prompt, Sample, Samples
 
 
 class Chain:
@@ -27,6 +27,10 @@ class Chain:
     def places(self, index: int) -> list[str]:
         part, index = self._locate(index)
         return part.places(index)
+
+    def prompts(self, index: int) -> list[Prompt]:
+        part, index = self._locate(index)
+        return part.prompts(index)
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         if not 0 <= index < len(self):

@@ -28,6 +28,10 @@ class PreparedData:
     """The tokenizer, with the template that training uses."""
     stop_token_ids: tuple[int, ...]
     report: tuple[str, ...]
+    has_answers: bool
+    """Whether any training row has counted tokens of its own."""
+    prompts_alone: bool
+    """Whether any training or validation row is a prompt that awaits its answer."""
 
     @cached_property
     def sequences(self) -> Chain:
@@ -46,6 +50,8 @@ class PreparedData:
         length = int(np.flatnonzero(counted).max(initial=0)) + 1
         restarts = np.flatnonzero(sample["position_ids"] == 0)
         length = min((int(restart) for restart in restarts if counted[:restart].any()), default=length)
+        prompt = self.sequences.prompts(self.train.sample_id(0))[0]
+        length = len(prompt.tokens) if prompt.alone else length
         tokenizer = load_tokenizer(self.tokenizer_dir) if self.tokenizer_dir else None
         parts = []
         for counts, group in itertools.groupby(range(length), key=lambda at: counted[at]):
@@ -54,6 +60,8 @@ class PreparedData:
             if len(text) > _SHOWN:
                 text = f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
             parts.append(f"⟦{text}⟧" if counts else text)
+        if prompt.alone:
+            parts.append("⟦the student's answer⟧")
         return "".join(map(_visible, ("" if tokenizer else " ").join(parts)))
 
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO
 
 from nemo_kd.data.arrow import arrow_rows
 from nemo_kd.data.decoding import COMPRESSIONS, OnBytes, check_decoded, open_text
@@ -19,7 +19,12 @@ _GAP = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-ord
 
 Row = tuple[str, Any]
 """A place, such as `a.jsonl, line 3`, and a dict of columns, a string, or an iterator over one long text."""
-IsHeader = Callable[[list[str]], bool]
+
+
+class IsHeader(Protocol):
+    def __call__(self, cells: list[str], of_prompts: bool = False) -> bool: ...
+
+
 Reader = Callable[[Path, OnBytes, IsHeader], Iterator[Row]]
 
 
@@ -199,12 +204,19 @@ def _read_table(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[
 
 def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[int, str]:
     """The header's line, past any title, and the delimiter that makes it one."""
+
+    def split(line: str, delimiter: str) -> list[str]:
+        return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if cell]
+
     widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(top):
+        # Right above a header, a word such as "Question" is a title.
+        below = next((line for line in top[number + 1 :] if line.strip().strip(delimiters)), "")
+        is_title = any(is_header(split(below, delimiter)) for delimiter in delimiters)
         for delimiter in delimiters:
-            cells = [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if cell]
+            cells = split(line, delimiter)
             # Below a line that is as wide, this is a row that happens to hold a word such as "text".
-            if is_header(cells) and widest[delimiter] < max(len(cells), 2):
+            if is_header(cells, of_prompts=not is_title) and widest[delimiter] < max(len(cells), 2):
                 return number, delimiter
             widest[delimiter] = max(widest[delimiter], len(cells))
     number = next(number for number, line in enumerate(top) if line.strip())

@@ -1,6 +1,6 @@
 """What the trainer is given."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,6 +10,15 @@ Sample = dict[str, np.ndarray]
 """`tokens`, `labels` (shifted; 0 where uncounted), `loss_mask` and `position_ids`, each of `seq_length`."""
 
 
+class Prompt(NamedTuple):
+    """What a model goes on from, when it writes an example's answer itself."""
+
+    tokens: np.ndarray
+    """From 1 to `seq_length` ids, as int64."""
+    alone: bool
+    """The data has no answer to it."""
+
+
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
@@ -17,6 +26,14 @@ class Samples(Protocol):
 
     def places(self, index: int, /) -> list[str]:
         """Where in the user's files a sample comes from."""
+
+    def prompts(self, index: int, /) -> list[Prompt]:
+        """One for each example of a sample, in order. A sample of plain text has one."""
+
+
+def prompt_of_text(tokens: np.ndarray) -> Prompt:
+    """Plain text has no prompt of its own, so its first quarter serves as one."""
+    return Prompt(tokens[: max(len(tokens) // 4, 1)].astype(np.int64), alone=False)
 
 
 def make_sample(seq_length: int, tokens: np.ndarray, labels: np.ndarray, restarts: np.ndarray | None = None) -> Sample:

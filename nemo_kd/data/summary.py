@@ -6,9 +6,9 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus import Corpus
 from nemo_kd.data.documents import DocumentSamples
 from nemo_kd.data.examples import ExampleSamples
-from nemo_kd.data.notices import findings, metadata_line, plural
+from nemo_kd.data.notices import findings, metadata_line, names_of, plural
 from nemo_kd.data.sources import Files, Source
-from nemo_kd.errors import Problem, UserError, refuse
+from nemo_kd.errors import Problem, UserError, listed, refuse
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +16,9 @@ Cut = DocumentSamples | ExampleSamples
 FEW_VALIDATION_TOKENS = 1000
 
 
-def describe_source(source: Source, share: str, corpus: Corpus, cut: Cut, config: DataConfig) -> list[str]:
+def describe_source(
+    source: Source, share: str, corpus: Corpus, cut: Cut, config: DataConfig, on_policy: bool
+) -> list[str]:
     """A source's lines in the summary. What was lost is logged too, and losing too much is an error."""
     rows = ", ".join(f"{plural(count, 'row')} of {shape}" for shape, count in corpus.manifest.shapes.items())
     counts = cut.counts if isinstance(cut, ExampleSamples) else {}
@@ -24,6 +26,7 @@ def describe_source(source: Source, share: str, corpus: Corpus, cut: Cut, config
     losses = {
         f"truncated to {limit}": counts.get("truncated"),
         f"dropped, because {limit} cuts off the whole answer": counts.get("answer_cut_off"),
+        f"dropped, because the prompt leaves no room for an answer in {limit}": counts.get("no_room"),
         "dropped for having no answer to count": counts.get("no_answer"),
         "dropped for being empty": corpus.manifest.empty_rows,
     }
@@ -36,13 +39,40 @@ def describe_source(source: Source, share: str, corpus: Corpus, cut: Cut, config
     for finding in found:
         logger.warning("%s: %s", source.name, finding.message)
     if not len(cut):
-        way_out = "Raise data.seq_length." if counts.get("answer_cut_off") else "Check its answers or labels."
+        is_too_long = counts.get("answer_cut_off") or counts.get("no_room")
+        way_out = "Raise data.seq_length." if is_too_long else _way_to_answers(corpus)
         text = f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}"
-        raise UserError(Problem("data.seq_length" if counts.get("answer_cut_off") else "", "invalid", text))
+        raise UserError(Problem("data.seq_length" if is_too_long else "", "invalid", text))
     if notes:
         logger.warning("%s: %s.", source.name, "; ".join(notes))
+    if on_policy and counts.get("all_counted"):
+        notes.append(
+            f"{plural(counts['all_counted'], 'row')} in which every token counts, taken as plain text: the first "
+            "quarter is the prompt. Labels of -100 mark a prompt."
+        )
     notes += [finding.summary for finding in found] + metadata_line(tally)
     return [f"{source.name}{share}: {rows}, {corpus.size:,} tokens", *(f"  {note}" for note in notes)]
+
+
+def _way_to_answers(corpus: Corpus) -> str:
+    if not corpus.manifest.prompts:
+        return "Check its answers or labels."
+    text = (
+        "It holds prompts with no answers. Set on_policy.fraction=1, so that the student writes the answers, or run "
+        "`nemo-kd generate TEACHER --data ... --out ...`, so that the teacher does."
+    )
+    tally = corpus.manifest.notices
+    if unread := [name for kind in ("column", "metadata") for name in names_of(kind, tally) if name]:
+        text += (
+            f" If the answers are in a column that wasn't read ({listed(unread)}), "
+            "set data.prompt_column and data.completion_column."
+        )
+    return text
+
+
+def total(cuts: list[Cut], count: str) -> int:
+    """One of the `counts` of examples, over all cuts that have examples."""
+    return sum(cut.counts[count] for cut in cuts if isinstance(cut, ExampleSamples))
 
 
 def totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
@@ -50,10 +80,14 @@ def totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
     if not samples:
         return f"{name}: nothing"
     line = f"{name}: {tokens:,} tokens in {plural(samples, 'sequence')} of {config.seq_length:,}"
-    if examples := [cut.counts for cut in cuts if isinstance(cut, ExampleSamples)]:
-        rows, counted = (sum(counts[key] for counts in examples) for key in ("rows", "counted"))
+    if any(isinstance(cut, ExampleSamples) for cut in cuts):
+        rows, counted, prompts, room = (total(cuts, count) for count in ("rows", "counted", "prompts", "room"))
         padding = max(1 - tokens / (samples * config.seq_length), 0)
-        line += f" ({padding:.0%} padding); {plural(rows, 'example')} with {counted:,} counted tokens"
+        line += f" ({padding:.0%} padding); {plural(rows, 'example')}"
+        if counted or not prompts:
+            line += f" with {counted:,} counted tokens"
+        if prompts:
+            line += f", of which {plural(prompts, 'prompt')} alone, with room for {room:,} tokens of answers"
         if padding > 0.5 and not config.pack and rows > 1:
             line += "; data.pack=true would fill the sequences"
     return line
@@ -61,6 +95,7 @@ def totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
 
 def warn_of_small_validation(cuts: list[Cut], config: DataConfig) -> None:
     tokens = sum(cut.counts["counted"] if isinstance(cut, ExampleSamples) else cut.tokens for cut in cuts)
+    tokens += total(cuts, "room")
     if cuts and tokens < FEW_VALIDATION_TOKENS:
         key = "Add to data.val_path" if config.val_path else "Raise data.val_fraction, or set data.val_path"
         key = "Raise data.val_max_tokens" if config.val_max_tokens < FEW_VALIDATION_TOKENS else key

@@ -60,7 +60,7 @@ def test_text_and_chat_blend(prepare, tmp_path):
         ({"path": [0, "a", 1, "b"]}, "the weight 0"),
         ({"val_path": []}, "data.val_path=[] has an empty path"),
         ({"val_path": "a", "val_fraction": 0.2}, "no effect"),
-        ({"prompt_column": "q"}, "go together"),
+        ({"completion_column": "a"}, "needs data.prompt_column"),
     ],
 )
 def test_mistakes_in_the_keys(keys, message):

@@ -48,6 +48,15 @@ class Dialect:
         before, _, after = self.sample.partition(STAND_IN)[0].rpartition(_QUESTION["content"])
         return before.removeprefix(self.template.variables.get("bos_token") or ""), after
 
+    @cached_property
+    def unwritten_header(self) -> str:
+        """What opens an answer, if the template has no generation prompt that would write it."""
+        asked, answered = self._try([]), self.sample.partition(STAND_IN)[0]
+        if self.template.mentions("add_generation_prompt") or not asked or not answered.startswith(asked):
+            return ""
+        header = answered.removeprefix(asked)
+        return header.rstrip(" ") if header.strip() else ""  # a last space belongs to the answer's first token
+
     def _try_reasoning(self, with_a_call: bool) -> list[str]:
         """The fields that it shows in the last turn. Some templates show reasoning only before a call."""
         turns: list[Message] = [_ANSWER]

@@ -14,6 +14,7 @@ from nemo_kd.data.chat.frames import lists_the_tools, without_frame
 from nemo_kd.data.chat.reasoning import place_reasoning
 from nemo_kd.data.chat.template import Span, Template
 from nemo_kd.data.chat.tracing import Piece, trace
+from nemo_kd.data.chat.truncation import cut_off, with_cut_marked
 from nemo_kd.data.chat.verdicts import losses, uncounted
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows import BadRow, Conversation, Message
@@ -46,16 +47,22 @@ class PlainFormat:
     def stop_token(self, conversation: Conversation) -> None:
         return None
 
-    def examples(self, conversation: Conversation, notices: set[Notice]) -> list[Example]:
+    def examples(self, conversation: Conversation, notices: set[Notice], as_prompt: bool = False) -> list[Example]:
         messages = with_call_turns_read(conversation.messages, notices, as_text=True)
+        if is_cut := conversation.truncated and counts(messages[-1]) and not as_prompt:
+            answer = messages[-1]["content"].removesuffix(self._end)
+            messages[-1] = with_cut_marked(messages[-1] | {"content": answer})
         messages = place_reasoning(messages, self._config.reasoning, None)
-        if [message["role"] for message in messages] != ["user", "assistant"]:
+        roles = [message["role"] for message in messages]
+        if roles == ["user"] and not as_prompt:
+            return [Example("", [])]
+        if roles != (["user"] if as_prompt else ["user", "assistant"]):
             raise BadRow(
                 "this conversation is more than a prompt and an answer, and there is no chat template. "
                 "Set data.chat_template, or set data.tokenizer to an instruct model's."
             )
-        prompt, answer = (message["content"] for message in messages)
-        if prompt[-1:].strip() and answer[:1].strip() and not prompt.endswith(self._added):
+        prompt, answer = messages[0]["content"], "" if as_prompt else messages[1]["content"]
+        if prompt[-1:].strip() and (as_prompt or answer[:1].strip()) and not prompt.endswith(self._added):
             prompt += "\n"
         prompt = self._start + prompt.removeprefix(self._start)
         text = prompt + answer.removesuffix(self._end) + self._end
@@ -63,7 +70,10 @@ class PlainFormat:
         unshown = trace(lambda *_: "", others, conversation.attachments, "")
         notices.update(losses(unshown, [], conversation.messages, has_history=False))
         notices.update(Notice("setting", name) for name in _filled(conversation.settings))
-        return [Example(text, [(len(prompt), len(text))] if counts(messages[1]) and answer.strip() else [])]
+        if as_prompt:
+            return [Example(prompt, [])]
+        example = Example(text, [(len(prompt), len(text))] if counts(messages[1]) and answer.strip() else [])
+        return [Example(*cut_off(*example)) if is_cut else example]
 
 
 class ChatFormat:
@@ -87,7 +97,8 @@ class ChatFormat:
         """What ends an answer, in conversations like this one."""
         return self._dialect(conversation).stop_token
 
-    def examples(self, conversation: Conversation, notices: set[Notice]) -> list[Example]:
+    def examples(self, conversation: Conversation, notices: set[Notice], as_prompt: bool = False) -> list[Example]:
+        """With `as_prompt`, the last one is the whole conversation, up to where its next answer begins."""
         dialect = self._dialect(conversation)
         notices.update(
             Notice("setting", name) for name in _filled(conversation.settings) if not dialect.template.mentions(name)
@@ -95,14 +106,29 @@ class ChatFormat:
         messages = [without_frame(turn, dialect, notices) for turn in conversation.messages]
         if any(IS_CALL in turn for turn in messages):
             messages = with_call_turns_read(messages, notices, as_text=not dialect.spelling_of_calls(False))
+        if is_cut := conversation.truncated and counts(messages[-1]) and not as_prompt:
+            messages[-1] = with_cut_marked(messages[-1])
         conversation = replace(conversation, messages=messages)
-        answers = [index for index, turn in enumerate(messages) if counts(turn)]
-        if not self._config.split_turns or not answers:
-            return [self._example(dialect, messages, conversation, notices) if answers else Example("", [])]
-        if answers[-1] < len(messages) - 1:
-            notices.add(Notice("trailing"))
+        if as_prompt and self._config.split_turns:
+            prompt = self._example(dialect, as_context(messages), conversation, notices, as_prompt)
+            return [*self._split(dialect, conversation, notices), prompt]
+        if not as_prompt and not any(map(counts, messages)):
+            return [Example("", [])]
+        if self._config.split_turns:
+            if not counts(messages[-1]):
+                notices.add(Notice("trailing"))
+            examples = self._split(dialect, conversation, notices)
+        else:
+            examples = [self._example(dialect, messages, conversation, notices, as_prompt)]
+        if is_cut:
+            examples[-1] = Example(*cut_off(*examples[-1], dialect.ending if "tool_calls" in messages[-1] else None))
+        return examples
+
+    def _split(self, dialect: Dialect, conversation: Conversation, notices: set[Notice]) -> list[Example]:
+        """Each answer after the history that the model would see then."""
+        messages = conversation.messages
         examples: list[Example] = []
-        for turn in reversed(answers):
+        for turn in reversed([index for index, turn in enumerate(messages) if counts(turn)]):
             alone = self._example(dialect, [*as_context(messages[:turn]), messages[turn]], conversation, notices)
             end = max((end for _, end in alone.answers), default=0)
             if examples and examples[0].text.startswith(alone.text[:end]):  # a longer one has it just so already
@@ -111,10 +137,19 @@ class ChatFormat:
                 examples.insert(0, alone)
         return examples
 
-    def _example(self, dialect: Dialect, messages: list[Message], whole: Conversation, notices: set[Notice]) -> Example:
+    def _example(
+        self,
+        dialect: Dialect,
+        messages: list[Message],
+        whole: Conversation,
+        notices: set[Notice],
+        as_prompt: bool = False,
+    ) -> Example:
         messages = place_reasoning(messages, self._config.reasoning, dialect)
-        rendering = Rendering(dialect, *dialect.spell(messages, whole.attachments))
-        example = Example(rendering.text, rendering.answers())
+        template, spelled, attachments = dialect.spell(messages, whole.attachments)
+        template = template.given({"add_generation_prompt": True}) if as_prompt else template
+        rendering = Rendering(dialect, template, spelled, attachments)
+        example = Example(rendering.text + (dialect.unwritten_header if as_prompt else ""), rendering.answers())
         pieces = [] if rendering.is_a_copy else rendering.pieces
         for piece in pieces:
             is_said = piece.turn is not None and piece.name in SAID and counts(rendering.messages[piece.turn])

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice, is_metadata
-from nemo_kd.data.rows.cells import is_empty, parsed, texts_in, texts_of
+from nemo_kd.data.rows.cells import as_flag, is_empty, parsed, texts_in, texts_of
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
 
 Renames = Mapping[str, str | None]
@@ -18,6 +18,7 @@ _REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
 _EXPLANATION = re.compile(r"rationale|explanation|solution")
 _ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
 _CONTROL = re.compile(r"(?<![a-z])(loss|mask|weights?|labels)(?![a-z])")
+_YES_OR_NO = {**dict.fromkeys(("yes", "y", "t"), True), **dict.fromkeys(("no", "n", "f"), False)}
 _NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
 
 
@@ -62,7 +63,15 @@ class Row:
         """The value, once. None if there is no such column."""
         return self._unread.pop(self._spellings.get(name, name), None)
 
-    def unread(self, content: Content, has_prompt: bool) -> Iterator[Notice]:
+    def take_truncated(self) -> bool:
+        """Whether the row says that its answer was cut off. A column of that name that is no flag stays unread."""
+        value = self.peek("truncated")
+        if (flag := _YES_OR_NO.get(str(value).strip().lower(), as_flag(value))) is not None:
+            self.take("truncated")
+        return bool(flag)
+
+    def unread(self, content: Content, has_prompt: bool, answer: str) -> Iterator[Notice]:
+        """`answer` is the name under which a missing answer would be read, if there is one."""
         for column, value in self._unread.items():
             if is_empty(value):
                 continue
@@ -74,11 +83,11 @@ class Row:
             elif is_metadata(name, value) or _NOT_CHOSEN.fullmatch(name) or _repeats(name, parsed(value), content):
                 yield Notice("metadata", column)
             elif isinstance(content, Conversation):
-                yield self._beside_a_conversation(column, content.messages, has_prompt)
+                yield self._beside_a_conversation(column, content.messages, has_prompt, answer)
             else:
                 yield Notice("column", column, "text" if isinstance(value, str) else "")
 
-    def _beside_a_conversation(self, column: str, messages: list[Message], has_prompt: bool) -> Notice:
+    def _beside_a_conversation(self, column: str, messages: list[Message], has_prompt: bool, answer: str) -> Notice:
         """A name is advised only if the column would be read under it."""
         name, value, last = plain_name(column), self._unread[column], messages[-1] if messages else {}
         if name in SYSTEM_COLUMNS:
@@ -89,7 +98,7 @@ class Row:
             if is_text and not has_reasoning and last.get("role") == "assistant":
                 return Notice("reasoning_column" if _REASONING.search(name) else "column", column, "reasoning")
         elif _ANSWER.search(name):
-            use = "completion" if last.get("role") == "user" else ""
+            use = answer if last.get("role") == "user" else ""
         elif has_prompt:
             use = "context"
         elif isinstance(value, str) and messages and messages[0]["role"] != "system":

@@ -24,6 +24,8 @@ class Conversation:
     """`tools` and `documents`."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The row's `chat_template_kwargs`."""
+    truncated: bool = False
+    """The last turn is an answer that was cut off, and so gets no end token."""
 
 
 @dataclass(frozen=True)

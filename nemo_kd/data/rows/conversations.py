@@ -35,8 +35,13 @@ def read_messages(row: Row, column: str) -> Conversation:
     return _conversation(row, messages, is_rated=True)
 
 
+def read_prompt(row: Row, column: str) -> Conversation:
+    """A row with no column for an answer."""
+    return read_pair(row, column, "")
+
+
 def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
-    asked, answered = _side(row, prompt, "user"), _side(row, answer, "assistant")
+    asked, answered = _side(row, prompt, "user"), _side(row, answer, "assistant") if answer else []
     if len(asked) == 1:
         for column in ("input", "context") if prompt == "instruction" else ("context",):
             _add_context(asked[0], row, column, always=prompt == "instruction")
@@ -140,7 +145,8 @@ def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> 
     attachments = _attachments(row, settings)
     if reserved := sorted(settings.keys() & RESERVED_SETTINGS):
         raise BadRow(f"chat_template_kwargs holds {reserved[0]}, which isn't the row's to set. Remove it.")
-    return Conversation(messages, attachments, settings)
+    truncated = bool(messages) and messages[-1]["role"] == "assistant" and row.take_truncated()
+    return Conversation(messages, attachments, settings, truncated)
 
 
 def _add_reasoning(answer: Message, row: Row) -> None:

@@ -11,7 +11,7 @@ from nemo_kd.data.readers import MAX_ROW_CHARACTERS, TableRow, too_long
 from nemo_kd.data.rows.cells import as_string
 from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import BadRow, Content, Document, Record
-from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair
+from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair, read_prompt
 from nemo_kd.data.rows.tokenized import read_tokenized
 from nemo_kd.errors import UserError
 
@@ -28,6 +28,14 @@ def _read_text(row: Row, column: str) -> Document:
     return Document([text] if text and not text.isspace() else [])
 
 
+# The columns that can hold a prompt alone, each with a name under which its answer would be read.
+_PROMPTS = {
+    "prompt": "completion",
+    "instruction": "output",
+    "question": "answer",
+    "problem": "solution",
+    "input": "output",
+}
 # The first that fits wins: instruction sets often carry a `text` column too.
 _SHAPES = (
     RowShape(("input_ids",), read_tokenized),
@@ -41,6 +49,7 @@ _SHAPES = (
     *(RowShape((prompt, "chosen"), read_pair) for prompt in ("prompt", "instruction", "question", "input")),
     RowShape(("chosen",), read_chosen),
     RowShape(("problem", "solution"), read_pair),
+    *(RowShape((column,), read_prompt) for column in _PROMPTS),
 )
 
 
@@ -52,6 +61,7 @@ class RowShapes:
             ("data.text_column", (config.text_column,), _read_text),
             ("data.messages_column", (config.messages_column,), read_messages),
             ("data.prompt_column/completion_column", (config.prompt_column, config.completion_column), read_pair),
+            ("data.prompt_column", (None if config.completion_column else config.prompt_column,), read_prompt),
         ]
         self.named = {
             key: RowShape(tuple(plain_name(str(column)) for column in columns), read)
@@ -65,8 +75,10 @@ class RowShapes:
         present = set(map(plain_name, columns))
         return next((shape for shape in (*self.named.values(), *_SHAPES) if present.issuperset(shape.columns)), None)
 
-    def is_header(self, cells: Sequence[str]) -> bool:
-        return self._find(tuple(self.renames.get(plain_name(cell), cell) or "" for cell in cells)) is not None
+    def is_header(self, cells: Sequence[str], of_prompts: bool = False) -> bool:
+        """One word such as `input` is weak evidence, so it is enough only if a header `of_prompts` is asked for."""
+        shape = self._find(tuple(self.renames.get(plain_name(cell), cell) or "" for cell in cells))
+        return shape is not None and (of_prompts or shape.read is not read_prompt or shape in self.named.values())
 
     def record(self, place: str, values: Any) -> Record:
         if isinstance(values, Iterator):
@@ -85,21 +97,26 @@ class RowShapes:
             ):
                 raise too_long(place)
             content = shape.read(row, *shape.columns)
-            row.notices.update(row.unread(content, has_prompt=shape.read is read_pair))
+            row.notices.update(row.unread(content, shape.read in (read_pair, read_prompt), self._answer_column(shape)))
         except BadRow as error:
             raise UserError(f"{place}: {error}") from None
         return Record(place, "/".join(shape.columns), content, row.notices)
+
+    def _answer_column(self, shape: RowShape) -> str:
+        if shape.read is not read_prompt:
+            return "completion"
+        return "" if shape in self.named.values() else _PROMPTS[shape.columns[0]]
 
     def _shape_of(self, row: Row) -> RowShape:
         if (shape := self._detect(row.columns)) is None:
             raise BadRow(
                 f"the columns {reprlib.repr(list(row.columns))} are in no known shape. Add `text` or `messages`, or "
                 "name yours with data.text_column, data.messages_column, or data.prompt_column and "
-                "data.completion_column."
+                "(if there are answers) data.completion_column."
             )
         # A table gives every row the columns of all, so a shape that lacks a value gives way to another that fits.
         if any(row.peek(column) in (None, "") for column in shape.columns) and shape not in self.named.values():
             other = self._detect(row.filled_columns())
-            if other and (other.read is _read_text) == (shape.read is _read_text):
+            if other and all((other.read is kind) == (shape.read is kind) for kind in (_read_text, read_prompt)):
                 return other
         return shape

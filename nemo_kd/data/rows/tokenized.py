@@ -19,6 +19,7 @@ _STARTS = ("seq_start_id", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
 
 def read_tokenized(row: Row, column: str) -> Tokenized:
     ids = _integers(row, column)
+    row.take_truncated()  # no end token is added to ids in any case
     names = [name for name in ("labels", *_MASKS) if row.peek(name) is not None]
     # Columns with these names may also be metadata, such as the ids of the documents in a row.
     names += [name for name in (*_POSITIONS, *_EXAMPLE_NUMBERS) if len(_numbers(row, name)) == len(ids) > 0]

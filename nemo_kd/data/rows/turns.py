@@ -52,10 +52,12 @@ def inline_reasoning(message: Message) -> tuple[str, str] | None:
     return reasoning.strip(), answer.lstrip()
 
 
+def is_blank(message: Message) -> bool:
+    return not (message["content"].strip() or message.get("tool_calls") or reasoning_field(message))
+
+
 def counts(message: Message) -> bool:
-    if message["role"] != "assistant" or message.get("weight") == 0:
-        return False
-    return bool(message["content"].strip() or message.get("tool_calls") or reasoning_field(message))
+    return message["role"] == "assistant" and message.get("weight") != 0 and not is_blank(message)
 
 
 def as_context(messages: list[Message]) -> list[Message]:
