@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nemo_kd.cli import command
@@ -13,7 +13,7 @@ from nemo_kd.config.compose import compose
 from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
-from nemo_kd.errors import refuse, unused
+from nemo_kd.errors import Problem, refuse, unused
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_yaml
 from nemo_kd.planning.checks import check_here
@@ -25,6 +25,7 @@ _FOR_TRAINING = (
     *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
     "parallel.bucket_size",
 )
+_FOR_SAMPLING = ("seed", *(f"on_policy.{name}" for name in ("max_new_tokens", "temperature", "top_p", "batch_size")))
 _FROM_A_RUN = ("seq_length", "pack", "val_max_tokens")
 
 
@@ -34,6 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="`train`'s keys for the data and the layout")
     parser.add_argument("--data", required=True, nargs="+", metavar="PATH", help="in any form that training takes")
     parser.add_argument("--teacher", metavar="MODEL", help="also measure the KL from this model, and top-1 agreement")
+    parser.add_argument(
+        "--on-policy", action="store_true", help="also measure KL(model ‖ teacher) on the model's own answers"
+    )
     parser.add_argument("--seq-length", type=int, metavar="N", help="default: a run's own, else at most 2048")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
@@ -46,12 +50,9 @@ def main(argv: list[str]) -> int:
 
 def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     given = [parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in options.keys]
-    refuse(
-        unused(override.key, "on `evaluate`. Remove it.")
-        for override in given
-        if not override.key.startswith(_SECTIONS) or override.key.startswith(_FOR_TRAINING)
-    )
+    refuse(_misplaced([override.key for override in given], options))
     keys = _keys_of_its_run(options.model) | {override.key: override.choices[0] for override in given}
+    keys |= {"on_policy.fraction": 1} if options.on_policy else {}
     keys |= {"data.seq_length": options.seq_length} if options.seq_length is not None else {}
     values, problems = compose(RunConfig, {"recipe": None} | keys)
     values.pop("recipe", None)
@@ -65,11 +66,22 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
 
     from nemo_kd.jobs.starting import ranks_for, run_job
 
-    measured = run_job(ranks_for(spec, placement, team), spec)
-    perplexity = math.exp(min(measured["loss"], 700))
-    result = {"tokens": measured["tokens"], "loss": measured["loss"], "perplexity": perplexity} | measured
+    result = run_job(ranks_for(spec, placement, team), spec)
+    if "loss" in result:  # prompts alone have none
+        perplexity = math.exp(min(result["loss"], 700))
+        result = {"tokens": result["tokens"], "loss": result["loss"], "perplexity": perplexity} | result
     lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
     print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
+
+
+def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem | str]:
+    if options.on_policy and not options.teacher:
+        yield "--on-policy needs a teacher to judge the model's answers. Name one with --teacher."
+    for key in keys:
+        if key in _FOR_SAMPLING:
+            yield from () if options.on_policy else [unused(key, "without --on-policy. Add that, or remove the key.")]
+        elif not key.startswith(_SECTIONS) or key.startswith(_FOR_TRAINING):
+            yield unused(key, "on `evaluate`. Remove it.")
 
 
 def _keys_of_its_run(model: str) -> dict[str, Any]:

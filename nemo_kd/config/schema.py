@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
+from nemo_kd.config.on_policy import OnPolicyConfig
 from nemo_kd.config.optim import OptimConfig
 from nemo_kd.config.section import Ranks, Section, Size
 from nemo_kd.errors import Problem, invalid, missing, unused
@@ -133,6 +134,8 @@ class LogConfig(Section):
     """Write the metrics to `out_dir/tensorboard` too."""
     wandb_project: str | None = None
     """Send the metrics to this Weights & Biases project too."""
+    samples: NonNegativeInt = 4
+    """Held-out prompts that the student answers at each validation, for `samples.jsonl` and the report."""
 
 
 class RunConfig(ObjectiveConfig):
@@ -141,6 +144,7 @@ class RunConfig(ObjectiveConfig):
     data: DataConfig = DataConfig()
     distill_file: str | None = None
     """A NeMo, ModelOpt or Megatron-Bridge distillation YAML, resolved into `loss`, `pairs` and `balancer`."""
+    on_policy: OnPolicyConfig = OnPolicyConfig()
     record: RecordConfig = RecordConfig()
     parallel: ParallelConfig = ParallelConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -215,3 +219,19 @@ class RunConfig(ObjectiveConfig):
             yield missing("trainer.max_steps", "Say how many steps to train for.")
         if not self.out_dir:
             yield missing("out_dir", "Name a folder for the run.")
+        yield from self._on_policy_problems()
+
+    def _on_policy_problems(self) -> Iterator[Problem]:
+        on_policy = self.on_policy
+        if not on_policy.fraction:
+            if not self.log.samples and on_policy != OnPolicyConfig():
+                yield unused("on_policy.*", "without on_policy.fraction or log.samples. Remove those keys.")
+            return
+        if self.teacher.logits:
+            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
+            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
+        elif not self.teacher.path:
+            yield missing("teacher.path", "On-policy steps need a teacher to judge the student's answers.")
+        if not on_policy.has_ordinary_steps and self.balancer.build().uses_labels:
+            key = "balancer=matched" if self.balancer.name == "matched" else "balancer.alpha"
+            yield unused(key, "when every step is on-policy, as those have no language-model loss. Remove it.")

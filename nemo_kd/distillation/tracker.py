@@ -1,12 +1,14 @@
 """The sums of a step over the global batch, and the weights that the balancer makes of them."""
 
+import itertools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_kd.losses import Objective
-from nemo_kd.losses.balancers import Terms
+from nemo_kd.losses.balancers import Dynamic, Matched, Terms
 
 
 class Sums(NamedTuple):
@@ -22,45 +24,72 @@ class Sums(NamedTuple):
     router: Tensor  # from every stage, and so not from the criterion
 
 
+class _Balance:
+    """An objective, with the means of the last step that used it."""
+
+    def __init__(self, objective: Objective, prefix: str) -> None:
+        """`prefix` goes before each name in a checkpoint."""
+        self.objective, self.means, self.measured = objective, torch.ones(len(Terms._fields)), False
+        balancer = objective.balancer
+        used = (balancer.uses_teacher, balancer.uses_teacher and bool(objective.pairs), balancer.uses_labels)
+        self._names = [prefix + name for name in Terms._fields]
+        self._computed = set(itertools.compress(self._names, used))
+
+    def state(self) -> dict[str, float]:
+        means = zip(self._names, self.means.tolist(), strict=True) if self.measured else ()
+        return {name: mean for name, mean in means if name in self._computed}
+
+    def restore(self, state: dict[str, float]) -> None:
+        """If the objective has gained a term since, the next step measures them all anew."""
+        self.measured = self._computed <= set(state)
+        self.means = torch.tensor([state.get(name, 0.0) for name in self._names])
+
+
+def _without_labels(objective: Objective) -> Objective:
+    balancer = objective.balancer
+    return replace(objective, balancer=Dynamic() if isinstance(balancer, Matched) else replace(balancer, alpha=1.0))
+
+
 class LossTracker:
     """Shared by the chunks of a model. Only `state`, `restore` and `metrics` wait for the device."""
 
     def __init__(self, objective: Objective, *, has_teacher: bool, has_experts: bool) -> None:
-        self.objective, self.has_teacher, self.has_experts = objective, has_teacher, has_experts
+        self.has_teacher, self.has_experts = has_teacher, has_experts
         self.sums = torch.zeros(len(Sums._fields), dtype=torch.float64)  # of the last training or validation step
-        self._means = torch.ones(len(Terms._fields))
-        self._measured = False
         self.router: Tensor | float = 0.0  # this rank's sum, so far in this step
         self.sequences: list[tuple[Tensor, Tensor]] = []  # of each micro-batch: their numbers, and which are broken
+        # The terms have other sizes on the student's own answers, so each kind of step keeps its own means.
+        self._balance = self._ordinary = _Balance(objective, "")
+        self._on_policy = _Balance(_without_labels(objective), "on_policy.")
+
+    def begin_step(self, *, on_policy: bool) -> None:
+        """An on-policy step has no language-model loss, as its labels are the student's own."""
+        self._balance = self._on_policy if on_policy else self._ordinary
+
+    @property
+    def objective(self) -> Objective:
+        return self._balance.objective
 
     @property
     def needs_priming(self) -> bool:
-        return not self._measured and self.objective.balancer.needs_means(bool(self.objective.pairs))
+        return not self._balance.measured and self.objective.balancer.needs_means(bool(self.objective.pairs))
 
     def weights(self) -> Terms:
-        self._means = self._means.cuda()
-        return self.objective.balancer.weights(self._means)
+        self._balance.means = self._balance.means.cuda()
+        return self.objective.balancer.weights(self._balance.means)
 
     def learn(self) -> None:
         """Take the last step's means for the next step's ratios, unless it counted no token."""
-        sums = Sums(*self.sums)
+        sums, balance = Sums(*self.sums), self._balance
         means = torch.stack([sums.kd_logits, sums.kd_hidden, sums.lm]) / sums.tokens
-        self._means = means.float().where(sums.tokens > 0, self._means.cuda())
-        self._measured = True
-
-    def _computed(self) -> list[str]:
-        balancer = self.objective.balancer
-        used = (balancer.uses_teacher, balancer.uses_teacher and bool(self.objective.pairs), balancer.uses_labels)
-        return [name for name, is_used in zip(Terms._fields, used, strict=True) if is_used]
+        balance.means, balance.measured = means.float().where(sums.tokens > 0, balance.means.cuda()), True
 
     def state(self) -> dict[str, float]:
-        means = dict(zip(Terms._fields, self._means.tolist(), strict=True))
-        return {name: means[name] for name in self._computed()} if self._measured else {}
+        return self._ordinary.state() | self._on_policy.state()
 
     def restore(self, state: dict[str, float]) -> None:
-        """If the objective has gained a term since, the next step measures them all anew."""
-        self._measured = set(self._computed()) <= set(state)
-        self._means = torch.tensor([state.get(name, 0.0) for name in Terms._fields])
+        self._ordinary.restore(state)
+        self._on_policy.restore(state)
 
     def metrics(self, sums: Tensor, *, validation: bool) -> dict[str, float]:
         """The mean of each term that was computed."""

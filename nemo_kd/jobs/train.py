@@ -82,8 +82,8 @@ def _last_good_checkpoint(folder: RunFolder) -> Progress:
     if steps and all(folder.set_aside_if_damaged(step) for step in reversed(steps)):
         refuse(folder.problems())
         log.warning("No good checkpoint is left, so the run starts over.")
-        if folder.metrics.exists():
-            set_aside(folder.metrics)
+        for file in filter(Path.exists, (folder.metrics, folder.samples)):
+            set_aside(file)
     return folder.progress()
 
 
@@ -132,7 +132,8 @@ def _as_trained(spec: RunSpec) -> checkpoints.Model:
     student, data = spec.first_student.model, spec.data
     known = student.generation_config.get("eos_token_id")
     known = [known] if isinstance(known, int) else known or []
-    stops = list(dict.fromkeys([*data.stop_token_ids, *known]))
+    taught = spec.stop_tokens if spec.config.on_policy.fraction else data.stop_token_ids
+    stops = list(dict.fromkeys([*taught, *known]))
     changed = {} if set(stops) == set(known) else {"eos_token_id": stops if len(stops) > 1 else stops[0]}
     return replace(
         student,

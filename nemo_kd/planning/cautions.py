@@ -19,6 +19,11 @@ def cautions(spec: RunSpec) -> Iterator[str]:
             f"data.seq_length={length} is above {' and '.join(limits)} positions (max_position_embeddings), beyond "
             "which predictions may be poor. Lower it, unless you are extending the context."
         )
+    if spec.job == "train" and steps and config.on_policy.start_step > steps:
+        yield (
+            f"on_policy.start_step={config.on_policy.start_step} comes after trainer.max_steps={steps}, so no step is "
+            "on-policy. Lower it, unless you will extend the run."
+        )
     if spec.job == "train" and warmup and steps and warmup > steps:
         yield (
             f"optim.warmup_steps={warmup} is longer than trainer.max_steps={steps}, so the learning rate only reaches "

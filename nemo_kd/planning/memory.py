@@ -23,28 +23,41 @@ class Memory(NamedTuple):
     optimizer: float
     teacher: float
     activations: float
+    cache: float  # of keys and values, with a pass through the model, while the student writes answers
+
+    @property
+    def total(self) -> float:
+        """The cache is freed before the step makes its activations."""
+        return sum(self) - min(self.activations, self.cache)
 
 
 def memory_report(spec: RunSpec, world_size: int) -> str:
     lines = ["Estimated GB on each rank, beside the 1 to 3 that the libraries take:"]
-    lines.append("".join(f"{name:>13}" for name in ("stage", *Memory._fields, "total")))
+    on_policy = spec.config.on_policy.fraction > 0
+    names = [name for name in (*Memory._fields, "total") if on_policy or name != "cache"]
+    lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(estimate(spec.config, spec.student, spec.teacher, world_size)):
-        lines.append(f"{stage:>13}" + "".join(f"{size / 1e9:>13.2f}" for size in (*memory, sum(memory))))
+        lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
+    if on_policy:
+        lines.append("The cache and the activations never exist together, so the total has only the larger.")
     return "\n".join(filter(None, [*lines, memory_warning(spec, world_size)]))
 
 
 def rank_bytes(spec: RunSpec, world_size: int) -> float:
     """On the stage that needs most."""
-    return max(map(sum, estimate(spec.config, spec.student, spec.teacher, world_size)))
+    return max(memory.total for memory in estimate(spec.config, spec.student, spec.teacher, world_size))
 
 
 def memory_warning(spec: RunSpec, world_size: int) -> str | None:
-    needed, have = rank_bytes(spec, world_size) / 1e9, spec.config.trainer.device_memory_gb
+    most = max(estimate(spec.config, spec.student, spec.teacher, world_size), key=lambda memory: memory.total)
+    needed, have = most.total / 1e9, spec.config.trainer.device_memory_gb
     if have is None or needed <= have:
         return None
+    way_out = "lower data.micro_batch_size, or set parallel.recompute=full"
+    way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
     return (
         f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. "
-        "Raise parallel.tp or parallel.pp, lower data.micro_batch_size, or set parallel.recompute=full."
+        f"Raise parallel.tp or parallel.pp, {way_out}."
     )
 
 
@@ -90,9 +103,22 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
                 optimizer=(12 if size == 2 else 8) * (dense + experts * parallel.ep) / sharers,
                 teacher=size * sum(parameters(teacher, parallel, stage)) if teacher else 0,
                 activations=activations,
+                cache=size * _while_writing(config, student, stage, sharers) if config.on_policy.fraction else 0,
             )
         )
     return stages
+
+
+def _while_writing(config: RunConfig, student: Architecture, stage: int, writers: int) -> float:
+    """The values in the cache if a prompt fills its sequence, and those of the layer that reads such a prompt."""
+    parallel, data, rows = config.parallel, config.data, config.on_policy.batch_size
+    if not data.pack:
+        rows = min(rows, math.ceil(data.global_batch_size / writers))
+    layers = _layers(student, parallel, stage)
+    cached = 0 if student.hybrid_override_pattern else len(layers)
+    per_token = 2 * student.num_query_groups * student.kv_channels / parallel.tp
+    at_work = max((_kept_per_token(student, parallel, layer) for layer in layers), default=0)
+    return data.seq_length * (rows * cached * per_token + 2 * at_work)
 
 
 def parameters(arch: Architecture, parallel: ParallelConfig, stage: int) -> tuple[int, int]:

@@ -19,7 +19,8 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
 from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import Recording
-from nemo_kd.errors import invalid, refuse
+from nemo_kd.data.tokenizer import load_tokenizer
+from nemo_kd.errors import UserError, invalid, refuse
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype, uses_gpu
 from nemo_kd.planning.resume import check_same_student, continue_from
@@ -31,7 +32,7 @@ from nemo_kd.runs.folder import Progress, RunFolder
 
 log = logging.getLogger(__name__)
 Job = Literal["train", "evaluate", "record"]
-_FOR_RANKS = ("dtype", "vocab_size", "data", "start", "student_weights", "teacher", "teacher_weights")
+_FOR_RANKS = ("dtype", "vocab_size", "data", "start", "stop_tokens", "student_weights", "teacher", "teacher_weights")
 _WITH_TENSORS = ("student_source", "teacher_source", "first_student")
 
 
@@ -95,12 +96,18 @@ class RunSpec:
             vocab_size=self.vocab_size,
             cache_dir=config.cache,
             seed=config.seed,
+            answer_room=config.on_policy.max_new_tokens if config.on_policy.fraction else 0,
         )
         data = prepare()
         if self.recording:
             self.recording.check_data(data)
         elif not data.held_out and saved.get("held_out") and saved["data.path"] == data.training_fingerprint:
             data = prepare(held_out=saved["held_out"])  # only validation has changed, so training keeps its rows
+        if config.on_policy.fraction and config.on_policy.has_ordinary_steps and not data.has_answers:
+            raise UserError(
+                "data.path holds prompts alone, so the steps that are not on-policy would have nothing to train on. "
+                "Set on_policy.fraction=1 and on_policy.start_step=1, or get answers with `nemo-kd generate`."
+            )
         count = len(data.sequences)
         refuse(
             invalid("data.skip_sequences", number, f"is too high: the data's sequences end at {count - 1}. Remove it.")
@@ -108,6 +115,15 @@ class RunSpec:
             if number >= count
         )
         return data
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """What ends an answer. A base student and an instruct teacher stop on different tokens, so it takes both."""
+        models = [model for model in (self.student_source, self.teacher_source) if model]
+        folders = dict.fromkeys(model.tokenizer_dir for model in models if model.tokenizer_dir)
+        ends = [load_tokenizer(folder, for_encoding=False).eos_token_id for folder in folders]
+        found = [*self.data.stop_token_ids, *(token for model in models for token in model.stop_tokens), *ends]
+        return tuple(token for token in dict.fromkeys(found) if token is not None and token < self.vocab_size)
 
     @cached_property
     def start(self) -> Progress:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,7 +12,7 @@ from nemo import lightning as nl
 from nemo.lightning.megatron_parallel import MegatronStep
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from nemo_kd.data import Sample, blank_sample
+from nemo_kd.data import Prompt, Sample, blank_sample
 from nemo_kd.data.ahead import read_ahead
 from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.planning.spec import RunSpec
@@ -23,7 +23,7 @@ _BATCHES_AHEAD = 4
 
 class _Sampler(nl.MegatronDataSampler):
     def on_megatron_step_start(self, step: MegatronStep) -> MegatronStep:
-        """A validation brings its own number of micro-batches."""
+        """A validation and an on-policy step bring their own number of micro-batches."""
         filled = super().on_megatron_step_start(step)
         filled.num_microbatches = step.num_microbatches or filled.num_microbatches
         return filled
@@ -60,25 +60,36 @@ class PreparedDataModule(pl.LightningDataModule):
         """`None` gives a blank."""
         made_progress()
         number = None if number in self.skipped else number
-        sample = blank_sample(self.config.seq_length) if number is None else self.data.sequences[number]
-        sample["sequence_number"] = np.array(-1 if number is None else number)
-        return self.teacher.annotate(sample, number)
+        return self.with_columns(
+            blank_sample(self.config.seq_length) if number is None else self.data.sequences[number], number
+        )
 
-    def micro_batches(self, numbers: Sequence[int], most: int) -> tuple[Iterator[Any], int]:
+    def with_columns(self, sample: Sample, number: int | None) -> Sample:
+        """Adds the number of the sequence that it comes from, and what the teacher reads."""
+        return self.teacher.annotate(sample | {"sequence_number": np.array(-1 if number is None else number)}, number)
+
+    def prompts(self, number: int) -> list[Prompt]:
+        return [] if number < 0 or number in self.skipped else self.data.sequences.prompts(number)
+
+    def batched(self, samples: Iterable[Sample], most: int) -> tuple[Iterator[Any], int]:
         """This data-parallel rank's micro-batches, and their count. Blanks make up the `most` that a rank has."""
         interleaved = parallel_state.get_virtual_pipeline_model_parallel_world_size()
         group = parallel_state.get_pipeline_model_parallel_world_size() if interleaved else 1
         size = self.config.micro_batch_size
         count = math.ceil(most / (size * group)) * group
-        samples = map(self.sample, itertools.chain(numbers, itertools.repeat(None)))
+        samples = itertools.chain(samples, map(self.sample, itertools.repeat(None)))
         batches = (default_collate(list(itertools.islice(samples, size))) for _ in range(count))
         return read_ahead(batches, _BATCHES_AHEAD), count
 
+    def validation_numbers(self) -> dict[int, int]:
+        """This data-parallel rank's sequences, by their position in the validation data."""
+        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+        return {position: len(self.data.train.by_id) + position for position in range(rank, len(self.data.val), ranks)}
+
     def validation_batches(self) -> tuple[Iterator[Any], int]:
         """Over all the ranks, they hold each validation token once."""
-        rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        numbers = range(len(self.data.train.by_id), len(self.data.sequences))
-        return self.micro_batches(numbers[rank::ranks], len(numbers[::ranks]))
+        most = math.ceil(len(self.data.val) / parallel_state.get_data_parallel_world_size())
+        return self.batched(map(self.sample, self.validation_numbers().values()), most)
 
 
 class _Endless(Dataset):
@@ -89,4 +100,4 @@ class _Endless(Dataset):
         return 2**48  # to Lightning, a run is one epoch that never ends
 
     def __getitem__(self, position: int) -> Sample:
-        return self.module.sample(self.module.data.train.sample_id(position))
+        return self.module.sample(self.module.data.train.sample_id(position)) | {"position": np.array(position)}

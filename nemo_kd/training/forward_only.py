@@ -1,6 +1,6 @@
 """One rank of `evaluate` or `record`. They use the strategy's process groups and loader, and train nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from nemo_kd.distillation.frozen import run_frozen
 from nemo_kd.distillation.payload import STUDENT, TEACHER, Slot
 from nemo_kd.distillation.teachers import MegatronTeacher, Targets, Teacher
 from nemo_kd.errors import RunError
+from nemo_kd.losses import LogitLoss, ReverseKL
 from nemo_kd.losses.head import Head, default_chunk_tokens, fused_head
 from nemo_kd.losses.products import product
 from nemo_kd.losses.recorded import Recorded
@@ -27,42 +28,55 @@ from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.culprits import named
 from nemo_kd.training.data_module import PreparedDataModule
+from nemo_kd.training.rollouts import Policy, make_generator
 from nemo_kd.training.setup import make_teacher, make_trainer, model_config
 
 
 def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
-    """The count of validation tokens, and the mean of each term over them."""
-
-    def measure(batch: Batch, student: Head, teacher: Targets | None) -> Tensor:
-        group = parallel_state.get_tensor_model_parallel_group()
-        sums = fused_head(student, teacher, batch.labels, vocab_size=spec.vocab_size, group=group, score_teacher=True)
-        terms = [sums.lm.new_tensor(len(batch.labels)), sums.lm, sums.teacher_lm, sums.kd_logits, sums.top1_agreement]
-        return torch.stack(terms).double() * (group.rank() == 0)  # the others hold copies
-
+    """The count of validation tokens and the mean of each term over them, and the same on the model's own answers."""
     student = MegatronTeacher(
         model_config(spec, spec.student), spec.student_weights and Checked(spec.student_weights), STUDENT
     )
     teacher = make_teacher(spec)
-    run = _load(rank, spec, spec.student, {STUDENT: student, TEACHER: teacher})
-    total = torch.zeros(5, dtype=torch.float64, device=torch.cuda.current_device())
-    total = sum(run(*PreparedDataModule(spec, teacher).validation_batches(), measure), total)
-    torch.distributed.all_reduce(total)
-    tokens, *sums = total.tolist()
-    names = ["loss", "teacher_loss", "kl", "top1_agreement"] if teacher.predicts else ["loss"]
-    return {"tokens": int(tokens)} | {name: each / max(tokens, 1) for name, each in zip(names, sums, strict=False)}
+    run, data = (
+        load_frozen(rank, spec, spec.student, {STUDENT: student, TEACHER: teacher}),
+        PreparedDataModule(spec, teacher),
+    )
+
+    def means(batches: Iterator[Any], count: int, loss: LogitLoss) -> dict[str, float]:
+        total = torch.zeros(5, dtype=torch.float64, device=torch.cuda.current_device())
+        total = sum(run(batches, count, partial(_sums, loss, spec.vocab_size)), total)
+        torch.distributed.all_reduce(total)
+        tokens, *sums = total.tolist()
+        names = ["loss", "teacher_loss", "kl", "top1_agreement"] if teacher.predicts else ["loss"]
+        return {"tokens": int(tokens)} | {name: each / max(tokens, 1) for name, each in zip(names, sums, strict=False)}
+
+    measured = means(*data.validation_batches(), LogitLoss()) if spec.data.has_answers else {}
+    if spec.config.on_policy.fraction:
+        measured = measured if measured.get("tokens") else {}
+        batches, count, of_answers = Policy(make_generator(student.chunks, spec), data, spec).for_evaluation()
+        measured |= {"rollout_kl": means(batches, count, LogitLoss(ReverseKL()))["kl"]} | of_answers
+    return measured
+
+
+def _sums(loss: LogitLoss, vocab_size: int, batch: Batch, student: Head, teacher: Targets | None) -> Tensor:
+    group = parallel_state.get_tensor_model_parallel_group()
+    sums = fused_head(student, teacher, batch.labels, loss=loss, vocab_size=vocab_size, group=group, score_teacher=True)
+    terms = [sums.lm.new_tensor(len(batch.labels)), sums.lm, sums.teacher_lm, sums.kd_logits, sums.top1_agreement]
+    return torch.stack(terms).double() * (group.rank() == 0)  # the others hold copies
 
 
 def record(rank: Rank, spec: RunSpec, recording: Recording, shards: list[int]) -> None:
     """Each data-parallel replica takes whole files, which one rank of its last stage writes."""
     assert spec.teacher is not None
     teacher = make_teacher(spec)
-    run, data = _load(rank, spec, spec.teacher, {TEACHER: teacher}), PreparedDataModule(spec, teacher)
+    run, data = load_frozen(rank, spec, spec.teacher, {TEACHER: teacher}), PreparedDataModule(spec, teacher)
     replica, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
     writes = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
     for first in range(0, len(shards), replicas):
         together = shards[first : first + replicas]
         numbers = recording.numbers_in(together[replica]) if replica < len(together) else range(0)
-        batches = data.micro_batches(numbers, len(recording.numbers_in(together[0])))
+        batches = data.batched(map(data.sample, numbers), len(recording.numbers_in(together[0])))
         predictions = [each for batch in run(*batches, partial(_predictions, spec, recording)) for each in batch]
         if predictions and numbers and writes:
             try:
@@ -74,7 +88,9 @@ def record(rank: Rank, spec: RunSpec, recording: Recording, shards: list[int]) -
     torch.distributed.barrier()
 
 
-def _load(rank: Rank, spec: RunSpec, first: Architecture, models: dict[Slot, Teacher]) -> Callable[..., list[Any]]:
+def load_frozen(
+    rank: Rank, spec: RunSpec, first: Architecture, models: dict[Slot, Teacher]
+) -> Callable[..., list[Any]]:
     """`run_frozen` for these models. All take the vocabulary and the layout of the first."""
     strategy, config = make_trainer(rank, spec).strategy, model_config(spec, first)
     strategy.setup_environment()

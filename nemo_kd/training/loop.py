@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from nemo.lightning.megatron_parallel import MegatronStep
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.distillation.tracker import Sums
@@ -21,8 +22,10 @@ from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.metrics import Metrics
 from nemo_kd.training.culprits import explain
 from nemo_kd.training.data_module import PreparedDataModule
+from nemo_kd.training.rollouts import Policy, make_generator
 from nemo_kd.training.saving import Saver, last_whole
 from nemo_kd.training.setup import make_model, make_teacher, make_trainer
+from nemo_kd.training.showcase import Showcase
 from nemo_kd.training.speed import matmul_rate, peak_memory
 
 
@@ -54,6 +57,12 @@ class Loop(pl.Callback):
         teacher = self.spec.teacher if self.spec.objective.balancer.uses_teacher else None
         flops = step_flops(self.spec.student, teacher, self.config.data.seq_length)
         self._most_tokens = matmul_rate(self.spec.dtype) * self.rank.placement.world_size / flops  # a second
+        self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
+        student = make_generator([stage.core_module for stage in self._pipeline], self.spec)
+        self._policy, self._showcase = Policy(student, data, self.spec), None
+        if self.config.log.samples:
+            rival = make_generator(data.teacher.chunks, self.spec) if data.teacher.chunks else None
+            self._showcase = Showcase(student, rival, data, self.spec)
         if self.progress.step == 0:
             self._validate(trainer, model)
 
@@ -72,8 +81,21 @@ class Loop(pl.Callback):
         seed = np.random.SeedSequence([self.config.seed, step, *place]).generate_state(1)[0]
         tensor_parallel.model_parallel_cuda_manual_seed(int(seed))
 
+    def on_megatron_step_start(self, step: MegatronStep) -> MegatronStep:
+        """On an on-policy step, the student's own answers take the place of the data's."""
+        if step.forward_only:
+            return step
+        on_policy = self.config.on_policy.includes(self.progress.step + 1)
+        step.pl_module.tracker.begin_step(on_policy=on_policy)
+        self._of_answers: dict[str, float] = {}
+        if not on_policy:
+            return step
+        self._gather_weights()
+        batches, count, self._of_answers = self._policy.for_step(self.progress.step + 1, step.data)
+        return dataclasses.replace(step, data=batches, num_microbatches=count)
+
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
-        terms = model.tracker.metrics(model.tracker.sums, validation=False)
+        terms = model.tracker.metrics(model.tracker.sums, validation=False) | self._of_answers
         terms["grad_norm"] = float(trainer.callback_metrics["grad_norm"])
         tokens, seconds = int(Sums(*model.tracker.sums).tokens), time.perf_counter() - self._started
         self.progress = progress = dataclasses.replace(
@@ -119,13 +141,25 @@ class Loop(pl.Callback):
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
-        if len(self.spec.data.val):
-            chunks, (batches, count) = trainer.strategy.megatron_parallel, trainer.datamodule.validation_batches()
-            sizes = self.config.data.model_dump(include={"seq_length", "micro_batch_size"})
-            with torch.no_grad():
-                chunks.eval().validation_step(batches, num_microbatches=count, **sizes)
-            chunks.train()
-            self._record(trainer, "val", model.tracker.metrics(model.tracker.sums, validation=True))
+        if not len(self.spec.data.val):
+            return
+        self._gather_weights()
+        if self.spec.data.prompts_alone:
+            batches, count, of_answers = self._policy.for_validation()
+        else:
+            (batches, count), of_answers = trainer.datamodule.validation_batches(), {}
+        sizes = self.config.data.model_dump(include={"seq_length", "micro_batch_size"})
+        with torch.no_grad():
+            self._pipeline.eval().validation_step(batches, num_microbatches=count, **sizes)
+        self._pipeline.train()
+        self._record(trainer, "val", model.tracker.metrics(model.tracker.sums, validation=True) | of_answers)
+        if self._showcase and (written := self._showcase.write()) and self.metrics:
+            self.rank.report(self.metrics.write_samples(self.progress.step, written))
+
+    def _gather_weights(self) -> None:
+        """An overlapped gather would wait for the next forward pass, which a rank with no prompts doesn't make."""
+        if self._pipeline.ddp_config.overlap_param_gather:
+            self._pipeline.force_param_sync()
 
     def _record(self, trainer: pl.Trainer, split: str, values: dict[str, float]) -> None:
         if broken := [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TOKENS = 50  # both models have more rows, which are random and must take no part
+STOP_TOKEN = 0
 
 # They differ in all that a careless implementation would share: width, depth, padding, tying and RoPE.
 STUDENT = {
@@ -60,6 +61,10 @@ MAMBA |= {"tie_word_embeddings": False}  # `transformers` can't save it tied
 HEADS = {"head_dim": 16}
 WINDOW = {"model_type": "mistral", "sliding_window": 4}
 EVERY_EXPERT = EXPERTS | {"num_experts_per_tok": 4}  # rounding would otherwise change which ones are picked
+# With a small batch, prompts take the places of answers that have ended.
+SAMPLED = "on_policy.fraction=1 on_policy.max_new_tokens=9 on_policy.batch_size=3"
+ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
+OVERLAPPED = "parallel.bucket_size=3000"
 
 
 def in_bf16(name: str, ranks: int, overrides: str, student: Mapping[str, Any] = HEADS, **more: Any) -> Case:
@@ -93,15 +98,27 @@ CASES = (
     Case("experts, TP=2, SP x PP=2, recompute", 4, f"{ENDS} {SP} {PP} {FULL}", student=EXPERTS, teacher=EXPERTS),
     Case("Mamba, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", student=MAMBA),
     Case("5 steps, one rank", 1, MIXED, steps=5),
-    Case("5 steps, DP=2, overlapped", 2, f"{MIXED} parallel.bucket_size=3000", steps=5),
+    Case("5 steps, DP=2, overlapped", 2, f"{MIXED} {OVERLAPPED}", steps=5),
     Case("5 steps, TP=2, SP", 2, f"{MIXED} {SP}", steps=5),
     Case("5 steps, PP=2 x VPP=2", 2, f"{MIXED} {VPP}", steps=5),
     Case("5 steps, CP=2", 2, f"{MIXED} {CP}", steps=5),
-    Case("5 steps, PP=2 x DP=2, overlapped", 4, f"{MIXED} {PP} parallel.bucket_size=3000", steps=5),
+    Case("5 steps, PP=2 x DP=2, overlapped", 4, f"{MIXED} {PP} {OVERLAPPED}", steps=5),
     Case("resumed", 1, MIXED, steps=5, resumed_with=""),
     Case("resumed with torch's layers", 1, ENDS, steps=5, resumed_with="trainer.local_layers=true"),
     Case("experts, resumed with torch's layers", 1, ENDS, 5, EXPERTS, resumed_with="trainer.local_layers=true"),
     Case("resumed from DP=2 at TP=2", 2, f"{MIXED} checkpoint.async_save=true", steps=5, resumed_with=TP),
+    Case("on-policy, one rank", 1, f"{ON_POLICY} {FULL}", student=WINDOW),
+    Case("on-policy, TP=2, top-p", 2, f"{SAMPLED} on_policy.top_p=0.8 on_policy.temperature=0.7 loss=jsd {TP}"),
+    Case("on-policy, TP=2, SP", 2, f"{ON_POLICY} {SP}", student=BIASES),
+    Case("on-policy, PP=2 x VPP=2, greedy", 2, f"{SAMPLED} on_policy.temperature=0 pairs=final {VPP}"),
+    Case("on-policy, packed, CP=2", 2, f"{ON_POLICY} {PACK} {CP}"),
+    Case("on-policy, experts, EP=2", 2, f"{SAMPLED} loss=tvd parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
+    Case("on-policy, Mamba, PP=2 x CP=2", 4, f"{SAMPLED} loss=skew_kl {PP} {CP}", student=MAMBA),
+    Case("on-policy, 5 steps, one rank", 1, ON_POLICY, steps=5),
+    Case("on-policy, 5 steps, PP=2 x DP=2, overlapped", 4, f"{ON_POLICY} {PP} {OVERLAPPED}", steps=5),
+    Case("on-policy, resumed from DP=2 at TP=2, SP", 2, ON_POLICY, steps=5, resumed_with=SP),
+    Case("on-policy in turns, resumed", 1, f"{ON_POLICY} on_policy.fraction=0.5 balancer=matched", 5, resumed_with=""),
+    in_bf16("on-policy", 1, f"{SAMPLED} on_policy.temperature=1000"),  # so that rounding chooses no other token
     in_bf16("one rank", 1, "balancer.alpha=0.7"),
     in_bf16("pairs, full recompute", 1, f"{MIXED} {FULL}"),
     in_bf16("packed", 1, f"{ENDS} {PACK}"),
@@ -112,5 +129,5 @@ CASES = (
     in_bf16("CP=2", 2, f"{ENDS} {CP}"),
     in_bf16("CP=2, sliding window", 2, f"{ENDS} {CP}", HEADS | WINDOW),
     in_bf16("TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}"),
-    in_bf16("resumed, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=3000", steps=5, resumed_with=""),
+    in_bf16("resumed, DP=2, overlapped", 2, f"{ENDS} {OVERLAPPED}", steps=5, resumed_with=""),
 )

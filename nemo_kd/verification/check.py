@@ -31,6 +31,7 @@ from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.placement import Placement
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification import reference
+from nemo_kd.verification.answers import answered_rows
 from nemo_kd.verification.cases import STUDENT, TEACHER, Case
 from nemo_kd.verification.inputs import write_model, write_rows
 
@@ -86,7 +87,7 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = (), train: Train 
             validation = {f"val_{name}": term.item() for name, term in run.terms(held_out).items()}
         if not run.pairs:
             del validation["val_kd_hidden"]
-        return _Result([validation, *run.train(rows)], run.weights())
+        return _Result([validation, *run.train(rows, functools.partial(answered_rows, spec, rows))], run.weights())
 
     exact = in_transformers(torch.float64)
     if not case.bf16:

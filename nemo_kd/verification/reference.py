@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import cross_entropy, silu
 
+from nemo_kd.config.objective import BalancerConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.verification import formulas
+from nemo_kd.verification.answers import answer_metrics
 from nemo_kd.verification.cases import TOKENS
 from nemo_kd.verification.inputs import Row
 
@@ -121,8 +124,8 @@ class Reference:
             "top1_agreement": (ours["logits"].argmax(-1) == theirs["logits"].argmax(-1)).double().mean(),
         }
 
-    def train(self, rows: list[Row]) -> list[dict[str, float]]:
-        """Each step takes all the rows. Returns the metrics that each step must log."""
+    def train(self, given: list[Row], answer: Callable[[Any, int], list[Row]] | None = None) -> list[dict[str, float]]:
+        """Each step takes all the rows, or if on-policy `answer(student, step)`. Returns what each step must log."""
         optim, held = self.config.optim, list(self.weights().values())
         weights = [weight.detach().double().clone() for weight in held]  # the optimizer's own
         groups = [
@@ -131,12 +134,19 @@ class Reference:
         ]
         optimizer = torch.optim.AdamW(groups, lr=optim.lr, betas=(optim.beta1, optim.beta2), eps=optim.eps)
         metrics: list[dict[str, float]] = []
-        for _ in range(self.config.trainer.max_steps or 0):
+        previous: dict[bool, dict[str, float]] = {}  # of each kind of step
+        steps = self.config.trainer.max_steps or 0
+        for step in range(1, steps + 1):
             for group in optimizer.param_groups:
-                group["lr"] = optim.rate(len(metrics) + 1, self.config.trainer.max_steps or 0)
+                group["lr"] = optim.rate(step, steps)
+            on_policy, rows, balancer = self.config.on_policy.includes(step), given, self.config.balancer
+            if on_policy and answer:
+                rows = answer(self.student, step)
+                balancer = BalancerConfig() if balancer.name == "matched" else balancer.model_copy(update={"alpha": 1})
             terms = self.terms(rows)
-            values = {name: term.item() for name, term in terms.items()}
-            loss = formulas.total(self.config.balancer, terms, metrics[-1] if metrics else values)
+            values = {name: term.item() for name, term in terms.items()} | (answer_metrics(rows) if on_policy else {})
+            loss = formulas.total(balancer, terms, previous.get(on_policy, values))
+            previous[on_policy] = values
             loss.backward()
             if hasattr(self.student.config, "num_experts_per_tok"):
                 router = _router_loss(self.student, rows)
@@ -151,8 +161,11 @@ class Reference:
             optimizer.step()
             for weight, target in zip(weights, held, strict=True):
                 target.data.copy_(weight)
-            metrics.append(values | {"loss": loss.item(), "grad_norm": norm.item()})
-        alpha = self.config.balancer.alpha
-        unlogged = {"teacher_lm", "top1_agreement", *(["kd_logits", "kd_hidden"] if alpha == 0 else [])}
-        unlogged |= {"lm"} if alpha in (None, 1) and self.config.balancer.name != "matched" else set()
-        return [{name: row[name] for name in row.keys() - unlogged} for row in metrics]
+            values |= {"loss": loss.item(), "grad_norm": norm.item()}
+            metrics.append({name: values[name] for name in values.keys() - _unlogged(balancer)})
+        return metrics
+
+
+def _unlogged(balancer: BalancerConfig) -> set[str]:
+    names = {"teacher_lm", "top1_agreement", *(["kd_logits", "kd_hidden"] if balancer.alpha == 0 else [])}
+    return names | ({"lm"} if balancer.alpha in (None, 1) and balancer.name != "matched" else set())

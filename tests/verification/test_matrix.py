@@ -1,7 +1,22 @@
 import pytest
 import torch
 
-from nemo_kd.verification.cases import CASES, CP, ENDS, EXPERTS, FULL, MAMBA, MIXED, PACK, PP, SP, TP, VPP, Case
+from nemo_kd.verification.cases import (
+    CASES,
+    CP,
+    ENDS,
+    EXPERTS,
+    FULL,
+    MAMBA,
+    MIXED,
+    PACK,
+    PP,
+    SAMPLED,
+    SP,
+    TP,
+    VPP,
+    Case,
+)
 from nemo_kd.verification.check import check
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
@@ -70,6 +85,16 @@ MORE += [
     Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
     Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
     Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 20, "num_hidden_layers": 4}),
+    Case("on-policy, experts, TP=2, SP x EP=2", 4, f"{SAMPLED} {SP} parallel.ep=2", student=EXPERTS),
+    Case("on-policy, EP=2 x CP=2", 2, f"{SAMPLED} loss=skew_reverse_kl {CP} parallel.ep=2", student=QWEN_EXPERTS),
+    Case("on-policy, Mamba, TP=2, SP", 2, f"{SAMPLED} {SP}", student=MAMBA),
+    Case("on-policy, packed, VPP x DP=2", 4, f"{SAMPLED} {PACK} {VPP} data.micro_batch_size=1", 2, FAMILIES["gpt2"]),
+    Case(
+        "on-policy after steps without a teacher, PP=2",
+        2,
+        f"{SAMPLED} on_policy.start_step=2 on_policy.fraction=0.5 balancer.alpha=0 {PP}",
+        steps=4,
+    ),
 ]
 
 

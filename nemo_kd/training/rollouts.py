@@ -1,0 +1,104 @@
+"""The student's own answers to the data's prompts, made into samples like any others."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+
+from nemo_kd.data import Prompt, Sample
+from nemo_kd.data.examples import best_fit
+from nemo_kd.data.samples import UNCOUNTED, make_sample
+from nemo_kd.generation import Answer, Generator, Request, Sampling
+from nemo_kd.modeling.spec import Chunk
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.training.data_module import PreparedDataModule
+
+_VALIDATION = 0  # in the place of a step's number, so that every validation draws the same random numbers
+
+
+class Rollouts(NamedTuple):
+    batches: Iterator[Any]  # this data-parallel rank's micro-batches
+    micro_batches: int  # their count, which is the same on every rank
+    metrics: dict[str, float]
+
+
+def make_generator(chunks: Sequence[Chunk], spec: RunSpec) -> Generator:
+    return Generator(chunks, spec.vocab_size, spec.stop_tokens, spec.config.on_policy.batch_size)
+
+
+def request_for(prompt: Prompt, spec: RunSpec, key: tuple[int, ...] = ()) -> Request:
+    """As in any example, the last token of the answer is only a label, and needs no place in the sequence."""
+    room = spec.config.data.seq_length + 1 - len(prompt.tokens)
+    return Request(prompt.tokens.tolist(), min(spec.config.on_policy.max_new_tokens, room), key)
+
+
+class Policy:
+    """All ranks call each method together."""
+
+    def __init__(self, generator: Generator, data: PreparedDataModule, spec: RunSpec) -> None:
+        self._generator, self._data, self._spec = generator, data, spec
+        self._sampling = Sampling(spec.config.on_policy.temperature, spec.config.on_policy.top_p)
+
+    def for_step(self, step: int, batches: Iterator[Any]) -> Rollouts:
+        """Takes one step's micro-batches from the loader's `batches`."""
+        config, numbers = self._spec.config.data, {}
+        count = config.global_batch_size // (config.micro_batch_size * parallel_state.get_data_parallel_world_size())
+        for batch, *_ in itertools.islice(batches, count):
+            numbers |= dict(zip(batch["position"].tolist(), batch["sequence_number"].tolist(), strict=True))
+        return self._rollouts(step, numbers)
+
+    def for_evaluation(self) -> Rollouts:
+        """Every validation prompt gets the student's answer."""
+        return self._rollouts(_VALIDATION, self._data.validation_numbers())
+
+    def for_validation(self) -> Rollouts:
+        """The data's own answers, and the student's to the prompts that have none."""
+        return self._rollouts(_VALIDATION, self._data.validation_numbers(), keeps_answers=True)
+
+    def _rollouts(self, step: int, numbers: Mapping[int, int], keeps_answers: bool = False) -> Rollouts:
+        """`numbers` has the number of the sequence at each of this rank's positions in the order of the data."""
+        asked = [
+            (position, request_for(prompt, self._spec, (self._spec.config.seed, step, position, index)))
+            for position, number in numbers.items()
+            for index, prompt in enumerate(self._data.prompts(number))
+            if prompt.alone or not keeps_answers
+        ]
+        answers = self._generator.answer([request for _, request in asked], self._sampling)
+        examples = collections.defaultdict(list)
+        for (position, request), answer in zip(asked, answers, strict=True):
+            examples[position].append((request.prompt, answer.tokens))
+        # Each sequence's examples are packed by themselves, so that no layout changes which ones meet.
+        samples = [
+            self._data.with_columns(sample, numbers[position])
+            for position, own in examples.items()
+            for sample in _packed(own, self._spec.config.data.seq_length)
+        ]
+        if keeps_answers:
+            samples += [sample for sample in map(self._data.sample, numbers.values()) if sample["loss_mask"].any()]
+        samples.sort(key=lambda sample: sample["loss_mask"].nonzero()[0][-1])  # a micro-batch ends with its longest
+        most = torch.tensor(max(len(samples), 1), device=torch.cuda.current_device())
+        torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+        return Rollouts(*self._data.batched(samples, int(most)), _metrics(answers))
+
+
+def _packed(examples: list[tuple[list[int], list[int]]], seq_length: int) -> Iterator[Sample]:
+    """Of prompts with their answers. Only the answers count."""
+    tokens = [np.array((prompt + answer)[:-1]) for prompt, answer in examples]
+    labels = [np.array([UNCOUNTED] * (len(prompt) - 1) + answer) for prompt, answer in examples]
+    sizes = np.array([len(each) for each in tokens])
+    sequences = best_fit(sizes, seq_length)
+    for together in (np.flatnonzero(sequences == sequence) for sequence in np.unique(sequences)):
+        joined = (np.concatenate([column[index] for index in together]) for column in (tokens, labels))
+        yield make_sample(seq_length, next(joined), next(joined), sizes[together].cumsum()[:-1])
+
+
+def _metrics(answers: list[Answer]) -> dict[str, float]:
+    mine = [len(answers), sum(len(each.tokens) for each in answers), sum(each.truncated for each in answers)]
+    sums = torch.tensor(mine, device=torch.cuda.current_device())
+    torch.distributed.all_reduce(sums, group=parallel_state.get_data_parallel_group())
+    count, tokens, truncated = sums.tolist()
+    return {"answer_length": tokens / count, "truncated_share": truncated / count} if count else {}
