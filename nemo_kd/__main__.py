@@ -14,6 +14,7 @@ COMMANDS = {
     "convert": "Change a checkpoint's format or parallel layout.",
     "prune": "Cut a student from a teacher.",
     "evaluate": "Measure a model's loss, and its distance from a teacher.",
+    "generate": "Have a model answer prompts, to train on or to read.",
     "describe": "Show a model's format, architecture and layer names.",
     "selftest": "Qualify this machine: gradients, saving and resuming, in every layout.",
 }

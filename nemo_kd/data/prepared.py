@@ -1,7 +1,6 @@
 """The result of preparing data, and how it is shown to the user."""
 
 import itertools
-import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.tokenizer import load_tokenizer
+from nemo_kd.files.text import visible
 
 _SHOWN = 400
 
@@ -62,10 +62,4 @@ class PreparedData:
             parts.append(f"⟦{text}⟧" if counts else text)
         if prompt.alone:
             parts.append("⟦the student's answer⟧")
-        return "".join(map(_visible, ("" if tokenizer else " ").join(parts)))
-
-
-def _visible(character: str) -> str:
-    """Keeps the data's control characters from acting on the terminal."""
-    is_control = unicodedata.category(character) == "Cc" and character not in "\n\t"
-    return repr(character)[1:-1] if is_control else character
+        return visible(("" if tokenizer else " ").join(parts))

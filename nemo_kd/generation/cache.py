@@ -59,8 +59,8 @@ class CachedAttention(Attention):
     def move(self, source: int, target: int, length: int) -> None:
         self.cache[:, target, :, :length] = self.cache[:, source, :, :length]
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, step: Any, **_: Any) -> Tensor:
-        """`step` is a `Pass`, which comes through the layers in the place of the attention mask."""
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **_: Any) -> Tensor:
+        step: Pass = attention_mask  # Megatron's layers hand that argument on without reading it
         known, real, outputs = step.known, len(step.positions), []
         for cache, new in zip(self.cache, (key, value), strict=True):
             cache[step.slots, :, step.positions] = new[:real, 0]
@@ -68,8 +68,8 @@ class CachedAttention(Attention):
             if known:
                 outputs.append(self._over_the_cache(query[:known], step))
             if step.prompts:
-                prompts = (tensor[known:real] for tensor in (query, key, value))
-                outputs.append(self._within_examples(*prompts, step.prompts, [range(real - known)]))
+                queries, keys, values = (tensor[known:real] for tensor in (query, key, value))
+                outputs.append(self._within_examples(queries, keys, values, step.prompts, [range(real - known)]))
         output = torch.cat(outputs) if outputs else query[:0]
         return pad(output.flatten(2), (0, 0, 0, 0, 0, len(query) - real))
 

@@ -13,6 +13,7 @@ with tempfile.TemporaryFile() as _output:
     os.dup2(_output.fileno(), 2)
     try:
         import nemo_kd.jobs.starting
+        import nemo_kd.training.answering
         import nemo_kd.training.forward_only
         import nemo_kd.training.loop  # noqa: F401
     except Exception as error:  # the rank imports it again, and reports the error

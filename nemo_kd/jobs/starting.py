@@ -55,9 +55,14 @@ def run_job(ranks: Ranks, spec: RunSpec, *more: Any, on_message: Callable[[Any],
 
 
 def _on_a_rank(rank: Rank, spec: RunSpec, *more: Any) -> Any:
-    from nemo_kd.training import forward_only, loop  # only here, as they import NeMo
+    from nemo_kd.training import answering, forward_only, loop  # only here, as they import NeMo
 
-    function: Any = {"train": loop.fit, "evaluate": forward_only.evaluate, "record": forward_only.record}[spec.job]
+    function: Any = {
+        "train": loop.fit,
+        "evaluate": forward_only.evaluate,
+        "record": forward_only.record,
+        "generate": answering.answer,
+    }[spec.job]
     portable.install()
     _relay_slow_paths(rank)
     with faster_kernels():

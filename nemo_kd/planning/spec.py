@@ -31,7 +31,7 @@ from nemo_kd.pruning import Pruned, pruned_student
 from nemo_kd.runs.folder import Progress, RunFolder
 
 log = logging.getLogger(__name__)
-Job = Literal["train", "evaluate", "record"]
+Job = Literal["train", "evaluate", "record", "generate"]
 _FOR_RANKS = ("dtype", "vocab_size", "data", "start", "stop_tokens", "student_weights", "teacher", "teacher_weights")
 _WITH_TENSORS = ("student_source", "teacher_source", "first_student")
 
@@ -53,7 +53,8 @@ class RunSpec:
     def prepare(self, inputs: Sequence[str] = _FOR_RANKS) -> None:
         """Make these now. By default, they are all that ranks read, so that no rank has to make one."""
         for name in inputs:
-            getattr(self, name)
+            if name != "data" or self.job != "generate":  # which reads prompts, and cuts no sequences
+                getattr(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         """What is sent to the ranks. They have no use for the index of a model's tensors, which can be large."""
@@ -122,7 +123,8 @@ class RunSpec:
         models = [model for model in (self.student_source, self.teacher_source) if model]
         folders = dict.fromkeys(model.tokenizer_dir for model in models if model.tokenizer_dir)
         ends = [load_tokenizer(folder, for_encoding=False).eos_token_id for folder in folders]
-        found = [*self.data.stop_token_ids, *(token for model in models for token in model.stop_tokens), *ends]
+        of_template = () if self.job == "generate" else self.data.stop_token_ids  # its prompts bring their own
+        found = [*of_template, *(token for model in models for token in model.stop_tokens), *ends]
         return tuple(token for token in dict.fromkeys(found) if token is not None and token < self.vocab_size)
 
     @cached_property

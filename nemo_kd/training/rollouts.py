@@ -45,7 +45,7 @@ class Policy:
 
     def for_step(self, step: int, batches: Iterator[Any]) -> Rollouts:
         """Takes one step's micro-batches from the loader's `batches`."""
-        config, numbers = self._spec.config.data, {}
+        config, numbers = self._spec.config.data, dict[int, int]()
         count = config.global_batch_size // (config.micro_batch_size * parallel_state.get_data_parallel_world_size())
         for batch, *_ in itertools.islice(batches, count):
             numbers |= dict(zip(batch["position"].tolist(), batch["sequence_number"].tolist(), strict=True))

@@ -1,0 +1,127 @@
+"""Having a model answer a file of prompts, or one prompt."""
+
+import logging
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from nemo_kd.data.answered import answer_text, answered_row
+from nemo_kd.data.notices import plural
+from nemo_kd.data.questions import Questions, one_question, question_sources, read_questions
+from nemo_kd.errors import UserError, refuse
+from nemo_kd.files.text import visible
+from nemo_kd.jobs.starting import ranks_for, run_job
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.team import Team
+from nemo_kd.runs.answers import AnswerFile, Saved
+
+log = logging.getLogger(__name__)
+_MANY_CUT_OFF = 0.1
+
+
+def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Path) -> None:
+    config, sources = spec.config, question_sources(spec.config.data)
+    if out.exists() and any(out.samefile(path) for source in sources for path in source.paths):
+        raise UserError(f"--out {out} is also read as data.path. Choose a file that is not among the prompts.")
+    with AnswerFile.locked(out) as file:
+        questions = read_questions(config.data, sources, spec.student_source.tokenizer_dir, config.cache)
+        refuse(questions.problems(config.data.seq_length, spec.vocab_size))
+        file.begin(_settings(spec, questions))
+        total = len(questions.prompts)
+        if file.finished:
+            print(f"{out} is finished already, with {plural(total, 'row')}. Nothing was generated.")
+            return
+        if file.count:
+            log.info("Going on after %s of %s.", f"{file.count:,}", plural(total, "prompt"))
+        if file.count < total:
+            with _progress("Answering", total, initial=file.count) as bar:
+
+                def save(answers: list[Saved]) -> None:
+                    file.add(answers)
+                    bar.update(len(answers))
+
+                _answer(spec, placement, team, questions, file.count, save)
+        sums = Counter[str]()
+        file.finish(_rows(spec, questions, file, sums))
+    if sums["with_ids"]:
+        log.info(
+            "Beside `messages`, %s got `input_ids` and `labels`, which training reads instead. As text, the answer "
+            "would not be trained on as it was written, after the prompt that the model saw.",
+            plural(sums["with_ids"], "row"),
+        )
+    replaced = questions.notes["replaced"]
+    print(
+        f"{out} has {plural(total, 'row')}"
+        + (f", with {plural(replaced, 'earlier answer')} replaced" if replaced else "")
+        + f". The mean answer has {sums['tokens'] / total:,.1f} tokens, and {sums['cut'] / total:.1%} were cut off."
+        + (f" {_way_out(sums['at_the_most'] >= sums['cut'] / 2)}" if sums["cut"] > _MANY_CUT_OFF * total else "")
+    )
+
+
+def answer_prompt(spec: RunSpec, placement: Placement, team: Team | None, text: str) -> None:
+    config, answers = spec.config, list[Saved]()
+    with tempfile.TemporaryDirectory() as folder:
+        questions = one_question(config.data, text, spec.student_source.tokenizer_dir, config.cache, Path(folder))
+        refuse(questions.problems(config.data.seq_length, spec.vocab_size))
+        _answer(spec, placement, team, questions, 0, answers.extend)
+    ((tokens, truncated),) = answers
+    assert questions.encoder
+    print(visible(answer_text(questions.encoder, tokens, truncated)))
+    if truncated:
+        way_out = _way_out(len(tokens) == config.on_policy.max_new_tokens)
+        log.warning("The answer was cut off after %s. %s", plural(len(tokens), "token"), way_out)
+
+
+def _answer(
+    spec: RunSpec,
+    placement: Placement,
+    team: Team | None,
+    questions: Questions,
+    first: int,
+    on_block: Callable[[list[Saved]], object],
+) -> None:
+    work = (questions.prompts, range(first, len(questions.prompts)), _stop_tokens(spec, questions))
+    run_job(ranks_for(spec, placement, team), spec, *work, on_message=on_block)
+
+
+def _stop_tokens(spec: RunSpec, questions: Questions) -> list[int]:
+    return sorted({*spec.stop_tokens, *questions.stop_tokens})
+
+
+def _settings(spec: RunSpec, questions: Questions) -> dict[str, Any]:
+    """All that decides the answers. The layout and the batch size don't."""
+    config = spec.config
+    return {
+        "model": [spec.student_source.identity.fingerprint, _stop_tokens(spec, questions)],
+        "input": questions.fingerprint,
+        **{f"on_policy.{key}": getattr(config.on_policy, key) for key in ("max_new_tokens", "temperature", "top_p")},
+        "seed": config.seed,
+        "data.seq_length": config.data.seq_length,
+        "trainer.precision": {2: "bf16", 4: "fp32"}[spec.dtype.itemsize],
+    }
+
+
+def _rows(spec: RunSpec, questions: Questions, file: AnswerFile, sums: Counter[str]) -> Iterator[dict[str, Any]]:
+    pairs = zip(questions, file.answers(), strict=True)
+    for question, (tokens, truncated) in _progress("Writing", len(questions.prompts), iterable=pairs, delay=5):
+        row = answered_row(question, tokens, truncated, questions.encoder, spec.config.data.chat_template_kwargs)
+        sums.update(tokens=len(tokens), cut=int(truncated), with_ids=int("messages" in row and "input_ids" in row))
+        sums["at_the_most"] += truncated and len(tokens) == spec.config.on_policy.max_new_tokens
+        yield row
+
+
+def _progress(name: str, total: int, **options: Any) -> tqdm:
+    seconds = 0.5 if sys.stderr.isatty() else 5
+    return tqdm(desc=name, total=total, unit="row", mininterval=seconds, miniters=1, **options)
+
+
+def _way_out(at_max_new_tokens: bool) -> str:
+    if at_max_new_tokens:
+        return "For whole answers, raise --max-new-tokens."
+    return "For whole answers, shorten the prompt or raise data.seq_length, which limits prompt and answer together."

@@ -1,0 +1,56 @@
+"""What `evaluate` and `generate` share: they name a model and data by arguments, and take some of `train`'s keys."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from nemo_kd.config.compose import compose
+from nemo_kd.config.overrides import parse_override
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.validation import keys_of, validate
+from nemo_kd.errors import Problem
+
+_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "student.tokenizer")
+_FOR_TRAINING = (
+    *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_steps"),
+    *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
+    "parallel.bucket_size",
+)
+FOR_SAMPLING = ("seed", *(f"on_policy.{name}" for name in ("max_new_tokens", "temperature", "top_p", "batch_size")))
+
+
+def model_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"nemo-kd {name}", description=description)
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a checkpoint, or a run's out_dir")
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="`train`'s keys for the data and the layout")
+    return parser
+
+
+def read_keys(arguments: Iterable[str]) -> dict[str, Any]:
+    given = (parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in arguments)
+    return {override.key: override.choices[0] for override in given}
+
+
+def applies_without_training(key: str) -> bool:
+    return key.startswith(_SECTIONS) and not key.startswith(_FOR_TRAINING)
+
+
+def config_for(
+    model: str, teacher: str | None, data: dict[str, Any], keys: dict[str, Any], longest: int
+) -> tuple[RunConfig, list[Problem]]:
+    """`data` goes under `data.` as it is. A sequence has by default the models' positions, or `longest` if fewer."""
+    values, problems = compose(RunConfig, {"recipe": None} | keys)
+    values.pop("recipe", None)
+    values["student"]["path"], values["teacher"]["path"] = model, teacher
+    values["data"] |= data
+    if "data.seq_length" not in keys:
+        values["data"]["seq_length"] = min(longest, _positions(filter(None, (model, teacher)), values["cache_dir"]))
+    config, invalid = validate(RunConfig, values)
+    return config, [each for each in problems + invalid if (each.key, each.kind) != ("teacher.path", "missing")]
+
+
+def _positions(models: Iterable[str], cache_dir: object) -> int:
+    from nemo_kd.checkpoints import open_model
+
+    cache = RunConfig(cache_dir=str(cache_dir) if cache_dir else None).cache
+    return min(open_model(name, cache_dir=cache).architecture.max_positions for name in models)

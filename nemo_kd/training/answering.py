@@ -1,0 +1,50 @@
+"""One rank of `generate`. The first rank alone reads the prompts, and hands each block's answers to the supervisor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+
+from nemo_kd.data.questions import Prompts
+from nemo_kd.distillation.payload import STUDENT
+from nemo_kd.distillation.teachers import MegatronTeacher
+from nemo_kd.generation import Generator, Request, Sampling
+from nemo_kd.modeling.loading import Checked
+from nemo_kd.planning.spec import RunSpec
+from nemo_kd.processes.children import Rank
+from nemo_kd.training.forward_only import load_frozen
+from nemo_kd.training.setup import model_config
+
+_BATCHES_IN_A_BLOCK = 8  # the batch runs empty at each block's end, which wastes less in a long block
+
+
+def answer(rank: Rank, spec: RunSpec, prompts: Prompts, numbers: range, stop_tokens: list[int]) -> None:
+    config, settings = spec.config, spec.config.on_policy
+    weights = spec.student_weights and Checked(spec.student_weights)
+    model = MegatronTeacher(model_config(spec, spec.student), weights, STUDENT)
+    load_frozen(rank, spec, spec.student, {STUDENT: model})
+    generator = Generator(model.chunks, spec.vocab_size, stop_tokens, settings.batch_size)
+    sampling, replicas = Sampling(settings.temperature, settings.top_p), parallel_state.get_data_parallel_group()
+
+    def request(number: int) -> Request:
+        prompt = prompts[number]
+        room = config.data.seq_length - len(prompt)
+        return Request(prompt, min(settings.max_new_tokens, room), (config.seed, number))
+
+    for block in _blocks(numbers, settings.batch_size * replicas.size() * config.parallel.cp):
+        sent: list[Any] = [list(map(request, block)) if rank.index == 0 else None]
+        torch.distributed.broadcast_object_list(sent, 0)
+        mine = generator.answer(sent[0][replicas.rank() :: replicas.size()], sampling)
+        shares: list[Any] = [None] * replicas.size()
+        torch.distributed.all_gather_object(shares, mine, replicas)
+        if rank.index == 0:  # as plain tuples, since the supervisor doesn't import Megatron
+            rank.report([tuple(shares[index % len(shares)][index // len(shares)]) for index in range(len(block))])
+
+
+def _blocks(numbers: range, batch: int) -> Iterator[range]:
+    """The first ones are short, so that progress shows early."""
+    size = batch
+    while numbers:
+        yield numbers[:size]
+        numbers, size = numbers[size:], min(2 * size, _BATCHES_IN_A_BLOCK * batch)
