@@ -89,7 +89,7 @@ def _config(keys: dict[str, Any], options: argparse.Namespace) -> tuple[RunConfi
     )
     # A length that is valid in itself is only a limit here, so the layout need not divide it.
     is_a_length = config.data.seq_length == keys.get("data.seq_length", config.data.seq_length)
-    waived = [("data.path", "missing"), *[("data.seq_length", "invalid")] * is_a_length]
+    waived = [("data.path", "missing"), ("teacher.backend", "unused"), *[("data.seq_length", "invalid")] * is_a_length]
     return config, [each for each in mistakes if (each.key, each.kind) not in waived]
 
 

@@ -10,7 +10,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.errors import Problem
 
-_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "student.tokenizer")
+_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "teacher.backend", "student.tokenizer")
 _FOR_TRAINING = (
     *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_steps"),
     *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
@@ -50,7 +50,7 @@ def config_for(
 
 
 def _positions(models: Iterable[str], cache_dir: object) -> int:
-    from nemo_kd.checkpoints import open_model
+    from nemo_kd.planning.models import open_frozen
 
     cache = RunConfig(cache_dir=str(cache_dir) if cache_dir else None).cache
-    return min(open_model(name, cache_dir=cache).architecture.max_positions for name in models)
+    return min(open_frozen(name, "auto", cache_dir=cache, quietly=True).architecture.max_positions for name in models)

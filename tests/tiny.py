@@ -37,6 +37,22 @@ FAMILIES = {
         "chunk_size": 8,
     },
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+# Changes to a decoder's sizes that make a model of no native family.
+FOREIGN = {
+    "gemma2": {"model_type": "gemma2", "head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0},
+    "granite": {"model_type": "granite", "logits_scaling": 3.0, "embedding_multiplier": 2.0},
+    "cohere": {"model_type": "cohere", "logit_scale": 0.3},
+    "olmo2": {"model_type": "olmo2"},
+    "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 4, "num_local_experts": 4} | _EXPERTS,
+    "deepseek_v3": {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 1}
+    | {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+    | _EXPERTS,
+    "phi": {"model_type": "phi", "partial_rotary_factor": 0.4},  # its output layer has a bias
+    "mamba": {"model_type": "mamba", "state_size": 4, "tie_word_embeddings": True},
+    "yarn": {"model_type": "llama", "rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+}
 _SPECIAL = ["<unk>", "<s>", "</s>"]
 _CHARACTERS = " " + string.ascii_lowercase + "\n.," + string.digits + "<|>:?!'" + string.ascii_uppercase
 
@@ -58,7 +74,8 @@ def tiny_tokenizer(tokens=50):
 def tiny_hf(folder, family="llama", *, seed=0, tokens=50, auto_class=None, **hf_config_overrides):
     """Save a model and its tokenizer. No gain is 1 and no bias is 0, so a tensor that fails to load shows."""
     token_ids = {"vocab_size": tokens, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **(FAMILIES[family] | token_ids | hf_config_overrides))
+    settings = _DECODER | FOREIGN[family] if family in FOREIGN else FAMILIES.get(family, _DECODER)
+    config = transformers.AutoConfig.for_model(**{"model_type": family} | settings | token_ids | hf_config_overrides)
     with torch.random.fork_rng(devices=[]):
         model = (auto_class or transformers.AutoModelForCausalLM).from_config(config)
     generator = torch.Generator().manual_seed(seed)

@@ -3,20 +3,27 @@
 import math
 
 from nemo_kd.architecture.description import ATTENTION, Architecture
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.architecture.tensors import tensor_shapes
 
 
 def forward_flops(arch: Architecture, seq_length: int) -> float:
     """For one token: its matrix products, the output layer's among them, and the causal half of attention."""
+    window = min(arch.sliding_window or seq_length, seq_length)
+    keys = window * (1 - window / (2 * seq_length))  # on average
+    attending = sum(ATTENTION in arch.blocks(layer) for layer in range(arch.num_layers))
+    return 2 * _multiplied(arch) + 4 * attending * keys * arch.num_attention_heads * arch.kv_channels
+
+
+def _multiplied(arch: Architecture) -> float:
+    if isinstance(arch, Outline):
+        return arch.multiplied
     weights = float(arch.vocab_size * arch.hidden_size)
     for name, shape in tensor_shapes(arch).items():
         if name.startswith("decoder.") and len(shape) == 2:
             share = arch.moe_router_topk / (arch.num_moe_experts or 1) if ".experts." in name else 1
             weights += share * math.prod(shape)
-    window = min(arch.sliding_window or seq_length, seq_length)
-    keys = window * (1 - window / (2 * seq_length))  # on average
-    attending = sum(ATTENTION in arch.blocks(layer) for layer in range(arch.num_layers))
-    return 2 * weights + 4 * attending * keys * arch.num_attention_heads * arch.kv_channels
+    return weights
 
 
 def step_flops(student: Architecture, teacher: Architecture | None, seq_length: int) -> float:

@@ -1,21 +1,26 @@
 """From any name of a model to a Model."""
 
+import contextlib
 import importlib
 import logging
 import os
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.architecture.resolve import resolve
+from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import EMBEDDING
+from nemo_kd.checkpoints import foreign
 from nemo_kd.checkpoints.assemble import Found, assemble
 from nemo_kd.checkpoints.formats import hf, megatron, nemo2
 from nemo_kd.checkpoints.identity import is_stamp
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.config.formats import FORMATS
-from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
+from nemo_kd.data.tokenizer import count_tokens, has_tokenizer, tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
@@ -47,7 +52,9 @@ def open_model(
         found: Found = reader.read(location, cache_dir)
     except OSError as error:
         raise UserError(f"Can't read {error.filename or name}: {error.strerror or error}.") from error
-    tokenizer_dir = tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(found, cache_dir)
+    tokenizer_dir = (
+        tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(found.tokenizer, found.path, cache_dir)
+    )
     shapes = found.shapes()
     rows = next(iter(shapes.get(EMBEDDING, ())), 0)
     tokens = None
@@ -61,6 +68,20 @@ def open_model(
     return assemble(found, resolve(found.settings, shapes, fallback, found.path), tokenizer_dir)
 
 
+def open_foreign(name: str, *, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:
+    """Open a Hugging Face model for `transformers` to run, whether or not it has a native family."""
+    cache_dir = cache_dir or default_cache_dir()
+    try:
+        reader, folder = _locate(_as_path(name, foreign.check_config))
+        if reader is not hf:
+            raise UserError(f"{folder} is no Hugging Face model, which transformers needs. Use teacher.backend=auto.")
+        own = folder if has_tokenizer(folder) else None
+        chosen = tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(own, folder, cache_dir)
+        return foreign.read_foreign(folder, chosen)
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename or name}: {error.strerror or error}.") from error
+
+
 def write_model(model: Model, folder: Path, format_name: str) -> None:
     pkgutil.resolve_name(f"{_PACKAGE}.{FORMATS[format_name].writer}")(model, folder)
 
@@ -68,7 +89,7 @@ def write_model(model: Model, folder: Path, format_name: str) -> None:
 def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     """Whether a run or a recording that stored this fingerprint, or this stamp, was made with `model`."""
     if not is_stamp(stored):
-        return stored == model.identity.fingerprint
+        return stored == model.identity.fingerprint or stored == _under_the_other_backend(model, cache_dir)
     if stored == model.identity.stamp:
         return True
     # The files have been moved or touched since. What they held is known only from the copy that was made then.
@@ -78,26 +99,36 @@ def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     return all(model.tensor_to_write(name, shape).equal(copy[name]) for name, shape in model.shapes.items())
 
 
+def _under_the_other_backend(model: Model, cache_dir: Path) -> str | None:
+    """Its fingerprint there. A run outlives a change of backend, also by a release that makes its teacher native."""
+    with contextlib.suppress(UserError):
+        if model.format == "hf" and model.path:
+            if isinstance(model.architecture, Outline):
+                return open_model(model.path, cache_dir=cache_dir).identity.fingerprint
+            return foreign.identity_of(model.path).fingerprint
+    return None
+
+
 def is_checkpoint(folder: Path) -> bool:
     return any(reader.locate(folder) for reader in _READERS)
 
 
-def _own_tokenizer(found: Found, cache_dir: Path) -> Path | None:
+def _own_tokenizer(named: Path | str | None, model: Path, cache_dir: Path) -> Path | None:
     try:
-        return tokenizer_folder(found.tokenizer, cache_dir) if found.tokenizer else None
+        return tokenizer_folder(named, cache_dir) if named else None
     except UserError as error:  # the weights are of use without it
-        logger.warning(f"{found.path} is opened without the tokenizer that it names. {error}")
+        logger.warning(f"{model} is opened without the tokenizer that it names. {error}")
         return None
 
 
-def _as_path(name: str) -> Path:
+def _as_path(name: str, check: Callable[[Settings], object] | None = None) -> Path:
     scheme, _, rest = name.partition("://") if name.startswith(("hf://", "nemo://")) else ("", "", name)
     if not rest.strip():
         raise UserError("The model's name is empty. Give a path or a Hugging Face id.")
     if (path := user_path(rest)).exists():
         return Path(os.path.abspath(path))  # noqa: PTH100  resolving would follow a hub snapshot's links to its blobs
     if scheme != "nemo":
-        return hf.download(rest)
+        return hf.download(rest, check)
     home = user_path(os.environ.get("NEMO_HOME", "~/.cache/nemo"))
     path = Path(os.environ.get("NEMO_MODELS_CACHE", home / "models")) / rest
     if not path.exists():

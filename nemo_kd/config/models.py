@@ -15,6 +15,8 @@ class TeacherConfig(Section):
     """A Hugging Face id, or a checkpoint in any format."""
     tokenizer: str | None = None
     """A tokenizer, if the checkpoint has none."""
+    backend: Literal["auto", "megatron", "transformers"] = "auto"
+    """What runs the teacher. `auto` takes Megatron-Core if a native family computes the model, else `transformers`."""
     logits: str | None = None
     """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
     real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None

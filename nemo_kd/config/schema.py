@@ -201,6 +201,8 @@ class RunConfig(ObjectiveConfig):
                 yield unused("loss.*", "without a teacher. Remove those keys.")
         if teacher.tokenizer and not teacher.path:
             yield unused("teacher.tokenizer", "without teacher.path. Remove it.")
+        if teacher.backend != "auto" and not teacher.path:
+            yield unused("teacher.backend", "without teacher.path. Remove it.")
         if self.record != RecordConfig() and not teacher.logits:
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
         if teacher.logits and (self.pairs.any or self.loss.layers):

@@ -86,7 +86,7 @@ def run_frozen(
             model=stages,
             num_microbatches=count,
             seq_length=length,
-            micro_batch_size=payload.rows(size),
+            micro_batch_size=payload.rows(size) if payload.widths else size,
             forward_only=True,
             collect_non_loss_data=True,
             **exchanges,

@@ -11,30 +11,14 @@ from megatron.core.models.mamba import MambaModel
 from torch.distributed import ReduceOp
 
 from nemo_kd.errors import LastingError
+from nemo_kd.generation.answers import NOT_FINITE, Answer, Request
 from nemo_kd.generation.decoders import CachingDecoder, Decoder, RecomputingDecoder
 from nemo_kd.generation.sampling import Sampling
-from nemo_kd.losses.products import product
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.modeling.spec import Chunk
 from nemo_kd.processes.watchdog import made_progress
 
 _TOKENS_PER_PASS = 2048  # enough for matrix products to run at full speed; more would only take memory
-
-
-class Request(NamedTuple):
-    prompt: list[int]
-    limit: int  # the most tokens that the answer may have; at least 1
-    key: tuple[int, ...] = ()  # with a token's position, it decides the random numbers that choose the token
-
-
-class Answer(NamedTuple):
-    tokens: list[int]  # with the stop token, unless it is `truncated`
-    truncated: bool
-
-    @property
-    def content(self) -> list[int]:
-        """Without the stop token."""
-        return self.tokens if self.truncated else self.tokens[:-1]
 
 
 class _Row(NamedTuple):
@@ -51,7 +35,6 @@ class Generator:
         self._has_cache = not isinstance(chunks[0], MambaModel)
 
     def answer(self, requests: Sequence[Request], sampling: Sampling) -> list[Answer]:
-        """All ranks call this together. Each data-parallel replica has its own requests, and may have none."""
         context = parallel_state.get_context_parallel_group()
         if context.size() == 1 or not self._has_cache:
             return self._answer(requests, sampling)
@@ -112,17 +95,17 @@ class Generator:
             return []
         tokens = torch.zeros(len(rows), dtype=torch.long, device=torch.cuda.current_device())
         if states is not None and len(states[0]):
-            here, (hidden, weight) = states
-            shard = Shard(len(weight), self.vocab_size, parallel_state.get_tensor_model_parallel_group())
+            here, head = states
+            shard = Shard(len(head.weight), self.vocab_size, parallel_state.get_tensor_model_parallel_group())
             keys = [(*rows[index].request.key, len(rows[index].tokens)) for index in here.tolist()]
-            tokens[here] = sampling.choose(product(hidden, weight.T), keys, shard)
+            tokens[here] = sampling.choose(head.logits(), keys, shard)
         # Each token is known to the last stage alone, and without a cache to one of its context-parallel ranks.
         groups = [parallel_state.get_pipeline_model_parallel_group()]
         groups += [] if self._has_cache else [parallel_state.get_context_parallel_group()]
         for group in (group for group in groups if group.size() > 1):
             torch.distributed.all_reduce(tokens, ReduceOp.MAX, group)
         if max(chosen := tokens.tolist()) >= self.vocab_size:  # no logit was the largest
-            raise LastingError("The model's predictions are not finite, so it can't write. Check its weights.")
+            raise LastingError(NOT_FINITE)
         return chosen
 
     def _ended(self, row: _Row) -> Answer | None:

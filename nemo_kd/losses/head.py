@@ -1,6 +1,7 @@
 """Both output layers and the losses on them, a chunk of tokens at a time, so that full logits never exist."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from nemo_kd.losses.chunk import Chunk, ChunkLoss
 from nemo_kd.losses.compiling import fastest
 from nemo_kd.losses.objective import LogitLoss
 from nemo_kd.losses.output_layer import OutputLayer
-from nemo_kd.losses.products import add_product, wide_type
+from nemo_kd.losses.products import add_product, product, wide_type
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.vocabulary import Shard
 
@@ -27,6 +28,28 @@ class Head(NamedTuple):
 
     hidden: Tensor  # [tokens, width]
     weight: Tensor  # [this rank's share of the vocabulary, width]
+
+    def logits(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """Of a few tokens, outside autograd."""
+        return self.finish(product(self.hidden[rows], self.weight.T))
+
+    def finish(self, products: Tensor) -> Tensor:
+        """Makes logits of them, in place."""
+        return products
+
+
+class CappedHead(Head):
+    """A frozen model's, whose logits approach `cap` and never reach it, as Gemma 2's do."""
+
+    cap: float
+
+    def __new__(cls, hidden: Tensor, weight: Tensor, cap: float) -> "CappedHead":
+        head = super().__new__(cls, hidden, weight)
+        head.cap = cap
+        return head
+
+    def finish(self, products: Tensor) -> Tensor:
+        return products.div_(self.cap).tanh_().mul_(self.cap)
 
 
 class HeadSums(NamedTuple):
@@ -69,10 +92,15 @@ def fused_head(
     zero = student.hidden.new_zeros((), dtype=wide_type(student.hidden))
     kd_weight, lm_weight = ((zero + weight).reshape(()) for weight in (kd_weight, lm_weight))
     chunk_loss = ChunkLoss(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher)
-    settings = _Settings(chunk_loss, chunk_tokens, torch.is_grad_enabled())
+    settings = _Settings(chunk_loss, chunk_tokens, torch.is_grad_enabled(), _finish_of(student))
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         total, sums = _FusedHead.apply(*student, teacher, labels, settings)
     return HeadSums(total, *sums)
+
+
+def _finish_of(student: Head) -> Callable[[Tensor], Tensor]:
+    assert not (isinstance(student, CappedHead) and student.hidden.requires_grad), "the gradient knows of no cap"
+    return student.finish
 
 
 def default_chunk_tokens(device: torch.device, columns: int) -> int:
@@ -85,6 +113,7 @@ class _Settings:
     loss: ChunkLoss
     chunk_tokens: int
     with_gradient: bool
+    finish: Callable[[Tensor], Tensor]  # of the student's products
 
 
 class _FusedHead(torch.autograd.Function):
@@ -123,9 +152,9 @@ class _FusedHead(torch.autograd.Function):
             chunk = blank_chunk(rows)
             if not rows.start:
                 loss = fastest(loss, chunk, tokens)
-            ours.fill_logits(hidden[rows])
+            ours.fill_logits(hidden[rows], settings.finish)
             if isinstance(teacher, Head) and theirs:
-                theirs.fill_logits(teacher.hidden[rows])
+                theirs.fill_logits(teacher.hidden[rows], teacher.finish)
             sums += loss(chunk).sum(0, dtype=torch.float64)
             if chunk.gradient is not None and hidden_gradient is not None:
                 hidden_gradient[rows] = ours.hidden_gradient(chunk.gradient)

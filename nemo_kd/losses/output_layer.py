@@ -1,6 +1,7 @@
 """An output layer's products with a chunk of tokens, in shapes that a GPU's fastest kernels take."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,10 +41,12 @@ class OutputLayer:
         """The same for the gradient by the logits, in the weight's type."""
         return self._gradient.resize_(tokens, self.columns)
 
-    def fill_logits(self, hidden: Tensor) -> None:
-        """Those that `blank_logits` gave last."""
+    def fill_logits(self, hidden: Tensor, finish: Callable[[Tensor], object] | None = None) -> None:
+        """Those that `blank_logits` gave last. `finish` changes the products in place."""
         for columns, part in self._parts:
             product(hidden, part.T, out=self._logits[:, columns])
+        if finish:
+            finish(self._logits[:, : self._real])
         self._logits[:, self._real :].fill_(ABSENT)
 
     def hidden_gradient(self, gradient: Tensor) -> Tensor:

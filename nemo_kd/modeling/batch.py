@@ -33,9 +33,13 @@ class Batch:
 
     def counted_rows(self, column: str) -> Tensor:
         """A loader's column [batch, sequence, width] as [counted rows, width], on the device."""
+        return self.counted_of(self.columns[column].cpu()).cuda(non_blocking=True)
+
+    def counted_of(self, values: Tensor) -> Tensor:
+        """From [batch, whole sequence, width] to this rank's [counted rows, width]."""
         rank, size = parallel_state.get_context_parallel_rank(), parallel_state.get_context_parallel_world_size()
-        values = self.columns[column].cpu()[:, : len(self.loss_mask) * size]
-        return context_slice(values.mT, rank, size).permute(2, 0, 1)[self.loss_mask].cuda(non_blocking=True)
+        mine = context_slice(values[:, : len(self.loss_mask) * size].mT, rank, size)
+        return mine.permute(2, 0, 1)[self.loss_mask.nonzero(as_tuple=True)]
 
     @classmethod
     def from_loader(cls, batch: Mapping[str, Tensor], sequence_parallel: bool) -> "Batch":

@@ -8,6 +8,7 @@ import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.architecture.tensors import OUTPUT, sections, split_axis
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.losses.head import default_chunk_tokens
@@ -38,6 +39,8 @@ def memory_report(spec: RunSpec, world_size: int) -> str:
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(estimate(spec.config, spec.student, spec.teacher, world_size)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
+    if isinstance(spec.teacher, Outline):
+        lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
     if on_policy:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
     return "\n".join(filter(None, [*lines, memory_warning(spec, world_size)]))
@@ -55,10 +58,12 @@ def memory_warning(spec: RunSpec, world_size: int) -> str | None:
         return None
     way_out = "lower data.micro_batch_size, or set parallel.recompute=full"
     way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
-    return (
-        f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. "
-        f"Raise parallel.tp or parallel.pp, {way_out}."
-    )
+    advice = f"Raise parallel.tp or parallel.pp, {way_out}."
+    if isinstance(spec.teacher, Outline) and most.teacher > most.total / 2:
+        advice = (
+            "No layout splits a teacher that transformers runs. Store its predictions first, with `nemo-kd record`."
+        )
+    return f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. {advice}"
 
 
 def estimate(config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int) -> list[Memory]:
@@ -71,7 +76,7 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
     columns = math.ceil(student.vocab_size / parallel.tp)
-    models = [student, teacher] if teacher else [student]
+    models = [student, teacher] if teacher and not isinstance(teacher, Outline) else [student]
 
     stages = []
     for stage in range(parallel.pp):
@@ -96,6 +101,8 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
         if stage == parallel.pp - 1:  # a chunk's logits, slopes and gradient, and the output layer's gradient
             chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
             activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size)
+            if isinstance(teacher, Outline):
+                activations += size * data.micro_batch_size * data.seq_length * _at_work(teacher, data.seq_length)
         stages.append(
             Memory(
                 weights=size * (dense + experts),
@@ -107,6 +114,12 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
             )
         )
     return stages
+
+
+def _at_work(teacher: Outline, length: int) -> float:
+    """The values for each token in one layer of a model that `transformers` runs."""
+    scores = 3 * teacher.num_attention_heads * length if teacher.builds_scores else 0
+    return 4 * teacher.hidden_size + max(3 * teacher.ffn_hidden_size, scores)
 
 
 def _while_writing(config: RunConfig, student: Architecture, stage: int, writers: int) -> float:
@@ -124,6 +137,8 @@ def _while_writing(config: RunConfig, student: Architecture, stage: int, writers
 def parameters(arch: Architecture, parallel: ParallelConfig, stage: int) -> tuple[int, int]:
     """Those on one rank: outside the experts, and in them."""
     layers, is_last = _layers(arch, parallel, stage), stage == parallel.pp - 1
+    if isinstance(arch, Outline):
+        return arch.parameters * is_last, 0
     shapes = tensor_shapes(arch)
     if stage > 0:  # a tied output layer is a copy
         shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.checkpoints.scratch import random_model
@@ -15,8 +15,15 @@ from nemo_kd.data import check_same_vocabulary, source_problems
 from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import Recording
 from nemo_kd.errors import Problem, UserError, collecting, invalid, refuse
+from nemo_kd.planning.models import open_frozen, open_language_model
 from nemo_kd.planning.quantizing import quantizing_problems
-from nemo_kd.planning.shapes import layer_problems, shape_problems, student_export_warning, training_problems
+from nemo_kd.planning.shapes import (
+    layer_problems,
+    shape_problems,
+    student_export_warning,
+    training_problems,
+    whole_model_problems,
+)
 from nemo_kd.planning.spec import Job, RunSpec
 from nemo_kd.runs.folder import Progress, RunFolder
 
@@ -35,13 +42,13 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         saved = folder.progress() if folder else saved
 
     student = teacher = recording = None
-    open_here = partial(open_language_model, cache_dir=config.cache)
     unless_resuming: list[Problem] = []  # of what only gives the student's first weights
     with collecting(unless_resuming, "student.path"):
-        student = open_here(wanted.path, wanted.tokenizer) if wanted.path else None
+        if wanted.path:
+            student = _open_student(job, wanted.path, config)
     with collecting(unless_resuming if logits else problems, "teacher.path"):
         if config.teacher.path:
-            teacher = _as_before(open_here(config.teacher.path, config.teacher.tokenizer, student), saved)
+            teacher = _as_before(_open_teacher(job, config.teacher.path, config, student), saved)
     with collecting(problems, "teacher.logits"):
         if logits:
             recording = Recording.open(Path(logits))
@@ -68,6 +75,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         if source:
             shapes["student"] = wanted.prune.pruned_architecture(source.architecture)
     problems += shape_problems(config, shapes)
+    problems += whole_model_problems(config.parallel, shapes.get("teacher" if job == "record" else "student"))
     if job == "train" and "student" in shapes:
         problems += training_problems(config, shapes["student"])
         with collecting(problems):
@@ -98,14 +106,23 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
     )
 
 
-def open_language_model(
-    name: str, tokenizer: str | None = None, like: Model | None = None, cache_dir: Path | None = None
-) -> Model:
-    """`like` gives the settings that the checkpoint doesn't."""
-    model = open_model(name, tokenizer=tokenizer, fallback=like.architecture if like else None, cache_dir=cache_dir)
-    if model.kind != "lm":
-        raise UserError(f"{model.path} is a {model.kind} model. Distillation needs a language model.")
-    return model
+def _open_student(job: Job, name: str, config: RunConfig) -> Model:
+    """The model of `generate` writes a teacher's answers, and takes the teacher's key for its backend."""
+    if job == "train":
+        return open_language_model(name, config.student.tokenizer, cache_dir=config.cache)
+    backend = config.teacher.backend if job == "generate" else "auto"
+    return open_frozen(name, backend, config.student.tokenizer, cache_dir=config.cache)
+
+
+def _open_teacher(job: Job, name: str, config: RunConfig, student: Model | None) -> Model:
+    like = None if student and isinstance(student.architecture, Outline) else student
+    teacher = open_frozen(name, config.teacher.backend, config.teacher.tokenizer, like, cache_dir=config.cache)
+    if job == "train" and not config.student.path and isinstance(teacher.architecture, Outline):
+        raise UserError(
+            "A student can't be cut from a teacher that transformers runs, nor take its settings. Name one with "
+            "student.path."
+        )
+    return teacher
 
 
 def _as_before(teacher: Model, saved: Progress) -> Model:

@@ -27,7 +27,7 @@ _MAY_CHANGE = (
     *("trainer.max_steps", "trainer.devices", "trainer.num_nodes", "trainer.accelerator", "trainer.local_layers"),
     *("trainer.device_memory_gb", "trainer.timeout_minutes", "trainer.val_check_interval"),
     *("data.micro_batch_size", "data.val_path", "data.val_fraction", "data.val_max_tokens", "data.skip_sequences"),
-    "on_policy.batch_size",
+    *("on_policy.batch_size", "teacher.backend"),
 )
 # These count by what they lead to: the data's and the recording's fingerprints, and the student's shape.
 _BY_THEIR_RESULT = (

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from nemo_kd.architecture import Architecture, pair_layers
 from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.architecture.families.advice import export_warning
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.config.layout import model_problems
-from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem, did_you_mean, unused
 from nemo_kd.losses import Objective
 
@@ -15,12 +16,20 @@ Shapes = dict[str, Architecture]  # by role
 
 def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
     for role, arch in shapes.items():
-        yield from model_problems(role, arch, config.parallel, packed=config.data.pack)
+        if not isinstance(arch, Outline):
+            yield from model_problems(role, arch, config.parallel, packed=config.data.pack)
         if arch.position_embedding_type == "learned_absolute" and config.data.seq_length > arch.max_positions:
             yield config.invalid("data.seq_length", f"must be at most the {role}'s {arch.max_positions}.")
     parallel = config.parallel
     if parallel.ep > 1 and shapes and not any(arch.num_moe_experts for arch in shapes.values()):
         yield parallel.invalid("parallel.ep", "has no effect, as no model has experts. Remove it.")
+
+
+def whole_model_problems(parallel: ParallelConfig, first: Architecture | None) -> Iterator[Problem]:
+    """`first` is the model whose layout the job has."""
+    for axis in ("tp", "pp", "cp", "ep") if isinstance(first, Outline) else ():
+        if getattr(parallel, axis) > 1:
+            yield unused(f"parallel.{axis}", "on a model that transformers runs whole. Use trainer.devices instead.")
 
 
 def training_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
@@ -43,6 +52,9 @@ def student_export_warning(config: RunConfig, student: Architecture, source: Arc
 
 
 def layer_problems(objective: Objective, shapes: Shapes) -> Iterator[str]:
+    if objective.tapped and isinstance(shapes.get("teacher"), Outline):
+        yield "Pairs and loss.layers need a teacher's layers, which transformers keeps to itself. Remove those keys."
+        return
     for names in objective.tapped:
         for role, name in zip(("student", "teacher"), names, strict=True):
             if role not in shapes or name in (known := pair_layers(shapes[role])):

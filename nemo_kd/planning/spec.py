@@ -14,6 +14,7 @@ import torch
 from nemo_kd import checkpoints
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.description import real_tokens
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.checkpoints import Model
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
@@ -157,11 +158,15 @@ class RunSpec:
         """A resumed student's weights come with the optimizer's state, but quantizers must be there before either."""
         if self.job == "record" or (self.saved.step and not checkpoints.is_quantized(self.first_student.model)):
             return None
-        return checkpoints.sharded_weights(self.first_student.model, self.config.cache)
+        return self._weights_for_ranks(self.first_student.model)
 
     @cached_property
     def teacher_weights(self) -> Path | None:
-        return checkpoints.sharded_weights(self.teacher_source, self.config.cache) if self.teacher_source else None
+        return self._weights_for_ranks(self.teacher_source) if self.teacher_source else None
+
+    def _weights_for_ranks(self, model: Model) -> Path | None:
+        is_foreign = isinstance(model.architecture, Outline)
+        return model.path if is_foreign else checkpoints.sharded_weights(model, self.config.cache)
 
 
 def _prune_into_the_cache(rank: Rank, *arguments: Any) -> None:

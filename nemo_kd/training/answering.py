@@ -8,23 +8,20 @@ from megatron.core import parallel_state
 
 from nemo_kd.data.questions import Prompts
 from nemo_kd.distillation.payload import STUDENT
-from nemo_kd.distillation.teachers import MegatronTeacher
-from nemo_kd.generation import Generator, Request, Sampling
-from nemo_kd.modeling.loading import Checked
+from nemo_kd.generation import Request, Sampling
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.forward_only import load_frozen
-from nemo_kd.training.setup import model_config
+from nemo_kd.training.setup import frozen_model
 
 _BATCHES_IN_A_BLOCK = 8  # the batch runs empty at each block's end, which wastes less in a long block
 
 
 def answer(rank: Rank, spec: RunSpec, prompts: Prompts, numbers: range, stop_tokens: list[int]) -> None:
     config, settings = spec.config, spec.config.on_policy
-    weights = spec.student_weights and Checked(spec.student_weights)
-    model = MegatronTeacher(model_config(spec, spec.student), weights, STUDENT)
+    model = frozen_model(spec, spec.student, spec.student_weights, STUDENT)
     load_frozen(rank, spec, spec.student, {STUDENT: model})
-    generator = Generator(model.chunks, spec.vocab_size, stop_tokens, settings.batch_size)
+    generator = model.writer(spec.vocab_size, stop_tokens, settings.batch_size)
     sampling, replicas = Sampling(settings.temperature, settings.top_p), parallel_state.get_data_parallel_group()
 
     def request(number: int) -> Request:

@@ -13,7 +13,7 @@ from nemo_kd.data import check_same_vocabulary, count_tokens
 from nemo_kd.distillation.model import DistillationGPTModel, refuse_model_transform
 from nemo_kd.errors import UserError
 from nemo_kd.modeling.nemo_config import nemo_config
-from nemo_kd.planning.planner import open_language_model
+from nemo_kd.planning.models import open_language_model
 
 
 def distill(

@@ -13,35 +13,28 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.data.recording import Recording
 from nemo_kd.distillation.frozen import run_frozen
 from nemo_kd.distillation.payload import STUDENT, TEACHER, Slot
-from nemo_kd.distillation.teachers import MegatronTeacher, Targets, Teacher
+from nemo_kd.distillation.teachers import Targets, Teacher
 from nemo_kd.errors import RunError
 from nemo_kd.losses import LogitLoss, ReverseKL
 from nemo_kd.losses.head import Head, default_chunk_tokens, fused_head
-from nemo_kd.losses.products import product
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.attention import context_slice
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import pad_vocabulary
-from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.spec import ModelSpec
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.culprits import named
 from nemo_kd.training.data_module import PreparedDataModule
-from nemo_kd.training.rollouts import Policy, make_generator
-from nemo_kd.training.setup import make_teacher, make_trainer, model_config
+from nemo_kd.training.rollouts import Policy, writing_settings
+from nemo_kd.training.setup import frozen_model, make_teacher, make_trainer, model_config
 
 
 def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
     """The count of validation tokens and the mean of each term over them, and the same on the model's own answers."""
-    student = MegatronTeacher(
-        model_config(spec, spec.student), spec.student_weights and Checked(spec.student_weights), STUDENT
-    )
-    teacher = make_teacher(spec)
-    run, data = (
-        load_frozen(rank, spec, spec.student, {STUDENT: student, TEACHER: teacher}),
-        PreparedDataModule(spec, teacher),
-    )
+    student, teacher = frozen_model(spec, spec.student, spec.student_weights, STUDENT), make_teacher(spec)
+    run = load_frozen(rank, spec, spec.student, {STUDENT: student, TEACHER: teacher})
+    data = PreparedDataModule(spec, teacher)
 
     def means(batches: Iterator[Any], count: int, loss: LogitLoss) -> dict[str, float]:
         total = torch.zeros(5, dtype=torch.float64, device=torch.cuda.current_device())
@@ -54,7 +47,7 @@ def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
     measured = means(*data.validation_batches(), LogitLoss()) if spec.data.has_answers else {}
     if spec.config.on_policy.fraction:
         measured = measured if measured.get("tokens") else {}
-        batches, count, of_answers = Policy(make_generator(student.chunks, spec), data, spec).for_evaluation()
+        batches, count, of_answers = Policy(student.writer(*writing_settings(spec)), data, spec).for_evaluation()
         measured |= {"rollout_kl": means(batches, count, LogitLoss(ReverseKL()))["kl"]} | of_answers
     return measured
 
@@ -111,7 +104,7 @@ def _predictions(spec: RunSpec, recording: Recording, batch: Batch, head: Head) 
     for index, number in enumerate(batch.columns["sequence_number"].tolist()):
         rows, where = batch.counted % size == index, places[batch.loss_mask[:, index]].numpy()
         offsets = np.random.default_rng([recording.seed, max(number, 0)]).random(spec.config.data.seq_length)[where]
-        mine = _reduced(recording, Head(head.hidden[rows], head.weight), batch.labels[rows], torch.from_numpy(offsets))
+        mine = _reduced(recording, head, rows.nonzero()[:, 0], batch.labels[rows], torch.from_numpy(offsets))
         parts: list[Any] = [None] * context.size()
         torch.distributed.all_gather_object(parts, (where, *mine), context)
         where, ids, values = map(np.concatenate, zip(*parts, strict=True))
@@ -121,10 +114,10 @@ def _predictions(spec: RunSpec, recording: Recording, batch: Batch, head: Head) 
     return predictions
 
 
-def _reduced(recording: Recording, head: Head, labels: Tensor, offsets: Tensor) -> list[np.ndarray]:
+def _reduced(recording: Recording, head: Head, rows: Tensor, labels: Tensor, offsets: Tensor) -> list[np.ndarray]:
     step, parts = default_chunk_tokens(labels.device, recording.vocab_size), []
-    for hidden, targets, offset in zip(head.hidden.split(step), labels.split(step), offsets.split(step), strict=True):
-        logits = product(hidden, head.weight.T)
+    for some, targets, offset in zip(rows.split(step), labels.split(step), offsets.split(step), strict=True):
+        logits = head.logits(some)
         if len(logits):
             logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)[:, : recording.vocab_size]
         else:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,7 @@ from megatron.core import parallel_state
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.examples import best_fit
 from nemo_kd.data.samples import UNCOUNTED, make_sample
-from nemo_kd.generation import Answer, Generator, Request, Sampling
-from nemo_kd.modeling.spec import Chunk
+from nemo_kd.generation import Answer, Request, Sampling, Writer
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.training.data_module import PreparedDataModule
 
@@ -26,8 +25,9 @@ class Rollouts(NamedTuple):
     metrics: dict[str, float]
 
 
-def make_generator(chunks: Sequence[Chunk], spec: RunSpec) -> Generator:
-    return Generator(chunks, spec.vocab_size, spec.stop_tokens, spec.config.on_policy.batch_size)
+def writing_settings(spec: RunSpec) -> tuple[int, tuple[int, ...], int]:
+    """The last arguments of `Generator`, and those of `Teacher.writer`."""
+    return spec.vocab_size, spec.stop_tokens, spec.config.on_policy.batch_size
 
 
 def request_for(prompt: Prompt, spec: RunSpec, key: tuple[int, ...] = ()) -> Request:
@@ -39,7 +39,7 @@ def request_for(prompt: Prompt, spec: RunSpec, key: tuple[int, ...] = ()) -> Req
 class Policy:
     """All ranks call each method together."""
 
-    def __init__(self, generator: Generator, data: PreparedDataModule, spec: RunSpec) -> None:
+    def __init__(self, generator: Writer, data: PreparedDataModule, spec: RunSpec) -> None:
         self._generator, self._data, self._spec = generator, data, spec
         self._sampling = Sampling(spec.config.on_policy.temperature, spec.config.on_policy.top_p)
 

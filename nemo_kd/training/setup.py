@@ -1,6 +1,7 @@
 """A rank's trainer, models and teacher, made from the `RunSpec`."""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from nemo.collections import llm
 from torch.distributed import distributed_c10d
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.outline import Outline
 from nemo_kd.distillation.model import DistillationGPTModel
-from nemo_kd.distillation.teachers import MegatronTeacher, NoTeacher, RecordedTeacher, Teacher
+from nemo_kd.distillation.payload import TEACHER, Slot
+from nemo_kd.distillation.teachers import ForeignTeacher, MegatronTeacher, NoTeacher, RecordedTeacher, Teacher
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.nemo_config import nemo_config
 from nemo_kd.modeling.quantizing import Quantize
@@ -58,8 +61,17 @@ def make_teacher(spec: RunSpec) -> Teacher:
     if spec.recording:
         return RecordedTeacher(spec.recording)
     if spec.teacher and spec.teacher_weights:
-        return MegatronTeacher(model_config(spec, spec.teacher), Checked(spec.teacher_weights))
+        return frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER)
     return NoTeacher()
+
+
+def frozen_model(
+    spec: RunSpec, architecture: Architecture, weights: Path | None, slot: Slot
+) -> MegatronTeacher | ForeignTeacher:
+    assert weights
+    if isinstance(architecture, Outline):
+        return ForeignTeacher(weights)
+    return MegatronTeacher(model_config(spec, architecture), Checked(weights), slot)
 
 
 def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from nemo_kd.data.tokenizer import load_tokenizer
-from nemo_kd.generation import GREEDY, Answer, Generator
+from nemo_kd.generation import GREEDY, Answer, Writer
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.runs.samples import Written
 from nemo_kd.training.data_module import PreparedDataModule
@@ -15,7 +15,7 @@ from nemo_kd.training.rollouts import request_for
 class Showcase:
     """The answers are greedy, so that only training makes one differ from the last."""
 
-    def __init__(self, student: Generator, teacher: Generator | None, data: PreparedDataModule, spec: RunSpec) -> None:
+    def __init__(self, student: Writer, teacher: Writer | None, data: PreparedDataModule, spec: RunSpec) -> None:
         self._student, self._teacher, self._spec = student, teacher, spec
         count, first = spec.config.log.samples, len(spec.data.train.by_id)
         numbers = range(first, len(spec.data.sequences), max(len(spec.data.val) // count, 1))

@@ -61,6 +61,9 @@ MAMBA |= {"tie_word_embeddings": False}  # `transformers` can't save it tied
 HEADS = {"head_dim": 16}
 WINDOW = {"model_type": "mistral", "sliding_window": 4}
 EVERY_EXPERT = EXPERTS | {"num_experts_per_tok": 4}  # rounding would otherwise change which ones are picked
+CAPPED = {"model_type": "gemma2", "head_dim": 16, "sliding_window": 4}
+CAPPED |= {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4}
+WHOLE = "teacher.backend=transformers balancer.alpha=0.7"
 # With a small batch, prompts take the places of answers that have ended.
 SAMPLED = "on_policy.fraction=1 on_policy.max_new_tokens=9 on_policy.batch_size=3"
 ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
@@ -118,6 +121,9 @@ CASES = (
     Case("on-policy, 5 steps, PP=2 x DP=2, overlapped", 4, f"{ON_POLICY} {PP} {OVERLAPPED}", steps=5),
     Case("on-policy, resumed from DP=2 at TP=2, SP", 2, ON_POLICY, steps=5, resumed_with=SP),
     Case("on-policy in turns, resumed", 1, f"{ON_POLICY} on_policy.fraction=0.5 balancer=matched", 5, resumed_with=""),
+    Case("a teacher in transformers", 1, f"{WHOLE} {PACK}", teacher=CAPPED),
+    Case("a teacher in transformers, TP=2, SP x PP=2", 4, f"{WHOLE} {SP} {PP}", teacher=CAPPED),
+    Case("bf16, a teacher in transformers", 1, WHOLE, student=HEADS, teacher=CAPPED, bf16=True),
     in_bf16("on-policy", 1, f"{SAMPLED} on_policy.temperature=1000"),  # so that rounding chooses no other token
     in_bf16("one rank", 1, "balancer.alpha=0.7"),
     in_bf16("pairs, full recompute", 1, f"{MIXED} {FULL}"),

@@ -31,7 +31,7 @@ _LAYER_PARTS = {
 
 
 def load(folder: Path | str, dtype: torch.dtype = torch.float64) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
     for name, module in model.named_modules():
         if name.endswith("mixer.norm"):
             module.register_forward_hook(functools.partial(_norm_by_group, model.config.n_groups))

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nemo_kd.verification.cases import (
+    CAPPED,
     CASES,
     CP,
     ENDS,
@@ -15,9 +16,11 @@ from nemo_kd.verification.cases import (
     SP,
     TP,
     VPP,
+    WHOLE,
     Case,
 )
 from nemo_kd.verification.check import check
+from tests.tiny import FOREIGN
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 SAME_WIDTH = {"hidden_size": 32}
@@ -97,8 +100,23 @@ MORE += [
     ),
 ]
 
+MORE += [Case(f"{name} teaches", 1, "balancer.alpha=0.7", teacher=settings) for name, settings in FOREIGN.items()]
+MORE += [
+    Case("a teacher in transformers, DP=2", 2, WHOLE, teacher=CAPPED),
+    Case("a teacher in transformers, TP=2", 2, f"{WHOLE} {TP} loss=jsd", student={"vocab_size": 128}, teacher=CAPPED),
+    Case("a teacher in transformers, PP=2", 2, f"{WHOLE} {PP}", teacher=CAPPED),
+    Case("a teacher in transformers, CP=2", 2, f"{WHOLE} {CP}", teacher=CAPPED),
+    Case("a teacher in transformers, packed, VPP x CP=2", 4, f"{WHOLE} {PACK} {VPP} {CP}", teacher=CAPPED),
+    Case("a teacher in transformers, EP=2", 2, f"{WHOLE} parallel.ep=2", student=EXPERTS, teacher=CAPPED),
+    Case("a recurrent teacher in transformers, packed", 1, f"{WHOLE} {PACK}", teacher=FOREIGN["mamba"]),
+    Case(
+        "a teacher in transformers, on-policy, PP=2", 2, f"{SAMPLED} teacher.backend=transformers {PP}", 2, {}, CAPPED
+    ),
+    Case("a Llama teacher changes its backend", 1, WHOLE, steps=5, resumed_with="teacher.backend=megatron"),
+]
 
-IN_THE_CONTAINER = ("TP=2 x PP=2", "resumed from DP=2 at TP=2", "bf16, resumed")
+
+IN_THE_CONTAINER = ("a teacher in transformers", "TP=2 x PP=2", "resumed from DP=2 at TP=2", "bf16, resumed")
 
 
 @pytest.mark.parametrize(

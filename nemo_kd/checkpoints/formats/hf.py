@@ -1,10 +1,11 @@
 """Hugging Face folders, with safetensors or `.bin` weights."""
 
+import contextlib
 import itertools
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -82,10 +83,14 @@ class _Fusion:
         return [part.T if self.transposed else part for part in parts]
 
 
-def download(name: str) -> Path:
+class NotNativeError(UserError):
+    """No native family computes the model that a config describes. `transformers` may."""
+
+
+def download(name: str, check: Callable[[Settings], object] | None = None) -> Path:
     """Fetch one kind of weights, and only once the config has shown that we can use them."""
     folder = hub.download(name, ["config.json", "generation_config.json", *tokenizer.FILES], "model")
-    _family(read_json(folder / "config.json"))
+    (check or _family)(read_json(folder / "config.json"))
     name = hub.at_revision_of(name, folder)
     for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
         if weights_file(folder := hub.download(name, patterns, "model")):
@@ -100,7 +105,8 @@ def locate(path: Path) -> Path | None:
 def read(folder: Path, cache_dir: Path) -> Found:
     config = read_json(folder / "config.json")
     family = _family(config)
-    arch = read_architecture(family, config)
+    with _as_not_native():
+        arch = read_architecture(family, config)
     stored, files = read_weights(folder, family, arch)
     shapes = tensor_shapes(arch)
     if "lm_head.weight" in stored:  # if it is tied, it is checked as a copy
@@ -123,7 +129,6 @@ def read(folder: Path, cache_dir: Path) -> Found:
     for name, fusion in fusions.items():
         sources = [stored[source] for source in fusion.shapes]
         tensors[name] = [[Stored.made_of(sources, shapes[name], partial(fusion.join, shapes[name], sources))]]
-    generation = folder / "generation_config.json"
     return Found(
         format="hf",
         path=folder,
@@ -132,16 +137,30 @@ def read(folder: Path, cache_dir: Path) -> Found:
         files=files,
         tokenizer=folder if tokenizer.has_tokenizer(folder) else None,
         skipped=(QUANTIZER_STATE,) * (folder / "modelopt_state.pth").is_file(),
-        generation_config=dict(read_json(generation).values) if generation.is_file() else {},
+        generation_config=generation_settings(folder),
         hf_settings={key: config.values[key] for key in _KEPT_SETTINGS if key in config.values},
     )
 
 
+def generation_settings(folder: Path) -> dict[str, Any]:
+    file = folder / "generation_config.json"
+    return dict(read_json(file).values) if file.is_file() else {}
+
+
 def _family(config: Settings) -> Family:
     config.require("model_type")
-    family = config.choice("model_type", FAMILIES)
-    config.allow_only(NEUTRAL)
+    with _as_not_native():
+        family = config.choice("model_type", FAMILIES)
+        config.allow_only(NEUTRAL)
     return family
+
+
+@contextlib.contextmanager
+def _as_not_native() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise NotNativeError(*error.problems) from error
 
 
 def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> None:

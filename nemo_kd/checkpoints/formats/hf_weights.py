@@ -27,7 +27,7 @@ _ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.gate\.weight")
 
 
 def read_weights(folder: Path, family: Family, arch: Architecture) -> tuple[dict[str, Stored], list[Span]]:
-    saved, files = _read_files(folder)
+    saved, files = read_files(folder)
     for pattern, cause in _NOT_PLAIN.items():
         if name := next(filter(re.compile(pattern).search, saved), None):
             raise UserError(f"{folder} holds {name}, so its weights are {cause}")
@@ -66,7 +66,7 @@ def weights_file(folder: Path) -> Path | None:
     return next((file for file in candidates if file.is_file()), None)
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
+def read_files(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
     if (first := weights_file(folder)) is None:
         raise UserError(f"{folder} has no weights: no {' or '.join(_WEIGHTS)}, and no index of their shards.")
     names = [first.name]

@@ -1,5 +1,6 @@
 """What a student learns from."""
 
 from nemo_kd.distillation.teachers.base import NoTeacher, Targets, Teacher
+from nemo_kd.distillation.teachers.foreign import ForeignTeacher
 from nemo_kd.distillation.teachers.megatron import MegatronTeacher
 from nemo_kd.distillation.teachers.recorded import RecordedTeacher

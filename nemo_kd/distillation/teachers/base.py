@@ -1,17 +1,18 @@
 """The interface of a teacher."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
 
 from nemo_kd.data import Sample
 from nemo_kd.distillation.payload import States
+from nemo_kd.generation import Writer
 from nemo_kd.losses import Head
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.spec import Chunk, ModelSpec
+from nemo_kd.modeling.spec import ModelSpec
 
 Targets = Head | Recorded
 """What the fused head compares the student with: one row for each counted token of a micro-batch."""
@@ -41,10 +42,9 @@ class Teacher(ABC):
         """On each stage, before the student: its hidden state and paired outputs, given those received."""
         return {}
 
-    @property
-    def chunks(self) -> Sequence[Chunk]:
-        """This rank's part of it, if it is a Megatron model and so can write answers."""
-        return ()
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer | None:
+        """After `load`, if it can answer prompts."""
+        return None
 
     def paired_layers(self, chunk: int) -> list[str]:
         return []

@@ -1,7 +1,7 @@
 """A frozen model in Megatron's layers, spread over the ranks as the student is."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import nn
 from nemo_kd.distillation.hooks import ActivationHooks, advance
 from nemo_kd.distillation.payload import TEACHER, Slot, States
 from nemo_kd.distillation.teachers.base import Teacher
+from nemo_kd.generation import Generator, Writer
 from nemo_kd.losses import Head
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import UNEVEN_SPLITS, build
 from nemo_kd.modeling.forward import run_output_layer
-from nemo_kd.modeling.spec import Chunk, ModelSpec, PathLike
+from nemo_kd.modeling.spec import ModelSpec, PathLike
 
 # All that the teacher takes from the student. Its architecture is its own.
 _SHARED_SETTINGS = (
@@ -52,9 +53,8 @@ class MegatronTeacher(Teacher):
     def targets(self, states: States, batch: Batch) -> Head:
         return run_output_layer(self._chunks[-1], states[self._slot], batch)
 
-    @property
-    def chunks(self) -> Sequence[Chunk]:
-        return list(self._chunks)
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer:
+        return Generator(list(self._chunks), vocab_size, stop_tokens, batch_size)
 
     def paired_layers(self, chunk: int) -> list[str]:
         return self._hooks[chunk].names

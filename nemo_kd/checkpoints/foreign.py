@@ -1,0 +1,144 @@
+"""Hugging Face models that have no native family. `transformers` runs them, frozen, from their own files."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nemo_kd.architecture.families import FAMILIES
+from nemo_kd.architecture.families.accounting import NEUTRAL
+from nemo_kd.architecture.limits import over_limit
+from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.settings import Settings
+from nemo_kd.checkpoints.formats.hf import generation_settings
+from nemo_kd.checkpoints.formats.hf_weights import read_files
+from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.storage.text import read_json
+from nemo_kd.errors import UserError, first_line
+from nemo_kd.files.hashing import Stretch, digest
+
+log = logging.getLogger(__name__)
+
+_NOT_FOLLOWED = ("is_causal", "is_encoder_decoder", "configuration_files", "transformers_weights")
+_ABOUT_THE_FILES = ("_name_or_path", "transformers_version")
+_NO_LIMIT = 2**20  # positions, for a model whose config names none
+
+
+def check_config(config: Settings) -> None:
+    """Refuse, before any weights are downloaded, a model that `transformers` has no class of its own for."""
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config.require("model_type")
+    if str(config.get("model_type")) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise config.error(
+            "model_type",
+            f"transformers {transformers.__version__} has no causal language model of that type, and a model's own "
+            "code is never run. Choose another model, or a release of transformers that has it.",
+        )
+    config.allow_only({key: NEUTRAL[key] for key in _NOT_FOLLOWED})
+    classes = [str(name) for name in config.sequence("architectures")]
+    if any(name.endswith(("Classification", "QuestionAnswering", "MaskedLM")) for name in classes):
+        raise config.error("architectures", "That is no causal language model, which distillation needs.")
+    for settings in (config, config.section("text_config")):
+        for key, value in settings.values.items():
+            if reason := over_limit(key, value):
+                raise settings.error(key, reason)
+
+
+def read_foreign(folder: Path, tokenizer_dir: Path | None) -> Model:
+    """Its `architecture` is an `Outline`, and it offers no tensors."""
+    import transformers
+
+    settings = read_json(folder / "config.json")
+    check_config(settings)
+    if (folder / "modelopt_state.pth").exists():
+        raise UserError(f"{folder} has ModelOpt's quantizers, which transformers would leave out. Use its checkpoint.")
+    identity = identity_of(folder)
+    with blaming(folder), torch.device("meta"):
+        config = load_config(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        outline = _outline(model, config.get_text_config())
+    if "auto_map" in settings:
+        log.warning(f"{folder} has code of its own, which is never run. transformers' {type(model).__name__} runs it.")
+    return Model(
+        architecture=outline,
+        tensors={},
+        format="hf",
+        path=folder,
+        tokenizer_dir=tokenizer_dir,
+        generation_config=generation_settings(folder),
+        identity=identity,
+        hf_settings={"eos_token_id": settings.get("eos_token_id", config.get_text_config().eos_token_id)},
+    )
+
+
+def may_stand_in(folder: Path) -> bool:
+    """A native family refuses a model whose own code may compute something else. That holds for `transformers` too."""
+    settings = read_json(folder / "config.json")
+    return not ("auto_map" in settings and str(settings.get("model_type")) in FAMILIES)
+
+
+def identity_of(folder: Path) -> Identity:
+    """Reads the files' headers, and so refuses one that is cut off or holds anything but tensors."""
+    settings = read_json(folder / "config.json").values
+    tensors, _ = read_files(folder)
+    spans = (span for name in sorted(tensors) for span in tensors[name].spans)
+    return Identity(
+        digest(sorted((key, value) for key, value in settings.items() if key not in _ABOUT_THE_FILES), sorted(tensors)),
+        tuple(dict.fromkeys(Stretch(span.path, span.start, span.size) for span in spans)),
+    )
+
+
+def load_config(folder: Path) -> Any:
+    """With the attention that computes the model as it was trained, and nothing that would fetch a kernel."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    has_sdpa = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
+    caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # which SDPA silently leaves out
+    config._attn_implementation = "sdpa" if has_sdpa and not caps_scores else "eager"
+    if (quantization := getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        quantization["dequantize"] = True
+    return config
+
+
+@contextlib.contextmanager
+def blaming(folder: Path) -> Iterator[None]:
+    """`transformers` answers a config or files that it can't use with any kind of exception."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"transformers can't run {folder}: {first_line(error)}") from error
+
+
+def _outline(model: Any, config: Any) -> Outline:
+    rows, width = model.get_output_embeddings().weight.shape
+    counts = (getattr(config, key, None) for key in ("num_local_experts", "n_routed_experts", "num_experts"))
+    active = (getattr(config, "num_experts_per_tok", None) or 1) / next(filter(None, counts), 1)
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    multiplied = rows * width + sum(
+        weight.numel() * (active if ".experts." in name else 1)
+        for name, weight in model.named_parameters()
+        if weight is not embedding and weight is not head
+    )
+    heads = getattr(config, "num_attention_heads", None) or 1
+    return Outline(
+        num_layers=getattr(config, "num_hidden_layers", 1),
+        hidden_size=width,
+        ffn_hidden_size=4 * width,
+        num_attention_heads=heads,
+        num_query_groups=heads,
+        kv_channels=getattr(config, "head_dim", None) or width // heads,
+        vocab_size=min(rows, len(embedding)),
+        max_positions=getattr(config, "max_position_embeddings", None) or _NO_LIMIT,
+        parameters=model.num_parameters(),
+        multiplied=int(multiplied),
+        builds_scores=model.config._attn_implementation == "eager",
+    )
