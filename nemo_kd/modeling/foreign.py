@@ -40,7 +40,7 @@ class ForeignModel:
         """For each example's tokens, what `weight` multiplies. Each example has a row of its own, so none meet."""
         # Some rotary scalings switch where a batch is longer than this, so padding must not carry a row past it.
         switch = getattr(self.module.config.get_text_config(), "original_max_position_embeddings", None) or 0
-        alike, states = collections.defaultdict(list), {}
+        alike, states = collections.defaultdict(list), dict[int, Tensor]()
         for index, tokens in enumerate(examples):
             alike[(len(tokens) - 1).bit_length(), len(tokens) > switch].append(index)
         for together in alike.values():
