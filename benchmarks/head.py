@@ -7,11 +7,10 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from statistics import median
 
 import torch
-from machine import processor
+from machine import held, processor, reset_peak
 from torch import Tensor
 
 from nemo_kd.losses import JSD, ForwardKL, Head, LogitLoss, fused_head
@@ -41,13 +40,6 @@ def liger(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
     return LigerFusedLinearJSDLoss(weight_hard_loss=0, weight_soft_loss=1, beta=beta)(*student, *teacher, labels)
 
 
-def held(peak: bool) -> int:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-        return torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:" if peak else "VmRSS:")[1].split()[0])
-
-
 def measure(loss: Callable[..., Tensor], name: str, tokens: int, every: int) -> tuple[float, float, float]:
     """The best seconds, the MB beyond inputs and gradients, and the loss."""
     torch.manual_seed(0)
@@ -57,7 +49,7 @@ def measure(loss: Callable[..., Tensor], name: str, tokens: int, every: int) -> 
     for _ in range(10 if DEVICE == "cuda" else 3 if tokens == TOKENS else 2):  # the first may compile
         for tensor in student:
             tensor.requires_grad_().grad = None
-        torch.cuda.reset_peak_memory_stats() if DEVICE == "cuda" else Path("/proc/self/clear_refs").write_text("5")
+        reset_peak()
         before, started = held(peak=False), time.perf_counter()
         value = loss(student, teacher, counted, BETAS[name])
         value.backward()

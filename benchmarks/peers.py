@@ -3,11 +3,11 @@
 import itertools
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
+from machine import now
 from shapes import SHAPES, STEPS, Shape, read_rows
 
 
@@ -95,12 +95,6 @@ def trl(shape: Shape, folder: Path, step_ends: list[float]) -> None:
         processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
         callbacks=[Clock()],
     ).train()
-
-
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 if __name__ == "__main__":
