@@ -234,3 +234,15 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def stop_token_ids(encoder: Encoder | None, chats: list[Conversation], has_turns: bool) -> tuple[int, ...]:
+    """`has_turns` if the template's end of turn matters even with no `chats`, as for rows that come tokenized."""
+    if encoder is None:
+        return ()
+    try:
+        token = encoder.format.stop_token(chats[0] if chats else Conversation([])) if chats or has_turns else None
+    except BadRow as error:
+        raise UserError(f"On a single prompt and answer, {error}") from None
+    end_of_turn = encoder.tokenizer.get_added_vocab().get(token)
+    return tuple(dict.fromkeys(encoder.end if end_of_turn is None else [end_of_turn, *encoder.end]))

@@ -24,7 +24,7 @@ from nemo_kd.files.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_READING = 3
+READING = 3
 """Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 
@@ -56,7 +56,7 @@ def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cach
 
 
 def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Path, keep_prompts: bool) -> Corpus:
-    files = _state(source)
+    files = file_states(source)
 
     def build(folder: Path) -> None:
         size = sum(size for _, size, _ in files)
@@ -70,13 +70,13 @@ def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Pat
                         log.info("Tokenizing %s goes on where it was interrupted.", source.name)
                     bar.update(sum(size for _, size, _ in files[: writer.position.file]))
                     encode_records(_readers(source, shapes, bar.update), encoder, writer, keep_prompts)
-        if _state(source) != files:
+        if file_states(source) != files:
             raise UserError(f"{source.name} changed while it was read. Run again once it is complete.")
 
     settings: list[object] = []
     if not isinstance(source, IndexedPair):
         settings += [
-            _READING,
+            READING,
             {key: shape.columns for key, shape in shapes.named.items()},
             shapes.renames,
             keep_prompts,
@@ -94,5 +94,5 @@ def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Pat
     return Corpus(folder, source.paths[0] if isinstance(source, IndexedPair) else None)
 
 
-def _state(source: Source) -> list[tuple[str, int, int]]:
+def file_states(source: Source) -> list[tuple[str, int, int]]:
     return [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in source.paths]

@@ -1,7 +1,6 @@
 """From the `data.*` keys to training and validation samples."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,17 +10,17 @@ from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.data.choice import choose_tokenizer
 from nemo_kd.data.corpus import VERSION, Corpus
 from nemo_kd.data.documents import DocumentSamples
-from nemo_kd.data.encoding import Encoder
+from nemo_kd.data.encoding import Encoder, stop_token_ids
 from nemo_kd.data.examples import ExampleSamples, Selection
 from nemo_kd.data.holdout import complement, held_out_tokens
 from nemo_kd.data.loading import load_corpus, read_records
-from nemo_kd.data.notices import names_of
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
-from nemo_kd.data.rows import BadRow, Conversation, Record, RowShapes
+from nemo_kd.data.rows import Conversation, RowShapes
 from nemo_kd.data.sources import Source, find_sources, source_problems
 from nemo_kd.data.summary import Cut, describe_source, total, totals, warn_of_small_validation
-from nemo_kd.errors import Problem, UserError, refuse, unused
+from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
+from nemo_kd.errors import UserError, refuse
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.paths import user_path
 
@@ -59,15 +58,15 @@ def prepare_data(
 
     shapes = RowShapes(config)
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
-    refuse(_unused_columns(shapes, firsts))
+    refuse(unused_columns(shapes, firsts))
     chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
     models = {"teacher": teacher_tokenizer, "student": student_tokenizer}
     tokenizer, tokenizer_dir = choose_tokenizer(config, models, bool(chats), cache)
     encoder = Encoder(tokenizer, config) if tokenizer is not None else None
-    refuse(_unused_chat_keys(config, tokenizer and tokenizer.chat_template, bool(chats)))
+    refuse(unused_chat_keys(config, tokenizer and tokenizer.chat_template, bool(chats)))
     corpora = {source: load_corpus(source, shapes, encoder, cache, answer_room > 0) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
-    refuse(_unused_renames(shapes, corpora.values()))
+    refuse(unused_renames(shapes, corpora.values()))
 
     fraction = 0 if validation else config.val_fraction
     whole = Selection(config.seq_length, config.pack)
@@ -116,7 +115,7 @@ def prepare_data(
         training_fingerprint=digest(VERSION, contents(training), weights[0], vars(whole), *packing),
         held_out=rest.fraction,
         tokenizer_dir=tokenizer_dir,
-        stop_token_ids=_stop_token_ids(encoder, chats, is_answering or config.chat_template is not None),
+        stop_token_ids=stop_token_ids(encoder, chats, is_answering or config.chat_template is not None),
         report=tuple(report),
         has_answers=total(trained, "counted") > 0 or any(isinstance(cut, DocumentSamples) for cut in trained),
         prompts_alone=total(trained + val, "prompts") > 0,
@@ -129,28 +128,6 @@ def _groups(key: str, config: DataConfig) -> list[_Group]:
     entries = [(weight, find_sources(key, name)) for weight, name in weighted_paths(key, config.named_paths()[key])]
     weighted = [_Group(weight, sources) for weight, sources in entries if weight is not None]
     return weighted or [_Group(1.0, [source for _, sources in entries for source in sources])]
-
-
-def _unused_columns(shapes: RowShapes, firsts: list[Record]) -> Iterator[str]:
-    for key, shape in shapes.named.items():
-        if (name := "/".join(shape.columns)) not in {record.shape for record in firsts}:
-            found = f": {firsts[0].place} reads as {firsts[0].shape}" if firsts else ""
-            yield f"{key}={name} applies to none of the data{found}. Correct the key or remove it."
-
-
-def _unused_chat_keys(config: DataConfig, template: object, chat: bool) -> Iterator[Problem]:
-    for key in ("chat_template_kwargs", "reasoning", "split_turns"):
-        if not chat and getattr(config, key) != getattr(DataConfig(), key):
-            yield unused(f"data.{key}", "on data with no conversations. Remove it.")
-    for name in config.chat_template_kwargs if chat else ():
-        if not re.search(rf"\b{re.escape(name)}\b", str(template or "").replace("\\n", " ")):
-            yield unused(f"data.chat_template_kwargs.{name}", "as the chat template doesn't read it. Remove it.")
-
-
-def _unused_renames(shapes: RowShapes, corpora: Iterable[Corpus]) -> Iterator[Problem]:
-    used = {name for corpus in corpora for name in names_of("renamed", corpus.manifest.notices)}
-    for name in sorted(shapes.renames.keys() - used):
-        yield unused(f"data.rename.{name}", "as no row has a column or a field of that name. Correct it or remove it.")
 
 
 def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterator[str]:
@@ -191,15 +168,3 @@ def _validation(
             selection = Selection(config.seq_length, config.pack, fraction, bool(fraction), int(budget))
             cuts.append(_cut(corpora[source], selection, answer_room, cache))
     return cuts
-
-
-def _stop_token_ids(encoder: Encoder | None, chats: list[Conversation], has_turns: bool) -> tuple[int, ...]:
-    """`has_turns` if the template's end of turn matters even with no `chats`, as for rows that come tokenized."""
-    if encoder is None:
-        return ()
-    try:
-        token = encoder.format.stop_token(chats[0] if chats else Conversation([])) if chats or has_turns else None
-    except BadRow as error:
-        raise UserError(f"On a single prompt and answer, {error}") from None
-    end_of_turn = encoder.tokenizer.get_added_vocab().get(token)
-    return tuple(dict.fromkeys(encoder.end if end_of_turn is None else [end_of_turn, *encoder.end]))

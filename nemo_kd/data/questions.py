@@ -15,10 +15,9 @@ from tqdm import tqdm
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.data.choice import choose_tokenizer
 from nemo_kd.data.corpus import VERSION, Corpus, CorpusWriter, write_corpus
-from nemo_kd.data.encoding import Encoder
-from nemo_kd.data.loading import _READING, _state, read_records
+from nemo_kd.data.encoding import Encoder, stop_token_ids
+from nemo_kd.data.loading import READING, file_states, read_records
 from nemo_kd.data.notices import add_to_tally, findings, names_of, plural
-from nemo_kd.data.prepare import _stop_token_ids, _unused_chat_keys, _unused_columns, _unused_renames
 from nemo_kd.data.rows import (
     Conversation,
     Document,
@@ -31,6 +30,7 @@ from nemo_kd.data.rows import (
 from nemo_kd.data.rows.turns import counts, is_blank
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.data.sources import Files, IndexedPair, Source, find_sources
+from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
 from nemo_kd.errors import UserError, listed, missing, refuse
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import checksums_of, digest
@@ -110,30 +110,30 @@ def question_sources(config: DataConfig) -> list[Source]:
 
 def read_questions(config: DataConfig, sources: Sequence[Source], tokenizer: Path | None, cache_dir: Path) -> Questions:
     """From the cache, if these files have been read before. Logs what of the rows did not reach a prompt."""
-    cache, shapes, files = cache_dir / "data", RowShapes(config), list(map(_state, sources))
+    cache, shapes, files = cache_dir / "data", RowShapes(config), list(map(file_states, sources))
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
-    refuse(_unused_columns(shapes, firsts))
+    refuse(unused_columns(shapes, firsts))
     chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
     encoder = _encoder(config, tokenizer, bool(chats), cache)
-    refuse(_unused_chat_keys(config, encoder and encoder.tokenizer.chat_template, bool(chats)))
+    refuse(unused_chat_keys(config, encoder and encoder.tokenizer.chat_template, bool(chats)))
 
     def build(folder: Path) -> None:
         records = itertools.chain.from_iterable(read_records(source, shapes) for source in sources)
         _write(tqdm(records, desc="Reading", unit=" rows", delay=5, mininterval=5), encoder, folder)
-        if list(map(_state, sources)) != files:
+        if list(map(file_states, sources)) != files:
             raise UserError("data.path changed while it was read. Run again once it is complete.")
 
     columns = {key: shape.columns for key, shape in shapes.named.items()}
     names = [source.name for source in sources]
-    key = digest(VERSION, _READING, names, files, columns, shapes.renames, encoder and encoder.key)
+    key = digest(VERSION, READING, names, files, columns, shapes.renames, encoder and encoder.key)
     try:
         folder = cached_folder(cache / f"questions-{key}", build)
     except OSError as error:
         raise UserError(
             f"Can't prepare the prompts in {cache}: {error}. Check the free space and rights, or set cache_dir."
         ) from error
-    questions = Questions(folder, encoder, _stop_token_ids(encoder, chats, has_turns=True))
-    refuse(_unused_renames(shapes, [questions.corpus]))
+    questions = Questions(folder, encoder, stop_token_ids(encoder, chats, has_turns=True))
+    refuse(unused_renames(shapes, [questions.corpus]))
     if not len(questions.prompts):
         raise UserError(f"{listed(names)} holds no prompt. {_ONE_A_ROW}")
     for source in sources:
@@ -147,10 +147,10 @@ def one_question(config: DataConfig, text: str, tokenizer: Path | None, cache_di
     """`text` is a user's turn if there is a chat template, and is continued if there is none. `folder` is empty."""
     encoder = _encoder(config, tokenizer, True, cache_dir / "data")
     template = encoder and encoder.tokenizer.chat_template
-    refuse(_unused_chat_keys(config, template, chat=True))
+    refuse(unused_chat_keys(config, template, chat=True))
     row = {"messages": [{"role": "user", "content": text}]} if template else {"text": text}
     _write([RowShapes(config).record("--prompt", row)], encoder, folder)
-    questions = Questions(folder, encoder, _stop_token_ids(encoder, [], has_turns=True))
+    questions = Questions(folder, encoder, stop_token_ids(encoder, [], has_turns=True))
     if not len(questions.prompts):
         raise UserError("--prompt is empty. Give the text to answer.")
     _tell_losses(questions, config)
