@@ -102,6 +102,9 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
         dtype=dtype,
         device_map=torch.device(torch.cuda.current_device()),
         trust_remote_code=False,
+        # The model's own may have penalties, or ban tokens. And where transformers 4.57 reads that, it also imports
+        # the folder's custom_generate/generate.py, whatever `trust_remote_code` says.
+        generation_config=transformers.GenerationConfig(),
         output_loading_info=True,
     )
     if lacking := sorted(found["missing_keys"]):  # transformers has given them random values
@@ -109,7 +112,6 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
     # A whole part of another name, such as a vision tower, has no effect on the text's logits.
     if extra := sorted(key for key in found["unexpected_keys"] if hasattr(model, key.partition(".")[0])):
         raise UserError(f"{folder} holds {listed(extra)}, which config.json has no place for. Check that file.")
-    model.generation_config = transformers.GenerationConfig()  # the model's own may have penalties, or ban tokens
     return model.requires_grad_(False).eval()
 
 

@@ -35,6 +35,8 @@ def load(folder: Path | str, dtype: torch.dtype = torch.float64) -> Any:
     for name, module in model.named_modules():
         if name.endswith("mixer.norm"):
             module.register_forward_hook(functools.partial(_norm_by_group, model.config.n_groups))
+        if type(module).__name__ == "DeepseekV3TopkRouter" and dtype == torch.float64:  # it always computes in fp32
+            module.register_forward_hook(_in_float64)
     return model
 
 
@@ -42,6 +44,10 @@ def _norm_by_group(groups: int, norm: Any, inputs: tuple[Tensor, Tensor], _: Ten
     """Mamba's gated norm as the CUDA kernels have it. Without those, `transformers` takes it over the whole width."""
     gated = (inputs[0] * silu(inputs[1])).unflatten(-1, (groups, -1))
     return norm.weight * (gated / (gated.square().mean(-1, keepdim=True) + norm.variance_epsilon).sqrt()).flatten(-2)
+
+
+def _in_float64(_: object, __: object, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each.double() if each.is_floating_point() else each for each in outputs)
 
 
 def _module(model: Any, megatron_name: str) -> Any:

@@ -63,7 +63,7 @@ def test_evaluate_gives_its_loss_and_kl(job, gemma, tmp_path, capsys, is_teacher
 
     s, t = (torch.cat([load(each)(torch.tensor([p])).logits[0] for p in PROMPTS]).log_softmax(-1) for each in models)
     labels = torch.tensor([token for prompt in PROMPTS for token in [*prompt[1:], 7]])
-    expected = {"kl": (t.exp() * (t - s)).sum(-1).mean(), "loss": torch.nn.functional.nll_loss(s, labels)}
+    expected = {"kl": (t.exp() * (t - s)).sum(-1).mean().item(), "loss": torch.nn.functional.nll_loss(s, labels).item()}
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
@@ -199,12 +199,11 @@ def test_logits_that_are_more_than_scaled_and_capped_are_refused(gemma):
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize("with_own_loop", [False, True])
-def test_a_models_own_code_never_runs(job, gemma, tmp_path, capsys, with_own_loop):
+def test_a_models_own_code_never_runs(job, gemma, tmp_path, capsys):
     classes = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM"), "own.Own")
     teacher = _edited(gemma, tmp_path / "teacher", auto_map=classes, _attn_implementation_internal="no such kernel")
     (teacher / "custom_generate").mkdir()
-    for file in ["own.py", *["custom_generate/generate.py"] * with_own_loop]:
+    for file in ["own.py", "custom_generate/generate.py"]:
         (teacher / file).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    run_train(tmp_path / "run", job, NO_PAIRS, {"teacher.path": teacher}, status=2 * with_own_loop)
+    run_train(tmp_path / "run", job, NO_PAIRS, {"teacher.path": teacher})
     assert "which is never run" in capsys.readouterr().err and not (tmp_path / "ran").exists()
