@@ -53,7 +53,8 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     if "loss" in result:  # prompts alone have none
         perplexity = math.exp(min(result["loss"], 700))
         result = {"tokens": result["tokens"], "loss": result["loss"], "perplexity": perplexity} | result
-    lines = (f"{name:16}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
+    width = max(16, *(len(name) + 1 for name in result))
+    lines = (f"{name:{width}}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
     print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
 
 

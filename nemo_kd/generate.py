@@ -26,7 +26,7 @@ _FLAGS = {
 _FLAG_OF = {f"on_policy.{name}": f"--{name.replace('_', '-')}" for name in _FLAGS}
 _FOR_SEQUENCES = (
     *("data.pack", "data.micro_batch_size", "data.skip_sequences", "data.val_max_tokens", "data.split_turns"),
-    "teacher.tokenizer",
+    *("teacher.tokenizer", "teacher.cross_tokenizer", "teacher.seq_length"),
 )
 _FOR_ROWS = re.compile(r"data\.(\w+_column|rename|reasoning|accept_lost)|on_policy\.batch_size")
 
@@ -89,7 +89,12 @@ def _config(keys: dict[str, Any], options: argparse.Namespace) -> tuple[RunConfi
     )
     # A length that is valid in itself is only a limit here, so the layout need not divide it.
     is_a_length = config.data.seq_length == keys.get("data.seq_length", config.data.seq_length)
-    waived = [("data.path", "missing"), ("teacher.backend", "unused"), *[("data.seq_length", "invalid")] * is_a_length]
+    waived = [
+        ("data.path", "missing"),
+        ("teacher.backend", "unused"),
+        ("teacher.system_prompt", "unused"),
+        *[("data.seq_length", "invalid")] * is_a_length,
+    ]
     return config, [each for each in mistakes if (each.key, each.kind) not in waived]
 
 

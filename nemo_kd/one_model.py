@@ -10,11 +10,11 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.errors import Problem
 
-_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.tokenizer", "teacher.backend", "student.tokenizer")
+_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.", "student.tokenizer")
 _FOR_TRAINING = (
     *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_steps"),
     *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
-    "parallel.bucket_size",
+    *("parallel.bucket_size", "teacher.path", "teacher.logits", "teacher.real_quant_cfg"),
 )
 FOR_SAMPLING = ("seed", *(f"on_policy.{name}" for name in ("max_new_tokens", "temperature", "top_p", "batch_size")))
 

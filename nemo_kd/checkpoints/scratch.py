@@ -29,11 +29,18 @@ _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Architectur
 
 
 def random_model(
-    config: StudentConfig, teacher: Model | None, tokenizer_dir: Path | None, seed: int, cache_dir: Path | None = None
+    config: StudentConfig,
+    teacher: Model | None,
+    tokenizer_dir: Path | None,
+    seed: int,
+    cache_dir: Path | None = None,
+    own_vocabulary: bool = False,
 ) -> Model:
+    """With `own_vocabulary`, it takes nothing from the teacher that counts or names tokens."""
     tokenizer_dir = tokenizer_folder(config.tokenizer, cache_dir) if config.tokenizer else tokenizer_dir
     inherited = dict(vars(teacher.architecture)) if teacher else {"max_positions": 4096}
-    if tokenizer_dir and not teacher:
+    like = None if own_vocabulary else teacher
+    if tokenizer_dir and not like:
         inherited["vocab_size"] = count_tokens(tokenizer_dir)
     arch = _architecture(_stated(config), inherited)
     draws = {name: partial(_draw, arch, name, shape, seed) for name, shape in tensor_shapes(arch).items()}
@@ -41,7 +48,7 @@ def random_model(
         architecture=arch,
         tensors=LazyTensors(draws),
         tokenizer_dir=tokenizer_dir,
-        generation_config=teacher.generation_config if teacher else {},
+        generation_config=like.generation_config if like else {},
         identity=Identity(digest("random", asdict(arch), seed)),
     )
 

@@ -82,6 +82,10 @@ class DataConfig(Section):
         if self.prompt_column is None and self.completion_column is not None:
             yield Problem("data.prompt_column", "invalid", "data.completion_column needs data.prompt_column. Set it.")
 
+    @property
+    def accepted_losses(self) -> list[str]:
+        return [*self.accept_lost, *["reasoning"] * (self.reasoning == "drop")]
+
     def named_paths(self) -> dict[str, Paths]:
         """The keys that name data and are set, with their values."""
         keys = {"data.path": self.path, "data.val_path": self.val_path}

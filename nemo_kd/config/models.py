@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.section import Section
+from nemo_kd.config.section import Section, Size
 from nemo_kd.errors import Problem, unused
 
 
@@ -17,12 +17,33 @@ class TeacherConfig(Section):
     """A tokenizer, if the checkpoint has none."""
     backend: Literal["auto", "megatron", "transformers"] = "auto"
     """What runs the teacher. `auto` takes Megatron-Core if a native family computes the model, else `transformers`."""
+    system_prompt: str | None = None
+    """Text that only the teacher sees, before each example. A row's `teacher_context` does the same for that row."""
+    cross_tokenizer: bool = False
+    """Allow a teacher with another tokenizer. Each model then reads the data in its own tokens and chat template."""
+    seq_length: Size | None = None
+    """Across tokenizers, the most tokens in its sequence. Default: twice `data.seq_length`, and what its prompts add."""
     logits: str | None = None
     """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
     real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None
     """Refused: Megatron-Core's FP8 layers load only compressed weights, which no format here has."""
 
+    @property
+    def reads_own_tokens(self) -> bool:
+        """By these keys alone. The data's `teacher_context` has the same result."""
+        return bool(self.system_prompt or self.cross_tokenizer)
+
     def problems(self) -> Iterator[Problem]:
+        if self.system_prompt is not None and not self.system_prompt.strip():
+            yield unused("teacher.system_prompt", "as it is empty. Write the text, or remove the key.")
+        elif self.system_prompt and not (self.path or self.logits):
+            yield unused("teacher.system_prompt", "without a teacher. Remove it.")
+        if self.cross_tokenizer and self.logits:
+            yield unused("teacher.cross_tokenizer", "with teacher.logits, which holds one vocabulary. Remove one.")
+        elif self.cross_tokenizer and not self.path:
+            yield unused("teacher.cross_tokenizer", "without teacher.path. Remove it.")
+        if self.seq_length and not self.cross_tokenizer:
+            yield unused("teacher.seq_length", "without teacher.cross_tokenizer=true. Remove it.")
         if self.real_quant_cfg:
             yield self.invalid(
                 "teacher.real_quant_cfg",

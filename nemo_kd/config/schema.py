@@ -20,6 +20,7 @@ from nemo_kd.errors import Problem, invalid, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
 
+NO_PAIRS = "gives the teacher a sequence of its own, so pairs and loss.layers can't be used. Remove those keys."
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
 _FOLDERS_TO_WRITE = ("out_dir", "cache_dir", "teacher.logits")
 _PATHS = (
@@ -69,6 +70,11 @@ class ParallelConfig(Section):
     @property
     def fewest_ranks(self) -> int:
         return self.tp * self.pp * math.lcm(self.cp, self.ep)
+
+    @property
+    def sequence_parts(self) -> int:
+        """What a sequence's length must divide by."""
+        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sp else 1)
 
     @property
     def interleaved(self) -> bool:
@@ -207,12 +213,14 @@ class RunConfig(ObjectiveConfig):
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
         if teacher.logits and (self.pairs.any or self.loss.layers):
             yield self.invalid("teacher.logits", "holds no hidden states, which pairs and loss.layers need.")
+        if teacher.reads_own_tokens and (self.pairs.any or self.loss.layers):
+            key = "teacher.cross_tokenizer" if teacher.cross_tokenizer else "teacher.system_prompt"
+            yield Problem(key, "invalid", f"{key} {NO_PAIRS}")
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
             yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:
             yield missing("data.path", "Name the training data.")
-        parts = (2 * self.parallel.cp if self.parallel.cp > 1 else 1) * (self.parallel.tp if self.parallel.sp else 1)
-        if self.data.seq_length % parts:
+        if self.data.seq_length % (parts := self.parallel.sequence_parts):
             yield self.invalid("data.seq_length", f"must divide by {parts}, for parallel.cp and parallel.sp.")
 
     def training_problems(self) -> Iterator[Problem]:

@@ -25,8 +25,8 @@ def answered_row(
     question: Question, tokens: list[int], truncated: bool, encoder: Encoder | None, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """`settings` are the command's own variables for the template, which the row takes along."""
-    prompt, asked = question
-    row: dict[str, Any] = {}
+    prompt, asked, context = question
+    row: dict[str, Any] = {"teacher_context": context} if context else {}
     labels = [UNCOUNTED] * len(prompt)
     if asked:
         assert encoder
@@ -34,7 +34,7 @@ def answered_row(
         opened = _OPEN_REASONING.search(_text(encoder, prompt[-16:]))  # by the template, for the model to go on from
         turn = {"role": "assistant", "content": opened[0] + text if opened else text}
         whole = replace(asked, messages=[*asked.messages, turn], truncated=truncated)
-        row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments}
+        row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments, **row}
         row |= {"chat_template_kwargs": settings | asked.settings} if settings or asked.settings else {}
         if _reads_back(whole, prompt, text, encoder):
             return row | {"truncated": truncated}

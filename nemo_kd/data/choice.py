@@ -28,7 +28,12 @@ def choose_tokenizer(
         folders = [_folder("data.tokenizer", config.tokenizer, models, cache)]
         for model, folder in models.items():
             if folder and config.tokenizer not in models:
-                check_same_vocabulary(folder, folders[0], names=(f"the {model}", "data.tokenizer"))
+                check_same_vocabulary(
+                    folder,
+                    folders[0],
+                    names=(f"the {model}", "data.tokenizer"),
+                    way_out="Name one with the model's vocabulary.",
+                )
     else:
         preferred = ("teacher", "student") if chat else ("student", "teacher")
         folders = [folder for model in preferred if (folder := models[model])]

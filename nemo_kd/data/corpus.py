@@ -16,6 +16,7 @@ import numpy as np
 import xxhash
 
 from nemo_kd.data.notices import Tally
+from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hashing import digest
 
@@ -23,6 +24,8 @@ VERSION = 1
 """Part of every fingerprint, which checkpoints and recordings store. It changes only with the form of the arrays."""
 PROMPT_ALONE = -200
 """As a row's first label, which never counts, this marks a prompt that awaits its answer."""
+PREFIX = -300
+"""In the teacher's corpus, this first label marks a row that only goes before the student's."""
 _ARRAYS = ("tokens", "labels", "offsets", "numbers")
 _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
@@ -60,6 +63,7 @@ class Manifest:
     empty_rows: int = 0
     prompts: int = 0
     """Rows that are a prompt alone, whether or not they are stored as that."""
+    teacher_contexts: int = 0
     notices: Tally = field(default_factory=dict)
     highest_id: int = -1
     highest_id_place: str = ""
@@ -78,14 +82,24 @@ class Corpus:
         self.tokens = MappedArray(tokens_file or folder / "tokens", self.manifest.dtype)
         self.labels = MappedArray(folder / "labels", "int32")
         self.offsets = MappedArray(folder / "offsets", "int64")
-        self._numbers = MappedArray(folder / "numbers", "int64")
+        self.numbers = MappedArray(folder / "numbers", "int64")
 
     def place(self, row: int) -> str:
         """Where the user finds a row."""
         if not (places := self.manifest.places):
             return f"{self.tokens.path}, the document at token {self.offsets.values[row]:,}"
         _, start = places[bisect.bisect_right(places, row, key=lambda place: place[0]) - 1]
-        return f"{start}{self._numbers.values[row] or ''}"
+        return f"{start}{self.numbers.values[row] or ''}"
+
+    def first_labels(self) -> np.ndarray:
+        """Of each row. One that is empty has `UNCOUNTED`."""
+        offsets = self.offsets.values
+        firsts, filled = np.full(len(offsets) - 1, UNCOUNTED), np.diff(offsets) > 0
+        firsts[filled] = self.labels.values[offsets[:-1][filled]]
+        return firsts
+
+    def prefix_rows(self) -> np.ndarray:
+        return (self.first_labels() == PREFIX) | (np.diff(self.offsets.values) == 0)
 
     @property
     def size(self) -> int:

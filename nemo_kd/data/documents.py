@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nemo_kd.data.corpus import Corpus
-from nemo_kd.data.samples import UNCOUNTED, Prompt, Sample, make_sample, prompt_of_text
+from nemo_kd.data.samples import UNCOUNTED, Frame, Prompt, Sample, make_sample, prompt_of_text
 
 
 class DocumentSamples:
@@ -59,6 +59,18 @@ class DocumentSamples:
         tokens, firsts = self._window(index)
         prompt = prompt_of_text(tokens[: self._width])
         return [prompt._replace(tokens=prompt.tokens[: firsts[0]]) if self._pack and len(firsts) else prompt]
+
+    def frames(self, index: int) -> list[Frame | None]:
+        return []
+
+    def added_for_teacher(self, prefix: int) -> tuple[int, int]:
+        """The most tokens that the teacher's prompts add to an example, and to a sequence."""
+        if not (self._pack and prefix and self.tokens):
+            return prefix, prefix
+        offsets, firsts = self._corpus.offsets.values, [self._edges]
+        for start, edge, size in zip(self._starts, self._edges, np.diff(self._edges), strict=False):
+            firsts.append(offsets[slice(*np.searchsorted(offsets, [start + 1, start + size]))] - start + edge)
+        return prefix, prefix * (int(np.bincount(np.concatenate(firsts) // self._width).max()) + 1)
 
     def __getitem__(self, index: int) -> Sample:
         tokens, firsts = self._window(index)

@@ -14,7 +14,7 @@ import numpy as np
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
-from nemo_kd.data.corpus import PROMPT_ALONE, CorpusWriter, Position
+from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, CorpusWriter, Position
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.notices import Notice, add_to_tally
 from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized, is_prompt_alone, without_blank_answer
@@ -50,7 +50,7 @@ class _Piece:
     """It is a prompt that awaits its answer."""
 
     def marked(self, labels: np.ndarray) -> np.ndarray:
-        if self.alone:
+        if self.alone and PREFIX not in labels[:1]:
             labels[:1] = PROMPT_ALONE
         return labels
 
@@ -67,23 +67,27 @@ class Encoder:
         self._backend.no_padding()
         self._backend.no_truncation()
         framed = self._backend.encode("a")
-        self._start = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
+        self.start = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
         end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.end = [] if end is None else [end]
         self._backend.post_processor = None  # it would trim the offsets of white space
         chat = [tokenizer.chat_template, config.chat_template_kwargs, config.reasoning, config.split_turns]
-        self.key = digest(definition, self._start, self.end, tokenizer.special_tokens_map, chat)
+        self.key = digest(definition, self.start, self.end, tokenizer.special_tokens_map, chat)
         # SentencePiece puts a space of its own before every piece.
-        self._adds_space = self._ids("a a") != self._ids("a") + self._ids(" a")
+        self._adds_space = self.ids("a a") != self.ids("a") + self.ids(" a")
 
-    def _ids(self, text: str) -> list[int]:
+    def ids(self, text: str) -> list[int]:
         return list(self._backend.encode(text).ids)
+
+    def as_read(self, record: Record) -> Record:
+        """The teacher's encoder adds what only the teacher sees."""
+        return record
 
     @cached_property
     def format(self) -> ChatFormat | PlainFormat:
         if self.tokenizer.chat_template:
             return ChatFormat(self.tokenizer, self._config)
-        start, end = ("".join(map(self._backend.id_to_token, ids)) for ids in (self._start, self.end))
+        start, end = ("".join(map(self._backend.id_to_token, ids)) for ids in (self.start, self.end))
         return PlainFormat(self.tokenizer, self._config, start, end)
 
     def document_pieces(self, place: str, document: Document) -> Iterator[_Piece]:
@@ -132,14 +136,16 @@ class Encoder:
         except Exception as error:  # `tokenizers` raises the bare class
             raise UserError(f"The tokenizer fails on text at or after {batch[0].place}: {error}") from error
 
+    def framed(self, piece: _Piece, ids: list[int]) -> list[int]:
+        """A document's piece with its start and end token, which text that was formatted elsewhere may spell out."""
+        if piece.first and ids[: len(self.start)] != self.start:
+            ids = self.start + ids
+        return ids + self.end if piece.last and ids[-1:] != self.end else ids
+
     def write(self, piece: _Piece, encoding: Any, writer: CorpusWriter) -> None:
         ids = encoding.ids
         if piece.answers is None:
-            # Text that was formatted elsewhere may spell out its own first and last token.
-            if piece.first and ids[: len(self._start)] != self._start:
-                ids = self._start + ids
-            if piece.last and ids[-1:] != self.end:
-                ids += self.end
+            ids = self.framed(piece, ids)
             writer.add(piece.place, np.fromiter(ids, np.int32, len(ids)), ends_row=piece.last)
             return
         tokens = np.fromiter(ids, np.int32, len(ids))
@@ -204,6 +210,7 @@ def _pieces(
                 "Keep plain text and examples in separate files, and name each of them in a list."
             )
         alone = is_prompt_alone(content)
+        content = encoder.as_read(record).content if encoder else content
         pieces: Iterable[_Piece]
         if isinstance(content, Tokenized):
             pieces = [_Piece(place, tokenized=example, alone=alone and keep_prompts) for example in content.examples]
@@ -216,6 +223,7 @@ def _pieces(
         if not position.pieces:
             writer.manifest.shapes[record.shape] += 1
             writer.manifest.prompts += alone
+            writer.manifest.teacher_contexts += bool(record.teacher_context)
             add_to_tally(writer.manifest.notices, record.notices, place)
         for piece in itertools.islice(pieces, position.pieces, None):
             position.pieces += 1

@@ -3,14 +3,15 @@
 import bisect
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.corpus import PROMPT_ALONE, VERSION, Corpus, MappedArray
+from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, VERSION, Corpus, MappedArray
 from nemo_kd.data.holdout import held_out_runs
-from nemo_kd.data.samples import UNCOUNTED, Prompt, Sample, make_sample, prompt_of_text
+from nemo_kd.data.samples import UNCOUNTED, Frame, Prompt, Sample, counted_runs, make_sample, prompt_of_text
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
 
@@ -36,8 +37,11 @@ class ExampleSamples:
     A prompt alone takes up `answer_room` more tokens than it has, which stay padding until a model has answered.
     """
 
-    def __init__(self, corpus: Corpus, selection: Selection, answer_room: int, cache: Path) -> None:
-        self._corpus, self._seq_length = corpus, selection.seq_length
+    def __init__(
+        self, corpus: Corpus, selection: Selection, answer_room: int, cache: Path, teachers: Corpus | None = None
+    ) -> None:
+        """`teachers` has the same rows as the teacher reads them."""
+        self._corpus, self._teachers, self._seq_length = corpus, teachers, selection.seq_length
         name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection), answer_room)}"
         folder = cached_folder(cache / name, lambda staged: _plan(corpus, selection, answer_room, staged))
         self._rows, self._bounds = MappedArray(folder / "rows", "int64"), MappedArray(folder / "bounds", "int64")
@@ -57,10 +61,45 @@ class ExampleSamples:
         start, end = self._corpus.offsets.values[row : row + 2]
         tokens = self._corpus.tokens.values[start:end][: self._seq_length].astype(np.int64)
         labels = self._corpus.labels.values[start:end][: self._seq_length + 1]
-        if labels[0] == PROMPT_ALONE:
-            return Prompt(tokens, alone=True)
-        first, stop = np.flatnonzero(np.diff(labels != UNCOUNTED, prepend=False, append=False))[-2:]
-        return Prompt(tokens[:first], alone=False) if first else prompt_of_text(tokens[:stop])
+        answers, frame = counted_runs(labels >= 0), self._frame(row)
+        if alone := labels[0] == PROMPT_ALONE:
+            prompt = Prompt(tokens, alone=True)
+        else:
+            first, stop = answers[-1].start, answers[-1].stop
+            prompt = Prompt(tokens[:first], alone=False) if first else prompt_of_text(tokens[:stop])
+        if frame and not frame.is_prefix:
+            asked = frame.tokens[: None if alone else counted_runs(frame.counted)[len(answers) - 1].start]
+            frame = Frame(asked, np.zeros(len(asked), bool), is_prefix=False)
+        return prompt._replace(frame=frame)
+
+    def frames(self, index: int) -> list[Frame | None]:
+        return [self._frame(row) for row in self._rows_of(index)]
+
+    def _frame(self, row: int) -> Frame | None:
+        if (corpus := self._teachers) is None:
+            return None
+        span = slice(*corpus.offsets.values[row : row + 2])
+        tokens, labels = corpus.tokens.values[span].astype(np.int64), corpus.labels.values[span]
+        if not len(labels) or labels[0] == PREFIX:
+            return Frame(tokens, labels >= 0, is_prefix=True)
+        if self._corpus.labels.values[self._corpus.offsets.values[row]] >= 0:  # the student's has no prompt
+            size = (labels >= 0).argmax()
+            return Frame(tokens[:size], np.zeros(size, bool), is_prefix=True)
+        return Frame(tokens, labels >= 0, is_prefix=False)
+
+    def added_for_teacher(self, prefix: int) -> tuple[int, int]:
+        """The most tokens that the teacher's prompts add to an example, and to a sequence."""
+        if not len(self):
+            return 0, 0
+        added = np.full(len(self._corpus.offsets.values) - 1, prefix)
+        if self._teachers:
+            ours, theirs = (
+                np.diff(corpus.offsets.values) - _counted_tokens(corpus, self._seq_length)[1]
+                for corpus in (self._corpus, self._teachers)
+            )
+            added = np.where(self._teachers.prefix_rows(), theirs, np.maximum(theirs - ours, 0))
+        added = added[self._rows.values]
+        return int(added.max()), int(np.add.reduceat(added, self._bounds.values[:-1]).max())
 
     def _rows_of(self, index: int) -> np.ndarray:
         return self._rows.values[self._bounds.values[index] : self._bounds.values[index + 1]]
@@ -81,8 +120,7 @@ class ExampleSamples:
 def _plan(corpus: Corpus, selection: Selection, answer_room: int, folder: Path) -> None:
     lengths = np.diff(corpus.offsets.values)
     counted, counted_if_whole = _counted_tokens(corpus, selection.seq_length)
-    first_labels = np.full(len(lengths), UNCOUNTED)
-    first_labels[lengths > 0] = corpus.labels.values[corpus.offsets.values[:-1][lengths > 0]]
+    first_labels = corpus.first_labels()
     alone = first_labels == PROMPT_ALONE
     kept = np.where(alone, lengths < selection.seq_length, counted > 0)
     rows = np.flatnonzero(kept)
@@ -117,15 +155,20 @@ def _plan(corpus: Corpus, selection: Selection, answer_room: int, folder: Path) 
 
 def _counted_tokens(corpus: Corpus, seq_length: int) -> np.ndarray:
     """[2, rows]: the counted tokens of each row, after truncation and before."""
-    counts = np.zeros((2, len(corpus.offsets.values) - 1), np.int64)
-    for first in range(0, counts.shape[1], _ROWS_AT_ONCE):
-        offsets = corpus.offsets.values[first : first + _ROWS_AT_ONCE + 1]
-        before = np.concatenate([[0], np.cumsum(corpus.labels.values[offsets[0] : offsets[-1]] != UNCOUNTED)])
-        starts, ends = offsets[:-1] - offsets[0], offsets[1:] - offsets[0]
+    counts = [np.zeros((2, 0), np.int64)]
+    for labels, starts, ends in in_blocks(corpus):
+        before = np.concatenate([[0], np.cumsum(labels != UNCOUNTED)])
         starts = np.minimum(starts + 1, ends)  # nothing predicts the first token
         stops = np.stack([np.minimum(starts + seq_length, ends), ends])
-        counts[:, first : first + _ROWS_AT_ONCE] = before[stops] - before[starts]
-    return counts
+        counts.append(before[stops] - before[starts])
+    return np.concatenate(counts, axis=1)
+
+
+def in_blocks(corpus: Corpus) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The labels of a few rows at a time, and where among them each row starts and ends."""
+    for first in range(0, len(corpus.offsets.values) - 1, _ROWS_AT_ONCE):
+        offsets = corpus.offsets.values[first : first + _ROWS_AT_ONCE + 1]
+        yield corpus.labels.values[offsets[0] : offsets[-1]], offsets[:-1] - offsets[0], offsets[1:] - offsets[0]
 
 
 def _within(sizes: np.ndarray, budget: int) -> np.ndarray:

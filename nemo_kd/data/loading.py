@@ -24,7 +24,7 @@ from nemo_kd.files.hashing import digest
 
 log = logging.getLogger(__name__)
 
-READING = 3
+READING = 4
 """Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 

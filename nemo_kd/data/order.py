@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from nemo_kd.data.samples import Prompt, Sample, Samples
+from nemo_kd.data.samples import Frame, Prompt, Sample, Samples
 
 
 class Chain:
@@ -31,6 +31,10 @@ class Chain:
     def prompts(self, index: int) -> list[Prompt]:
         part, index = self._locate(index)
         return part.prompts(index)
+
+    def frames(self, index: int) -> list[Frame | None]:
+        part, index = self._locate(index)
+        return part.frames(index)
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         if not 0 <= index < len(self):

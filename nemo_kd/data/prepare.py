@@ -1,6 +1,6 @@
 """From the `data.*` keys to training and validation samples."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,15 @@ from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.rows import Conversation, RowShapes
 from nemo_kd.data.sources import Source, find_sources, source_problems
 from nemo_kd.data.summary import Cut, describe_source, total, totals, warn_of_small_validation
+from nemo_kd.data.teacher.preparing import (
+    Reader,
+    describe_side,
+    teacher_corpus,
+    teacher_encoder,
+    teacher_side,
+    translation_between,
+)
+from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files.hashing import digest
@@ -43,11 +52,13 @@ def prepare_data(
     seed: int,
     held_out: float = 0,
     answer_room: int = 0,
+    teacher: Reader | None = None,
 ) -> PreparedData:
     """Tokenize what isn't cached yet. Any number of jobs may call this at once.
 
     `held_out` is the share that a resumed run has left out so far. It stays out even if validation no longer reads it.
     `answer_room` is the most tokens that the student may write. With 0, rows that have no answer are dropped.
+    Without a `teacher`, nothing is prepared that only a teacher would read.
     """
     if config.path is None:
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
@@ -60,18 +71,31 @@ def prepare_data(
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse(unused_columns(shapes, firsts))
     chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
-    models = {"teacher": teacher_tokenizer, "student": student_tokenizer}
+    other = (
+        load_tokenizer(teacher_tokenizer) if teacher and teacher.config.cross_tokenizer and teacher_tokenizer else None
+    )
+    models = {"teacher": None if other else teacher_tokenizer, "student": student_tokenizer}
     tokenizer, tokenizer_dir = choose_tokenizer(config, models, bool(chats), cache)
     encoder = Encoder(tokenizer, config) if tokenizer is not None else None
-    refuse(unused_chat_keys(config, tokenizer and tokenizer.chat_template, bool(chats)))
+    refuse(unused_chat_keys(config, [each and each.chat_template for each in (tokenizer, other)], bool(chats)))
     corpora = {source: load_corpus(source, shapes, encoder, cache, answer_room > 0) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
     refuse(unused_renames(shapes, corpora.values()))
 
+    their_encoder = teacher_encoder(teacher, other or tokenizer, corpora, config)
+    theirs = {
+        source: teacher_corpus(source, corpus, shapes, their_encoder, config, cache, answer_room > 0)
+        for source, corpus in corpora.items()
+        if their_encoder and corpus.manifest.has_labels
+    }
+
+    def cut(source: Source, selection: Selection) -> Cut:
+        return _cut(corpora[source], theirs.get(source), selection, answer_room, cache)
+
     fraction = 0 if validation else config.val_fraction
     whole = Selection(config.seq_length, config.pack)
     rest = Selection(config.seq_length, config.pack, fraction or held_out)
-    train = [[_cut(corpora[source], rest, answer_room, cache) for source in group.sources] for group in training]
+    train = [[cut(source, rest) for source in group.sources] for group in training]
     report, described = [], set()
     for groups, selection in ((training, rest), (validation, whole)):
         weight = sum(group.weight for group in groups)
@@ -80,22 +104,36 @@ def prepare_data(
                 share = f" (weight {group.weight / weight:.3g})" if len(groups) > 1 else ""
                 if source not in described:
                     described.add(source)
-                    cut = _cut(corpora[source], selection, answer_room, cache)
-                    report += describe_source(source, share, corpora[source], cut, config, answer_room > 0)
-    val = _validation(validation or training, corpora, config, fraction, answer_room, cache)
+                    report += describe_source(
+                        source, share, corpora[source], cut(source, selection), config, answer_room > 0
+                    )
+    val = _validation(validation or training, corpora, config, fraction, cut)
     if validation and not any(map(len, val)):
         raise UserError(f"data.val_max_tokens={config.val_max_tokens} is less than any validation example. Raise it.")
     if training != validation:
         warn_of_small_validation(val, config)
-    trained = [cut for cuts in train for cut in cuts]
+    trained = [each for cuts in train for each in cuts]
     report.append(totals("Training", trained, config))
     report.append(totals("Validation" if validation else "Held out for validation", val, config))
     if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
+    side = translation = None
+    if teacher and encoder and their_encoder:
+        if other and tokenizer_dir and teacher_tokenizer:
+            folders = (tokenizer_dir, teacher_tokenizer)
+            translation = translation_between((encoder, their_encoder), folders, vocab_size, chats, teacher)
+        side = teacher_side(trained + val, (encoder, their_encoder), translation, config, teacher)
+        report += describe_side(side, Chain(trained), corpora)
+
+    def content(source: Source) -> str:
+        own = corpora[source].manifest.fingerprint
+        if source in theirs:
+            return digest(own, theirs[source].manifest.fingerprint)
+        return digest(own, side.prefix.tolist()) if side and len(side.prefix) else own
 
     def contents(groups: list[_Group]) -> list[list[str]]:
-        return [[corpora[source].manifest.fingerprint for source in group.sources] for group in groups]
+        return [list(map(content, group.sources)) for group in groups]
 
     def room(groups: list[_Group]) -> list[int]:
         """Only where it shapes the samples, so that other data keeps the fingerprints that earlier runs stored."""
@@ -117,8 +155,9 @@ def prepare_data(
         tokenizer_dir=tokenizer_dir,
         stop_token_ids=stop_token_ids(encoder, chats, is_answering or config.chat_template is not None),
         report=tuple(report),
-        has_answers=total(trained, "counted") > 0 or any(isinstance(cut, DocumentSamples) for cut in trained),
+        has_answers=total(trained, "counted") > 0 or any(isinstance(each, DocumentSamples) for each in trained),
         prompts_alone=total(trained + val, "prompts") > 0,
+        teacher_side=side,
     )
 
 
@@ -141,9 +180,9 @@ def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterato
         yield f"{source.name} is empty: it has no text to train on. Fill it, or leave it out."
 
 
-def _cut(corpus: Corpus, selection: Selection, answer_room: int, cache: Path) -> Cut:
+def _cut(corpus: Corpus, teachers: Corpus | None, selection: Selection, answer_room: int, cache: Path) -> Cut:
     if corpus.manifest.has_labels:
-        return ExampleSamples(corpus, selection, answer_room, cache)
+        return ExampleSamples(corpus, selection, answer_room, cache, teachers)
     runs = held_out_tokens(corpus.offsets.values, selection.fraction)
     runs = runs if selection.held_out else complement(runs, corpus.size)
     return DocumentSamples(corpus, runs, selection.seq_length, selection.pack, selection.max_tokens)
@@ -154,8 +193,7 @@ def _validation(
     corpora: dict[Source, Corpus],
     config: DataConfig,
     fraction: float,
-    answer_room: int,
-    cache: Path,
+    cut: Callable[[Source, Selection], Cut],
 ) -> list[Cut]:
     """Groups share `val_max_tokens` by weight, and the sources of a group by size."""
     if config.val_path is None and not fraction:
@@ -166,5 +204,5 @@ def _validation(
         budgets = config.val_max_tokens * (group.weight / weight) * (sizes / sizes.sum())
         for source, budget in zip(group.sources, budgets, strict=True):
             selection = Selection(config.seq_length, config.pack, fraction, bool(fraction), int(budget))
-            cuts.append(_cut(corpora[source], selection, answer_room, cache))
+            cuts.append(cut(source, selection))
     return cuts

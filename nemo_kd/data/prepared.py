@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nemo_kd.data.order import Chain, TrainingSamples
+from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.files.text import visible
 
@@ -32,6 +33,8 @@ class PreparedData:
     """Whether any training row has counted tokens of its own."""
     prompts_alone: bool
     """Whether any training or validation row is a prompt that awaits its answer."""
+    teacher_side: TeacherSide | None = None
+    """If the teacher reads other tokens than the student."""
 
     @cached_property
     def sequences(self) -> Chain:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.data.choice import choose_tokenizer
-from nemo_kd.data.corpus import VERSION, Corpus, CorpusWriter, write_corpus
+from nemo_kd.data.corpus import VERSION, Corpus, write_corpus
 from nemo_kd.data.encoding import Encoder, stop_token_ids
 from nemo_kd.data.loading import READING, file_states, read_records
 from nemo_kd.data.notices import add_to_tally, findings, names_of, plural
@@ -30,6 +30,7 @@ from nemo_kd.data.rows import (
 from nemo_kd.data.rows.turns import counts, is_blank
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.data.sources import Files, IndexedPair, Source, find_sources
+from nemo_kd.data.teacher.encoding import TeacherEncoder
 from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
 from nemo_kd.errors import UserError, listed, missing, refuse
 from nemo_kd.files.cache import cached_folder
@@ -37,7 +38,7 @@ from nemo_kd.files.hashing import checksums_of, digest
 
 log = logging.getLogger(__name__)
 
-_CONVERSATIONS, _NOTES = "conversations.jsonl", "notes.json"
+_CONVERSATIONS, _PRIVATE, _NOTES = "conversations.jsonl", "private.jsonl", "notes.json"
 _ONE_A_ROW = (
     'Save one prompt a row: as JSON lines like {"prompt": "..."}, or in a CSV file with the header `prompt`. '
     "Use `text` in place of `prompt` for text that is to be continued."
@@ -45,8 +46,9 @@ _ONE_A_ROW = (
 
 
 class Question(NamedTuple):
-    prompt: list[int]
+    prompt: list[int]  # as a student reads it, without what only the teacher sees
     conversation: Conversation | None  # None for text and for rows that came tokenized
+    teacher_context: str = ""
 
 
 class Prompts:
@@ -76,9 +78,10 @@ class Questions:
         return digest(self.corpus.manifest.fingerprint, checksums_of(self._folder, _CONVERSATIONS))
 
     def __iter__(self) -> Iterator[Question]:
-        with (self._folder / _CONVERSATIONS).open("rb") as file:
-            for number, fields in enumerate(map(json.loads, file)):
-                yield Question(self.prompts[number], fields and Conversation(**fields))
+        with (self._folder / _CONVERSATIONS).open("rb") as file, (self._folder / _PRIVATE).open("rb") as private:
+            for number, (fields, own) in enumerate(zip(map(json.loads, file), map(json.loads, private), strict=True)):
+                prompt, context = own or (self.prompts[number], "")
+                yield Question(prompt, fields and Conversation(**fields), context)
 
     def problems(self, seq_length: int, vocab_size: int) -> Iterator[str]:
         manifest, lengths = self.corpus.manifest, np.diff(self.corpus.offsets.values)
@@ -108,13 +111,19 @@ def question_sources(config: DataConfig) -> list[Source]:
     return sources
 
 
-def read_questions(config: DataConfig, sources: Sequence[Source], tokenizer: Path | None, cache_dir: Path) -> Questions:
+def read_questions(
+    config: DataConfig,
+    sources: Sequence[Source],
+    tokenizer: Path | None,
+    cache_dir: Path,
+    system_prompt: str | None = None,
+) -> Questions:
     """From the cache, if these files have been read before. Logs what of the rows did not reach a prompt."""
     cache, shapes, files = cache_dir / "data", RowShapes(config), list(map(file_states, sources))
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse(unused_columns(shapes, firsts))
     chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
-    encoder = _encoder(config, tokenizer, bool(chats), cache)
+    encoder = _encoder(config, tokenizer, bool(chats), cache, system_prompt)
     refuse(unused_chat_keys(config, encoder and encoder.tokenizer.chat_template, bool(chats)))
 
     def build(folder: Path) -> None:
@@ -143,9 +152,16 @@ def read_questions(config: DataConfig, sources: Sequence[Source], tokenizer: Pat
     return questions
 
 
-def one_question(config: DataConfig, text: str, tokenizer: Path | None, cache_dir: Path, folder: Path) -> Questions:
+def one_question(
+    config: DataConfig,
+    text: str,
+    tokenizer: Path | None,
+    cache_dir: Path,
+    folder: Path,
+    system_prompt: str | None = None,
+) -> Questions:
     """`text` is a user's turn if there is a chat template, and is continued if there is none. `folder` is empty."""
-    encoder = _encoder(config, tokenizer, True, cache_dir / "data")
+    encoder = _encoder(config, tokenizer, True, cache_dir / "data", system_prompt)
     template = encoder and encoder.tokenizer.chat_template
     refuse(unused_chat_keys(config, template, chat=True))
     row = {"messages": [{"role": "user", "content": text}]} if template else {"text": text}
@@ -157,27 +173,50 @@ def one_question(config: DataConfig, text: str, tokenizer: Path | None, cache_di
     return questions
 
 
-def _encoder(config: DataConfig, folder: Path | None, chat: bool, cache: Path) -> Encoder | None:
+def _encoder(
+    config: DataConfig, folder: Path | None, chat: bool, cache: Path, system_prompt: str | None
+) -> TeacherEncoder | None:
     tokenizer, _ = choose_tokenizer(config, {"teacher": None, "student": folder}, chat, cache)
-    return None if tokenizer is None else Encoder(tokenizer, config)
+    if tokenizer is None and system_prompt:
+        raise UserError(missing("data.tokenizer", "Name one for teacher.system_prompt, as the model came with none."))
+    return None if tokenizer is None else TeacherEncoder(tokenizer, config, system_prompt)
 
 
-def _write(records: Iterable[Record], encoder: Encoder | None, folder: Path) -> None:
+def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Path) -> None:
     notes = Counter[str]()
-    with write_corpus(folder) as writer, (folder / _CONVERSATIONS).open("w", encoding="ascii") as conversations:
+    with (
+        write_corpus(folder) as writer,
+        (folder / _CONVERSATIONS).open("w", encoding="ascii") as conversations,
+        (folder / _PRIVATE).open("w", encoding="ascii") as private,
+    ):
         for record in records:
-            added = list(_add(record, encoder, writer, notes))
-            conversations.writelines(json.dumps(each and vars(each), default=str) + "\n" for each in added)
+            added = list(_prompts(record, encoder, notes))
+            for prompt, asked in added:
+                seen = _as_the_teacher_sees(record, prompt, asked, encoder)
+                writer.add(record.place, np.array(seen, np.int32))
+                conversations.write(json.dumps(asked and vars(asked), default=str) + "\n")
+                private.write(json.dumps(None if seen == prompt else [prompt, record.teacher_context]) + "\n")
             writer.manifest.shapes[record.shape] += 1
             writer.manifest.empty_rows += not added
             add_to_tally(writer.manifest.notices, record.notices, record.place)
     (folder / _NOTES).write_text(json.dumps(notes), encoding="ascii")
 
 
-def _add(
-    record: Record, encoder: Encoder | None, writer: CorpusWriter, notes: Counter[str]
-) -> Iterator[Conversation | None]:
-    """Write the ids of each prompt in the row, and yield its turns if it has any."""
+def _as_the_teacher_sees(
+    record: Record, prompt: list[int], asked: Conversation | None, encoder: TeacherEncoder | None
+) -> list[int]:
+    if encoder is None and record.teacher_context:
+        raise UserError(missing("data.tokenizer", f"Name one for the teacher_context of {record.place}."))
+    if encoder is None or asked is None:
+        return encoder.prefixed(prompt, record.teacher_context) if encoder else prompt
+    told = encoder.told(asked, record.teacher_context)
+    return prompt if told is asked else encoder.prompt(record.place, told, record.notices)
+
+
+def _prompts(
+    record: Record, encoder: Encoder | None, notes: Counter[str]
+) -> Iterator[tuple[list[int], Conversation | None]]:
+    """The ids of each prompt in the row, and its turns if it has any."""
     place, content = record.place, record.content
     if record.shape == "plain text":
         raise UserError(f"{place} is plain text, which is read as one document. {_ONE_A_ROW}")
@@ -186,25 +225,21 @@ def _add(
             starts = np.flatnonzero(np.diff(labels != UNCOUNTED, prepend=False) & (labels != UNCOUNTED))
             answer = starts[-1] if len(starts) else 0  # with no prompt before it, it is no answer
             notes["replaced"] += bool(answer)
-            writer.add(place, ids[: answer or None])
-            yield None
+            yield ids[: answer or None].tolist(), None
     elif encoder is None:
         raise UserError(missing("data.tokenizer", f"Name one: {place} is text, and the model came with none."))
     elif isinstance(content, Document):
         # No piece is the last, which would get an end token.
         if pieces := [replace(piece, last=False) for piece in encoder.document_pieces(place, content)]:
-            for piece, encoding in zip(pieces, encoder.encode(pieces), strict=True):
-                encoder.write(piece, encoding, writer)
-            writer.add(place, np.empty(0, np.int32))
-            yield None
+            encoded = zip(pieces, encoder.encode(pieces), strict=True)
+            yield [token for piece, encoding in encoded for token in encoder.framed(piece, encoding.ids)], None
     else:
         messages = without_blank_answer(content).messages
         end = len(messages) if is_prompt_alone(content) else _last_answer(messages)
         asked = replace(content, messages=messages[:end], truncated=False)
         if not all(map(is_blank, asked.messages)) and (prompt := encoder.prompt(place, asked, record.notices)):
             notes.update(replaced=int(end < len(messages)), trailing=int(end < len(messages) - 1))
-            writer.add(place, np.array(prompt, np.int32))
-            yield asked
+            yield prompt, asked
 
 
 def _last_answer(messages: list[dict[str, Any]]) -> int:
@@ -215,7 +250,7 @@ def _last_answer(messages: list[dict[str, Any]]) -> int:
 
 def _tell_losses(questions: Questions, config: DataConfig) -> None:
     manifest = questions.corpus.manifest
-    accepted = [*config.accept_lost, *["reasoning"] * (config.reasoning == "drop")]
+    accepted = config.accepted_losses
     found = list(findings(manifest.notices, sum(manifest.shapes.values()) - manifest.empty_rows, accepted))
     refuse(finding.message for finding in found if finding.stops)
     for finding in found:

@@ -10,6 +10,15 @@ Sample = dict[str, np.ndarray]
 """`tokens`, `labels` (shifted; 0 where uncounted), `loss_mask` and `position_ids`, each of `seq_length`."""
 
 
+class Frame(NamedTuple):
+    """An example as the teacher reads it, where that differs from the student's."""
+
+    tokens: np.ndarray
+    counted: np.ndarray
+    is_prefix: bool
+    """It is only what goes before the student's text."""
+
+
 class Prompt(NamedTuple):
     """What a model goes on from, when it writes an example's answer itself."""
 
@@ -17,6 +26,7 @@ class Prompt(NamedTuple):
     """From 1 to `seq_length` ids, as int64."""
     alone: bool
     """The data has no answer to it."""
+    frame: Frame | None = None
 
 
 class Samples(Protocol):
@@ -29,6 +39,14 @@ class Samples(Protocol):
 
     def prompts(self, index: int, /) -> list[Prompt]:
         """One for each example of a sample, in order. A sample of plain text has one."""
+
+    def frames(self, index: int, /) -> list[Frame | None]:
+        """One for each example of a sample, in order. Plain text has none."""
+
+
+def counted_runs(counted: np.ndarray) -> list[slice]:
+    edges = np.flatnonzero(np.diff(counted, prepend=False, append=False)).tolist()
+    return list(map(slice, edges[::2], edges[1::2]))
 
 
 def prompt_of_text(tokens: np.ndarray) -> Prompt:

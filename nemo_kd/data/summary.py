@@ -33,7 +33,7 @@ def describe_source(
     notes = [f"{plural(count, 'row')} {what}" for what, count in losses.items() if count]
     if isinstance(source, Files) and source.skipped:
         notes.append(f"{plural(len(source.skipped), 'file')} in no known format skipped, such as {source.skipped[0]}")
-    tally, accepted = corpus.manifest.notices, [*config.accept_lost, *["reasoning"] * (config.reasoning == "drop")]
+    tally, accepted = corpus.manifest.notices, config.accepted_losses
     found = list(findings(tally, sum(corpus.manifest.shapes.values()) - corpus.manifest.empty_rows, accepted))
     refuse(f"{source.name}: {finding.message}" for finding in found if finding.stops)
     for finding in found:

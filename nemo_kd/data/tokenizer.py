@@ -85,7 +85,11 @@ def count_tokens(folder: Path | str) -> int:
 
 
 def check_same_vocabulary(
-    teacher_dir: Path, student_dir: Path, *, names: tuple[str, str] = ("the teacher", "the student")
+    teacher_dir: Path,
+    student_dir: Path,
+    *,
+    names: tuple[str, str] = ("the teacher", "the student"),
+    way_out: str = "Set teacher.cross_tokenizer=true, or choose models that share one vocabulary.",
 ) -> None:
     """Refuse tokenizers that disagree on any id. Templates and the choice of end token may differ."""
     if Path(teacher_dir).resolve() == Path(student_dir).resolve():
@@ -100,8 +104,7 @@ def check_same_vocabulary(
         one, other = (repr(tokens[index]) if index in tokens else "absent" for tokens in (first, second))
         raise UserError(
             f"The tokenizers of {names[0]} ({teacher_dir}) and {names[1]} ({student_dir}) differ in "
-            f"{len(differing):,} ids: id {index} is {one} for {names[0]} and {other} for {names[1]}. "
-            "Distillation needs one vocabulary: choose models that share it, or prune the student from the teacher."
+            f"{len(differing):,} ids: id {index} is {one} for {names[0]} and {other} for {names[1]}. {way_out}"
         )
 
 

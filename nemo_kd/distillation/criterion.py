@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
 from nemo_kd.distillation.payload import Slot, States
-from nemo_kd.distillation.teachers import Targets
+from nemo_kd.distillation.teachers import Targets, Translated
 from nemo_kd.distillation.tracker import LossTracker, Sums
 from nemo_kd.losses import Head, fused_head
 from nemo_kd.losses.pairs import PairLoss
@@ -63,13 +63,16 @@ class Criterion(_Loss):
             loss = loss + weights.kd_hidden * kd_hidden
         if batch.numbers is not None:
             # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
-            heads = [each for each in (student, targets) if isinstance(each, Head)]
+            heads = [
+                each
+                for each in (student, targets.teacher if isinstance(targets, Translated) else targets)
+                if isinstance(each, Head)
+            ]
             terms = kd_logits + kd_hidden + head.lm
             self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
         tokens = torch.full_like(head.lm, len(batch.counted))
-        return torch.stack(
-            Sums(loss, kd_logits, kd_hidden, head.lm, head.teacher_lm, head.top1_agreement, tokens, tokens * 0)
-        )
+        sums = head._asdict() | {"loss": loss, "kd_logits": kd_logits, "kd_hidden": kd_hidden, "tokens": tokens}
+        return torch.stack(Sums.of(**sums | (targets.totals(validation) if isinstance(targets, Translated) else {})))
 
     def _whole(self, total: Tensor) -> Tensor:
         """Under sequence parallelism, each rank has summed only its slice. The gradient stays with that slice."""

@@ -121,7 +121,7 @@ def make_distillers(
     }
     widths = {"student": config.hidden_size, "teacher": teacher.width}
     slots = [STUDENT, TEACHER, *_sent_between_stages(held, tapped)]
-    payload = Payload({slot: widths[slot.model] for slot in slots if widths[slot.model]})
+    payload = Payload({slot: widths[slot.model] for slot in slots if widths[slot.model]}, config.hidden_size)
     return [
         Distiller.of(
             student,

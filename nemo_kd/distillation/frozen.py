@@ -63,7 +63,7 @@ def run_frozen(
     models: Mapping[Slot, Teacher], config: Any, loader: Iterator[Any], count: int, finish: Callable[..., Result]
 ) -> list[Result]:
     """`finish(batch, *targets)` for each of `count` micro-batches, on the last stage. `config` is the first model's."""
-    payload = Payload({slot: model.width for slot, model in models.items() if model.width})
+    payload = Payload({slot: model.width for slot, model in models.items() if model.width}, config.hidden_size)
 
     def step(batches: Iterator[Any], stage: _Stage) -> tuple[Tensor, Callable[..., Result] | None]:
         batch = Batch.from_loader(next(batches), config.sequence_parallel)

@@ -30,18 +30,18 @@ class Payload:
     """
 
     widths: Mapping[Slot, int]
+    unit: int  # the first model's width
 
     def rows(self, batch_size: int) -> int:
-        first, *others = self.widths.values()
-        return batch_size + math.ceil(batch_size * sum(others) / first)
+        return math.ceil(batch_size * sum(self.widths.values()) / self.unit)
 
     def student_only(self) -> "Payload":
-        return Payload({STUDENT: self.widths[STUDENT]})
+        return Payload({STUDENT: self.widths[STUDENT]}, self.unit)
 
     def pack(self, states: States, dtype: torch.dtype) -> Tensor:
         """Slots that a later stage fills travel as zeros."""
         first = states[next(iter(self.widths))]
-        length, batch_size, width = first.shape
+        (length, batch_size), width = first.shape[:2], self.unit
         zero = first.new_zeros((), dtype=dtype)
         parts = [
             states[slot].to(dtype).flatten(1) if slot in states else zero.expand(length, batch_size * slot_width)

@@ -1,6 +1,8 @@
 """The sums of a step over the global batch, and the weights that the balancer makes of them."""
 
 import itertools
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +24,25 @@ class Sums(NamedTuple):
     top1_agreement: Tensor
     tokens: Tensor
     router: Tensor  # from every stage, and so not from the criterion
+    # Only across tokenizers:
+    aligned: Tensor
+    bytes: Tensor
+    teacher_bytes: Tensor  # of the teacher's own tokens, which `teacher_lm` is then summed over
+
+    @classmethod
+    def of(cls, **given: Tensor) -> "Sums":
+        """The others are 0."""
+        return cls(**dict.fromkeys(cls._fields, torch.zeros_like(given["tokens"])) | given)
+
+
+def across_tokenizers(sums: Mapping[str, float]) -> dict[str, float]:
+    """Losses per token can't be compared between tokenizers, and those per byte can."""
+    return {
+        "bits_per_byte": sums["lm"] / math.log(2) / sums["bytes"],
+        "teacher_bits_per_byte": sums["teacher_lm"] / math.log(2) / max(sums["teacher_bytes"], 1),
+        "aligned_share": sums["aligned"] / sums["tokens"],
+        "top1_agreement": sums["top1_agreement"] / max(sums["aligned"], 1),
+    }
 
 
 class _Balance:
@@ -101,4 +122,9 @@ class LossTracker:
             names += ["lm"] if self.objective.balancer.uses_labels else []
             names += ["router"] if self.has_experts else []
         values = dict(zip(Sums._fields, sums.tolist(), strict=True))
-        return {f"val_{name}" if validation else name: values[name] / max(values["tokens"], 1) for name in names}
+        means = {name: values[name] / max(values["tokens"], 1) for name in names}
+        if values["bytes"]:
+            means.pop("teacher_lm", None)
+            across = across_tokenizers(values)
+            means |= across if validation else {"aligned_share": across["aligned_share"]}
+        return {f"val_{name}" if validation else name: mean for name, mean in means.items()}

@@ -30,7 +30,9 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
     if out.exists() and any(out.samefile(path) for source in sources for path in source.paths):
         raise UserError(f"--out {out} is also read as data.path. Choose a file that is not among the prompts.")
     with AnswerFile.locked(out) as file:
-        questions = read_questions(config.data, sources, spec.student_source.tokenizer_dir, config.cache)
+        questions = read_questions(
+            config.data, sources, spec.student_source.tokenizer_dir, config.cache, config.teacher.system_prompt
+        )
         refuse(questions.problems(config.data.seq_length, spec.vocab_size))
         file.begin(_settings(spec, questions))
         total = len(questions.prompts)
@@ -67,7 +69,14 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
 def answer_prompt(spec: RunSpec, placement: Placement, team: Team | None, text: str) -> None:
     config, answers = spec.config, list[Saved]()
     with tempfile.TemporaryDirectory() as folder:
-        questions = one_question(config.data, text, spec.student_source.tokenizer_dir, config.cache, Path(folder))
+        questions = one_question(
+            config.data,
+            text,
+            spec.student_source.tokenizer_dir,
+            config.cache,
+            Path(folder),
+            config.teacher.system_prompt,
+        )
         refuse(questions.problems(config.data.seq_length, spec.vocab_size))
         _answer(spec, placement, team, questions, 0, answers.extend)
     ((tokens, truncated),) = answers

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_kd.errors import UserError
+from nemo_kd.losses.across import Across
 from nemo_kd.losses.chunk import Chunk, ChunkLoss
 from nemo_kd.losses.compiling import fastest
 from nemo_kd.losses.objective import LogitLoss
@@ -37,6 +38,9 @@ class Head(NamedTuple):
         """Makes logits of them, in place."""
         return products
 
+    def with_hidden(self, hidden: Tensor) -> "Head":
+        return Head(hidden, self.weight)
+
 
 class CappedHead(Head):
     """A frozen model's, whose logits approach `cap` and never reach it, as Gemma 2's do."""
@@ -51,6 +55,9 @@ class CappedHead(Head):
     def finish(self, products: Tensor) -> Tensor:
         return products.div_(self.cap).tanh_().mul_(self.cap)
 
+    def with_hidden(self, hidden: Tensor) -> "CappedHead":
+        return CappedHead(hidden, self.weight, self.cap)
+
 
 class HeadSums(NamedTuple):
     """Sums over the tokens; 0 for a term that was not computed. Only `loss` has a gradient."""
@@ -64,7 +71,7 @@ class HeadSums(NamedTuple):
 
 def fused_head(
     student: Head,
-    teacher: Head | Recorded | None = None,
+    teacher: Head | Recorded | Across | None = None,
     labels: Tensor | None = None,
     *,
     loss: LogitLoss | None = None,
@@ -124,15 +131,16 @@ class _FusedHead(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        teacher: Head | Recorded | None,
+        teacher: Head | Recorded | Across | None,
         labels: Tensor | None,
         settings: _Settings,
     ) -> tuple[Tensor, Tensor]:
         loss, tokens, dtype = settings.loss, len(hidden), wide_type(hidden)
         ours = OutputLayer(weight, loss.shard, dtype)
-        theirs = (
-            OutputLayer(teacher.weight, loss.shard, wide_type(teacher.hidden)) if isinstance(teacher, Head) else None
-        )
+        across = teacher if isinstance(teacher, Across) else None
+        live = across.teacher if across else teacher if isinstance(teacher, Head) else None
+        their_shard = across.teacher_shard(loss.shard.group) if across else loss.shard
+        theirs = OutputLayer(live.weight, their_shard, wide_type(live.hidden)) if live else None
         wanted = [settings.with_gradient and needed for needed in ctx.needs_input_grad[:2]]
         hidden_gradient = torch.empty_like(hidden) if wanted[0] else None
         weight_gradient = ours.zero_gradient() if wanted[1] else None
@@ -150,12 +158,12 @@ class _FusedHead(torch.autograd.Function):
 
         for rows in _even_chunks(tokens, settings.chunk_tokens):
             chunk = blank_chunk(rows)
-            if not rows.start:
+            if not rows.start and not across:
                 loss = fastest(loss, chunk, tokens)
             ours.fill_logits(hidden[rows], settings.finish)
-            if isinstance(teacher, Head) and theirs:
-                theirs.fill_logits(teacher.hidden[rows], teacher.finish)
-            sums += loss(chunk).sum(0, dtype=torch.float64)
+            if live and theirs:
+                theirs.fill_logits(live.hidden[rows], live.finish)
+            sums += (across.chunk_loss(loss, chunk, rows) if across else loss(chunk)).sum(0, dtype=torch.float64)
             if chunk.gradient is not None and hidden_gradient is not None:
                 hidden_gradient[rows] = ours.hidden_gradient(chunk.gradient)
             if chunk.gradient is not None and weight_gradient is not None:

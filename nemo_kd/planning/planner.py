@@ -14,7 +14,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import check_same_vocabulary, source_problems
 from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import Recording
-from nemo_kd.errors import Problem, UserError, collecting, invalid, refuse
+from nemo_kd.errors import Problem, UserError, collecting, invalid, missing, refuse
 from nemo_kd.planning.models import open_frozen, open_language_model
 from nemo_kd.planning.quantizing import quantizing_problems
 from nemo_kd.planning.shapes import (
@@ -59,7 +59,9 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         source = None
         with collecting(unless_resuming):
             if teacher or not config.teacher.path:
-                source = random_model(wanted, teacher, tokenizer, config.seed, config.cache)
+                source = random_model(
+                    wanted, teacher, tokenizer, config.seed, config.cache, config.teacher.cross_tokenizer
+                )
     if checkpoint := _saved_student(folder) if folder and unless_resuming else None:
         log.info("%s\nThe run goes on without it, from its checkpoint.", unless_resuming[0].text)
         source = checkpoint
@@ -83,7 +85,14 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
             quantized = [role for role, model in whole.items() if model and is_quantized(model)]
             refuse(quantizing_problems(config, shapes["student"], quantized))
     with collecting(problems):
-        if tokenizer and source and source.tokenizer_dir not in (None, tokenizer):
+        if config.teacher.cross_tokenizer:
+            models = {"teacher": teacher, "student": source}
+            refuse(
+                missing(f"{role}.tokenizer", "teacher.cross_tokenizer needs both, and this model came with none.")
+                for role, model in models.items()
+                if model and not model.tokenizer_dir
+            )
+        elif tokenizer and source and source.tokenizer_dir not in (None, tokenizer):
             check_same_vocabulary(tokenizer, source.tokenizer_dir)
     with collecting(problems):
         if not earlier_problems:

@@ -1,5 +1,6 @@
 """Whether the models' architectures suit the layout, the data, the objective and the export."""
 
+import logging
 from collections.abc import Iterator
 
 from nemo_kd.architecture import Architecture, pair_layers
@@ -7,10 +8,12 @@ from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.config.layout import model_problems
-from nemo_kd.config.schema import ParallelConfig, RunConfig
+from nemo_kd.config.schema import NO_PAIRS, ParallelConfig, RunConfig
+from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.errors import Problem, did_you_mean, unused
 from nemo_kd.losses import Objective
 
+log = logging.getLogger(__name__)
 Shapes = dict[str, Architecture]  # by role
 
 
@@ -23,6 +26,21 @@ def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
     parallel = config.parallel
     if parallel.ep > 1 and shapes and not any(arch.num_moe_experts for arch in shapes.values()):
         yield parallel.invalid("parallel.ep", "has no effect, as no model has experts. Remove it.")
+
+
+def own_sequence_problems(config: RunConfig, teacher: Architecture | None, side: TeacherSide | None) -> Iterator[str]:
+    if side and (config.pairs.any or config.loss.layers):
+        yield f"The column teacher_context {NO_PAIRS}"
+    if not (side and teacher) or (length := config.data.seq_length + side.longest_prompt) <= teacher.max_positions:
+        return
+    text = (
+        f"With its own prompts, the teacher may read {length:,} tokens of an example, and has only "
+        f"{teacher.max_positions:,} positions. Lower data.seq_length, or shorten the prompts."
+    )
+    if side.positions and not side.translation:
+        yield text
+    elif side.longest_prompt:
+        log.warning("%s", text)
 
 
 def whole_model_problems(parallel: ParallelConfig, first: Architecture | None) -> Iterator[Problem]:

@@ -20,11 +20,13 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
 from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import Recording
+from nemo_kd.data.teacher.preparing import Reader
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import UserError, invalid, refuse
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype, uses_gpu
 from nemo_kd.planning.resume import check_same_student, continue_from
+from nemo_kd.planning.shapes import own_sequence_problems
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
@@ -84,7 +86,8 @@ class RunSpec:
         if self.recording:
             return self.recording.vocab_size
         folder = self.student_source.tokenizer_dir or self.teacher_tokenizer
-        rows = (architecture.vocab_size for architecture in (self.student, self.teacher) if architecture)
+        sharing = (self.student, None if self.config.teacher.cross_tokenizer else self.teacher)
+        rows = (architecture.vocab_size for architecture in sharing if architecture)
         return real_tokens(count_tokens(folder) if folder else None, rows)
 
     @cached_property
@@ -99,8 +102,10 @@ class RunSpec:
             cache_dir=config.cache,
             seed=config.seed,
             answer_room=config.on_policy.max_new_tokens if config.on_policy.fraction else 0,
+            teacher=self._reader(),
         )
         data = prepare()
+        refuse(own_sequence_problems(config, self.teacher, data.teacher_side))
         if self.recording:
             self.recording.check_data(data)
         elif not data.held_out and saved.get("held_out") and saved["data.path"] == data.training_fingerprint:
@@ -118,9 +123,27 @@ class RunSpec:
         )
         return data
 
+    def _reader(self) -> Reader | None:
+        teacher, folder = self.teacher_source, self.teacher_tokenizer
+        if not (teacher or self.recording):
+            return None
+        size, has_learned = self.vocab_size, self.teacher and self.teacher.position_embedding_type == "learned_absolute"
+        if self.config.teacher.cross_tokenizer and self.teacher and folder:
+            size = real_tokens(count_tokens(folder), [self.teacher.vocab_size])
+        return Reader(
+            config=self.config.teacher,
+            vocab_size=size,
+            positions=self.teacher.max_positions if self.teacher and has_learned else None,
+            stop_tokens=tuple(teacher.stop_tokens) if teacher else (),
+            student_stop_tokens=tuple(self.student_source.stop_tokens),
+        )
+
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """What ends an answer. A base student and an instruct teacher stop on different tokens, so it takes both."""
+        if self.config.teacher.cross_tokenizer:
+            assert self.data.teacher_side and self.data.teacher_side.translation
+            return self.data.teacher_side.translation.stop_tokens
         models = [model for model in (self.student_source, self.teacher_source) if model]
         folders = dict.fromkeys(model.tokenizer_dir for model in models if model.tokenizer_dir)
         ends = [load_tokenizer(folder, for_encoding=False).eos_token_id for folder in folders]

@@ -63,12 +63,12 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         "share_of_limit": "Share of the limit",
         "peak_memory_gb": "Peak memory, GB",
     }
-    others = [*run.train, *(key.removeprefix("val_") for key in run.val if key != "val_teacher_lm")]
+    others = [*run.train, *(key.removeprefix("val_") for key in run.val if not key.startswith("val_teacher_"))]
     for key in dict.fromkeys([*titles, *others]):
         lines = {
             **_training_lines(run, key),
             "held-out": run.val.get(f"val_{key}"),
-            "teacher": run.val.get("val_teacher_lm") if key == "lm" else None,
+            "teacher": run.val.get(f"val_teacher_{key}"),
         }
         series = {label: values for label, values in lines.items() if values}
         has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())

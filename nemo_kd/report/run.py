@@ -38,7 +38,7 @@ class Run:
         unset = dict.fromkeys(["top_k", "top_p", "layers", "target", "_target_"])
         plain = {"name": "forward_kl", "temperature": 1, **unset}
         is_plain = all(self.setting(f"loss.{key}") in (None, value) for key, value in plain.items())
-        return "KL" if is_plain else "divergence"
+        return "KL" if is_plain and not self.setting("teacher.cross_tokenizer") else "divergence"
 
 
 def read_run(out_dir: Path) -> Run:

@@ -38,23 +38,25 @@ def summary_rows(run: Run) -> list[list[str]]:
         return []
 
     def student(step: int) -> list[str]:
-        keys = ("lm", "kd_logits", "top1_agreement", "answer_length", "truncated_share")
+        keys = ("lm", "bits_per_byte", "kd_logits", "top1_agreement", "answer_length", "truncated_share")
         return _cells(*(run.val.get(f"val_{key}", {}).get(step) for key in keys))
 
     rows = []
-    if teacher := run.val.get("val_teacher_lm"):
-        rows.append(["teacher", *_cells(teacher[max(teacher)])])
+    teacher = [run.val.get(f"val_teacher_{key}", {}) for key in ("lm", "bits_per_byte")]
+    if any(teacher):
+        rows.append(["teacher", *_cells(*(series[max(series)] if series else None for series in teacher))])
     if steps[0] == 0:
         rows.append(["student before", *student(0)])
     if steps[-1] > 0:
         rows.append(["student after", *student(steps[-1])])
-    header = ["", "loss", "perplexity", run.divergence, "top-1 agreement", "answer length", "cut off"]
+    header = ["", "loss", "perplexity", "bits per byte", run.divergence, "top-1 agreement", "answer length", "cut off"]
     columns = [column for column in zip(header, *rows, strict=True) if set(column[1:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _cells(
     loss: float | None,
+    bits: float | None = None,
     distance: float | None = None,
     agreement: float | None = None,
     length: float | None = None,
@@ -63,6 +65,7 @@ def _cells(
     return [
         "-" if loss is None else f"{loss:.3f}",
         "-" if loss is None else _perplexity(loss),
+        "-" if bits is None else f"{bits:.3f}",
         "-" if distance is None else f"{distance:.3f}",
         "-" if agreement is None else f"{agreement:.1%}",
         "-" if length is None else f"{length:,.1f}",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -64,9 +64,10 @@ class PreparedDataModule(pl.LightningDataModule):
             blank_sample(self.config.seq_length) if number is None else self.data.sequences[number], number
         )
 
-    def with_columns(self, sample: Sample, number: int | None) -> Sample:
+    def with_columns(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         """Adds the number of the sequence that it comes from, and what the teacher reads."""
-        return self.teacher.annotate(sample | {"sequence_number": np.array(-1 if number is None else number)}, number)
+        numbered = sample | {"sequence_number": np.array(-1 if number is None else number)}
+        return self.teacher.annotate(numbered, number, answered)
 
     def prompts(self, number: int) -> list[Prompt]:
         return [] if number < 0 or number in self.skipped else self.data.sequences.prompts(number)

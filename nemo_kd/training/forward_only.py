@@ -1,6 +1,7 @@
 """One rank of `evaluate` or `record`. They use the strategy's process groups and loader, and train nothing."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,8 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.data.recording import Recording
 from nemo_kd.distillation.frozen import run_frozen
 from nemo_kd.distillation.payload import STUDENT, TEACHER, Slot
-from nemo_kd.distillation.teachers import Targets, Teacher
+from nemo_kd.distillation.teachers import Targets, Teacher, Translated
+from nemo_kd.distillation.tracker import Sums, across_tokenizers
 from nemo_kd.errors import RunError
 from nemo_kd.losses import LogitLoss, ReverseKL
 from nemo_kd.losses.head import Head, default_chunk_tokens, fused_head
@@ -29,6 +31,8 @@ from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import Policy, writing_settings
 from nemo_kd.training.setup import frozen_model, make_teacher, make_trainer, model_config
 
+_OF_THE_TEACHER = {"teacher_loss": "teacher_lm", "kl": "kd_logits", "top1_agreement": "top1_agreement"}
+
 
 def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
     """The count of validation tokens and the mean of each term over them, and the same on the model's own answers."""
@@ -37,12 +41,16 @@ def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
     data = PreparedDataModule(spec, teacher)
 
     def means(batches: Iterator[Any], count: int, loss: LogitLoss) -> dict[str, float]:
-        total = torch.zeros(5, dtype=torch.float64, device=torch.cuda.current_device())
+        total = torch.zeros(len(Sums._fields), dtype=torch.float64, device=torch.cuda.current_device())
         total = sum(run(batches, count, partial(_sums, loss, spec.vocab_size)), total)
         torch.distributed.all_reduce(total)
-        tokens, *sums = total.tolist()
-        names = ["loss", "teacher_loss", "kl", "top1_agreement"] if teacher.predicts else ["loss"]
-        return {"tokens": int(tokens)} | {name: each / max(tokens, 1) for name, each in zip(names, sums, strict=False)}
+        sums = dict(zip(Sums._fields, total.tolist(), strict=True))
+        terms = {"loss": "lm"} | (_OF_THE_TEACHER if teacher.predicts else {})
+        found = {name: sums[term] / max(sums["tokens"], 1) for name, term in terms.items()}
+        if sums["bytes"]:
+            del found["teacher_loss"]
+            found |= {"kl": sums["kd_logits"] / max(sums["aligned"], 1)} | across_tokenizers(sums)
+        return {"tokens": int(sums["tokens"])} | found
 
     measured = means(*data.validation_batches(), LogitLoss()) if spec.data.has_answers else {}
     if spec.config.on_policy.fraction:
@@ -54,9 +62,13 @@ def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
 
 def _sums(loss: LogitLoss, vocab_size: int, batch: Batch, student: Head, teacher: Targets | None) -> Tensor:
     group = parallel_state.get_tensor_model_parallel_group()
+    if isinstance(teacher, Translated):  # the divergence alone
+        teacher = replace(teacher, labelled=torch.zeros_like(teacher.labelled))
     sums = fused_head(student, teacher, batch.labels, loss=loss, vocab_size=vocab_size, group=group, score_teacher=True)
-    terms = [sums.lm.new_tensor(len(batch.labels)), sums.lm, sums.teacher_lm, sums.kd_logits, sums.top1_agreement]
-    return torch.stack(terms).double() * (group.rank() == 0)  # the others hold copies
+    terms = sums._asdict() | (teacher.totals(score_teacher=True) if isinstance(teacher, Translated) else {})
+    return torch.stack(Sums.of(tokens=sums.lm.new_tensor(len(batch.labels)), **terms)).double() * (
+        group.rank() == 0
+    )  # the others hold copies
 
 
 def record(rank: Rank, spec: RunSpec, recording: Recording, shards: list[int]) -> None:

@@ -62,20 +62,20 @@ class Policy:
     def _rollouts(self, step: int, numbers: Mapping[int, int], keeps_answers: bool = False) -> Rollouts:
         """`numbers` has the number of the sequence at each of this rank's positions in the order of the data."""
         asked = [
-            (position, request_for(prompt, self._spec, (self._spec.config.seed, step, position, index)))
+            (position, prompt, request_for(prompt, self._spec, (self._spec.config.seed, step, position, index)))
             for position, number in numbers.items()
             for index, prompt in enumerate(self._data.prompts(number))
             if prompt.alone or not keeps_answers
         ]
-        answers = self._generator.answer([request for _, request in asked], self._sampling)
+        answers = self._generator.answer([request for _, _, request in asked], self._sampling)
         examples = collections.defaultdict(list)
-        for (position, request), answer in zip(asked, answers, strict=True):
-            examples[position].append((request.prompt, answer.tokens))
+        for (position, prompt, _), answer in zip(asked, answers, strict=True):
+            examples[position].append((prompt, answer.tokens))
         # Each sequence's examples are packed by themselves, so that no layout changes which ones meet.
         samples = [
-            self._data.with_columns(sample, numbers[position])
+            self._data.with_columns(sample, numbers[position], prompts)
             for position, own in examples.items()
-            for sample in _packed(own, self._spec.config.data.seq_length)
+            for sample, prompts in _packed(own, self._spec.config.data.seq_length)
         ]
         if keeps_answers:
             samples += [sample for sample in map(self._data.sample, numbers.values()) if sample["loss_mask"].any()]
@@ -85,15 +85,16 @@ class Policy:
         return Rollouts(*self._data.batched(samples, int(most)), _metrics(answers))
 
 
-def _packed(examples: list[tuple[list[int], list[int]]], seq_length: int) -> Iterator[Sample]:
+def _packed(examples: list[tuple[Prompt, list[int]]], seq_length: int) -> Iterator[tuple[Sample, list[Prompt]]]:
     """Of prompts with their answers. Only the answers count."""
-    tokens = [np.array((prompt + answer)[:-1]) for prompt, answer in examples]
-    labels = [np.array([UNCOUNTED] * (len(prompt) - 1) + answer) for prompt, answer in examples]
+    tokens = [np.append(prompt.tokens, answer)[:-1] for prompt, answer in examples]
+    labels = [np.array([UNCOUNTED] * (len(prompt.tokens) - 1) + answer) for prompt, answer in examples]
     sizes = np.array([len(each) for each in tokens])
     sequences = best_fit(sizes, seq_length)
     for together in (np.flatnonzero(sequences == sequence) for sequence in np.unique(sequences)):
         joined = (np.concatenate([column[index] for index in together]) for column in (tokens, labels))
-        yield make_sample(seq_length, next(joined), next(joined), sizes[together].cumsum()[:-1])
+        sample = make_sample(seq_length, next(joined), next(joined), sizes[together].cumsum()[:-1])
+        yield sample, [examples[index][0] for index in together]
 
 
 def _metrics(answers: list[Answer]) -> dict[str, float]:

@@ -16,7 +16,14 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.distillation.model import DistillationGPTModel
 from nemo_kd.distillation.payload import TEACHER, Slot
-from nemo_kd.distillation.teachers import ForeignTeacher, MegatronTeacher, NoTeacher, RecordedTeacher, Teacher
+from nemo_kd.distillation.teachers import (
+    ForeignTeacher,
+    MegatronTeacher,
+    NoTeacher,
+    OwnTokensTeacher,
+    RecordedTeacher,
+    Teacher,
+)
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.nemo_config import nemo_config
 from nemo_kd.modeling.quantizing import Quantize
@@ -61,7 +68,10 @@ def make_teacher(spec: RunSpec) -> Teacher:
     if spec.recording:
         return RecordedTeacher(spec.recording)
     if spec.teacher and spec.teacher_weights:
-        return frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER)
+        model, config = frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER), spec.config
+        if spec.data.teacher_side:
+            return OwnTokensTeacher(model, spec.data, config.data.seq_length, config.parallel.sequence_parts)
+        return model
     return NoTeacher()
 
 

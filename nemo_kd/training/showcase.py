@@ -1,11 +1,13 @@
 """The few held-out prompts whose answers the user reads at each validation."""
 
 import itertools
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
+from nemo_kd.data import Prompt
 from nemo_kd.data.tokenizer import load_tokenizer
-from nemo_kd.generation import GREEDY, Answer, Writer
+from nemo_kd.generation import GREEDY, Answer, Request, Writer
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.runs.samples import Written
 from nemo_kd.training.data_module import PreparedDataModule
@@ -20,7 +22,11 @@ class Showcase:
         count, first = spec.config.log.samples, len(spec.data.train.by_id)
         numbers = range(first, len(spec.data.sequences), max(len(spec.data.val) // count, 1))
         in_turns = itertools.chain.from_iterable(itertools.zip_longest(*map(data.prompts, numbers)))
-        self._requests = [request_for(prompt, spec) for prompt in itertools.islice(filter(None, in_turns), count)]
+        self._prompts = list(itertools.islice(filter(None, in_turns), count))
+        self._requests = [request_for(prompt, spec) for prompt in self._prompts]
+        side = spec.data.teacher_side
+        self._ours = spec.data.tokenizer_dir
+        self._theirs = side.translation.teacher.folder if side and side.translation else self._ours
 
     def write(self) -> list[Written]:
         """All ranks call this together, and each replica writes the same."""
@@ -29,9 +35,9 @@ class Showcase:
         for request, (theirs, ours) in zip(self._requests, answers, strict=True):
             written.append(
                 Written(
-                    prompt=self._text(request.prompt),
-                    teacher=theirs and self._text(theirs.content),
-                    student=self._text(ours.content),
+                    prompt=_text(self._ours, request.prompt),
+                    teacher=theirs and _text(self._theirs, theirs.content),
+                    student=_text(self._ours, ours.content),
                     teacher_truncated=bool(theirs and theirs.truncated),
                     student_truncated=ours.truncated,
                 )
@@ -40,14 +46,22 @@ class Showcase:
 
     @cached_property
     def _teachers_answers(self) -> list[Answer] | list[None]:
-        return self._teacher.answer(self._requests, GREEDY) if self._teacher else [None] * len(self._requests)
+        if not self._teacher:
+            return [None] * len(self._requests)
+        return self._teacher.answer(list(map(self._for_the_teacher, self._prompts, self._requests)), GREEDY)
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        folder = self._spec.data.tokenizer_dir
-        return folder and load_tokenizer(folder, for_encoding=False)
+    def _for_the_teacher(self, prompt: Prompt, request: Request) -> Request:
+        if not (side := self._spec.data.teacher_side):
+            return request
+        ids = side.prompt(prompt)[-(side.positions or 0) :].tolist()
+        room = side.positions + 1 - len(ids) if side.positions else request.max_new_tokens
+        return Request(ids, min(request.max_new_tokens, room), request.key)
 
-    def _text(self, ids: list[int]) -> str:
-        if self._tokenizer is None:
-            return " ".join(map(str, ids))
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+@cache
+def _tokenizer(folder: Path) -> Any:
+    return load_tokenizer(folder, for_encoding=False)
+
+
+def _text(folder: Path | None, ids: list[int]) -> str:
+    return _tokenizer(folder).decode(ids, clean_up_tokenization_spaces=False) if folder else " ".join(map(str, ids))

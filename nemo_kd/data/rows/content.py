@@ -43,6 +43,7 @@ class Record:
     shape: str
     content: Content
     notices: set[Notice] = field(default_factory=set)
+    teacher_context: str = ""
 
 
 class BadRow(ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_kd.config.data import DataConfig, plain_name
 from nemo_kd.data.readers import MAX_ROW_CHARACTERS, TableRow, too_long
-from nemo_kd.data.rows.cells import as_string
+from nemo_kd.data.rows.cells import as_string, is_empty, texts_of
 from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import BadRow, Content, Document, Record
 from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair, read_prompt
@@ -26,6 +26,18 @@ class RowShape:
 def _read_text(row: Row, column: str) -> Document:
     text = as_string(row.take(column), column)
     return Document([text] if text and not text.isspace() else [])
+
+
+def _teacher_context(row: Row, content: Content) -> str:
+    if is_empty(value := row.take("teacher_context")):
+        return ""
+    if isinstance(content, Document):
+        raise BadRow(
+            "teacher_context needs a prompt and an answer, as plain text runs on from one row into the next. Name the "
+            "text `completion`, beside a `prompt`, or leave the column out with data.rename.teacher_context=null."
+        )
+    passages = texts_of(value, row.is_from_table)
+    return as_string(value if passages is None else "\n\n".join(passages), "teacher_context").strip()
 
 
 # The columns that can hold a prompt alone, each with a name under which its answer would be read.
@@ -97,10 +109,11 @@ class RowShapes:
             ):
                 raise too_long(place)
             content = shape.read(row, *shape.columns)
+            context = _teacher_context(row, content)
             row.notices.update(row.unread(content, shape.read in (read_pair, read_prompt), self._answer_column(shape)))
         except BadRow as error:
             raise UserError(f"{place}: {error}") from None
-        return Record(place, "/".join(shape.columns), content, row.notices)
+        return Record(place, "/".join(shape.columns), content, row.notices, context)
 
     def _answer_column(self, shape: RowShape) -> str:
         if shape.read is not read_prompt:

@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from nemo_kd.data import Sample
+from nemo_kd.data import Prompt, Sample
 from nemo_kd.distillation.payload import States
 from nemo_kd.generation import Writer
 from nemo_kd.losses import Head
+from nemo_kd.losses.across import Across
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.spec import ModelSpec
 
-Targets = Head | Recorded
+Targets = Head | Recorded | Across
 """What the fused head compares the student with: one row for each counted token of a micro-batch."""
 
 
@@ -34,8 +35,11 @@ class Teacher(ABC):
     def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:  # noqa: B027
         """Once, on every rank, when the ranks' groups exist. `paired` names its layers that the loss reads."""
 
-    def annotate(self, sample: Sample, number: int | None) -> Sample:
-        """In the data loader, add the columns that it will read from `batch`. A blank sample has no number."""
+    def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
+        """In the data loader, add the columns that it will read from `batch`. A blank sample has no number.
+
+        If the sample holds the student's own answers, `answered` has their prompts.
+        """
         return sample
 
     def advance(self, chunk: int, states: States, batch: Batch) -> States:

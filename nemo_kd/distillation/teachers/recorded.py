@@ -1,6 +1,8 @@
 """A teacher whose predictions `record` has stored."""
 
-from nemo_kd.data import Sample
+from collections.abc import Sequence
+
+from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.recording import Recording
 from nemo_kd.distillation.payload import States
 from nemo_kd.distillation.teachers.base import Teacher
@@ -12,7 +14,7 @@ class RecordedTeacher(Teacher):
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
 
-    def annotate(self, sample: Sample, number: int | None) -> Sample:
+    def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         return self._recording.attach(sample, number)
 
     def targets(self, states: States, batch: Batch) -> Recorded:

@@ -1,0 +1,150 @@
+"""Any live teacher, reading a sequence of its own: after a prompt that only it sees, or in another tokenizer's ids."""
+
+import copy
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from nemo_kd.data import PreparedData, Prompt, Sample
+from nemo_kd.data.teacher.side import NO_ROW, TEACHERS
+from nemo_kd.distillation.payload import TEACHER, States
+from nemo_kd.distillation.teachers.base import Teacher
+from nemo_kd.generation import Writer
+from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses.across import Across
+from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.building import pad_vocabulary
+from nemo_kd.modeling.spec import ModelSpec
+
+_SEQUENCE = ("tokens", "labels", "loss_mask", "position_ids")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Translated(Across):
+    """With what it takes to measure each model on its own tokens."""
+
+    own: Head
+    own_labels: Tensor
+    bytes: Tensor
+    teacher_bytes: Tensor
+
+    def totals(self, score_teacher: bool) -> dict[str, Tensor]:
+        """Under the names of `Sums`."""
+        totals = {"aligned": self.aligned.sum(), "bytes": self.bytes, "teacher_bytes": self.teacher_bytes}
+        if score_teacher:
+            group, size = parallel_state.get_tensor_model_parallel_group(), len(self.teacher_classes)
+            totals["teacher_lm"] = fused_head(self.own, None, self.own_labels, vocab_size=size, group=group).lm
+        return {name: total.float() for name, total in totals.items()}
+
+
+class OwnTokensTeacher(Teacher):
+    """Between stages, its states are folded into the shape of the student's sequence, which fixes the payload's."""
+
+    def __init__(self, model: Teacher, data: PreparedData, seq_length: int, parts: int) -> None:
+        """The layout needs a sequence's length to divide by `parts`."""
+        assert data.teacher_side
+        self._model, self._sequences, self._side = model, data.sequences, data.teacher_side
+        self._length = math.ceil(self._side.length / parts) * parts
+        self._step = math.ceil(seq_length / (16 * parts)) * parts
+        self.width = math.ceil(model.width * self._length / seq_length)
+
+    def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
+        if translation := self._side.translation:
+            student = replace(student, config=copy.copy(student.config))
+            student.config.vocab_size = translation.teacher.size
+            pad_vocabulary(student)
+        self._sequence_parallel = student.config.sequence_parallel
+        self._model.load(student, paired, strategy)
+
+    def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
+        frames = [each.frame for each in answered] or ([] if number is None else self._sequences.frames(number))
+        labelled = np.full(len(sample["labels"]), not answered)
+        return sample | self._side.columns(sample, frames, self._length) | {"labelled": labelled}
+
+    def advance(self, chunk: int, states: States, batch: Batch) -> States:
+        if not self.width:
+            return {}
+        own, received = self._own_batch(batch), {}
+        if TEACHER in states:
+            shape = (self._held(own), len(own.tokens), self._model.width)
+            received[TEACHER] = states[TEACHER].flatten()[: math.prod(shape)].view(shape)
+        hidden = self._model.advance(chunk, received, own)[TEACHER]
+        if parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
+            return {TEACHER: hidden}
+        shape = (self._held(batch), len(batch.tokens), self.width)
+        return {TEACHER: pad(hidden.flatten(), (0, math.prod(shape) - hidden.numel())).view(shape)}
+
+    def targets(self, states: States, batch: Batch) -> Head | Translated:
+        own = self._own_batch(batch)
+        head = self._model.targets(states, own)
+        assert isinstance(head, Head)
+        # The teacher's counted tokens are numbered through its whole sequences. One more row stays zero.
+        counted, rows = own.columns["loss_mask"] != 0, batch.columns[TEACHERS + "row"].cpu()
+        numbers, blank = counted.flatten().cumsum(0).view_as(counted) - 1, int(counted.sum())
+        whole = head.hidden.new_zeros(blank + 1, head.hidden.size(1))
+        whole[_counted(own, numbers)] = head.hidden
+        if (group := parallel_state.get_context_parallel_group()).size() > 1:
+            torch.distributed.all_reduce(whole, group=group)
+        wanted = _counted(batch, numbers.gather(1, rows.clamp(min=0)).where(rows != NO_ROW, blank))
+        teacher = head.with_hidden(whole[wanted])
+        if not self._side.translation:
+            return teacher
+        student_classes, teacher_classes, sizes, teacher_sizes = self._tables
+        return Translated(
+            teacher=teacher,
+            student_classes=student_classes,
+            teacher_classes=teacher_classes,
+            class_count=self._class_count,
+            aligned=wanted != blank,
+            labels=batch.labels,
+            labelled=_counted(batch, batch.columns["labelled"].cpu()),
+            own=head,
+            own_labels=own.labels,
+            bytes=sizes[batch.labels].sum(),
+            teacher_bytes=teacher_sizes[own.labels].sum(),
+        )
+
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer | None:
+        if translation := self._side.translation:
+            vocab_size, stop_tokens = translation.teacher.size, translation.teacher.stop_tokens
+        return self._model.writer(vocab_size, stop_tokens, batch_size)
+
+    def module(self, chunk: int) -> nn.Module:
+        return self._model.module(chunk)
+
+    @cached_property
+    def _tables(self) -> list[Tensor]:
+        translation = self._side.translation
+        assert translation
+        return [torch.from_numpy(table).cuda() for table in (*translation.classes, *translation.sizes)]
+
+    @cached_property
+    def _class_count(self) -> int:
+        assert self._side.translation
+        return int(self._side.translation.classes[0].max()) + 1
+
+    def _own_batch(self, batch: Batch) -> Batch:
+        """Without the padding, except where the ranks of experts must exchange tensors of one shape."""
+        columns = {name: batch.columns[TEACHERS + name].cpu() for name in _SEQUENCE}
+        if parallel_state.get_expert_model_parallel_world_size() == 1:
+            last = int((columns["loss_mask"].any(0) * torch.arange(self._length)).max())
+            columns = {name: column[:, : (last // self._step + 1) * self._step] for name, column in columns.items()}
+        return Batch.from_loader(columns, self._sequence_parallel)
+
+    def _held(self, batch: Batch) -> int:
+        """The positions of a sequence that this rank holds between layers."""
+        ranks = parallel_state.get_tensor_model_parallel_world_size() if self._sequence_parallel else 1
+        return batch.tokens.size(1) // ranks
+
+
+def _counted(batch: Batch, values: Tensor) -> Tensor:
+    """From [batch, whole sequence] on the host to this rank's counted rows on the device."""
+    return batch.counted_of(values[..., None])[:, 0].cuda(non_blocking=True)
