@@ -22,7 +22,7 @@ class TeacherConfig(Section):
     cross_tokenizer: bool = False
     """Allow a teacher with another tokenizer. Each model then reads the data in its own tokens and chat template."""
     seq_length: Size | None = None
-    """Across tokenizers, the most tokens in its sequence. Default: twice `data.seq_length`, and what its prompts add."""
+    """Across tokenizers, the most tokens in its sequence. Default: twice `data.seq_length`, plus its own prompts."""
     logits: str | None = None
     """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
     real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None

@@ -94,7 +94,8 @@ class Recording:
         if data.fingerprint != self.data:
             raise UserError(
                 f"teacher.logits={self.folder} was recorded from other data. Give the same files, tokenizer, "
-                "template, data.seq_length, data.pack and data.val_* keys as to `record`, or record again."
+                "template, teacher.system_prompt, data.seq_length, data.pack and data.val_* keys as to `record`, or "
+                "record again."
             )
 
     def changes_from(self, other: "Recording") -> list[str]:

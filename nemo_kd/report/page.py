@@ -53,6 +53,8 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         "loss": "Training objective",
         "kd_logits": f"Teacher–student {run.divergence}",
         "lm": "Language-model loss",
+        "bits_per_byte": "Bits per byte",
+        "aligned_share": "Positions that align with the teacher's",
         "top1_agreement": "Top-1 agreement",
         "kd_hidden": "Hidden-state loss",
         "answer_length": "Answer length, tokens",
@@ -73,7 +75,7 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         series = {label: values for label, values in lines.items() if values}
         has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())
         if series and key not in _NOT_DRAWN and not has_no_pairs:
-            percent = key in ("top1_agreement", "truncated_share", "share_of_limit")
+            percent = key in ("top1_agreement", "aligned_share", "truncated_share", "share_of_limit")
             yield charts.chart(titles.get(key, key), series, last_step, percent=percent)
     if speeds := _speeds(run):
         yield charts.chart("Tokens per second", {"train": speeds}, last_step)

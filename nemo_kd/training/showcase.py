@@ -54,8 +54,8 @@ class Showcase:
         if not (side := self._spec.data.teacher_side):
             return request
         ids = side.prompt(prompt)[-(side.positions or 0) :].tolist()
-        room = side.positions + 1 - len(ids) if side.positions else request.max_new_tokens
-        return Request(ids, min(request.max_new_tokens, room), request.key)
+        room = side.positions + 1 - len(ids) if side.positions else request.limit
+        return Request(ids, min(request.limit, room))
 
 
 @cache

@@ -12,28 +12,32 @@ from nemo_kd.config.on_policy import OnPolicyConfig
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.verification.cases import STOP_TOKEN, TOKENS
 from nemo_kd.verification.inputs import Row
+from nemo_kd.verification.own_tokens import OwnTokens
 
 
-def answered_rows(spec: RunSpec, rows: list[Row], student: Any, step: int) -> list[Row]:
+def answered_rows(spec: RunSpec, own: OwnTokens | None, rows: list[Row], student: Any, step: int) -> list[Row]:
     """What an on-policy step trains on. Only the order of the rows is taken from the run."""
     config, order, answered = spec.config, spec.data.train, []
+    tokens, stops = (len(own.student.units), own.student.stops) if own else (TOKENS, [STOP_TOKEN])
     size = config.data.global_batch_size
     for position in range((step - 1) * size, step * size):
         for index, place in enumerate(order.by_id.places(order.sample_id(position))):
-            prompt = _prompt(rows[int(re.findall(r"\d+", place)[-1]) - 1])
+            prompt = _prompt(row := rows[int(re.findall(r"\d+", place)[-1]) - 1])
             ids, longest = list(prompt), min(len(prompt) + config.on_policy.max_new_tokens, config.data.seq_length + 1)
-            while len(ids) < longest and ids[len(prompt) :][-1:] != [STOP_TOKEN]:
+            while len(ids) < longest and (len(ids) == len(prompt) or ids[-1] not in stops):
                 with torch.no_grad():
-                    logits = student(torch.tensor([ids])).logits[0, -1, :TOKENS].double()
+                    logits = student(torch.tensor([ids])).logits[0, -1, :tokens].double()
                 ids.append(_choose(logits, config.on_policy, f"{config.seed} {step} {position} {index} {len(ids)}"))
-            answered.append({"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) :]})
+            answer = ids[len(prompt) :]
+            made = own.answered(row, answer) if own else {"input_ids": ids, "labels": [-100] * len(prompt) + answer}
+            answered.append(made | {"truncated": ids[-1] not in stops})
     return answered
 
 
 def answer_metrics(rows: list[Row]) -> dict[str, float]:
     return {
         "answer_length": sum(label != -100 for row in rows for label in row["labels"]) / len(rows),
-        "truncated_share": sum(row["input_ids"][-1] != STOP_TOKEN for row in rows) / len(rows),
+        "truncated_share": sum(row["truncated"] for row in rows) / len(rows),
     }
 
 

@@ -29,6 +29,16 @@ TEACHER = {
 
 
 @dataclass(frozen=True)
+class Text:
+    """Text in the place of random ids, for a teacher that reads its own sequence. `texts.py` has the tokenizers."""
+
+    student: str = "bytes"
+    teacher: str = "bytes"
+    chat: bool = True
+    private: bool = False  # the teacher has a system prompt, and some rows have a context for it
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     ranks: int
@@ -38,6 +48,7 @@ class Case:
     teacher: Mapping[str, Any] = field(default_factory=dict)
     bf16: bool = False
     resumed_with: str | None = None  # the run stops after two steps, and goes on with these further keys
+    text: Text | None = None
 
 
 # First stage to last, last to first, one layer in two pairs, and outputs from inside a layer.
@@ -68,6 +79,8 @@ WHOLE = "teacher.backend=transformers balancer.alpha=0.7"
 SAMPLED = "on_policy.fraction=1 on_policy.max_new_tokens=9 on_policy.batch_size=3"
 ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
 OVERLAPPED = "parallel.bucket_size=3000"
+LABELS = "balancer.alpha=0.7"
+TOLD, ACROSS = Text(private=True), Text(teacher="pieces")
 
 
 def in_bf16(name: str, ranks: int, overrides: str, student: Mapping[str, Any] = HEADS, **more: Any) -> Case:
@@ -124,6 +137,11 @@ CASES = (
     Case("a teacher in transformers", 1, f"{WHOLE} {PACK}", teacher=CAPPED),
     Case("a teacher in transformers, TP=2, SP x PP=2", 4, f"{WHOLE} {SP} {PP}", teacher=CAPPED),
     Case("bf16, a teacher in transformers", 1, WHOLE, student=HEADS, teacher=CAPPED, bf16=True),
+    Case("a teacher's own prompt, packed", 1, f"{LABELS} {PACK}", text=TOLD),
+    Case("a teacher's own prompt, TP=2, SP x PP=2", 4, f"{LABELS} {SP} {PP}", text=TOLD),
+    Case("across tokenizers", 1, text=ACROSS),
+    Case("across tokenizers, TP=2 x PP=2", 4, f"{LABELS} loss=jsd loss.temperature=2 {TP} {PP}", text=ACROSS),
+    in_bf16("across tokenizers", 1, LABELS, text=ACROSS),
     in_bf16("on-policy", 1, f"{SAMPLED} on_policy.temperature=1000"),  # so that rounding chooses no other token
     in_bf16("one rank", 1, "balancer.alpha=0.7"),
     in_bf16("pairs, full recompute", 1, f"{MIXED} {FULL}"),

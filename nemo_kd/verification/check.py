@@ -30,10 +30,11 @@ from nemo_kd.planning import checks
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.placement import Placement
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.verification import reference
+from nemo_kd.verification import reference, texts
 from nemo_kd.verification.answers import answered_rows
-from nemo_kd.verification.cases import STUDENT, TEACHER, Case
-from nemo_kd.verification.inputs import write_model, write_rows
+from nemo_kd.verification.cases import STUDENT, TEACHER, Case, Text
+from nemo_kd.verification.inputs import Row, write_model, write_rows
+from nemo_kd.verification.own_tokens import OwnTokens
 
 Train = Callable[[RunSpec, Placement], object]
 TOLERANCE = 1e-4
@@ -72,22 +73,20 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = (), train: Train 
     """Another way to `train` must leave its metrics, its last checkpoint and `hf/` as the command does."""
     transformers.logging.disable_progress_bar()
     dtype = torch.bfloat16 if case.bf16 else torch.float32
-    rows = write_rows(folder / "train.jsonl", [16, 3, 9, 16, 5, 12, 2, 7], seed=1)
-    held_out = write_rows(folder / "val.jsonl", [16, 4, 11, 6, 9], seed=2)
-    write_model(folder / "student", STUDENT | dict(case.student), 3, dtype)
-    write_model(folder / "teacher", TEACHER | dict(case.teacher), 4, dtype)
+    own = case.text and OwnTokens(case.text)
+    rows, held_out = _write_inputs(case, own, folder, dtype)
     spec, ours = _train(case, folder, overrides, train)
 
     projections = [weight.to(dtype) for weight in _first_projections(spec)]
     before = reference.Reference(spec.config, projections).weights()
 
     def in_transformers(dtype: torch.dtype) -> _Result:
-        run = reference.Reference(spec.config, projections, dtype)
+        run = reference.Reference(spec.config, projections, dtype, own)
         with torch.no_grad():
             validation = {f"val_{name}": term.item() for name, term in run.terms(held_out).items()}
         if not run.pairs:
             del validation["val_kd_hidden"]
-        return _Result([validation, *run.train(rows, functools.partial(answered_rows, spec, rows))], run.weights())
+        return _Result([validation, *run.train(rows, functools.partial(answered_rows, spec, own, rows))], run.weights())
 
     exact = in_transformers(torch.float64)
     if not case.bf16:
@@ -111,6 +110,24 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = (), train: Train 
     return replace(outcome, allowed=allowed)
 
 
+def _write_inputs(case: Case, own: OwnTokens | None, folder: Path, dtype: torch.dtype) -> tuple[list[Row], list[Row]]:
+    """Returns the training and the validation rows."""
+    for role, usual, seed in (("student", STUDENT, 3), ("teacher", TEACHER, 4)):
+        tokenizer = own and getattr(own, role).tokenizer
+        sizes = {"vocab_size": len(tokenizer) + seed, "max_position_embeddings": 256} if tokenizer else {}
+        write_model(folder / role, usual | sizes | getattr(case, role), seed, dtype, tokenizer)
+    train, val = folder / "train.jsonl", folder / "val.jsonl"
+    if own:
+        return own.write_rows(train, texts.TRAINING), own.write_rows(val, texts.HELD_OUT)
+    return write_rows(train, [16, 3, 9, 16, 5, 12, 2, 7], seed=1), write_rows(val, [16, 4, 11, 6, 9], seed=2)
+
+
+def _keys_for(text: Text) -> list[str]:
+    keys = ["data.seq_length=64", f"teacher.cross_tokenizer={text.student != text.teacher}"]
+    keys += [f"teacher.system_prompt={texts.SYSTEM_PROMPT}"] * text.private
+    return [*keys, "on_policy.max_new_tokens=9"]
+
+
 def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> tuple[RunSpec, _Result]:
     arguments = [
         *(f"student.path={folder / 'student'}", f"teacher.path={folder / 'teacher'}"),
@@ -120,6 +137,7 @@ def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> 
         *(_ADAMW if case.steps > 1 else _BF16_GRADIENT_STEP if case.bf16 else _GRADIENT_STEP).split(),
         *("optim.schedule=constant", "optim.warmup_steps=0", "log.tensorboard=false", "trainer.timeout_minutes=5"),
         *("data.seq_length=16", "data.micro_batch_size=2", "data.global_batch_size=8"),
+        *(_keys_for(case.text) if case.text else ()),
         *case.overrides.split(),
         *overrides,
     ]

@@ -12,10 +12,12 @@ from tokenizers import Tokenizer, models
 
 from nemo_kd.verification.cases import STOP_TOKEN, TOKENS
 
-Row = dict[str, list[int]]
+Row = dict[str, Any]
 
 
-def write_model(folder: Path, settings: Mapping[str, Any], seed: int, dtype: torch.dtype = torch.float32) -> Path:
+def write_model(
+    folder: Path, settings: Mapping[str, Any], seed: int, dtype: torch.dtype = torch.float32, tokenizer: Any = None
+) -> Path:
     """No gain is 1 and no bias is 0, so that a tensor that fails to load shows."""
     defaults = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
     special = {"bos_token_id": None, "eos_token_id": STOP_TOKEN, "pad_token_id": None}
@@ -27,7 +29,8 @@ def write_model(folder: Path, settings: Mapping[str, Any], seed: int, dtype: tor
         weight.data = 0.2 * torch.randn(weight.shape, generator=generator) + is_gain
     model.to(dtype).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(TOKENS)}, unk_token="w1"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=f"w{STOP_TOKEN}").save_pretrained(folder)
+    tokenizer = tokenizer or transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=f"w{STOP_TOKEN}")
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -17,6 +17,7 @@ from nemo_kd.verification import formulas
 from nemo_kd.verification.answers import answer_metrics
 from nemo_kd.verification.cases import TOKENS
 from nemo_kd.verification.inputs import Row
+from nemo_kd.verification.own_tokens import OwnTokens
 
 _STACKS = {"gpt2": ("transformer.h", "transformer.ln_f"), "mamba2": ("backbone.layers", "backbone.norm_f")}
 _LAYER_PARTS = {
@@ -71,7 +72,7 @@ def _router_loss(model: Any, rows: list[Row]) -> Tensor:
     return torch.cat(per_token).mean()
 
 
-def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]:
+def _outputs(model: Any, names: list[str], rows: list[Row], tokens: int) -> dict[str, Tensor]:
     """The logits and the named layers' outputs, at the counted tokens of all rows."""
     outputs: dict[str, list[Tensor]] = {name: [] for name in ["logits", *names]}
 
@@ -83,7 +84,7 @@ def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]
 
     hooks = [keep(name) for name in set(names)]
     for row in rows:
-        outputs["logits"].append(model(torch.tensor([row["input_ids"][:-1]])).logits[0, :, :TOKENS])
+        outputs["logits"].append(model(torch.tensor([row["input_ids"][:-1]])).logits[0, :, :tokens])
     for hook in hooks:
         hook.remove()
     counted = torch.tensor([label != -100 for row in rows for label in row["labels"][1:]])
@@ -93,8 +94,14 @@ def _outputs(model: Any, names: list[str], rows: list[Row]) -> dict[str, Tensor]
 class Reference:
     """With another `dtype`, the models hold their weights and states in that, which shows what rounding alone does."""
 
-    def __init__(self, config: RunConfig, projections: list[Tensor], dtype: torch.dtype = torch.float64) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: RunConfig,
+        projections: list[Tensor],
+        dtype: torch.dtype = torch.float64,
+        own: OwnTokens | None = None,
+    ) -> None:
+        self.config, self.own = config, own
         paths = (config.student.path, config.teacher.path or config.student.path)  # a teacher need not be a model
         self.student, self.teacher = (load(str(path), dtype) for path in paths)
         late = [f"decoder.layers.{model.config.num_hidden_layers - 3}" for model in (self.student, self.teacher)]
@@ -109,9 +116,12 @@ class Reference:
     def terms(self, rows: list[Row]) -> dict[str, Tensor]:
         logit_layers = self.config.loss.layers
         tapped = [*self.pairs, *([logit_layers] if logit_layers else [])]
-        ours = _outputs(self.student, [pair[0] for pair in tapped], rows)
+        sizes = (len(self.own.student.units), len(self.own.teacher.units)) if self.own else (TOKENS, TOKENS)
+        ours = _outputs(self.student, [pair[0] for pair in tapped], rows, sizes[0])
         with torch.no_grad():
-            theirs = _outputs(self.teacher, [pair[1] for pair in tapped], rows)
+            theirs = _outputs(
+                self.teacher, [pair[1] for pair in tapped], [row.get("teacher", row) for row in rows], sizes[1]
+            )
         labels = torch.tensor([label for row in rows for label in row["labels"][1:] if label != -100])
 
         hidden = torch.zeros((), dtype=torch.float64)
@@ -122,10 +132,11 @@ class Reference:
                 state = (state.to(projection.dtype) @ projection.T).double()
             hidden = hidden + formulas.distance("".join(kind), state, theirs[teacher]).mean() / len(self.pairs)
         student, teacher = logit_layers or ("logits", "logits")
-        return {
+        terms = {"kd_hidden": hidden, "lm": cross_entropy(ours["logits"], labels)}
+        if self.own and self.own.is_across:
+            return terms | self.own.terms(self.config.loss, ours["logits"], theirs["logits"], rows)
+        return terms | {
             "kd_logits": formulas.divergence(self.config.loss, ours[student], theirs[teacher]).mean(),
-            "kd_hidden": hidden,
-            "lm": cross_entropy(ours["logits"], labels),
             "teacher_lm": cross_entropy(theirs["logits"], labels),
             "top1_agreement": (ours["logits"].argmax(-1) == theirs["logits"].argmax(-1)).double().mean(),
         }
@@ -173,5 +184,6 @@ class Reference:
 
 
 def _unlogged(balancer: BalancerConfig) -> set[str]:
-    names = {"teacher_lm", "top1_agreement", *(["kd_logits", "kd_hidden"] if balancer.alpha == 0 else [])}
+    names = {"teacher_lm", "top1_agreement", "bits_per_byte", "teacher_bits_per_byte"}
+    names |= {"kd_logits", "kd_hidden", "aligned_share"} if balancer.alpha == 0 else set()
     return names | ({"lm"} if balancer.alpha in (None, 1) and balancer.name != "matched" else set())

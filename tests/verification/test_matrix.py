@@ -2,22 +2,26 @@ import pytest
 import torch
 
 from nemo_kd.verification.cases import (
+    ACROSS,
     CAPPED,
     CASES,
     CP,
     ENDS,
     EXPERTS,
     FULL,
+    LABELS,
     MAMBA,
     MIXED,
     PACK,
     PP,
     SAMPLED,
     SP,
+    TOLD,
     TP,
     VPP,
     WHOLE,
     Case,
+    Text,
 )
 from nemo_kd.verification.check import check
 from tests.tiny import FOREIGN
@@ -113,6 +117,24 @@ MORE += [
         "a teacher in transformers, on-policy, PP=2", 2, f"{SAMPLED} teacher.backend=transformers {PP}", 2, {}, CAPPED
     ),
     Case("a Llama teacher changes its backend", 1, WHOLE, steps=5, resumed_with="teacher.backend=megatron"),
+]
+
+BACK = Text(student="pieces")
+MORE += [
+    Case("a teacher's own prompt, before plain text, CP=2", 2, f"{LABELS} {CP}", text=Text(chat=False, private=True)),
+    Case("a teacher's own prompt, on-policy, packed, PP=2 x VPP=2", 2, f"{SAMPLED} {PACK} {VPP}", text=TOLD),
+    Case("a teacher's own prompt, EP=2", 2, "parallel.ep=2", teacher=EXPERTS, text=TOLD),
+    Case("across tokenizers, plain text, TP=2, SP", 2, f"loss.top_k=9 {SP}", text=Text(teacher="pieces", chat=False)),
+    Case("across tokenizers, into pieces, plain text, PP=2", 2, PP, text=Text(student="pieces", chat=False)),
+    Case("across tokenizers, into pieces, packed, CP=2", 2, f"balancer=matched {PACK} {CP}", text=BACK),
+    Case("across tokenizers, on-policy, TP=2", 2, f"{SAMPLED} loss=reverse_kl {TP}", steps=2, text=ACROSS),
+    Case(
+        "across tokenizers, a teacher in transformers with its own prompt, TP=2",
+        2,
+        f"{WHOLE} {TP} {PACK}",
+        teacher=CAPPED,
+        text=Text(teacher="pieces", private=True),
+    ),
 ]
 
 

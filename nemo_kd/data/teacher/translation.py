@@ -3,7 +3,6 @@
 Offsets are counted in a text that has one character for each byte, and one of its own for each special token.
 """
 
-import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -158,7 +157,7 @@ def _places(wanted: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 def _in_common(ours: str, theirs: str) -> tuple[int, int, int]:
     """Where a stretch that both hold begins in each, and its size: all of one of them, or else their common start."""
-    if (size := len(os.path.commonprefix([ours, theirs]))) == min(len(ours), len(theirs)):
+    if (size := _common_start(ours, theirs)) == min(len(ours), len(theirs)):
         return 0, 0, size
     core, their_core = ours.strip(_AROUND_AN_ANSWER), theirs.strip(_AROUND_AN_ANSWER)
     start, their_start = ours.find(core), theirs.find(their_core)
@@ -166,7 +165,12 @@ def _in_common(ours: str, theirs: str) -> tuple[int, int, int]:
         return start, theirs.rfind(core), len(core)
     if their_core in ours:
         return ours.rfind(their_core), their_start, len(their_core)
-    return start, their_start, len(os.path.commonprefix([core, their_core])) - 1  # they part at the next byte
+    return start, their_start, _common_start(core, their_core) - 1  # they part at the next byte
+
+
+def _common_start(one: str, other: str) -> int:
+    differences = (at for at, (first, second) in enumerate(zip(one, other, strict=False)) if first != second)
+    return next(differences, min(len(one), len(other)))
 
 
 def _classes(student: _Side, teacher: _Side) -> tuple[np.ndarray, np.ndarray]:
