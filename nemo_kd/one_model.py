@@ -53,4 +53,4 @@ def _positions(models: Iterable[str], cache_dir: object) -> int:
     from nemo_kd.planning.models import open_frozen
 
     cache = RunConfig(cache_dir=str(cache_dir) if cache_dir else None).cache
-    return min(open_frozen(name, "auto", cache_dir=cache, quietly=True).architecture.max_positions for name in models)
+    return min(open_frozen(name, "auto", cache_dir=cache, quietly=True).architecture.short_length for name in models)

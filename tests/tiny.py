@@ -1,5 +1,6 @@
 """Tiny random models, written by `transformers` itself."""
 
+import copy
 import string
 from pathlib import Path
 
@@ -16,6 +17,9 @@ _DECODER = {
     "max_position_embeddings": 128,
     "tie_word_embeddings": False,
 }
+GEMMA = {"head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 4, "tie_word_embeddings": True}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.5, 2.0], "long_factor": [3.0, 8.0]}
 FAMILIES = {
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 5},
@@ -36,11 +40,23 @@ FAMILIES = {
         "n_groups": 1,
         "chunk_size": 8,
     },
+    "gemma2": _DECODER | GEMMA | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    "gemma3_text": _DECODER
+    | GEMMA
+    | {
+        "sliding_window_pattern": 3,
+        "rope_local_base_freq": 50.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
+    "phi3": _DECODER
+    | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64, "rope_scaling": LONG_ROPE},
+    "smollm3": _DECODER | {"no_rope_layer_interval": 3, "rope_theta": 100.0, "rope_scaling": YARN},
+    "qwen2_moe": _DECODER
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 40},
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 # Changes to a decoder's sizes that make a model of no native family.
 FOREIGN = {
-    "gemma2": {"model_type": "gemma2", "head_dim": 16, "sliding_window": 4, "final_logit_softcapping": 2.0},
     "granite": {"model_type": "granite", "logits_scaling": 3.0, "embedding_multiplier": 2.0},
     "cohere": {"model_type": "cohere", "logit_scale": 0.3},
     "olmo2": {"model_type": "olmo2"},
@@ -51,7 +67,7 @@ FOREIGN = {
     | _EXPERTS,
     "phi": {"model_type": "phi", "partial_rotary_factor": 0.4},  # its output layer has a bias
     "mamba": {"model_type": "mamba", "state_size": 4, "tie_word_embeddings": True},
-    "yarn": {"model_type": "llama", "rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+    "dynamic": {"model_type": "llama", "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
 }
 _SPECIAL = ["<unk>", "<s>", "</s>"]
 _CHARACTERS = " " + string.ascii_lowercase + "\n.," + string.digits + "<|>:?!'" + string.ascii_uppercase
@@ -75,13 +91,15 @@ def tiny_hf(folder, family="llama", *, seed=0, tokens=50, auto_class=None, **hf_
     """Save a model and its tokenizer. No gain is 1 and no bias is 0, so a tensor that fails to load shows."""
     token_ids = {"vocab_size": tokens, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     settings = _DECODER | FOREIGN[family] if family in FOREIGN else FAMILIES.get(family, _DECODER)
-    config = transformers.AutoConfig.for_model(**{"model_type": family} | settings | token_ids | hf_config_overrides)
+    settings = copy.deepcopy({"model_type": family} | settings | token_ids | hf_config_overrides)
+    config = transformers.AutoConfig.for_model(**settings)
     with torch.random.fork_rng(devices=[]):
         model = (auto_class or transformers.AutoModelForCausalLM).from_config(config)
+    stores_less_one = family == "nemotron" or family.startswith("gemma")
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight") and family != "nemotron"  # it stores gain − 1
+            is_gain = parameter.ndim == 1 and name.endswith("weight") and not stores_less_one
             parameter.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
     model.save_pretrained(folder)
     tiny_tokenizer(tokens).save_pretrained(folder)

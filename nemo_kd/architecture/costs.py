@@ -9,10 +9,10 @@ from nemo_kd.architecture.tensors import tensor_shapes
 
 def forward_flops(arch: Architecture, seq_length: int) -> float:
     """For one token: its matrix products, the output layer's among them, and the causal half of attention."""
-    window = min(arch.sliding_window or seq_length, seq_length)
-    keys = window * (1 - window / (2 * seq_length))  # on average
-    attending = sum(ATTENTION in arch.blocks(layer) for layer in range(arch.num_layers))
-    return 2 * _multiplied(arch) + 4 * attending * keys * arch.num_attention_heads * arch.kv_channels
+    attending = (layer for layer in range(arch.num_layers) if ATTENTION in arch.blocks(layer))
+    windows = (min(arch.window(layer) or seq_length, seq_length) for layer in attending)
+    keys = sum(window * (1 - window / (2 * seq_length)) for window in windows)  # on average
+    return 2 * _multiplied(arch) + 4 * keys * arch.num_attention_heads * arch.kv_channels
 
 
 def _multiplied(arch: Architecture) -> float:

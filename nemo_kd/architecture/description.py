@@ -1,25 +1,31 @@
 """One description of a model, whatever format it came in."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 from nemo_kd.architecture.limits import EXPERTS_IN_ALL_LAYERS, LEARNED_POSITIONS, over_limit
+from nemo_kd.architecture.rotary import LongRopeScaling, RopeScaling
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"]
 
 MAMBA, ATTENTION, MLP = "M", "*", "-"  # the symbols of a hybrid pattern
 
-_ROPE_FIELDS = ("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor", "rope_scaling")
+_ROPE_FIELDS: tuple[str, ...] = (
+    "rotary_base",
+    "rotary_percent",
+    "rotary_interleaved",
+    "seq_len_interpolation_factor",
+    "rope_scaling",
+)
+_ROPE_FIELDS += ("layers_without_rope", "local_rotary_base")
+BY_LAYER = ("full_attention_layers", "layers_without_rope")
 _MAMBA_FIELDS = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Llama3RopeScaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_length: int
+def _since_the_first_release(default: Any) -> Any:
+    """Release 0.1.0 stored hashes of an architecture's `repr`, which such a field must stay out of."""
+    return field(default=default, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +60,7 @@ class Architecture:
     rotary_percent: float = 1.0
     rotary_interleaved: bool = False
     seq_len_interpolation_factor: float | None = None
-    rope_scaling: Llama3RopeScaling | None = None
+    rope_scaling: RopeScaling | None = None
     sliding_window: int | None = None  # keys that a query sees, itself included
 
     num_moe_experts: int | None = None  # in every layer
@@ -67,14 +73,25 @@ class Architecture:
     mamba_num_groups: int = 8
     mamba_num_heads: int | None = None  # None makes the mixer twice as wide as the model
 
+    full_attention_layers: tuple[int, ...] = _since_the_first_release(())  # those that have no window
+    layers_without_rope: tuple[int, ...] = _since_the_first_release(())
+    local_rotary_base: float | None = _since_the_first_release(None)  # in windowed layers, which then have no scaling
+    softmax_scale: float | None = _since_the_first_release(None)  # None is kv_channels ** -0.5
+    attn_logit_softcapping: float | None = _since_the_first_release(None)
+    final_logit_softcapping: float | None = _since_the_first_release(None)
+    scales_embedding: bool = _since_the_first_release(False)  # by the root of hidden_size
+    post_norms: bool = _since_the_first_release(False)  # on the output of each attention and MLP
+    moe_shared_expert_intermediate_size: int | None = _since_the_first_release(None)  # it has a gate
+
     def __post_init__(self) -> None:
+        self._set(**{name: tuple(sorted(set(getattr(self, name)))) for name in BY_LAYER})
         if self.add_bias_linear:
             self._set(add_qkv_bias=True)
         if not self.has(ATTENTION):
             groups = self.mamba_num_groups  # Megatron wants a head count that divides as the mixer does
             self._set(num_attention_heads=groups, num_query_groups=groups, kv_channels=self.mamba_head_dim)
             self._set(add_qkv_bias=self.add_bias_linear)
-            self._reset("qk_layernorm", "sliding_window")
+            self._reset("qk_layernorm", "sliding_window", "softmax_scale", "attn_logit_softcapping")
             if self.position_embedding_type == "rope":
                 self._set(position_embedding_type="none")
         if not self.has(MLP):
@@ -86,7 +103,13 @@ class Architecture:
         if self.position_embedding_type != "rope":
             self._reset(*_ROPE_FIELDS)
         if self.num_moe_experts is None:
-            self._reset("moe_router_topk", "moe_router_pre_softmax")
+            self._reset("moe_router_topk", "moe_router_pre_softmax", "moe_shared_expert_intermediate_size")
+        if self.sliding_window is None or len(self.full_attention_layers) == self.num_layers:
+            self._reset("sliding_window", "full_attention_layers", "local_rotary_base")
+        if self.local_rotary_base == self.rotary_base and not (self.rope_scaling or self.seq_len_interpolation_factor):
+            self._reset("local_rotary_base")
+        if self.kv_channels > 0 and self.softmax_scale == self.kv_channels**-0.5:
+            self._reset("softmax_scale")
 
     def _set(self, **values: object) -> None:
         for name, value in values.items():
@@ -98,6 +121,23 @@ class Architecture:
     def blocks(self, layer: int) -> str:
         """What a layer holds: attention and an MLP, or its one symbol of the hybrid pattern."""
         return self.hybrid_override_pattern[layer] if self.hybrid_override_pattern else ATTENTION + MLP
+
+    def window(self, layer: int) -> int | None:
+        return None if layer in self.full_attention_layers else self.sliding_window
+
+    @property
+    def short_length(self) -> int:
+        """The positions within which it rotates in one way. Beyond those, LongRoPE changes its factors."""
+        return (
+            self.rope_scaling.original_length if isinstance(self.rope_scaling, LongRopeScaling) else self.max_positions
+        )
+
+    def with_layers(self, kept: Sequence[int]) -> "Architecture":
+        """Of these layers alone, each of the kind that it was."""
+        kinds: dict[str, Any] = {
+            name: tuple(new for new, old in enumerate(kept) if old in getattr(self, name)) for name in BY_LAYER
+        }
+        return replace(self, num_layers=len(kept), **kinds)
 
     def has(self, block: str) -> bool:
         return block in (self.hybrid_override_pattern or ATTENTION + MLP)
@@ -115,6 +155,14 @@ class Architecture:
             yield f"max_positions is {self.max_positions}, over the limit of {LEARNED_POSITIONS:,} learned positions."
         if self.num_attention_heads % self.num_query_groups:
             yield f"num_query_groups ({self.num_query_groups}) must divide the {self.num_attention_heads} heads."
+        for name in (name for name in BY_LAYER if not all(0 <= each < self.num_layers for each in getattr(self, name))):
+            yield f"{name} is {list(getattr(self, name))}, and the layers are numbered 0 to {self.num_layers - 1}."
+        if self.rope_scaling:
+            yield from self._scaling_problems(self.rope_scaling)
+        if self.num_moe_experts and self.post_norms:
+            yield "A mixture of experts can't have post_norms."
+        if self.moe_shared_expert_intermediate_size and self.add_bias_linear:
+            yield "A shared expert can't have biases (add_bias_linear)."
         if self.rotary_percent > 1:
             yield f"rotary_percent is {self.rotary_percent}, and must be a fraction of at most 1."
         if self.num_moe_experts and self.moe_router_topk > self.num_moe_experts:
@@ -126,6 +174,17 @@ class Architecture:
                 yield "A hybrid stack (hybrid_override_pattern) can't have experts (num_moe_experts)."
         if self.mamba_num_heads and self.mamba_num_heads % self.mamba_num_groups:
             yield f"mamba_num_groups ({self.mamba_num_groups}) must divide the {self.mamba_num_heads} Mamba heads."
+
+    def _scaling_problems(self, scaling: RopeScaling) -> Iterator[str]:
+        pairs = -(-int(self.kv_channels * self.rotary_percent) // 2)
+        for name, value in vars(scaling).items():
+            numbers = value if isinstance(value, tuple) else (value,)
+            if name != "truncate" and not all(type(each) in (int, float) and each > 0 for each in numbers):
+                yield f"rope_scaling.{name} is {value!r:.80}, and must be positive."
+            elif isinstance(value, tuple) and len(value) != pairs:
+                yield f"rope_scaling.{name} has {len(value)} numbers, for {pairs} pairs of rotated channels."
+        if self.rotary_base == 1:
+            yield "rotary_base is 1, which gives all channels the same rate and leaves rope_scaling nothing to stretch."
 
 
 def real_tokens(in_tokenizer: int | None, embedding_rows: Iterable[int]) -> int:

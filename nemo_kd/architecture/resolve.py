@@ -18,6 +18,8 @@ DEFAULTS: Fields = {
     for field in fields(Architecture)
     if field.default is not MISSING and field.name != "hybrid_override_pattern"  # ratios can stand for the pattern
 }
+# A file that says nothing of these comes from code that doesn't have them.
+_NEVER_GUESSED: Fields = {field.name: field.default for field in fields(Architecture) if not field.repr}
 _USUAL_LENGTH = 4096
 
 
@@ -25,7 +27,7 @@ def resolve(stated: Fields, shapes: Mapping[str, Shape], fallback: Architecture 
     """Take each setting from the first that gives it: the files, the tensors, `fallback`, the usual value."""
     if EMBEDDING not in shapes:
         raise UserError(f"{where} lacks the tensor {EMBEDDING}. Is it a whole checkpoint of a language model?")
-    known = _shown_by_tensors(stated, shapes) | stated
+    known = _NEVER_GUESSED | _shown_by_tensors(stated, shapes) | stated
     usual = {"max_positions": _USUAL_LENGTH, "activation": "silu" if known.get("gated_linear_unit") else "gelu"}
     open_names = [name for name in DEFAULTS | usual if name not in known]
     source = {name: getattr(fallback, name) for name in open_names} if fallback else usual

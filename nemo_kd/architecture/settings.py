@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
+from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.limits import over_limit
+from nemo_kd.architecture.rotary import scaling_of
 from nemo_kd.errors import UserError, refuse
 
 T = TypeVar("T")
@@ -66,6 +67,9 @@ class Settings:
             pass
         raise self.error(key, "It must be a number.")
 
+    def numbers(self, key: str) -> tuple[float, ...]:
+        return tuple(Settings({key: each}, self.where).number(key, 0) for each in self.sequence(key))
+
     def integer(self, key: str, default: int | None = None) -> Any:
         if (number := self.number(key)) is None:
             return default
@@ -109,7 +113,7 @@ def build(fields: Fields, where: object) -> Architecture:
     heads = fields["num_attention_heads"]
     usual: Fields = {"num_query_groups": heads, "kv_channels": fields["hidden_size"] // max(heads, 1)}
     if isinstance(scaling := fields.get("rope_scaling"), dict):  # as `asdict` leaves it
-        fields = fields | {"rope_scaling": Llama3RopeScaling(**scaling)}
+        fields = fields | {"rope_scaling": scaling_of(scaling)}
     arch = Architecture(**(usual | fields))
     refuse(f"{where}: {problem}" for problem in arch.problems())
     return arch

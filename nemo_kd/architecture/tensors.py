@@ -60,7 +60,8 @@ def split_axis(name: str) -> int | None:
 def sections(arch: Architecture, name: str) -> dict[str, int]:
     """The rows of each part of a fused tensor. A rank holds its share of every part, so they split one by one."""
     if arch.gated_linear_unit and re.search(r"linear_fc1\.(weight|bias)$", name):
-        return {"gate": arch.ffn_hidden_size, "up": arch.ffn_hidden_size}
+        shared = ".shared_experts." in name and arch.moe_shared_expert_intermediate_size
+        return dict.fromkeys(("gate", "up"), shared or arch.ffn_hidden_size)
     heads = arch.mamba_num_heads or 0
     inner, state = heads * arch.mamba_head_dim, arch.mamba_num_groups * arch.mamba_state_dim
     if name.endswith("mixer.in_proj.weight"):
@@ -90,18 +91,25 @@ def _attention(arch: Architecture) -> Iterator[tuple[str, Shape]]:
         yield from _norm(arch, "self_attention.q_layernorm", arch.kv_channels)
         yield from _norm(arch, "self_attention.k_layernorm", arch.kv_channels)
     yield from _linear("self_attention.linear_proj", arch.hidden_size, queries, arch.add_bias_linear)
+    if arch.post_norms:
+        yield from _norm(arch, "self_attention.linear_proj.post_layernorm", arch.hidden_size)
 
 
 def _mlp(arch: Architecture) -> Iterator[tuple[str, Shape]]:
     yield from _norm(arch, "pre_mlp_layernorm", arch.hidden_size)
-    owners = ["mlp"]
+    owners = {"mlp": arch.ffn_hidden_size}
     if arch.num_moe_experts:
         yield from _linear("mlp.router", arch.num_moe_experts, arch.hidden_size, arch.add_bias_linear)
-        owners = [f"mlp.experts.local_experts.{expert}" for expert in range(arch.num_moe_experts)]
-    rows = arch.ffn_hidden_size * (2 if arch.gated_linear_unit else 1)
-    for owner in owners:
+        owners = {f"mlp.experts.local_experts.{expert}": arch.ffn_hidden_size for expert in range(arch.num_moe_experts)}
+    if arch.moe_shared_expert_intermediate_size:
+        owners["mlp.shared_experts"] = arch.moe_shared_expert_intermediate_size
+        yield "mlp.shared_experts.gate_weight", (1, arch.hidden_size)
+    for owner, neurons in owners.items():
+        rows = neurons * (2 if arch.gated_linear_unit else 1)
         yield from _linear(f"{owner}.linear_fc1", rows, arch.hidden_size, arch.add_bias_linear)
-        yield from _linear(f"{owner}.linear_fc2", arch.hidden_size, arch.ffn_hidden_size, arch.add_bias_linear)
+        yield from _linear(f"{owner}.linear_fc2", arch.hidden_size, neurons, arch.add_bias_linear)
+    if arch.post_norms:
+        yield from _norm(arch, "mlp.linear_fc2.post_layernorm", arch.hidden_size)
 
 
 def _mamba(arch: Architecture) -> Iterator[tuple[str, Shape]]:

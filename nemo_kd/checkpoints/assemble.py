@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,10 +67,11 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Mo
     stamps = [(span.path.resolve(), span.size, span.path.stat().st_mtime_ns) for span in found.files]
     spans = [span for name in expected for shard in copies[name][0] for span in shard.spans]
     spans += [span for span in found.files if span.path.parent.name == "modelopt_state"]  # how it is quantized
+    released = {each.name: asdict(arch)[each.name] for each in fields(arch) if each.repr}
     identity = Identity(
         settings=digest(stated_settings(arch), str(dtype), head),
         weights=tuple(dict.fromkeys(Stretch(span.path, span.start, span.size) for span in spans)),
-        stamp=digest(asdict(arch), str(dtype), head, stamps),
+        stamp=digest(released, str(dtype), head, stamps),
     )
     return Model(
         architecture=arch,

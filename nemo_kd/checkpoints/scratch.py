@@ -10,6 +10,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.architecture.limits import over_limit
 from nemo_kd.architecture.settings import Fields, build
@@ -83,6 +84,8 @@ def _architecture(stated: Fields, inherited: Fields) -> Architecture:
         inherited.pop("kv_channels", None)
     if stated.get("hybrid_override_pattern"):
         inherited["num_layers"] = len(stated["hybrid_override_pattern"])
+    depth = stated.get("num_layers", inherited.get("num_layers", 0))
+    inherited |= {name: tuple(layer for layer in inherited.get(name, ()) if layer < depth) for name in BY_LAYER}
     settings = inherited | {name: value for name, value in stated.items() if name not in _RATIOS}
     refuse(
         f"student.architecture.{name} is not set." for name in (*nemo1.REQUIRED, "vocab_size") if name not in settings

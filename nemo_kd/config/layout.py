@@ -33,6 +33,8 @@ def model_problems(role: str, arch: Architecture, parallel: ParallelConfig, *, p
         sizes |= {"attention heads": arch.num_attention_heads, "query groups": arch.num_query_groups}
     if arch.has(MLP):
         sizes["MLP neurons"] = arch.ffn_hidden_size
+    if arch.moe_shared_expert_intermediate_size:
+        sizes["neurons of a shared expert"] = arch.moe_shared_expert_intermediate_size
     if arch.has(MAMBA):
         sizes["Mamba groups"] = arch.mamba_num_groups
     if uneven := " and ".join(f"{size} {name}" for name, size in sizes.items() if size % parallel.tp):

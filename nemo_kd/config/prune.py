@@ -1,6 +1,6 @@
 """The `student.prune.*` keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
 from pydantic import PositiveInt
@@ -17,6 +17,8 @@ _UNDERSTOOD = (
     *("normalization", "layernorm_epsilon", "layernorm_zero_centered_gamma", "qk_layernorm", "activation"),
     *("gated_linear_unit", "add_bias_linear", "add_qkv_bias", "position_embedding_type", "rope_scaling"),
     *("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor"),
+    *("full_attention_layers", "layers_without_rope", "local_rotary_base", "softmax_scale", "scales_embedding"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "post_norms"),
 )
 
 
@@ -52,8 +54,8 @@ class PruneConfig(Section):
                 wanted = " or ".join(map(self.key, axes))
                 yield invalid(self.key(name), value, f"has no effect by itself. Remove it, or set {wanted}.")
 
-    def pruned_architecture(self, arch: Architecture) -> Architecture:
-        """What `arch` becomes. Raises `UserError` for sizes that can't be cut from it."""
+    def pruned_architecture(self, arch: Architecture, layers: Sequence[int] | None = None) -> Architecture:
+        """What `arch` becomes if it keeps `layers`, by default its first. Refuses sizes that can't be cut from it."""
         if not self.requested:
             return arch
         stated = (field.name for field in fields(arch) if getattr(arch, field.name) != field.default)
@@ -69,7 +71,7 @@ class PruneConfig(Section):
             if size > getattr(arch, axis)
         )
         sizes["num_attention_heads"], sizes["num_query_groups"] = self._heads_and_groups(arch)
-        return replace(arch, **sizes)
+        return replace(arch.with_layers(layers or range(self.num_layers or arch.num_layers)), **sizes)
 
     def _heads_and_groups(self, arch: Architecture) -> tuple[int, int]:
         # A head can only read its own group's keys, so groups never gain heads.

@@ -11,6 +11,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from nemo_kd.modeling.attention import FOR_ANY_LENGTH, Attention
+from nemo_kd.modeling.capped_attention import capped_attention
 
 
 class Pass:
@@ -78,4 +79,6 @@ class CachedAttention(Attention):
         seen, bias = step.window(self.reach, query.dtype)
         keys, values = self.cache[:, : step.known, :, seen]
         grouped = query.reshape(step.known, keys.size(1), -1, keys.size(3))
+        if self.cap:
+            return capped_attention(grouped, keys, values, bias, self.cap, self.scale).reshape(query.shape)
         return scaled_dot_product_attention(grouped, keys, values, bias, scale=self.scale).reshape(query.shape)

@@ -1,7 +1,6 @@
 """Both output layers and the losses on them, a chunk of tokens at a time, so that full logits never exist."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +42,7 @@ class Head(NamedTuple):
 
 
 class CappedHead(Head):
-    """A frozen model's, whose logits approach `cap` and never reach it, as Gemma 2's do."""
+    """Its logits approach `cap` and never reach it, as Gemma 2's do."""
 
     cap: float
 
@@ -54,6 +53,10 @@ class CappedHead(Head):
 
     def finish(self, products: Tensor) -> Tensor:
         return products.div_(self.cap).tanh_().mul_(self.cap)
+
+    def slopes(self, logits: Tensor) -> Tensor:
+        """The derivative of each logit by its product."""
+        return (logits / self.cap).square_().neg_().add_(1)
 
     def with_hidden(self, hidden: Tensor) -> "CappedHead":
         return CappedHead(hidden, self.weight, self.cap)
@@ -99,15 +102,12 @@ def fused_head(
     zero = student.hidden.new_zeros((), dtype=wide_type(student.hidden))
     kd_weight, lm_weight = ((zero + weight).reshape(()) for weight in (kd_weight, lm_weight))
     chunk_loss = ChunkLoss(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher)
-    settings = _Settings(chunk_loss, chunk_tokens, torch.is_grad_enabled(), _finish_of(student))
+    settings = _Settings(
+        chunk_loss, chunk_tokens, torch.is_grad_enabled(), student if isinstance(student, CappedHead) else None
+    )
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         total, sums = _FusedHead.apply(*student, teacher, labels, settings)
     return HeadSums(total, *sums)
-
-
-def _finish_of(student: Head) -> Callable[[Tensor], Tensor]:
-    assert not (isinstance(student, CappedHead) and student.hidden.requires_grad), "the gradient knows of no cap"
-    return student.finish
 
 
 def default_chunk_tokens(device: torch.device, columns: int) -> int:
@@ -120,7 +120,7 @@ class _Settings:
     loss: ChunkLoss
     chunk_tokens: int
     with_gradient: bool
-    finish: Callable[[Tensor], Tensor]  # of the student's products
+    capped: CappedHead | None  # the student, if it has a cap
 
 
 class _FusedHead(torch.autograd.Function):
@@ -136,6 +136,7 @@ class _FusedHead(torch.autograd.Function):
         settings: _Settings,
     ) -> tuple[Tensor, Tensor]:
         loss, tokens, dtype = settings.loss, len(hidden), wide_type(hidden)
+        capped, real = settings.capped, loss.shard.real
         ours = OutputLayer(weight, loss.shard, dtype)
         across = teacher if isinstance(teacher, Across) else None
         live = across.teacher if across else teacher if isinstance(teacher, Head) else None
@@ -160,10 +161,13 @@ class _FusedHead(torch.autograd.Function):
             chunk = blank_chunk(rows)
             if not rows.start and not across:
                 loss = fastest(loss, chunk, tokens)
-            ours.fill_logits(hidden[rows], settings.finish)
+            ours.fill_logits(hidden[rows], capped.finish if capped else None)
+            slopes = capped.slopes(chunk.student[:, :real]) if capped and any(wanted) else None
             if live and theirs:
                 theirs.fill_logits(live.hidden[rows], live.finish)
             sums += (across.chunk_loss(loss, chunk, rows) if across else loss(chunk)).sum(0, dtype=torch.float64)
+            if chunk.gradient is not None and slopes is not None:
+                chunk.gradient[:, :real] *= slopes
             if chunk.gradient is not None and hidden_gradient is not None:
                 hidden_gradient[rows] = ours.hidden_gradient(chunk.gradient)
             if chunk.gradient is not None and weight_gradient is not None:

@@ -18,6 +18,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_kd.errors import UserError
+from nemo_kd.modeling.capped_attention import capped_attention
 
 # On recent GPUs torch prefers cuDNN, which would build a plan for each new length of example.
 FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -71,7 +72,7 @@ class Attention(torch.nn.Module):
         if config.softmax_type != "vanilla":
             raise UserError(f"softmax_type={config.softmax_type} needs Transformer Engine, and unpacked data.")
         self.config = config
-        self.scale = softmax_scale
+        self.scale, self.cap = softmax_scale, getattr(config, "attn_logit_softcapping", None)
         self.context_group = pg_collection.cp
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
         self.reach = config.window_size[0] if windowed else None  # earlier keys that a query sees
@@ -129,6 +130,8 @@ class Attention(torch.nn.Module):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """One call of the kernel. Without a `mask` it is causal, and the last query sees every key."""
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        if self.cap:
+            return capped_attention(query, key, value, mask, self.cap, self.scale, self._dropout).permute(2, 0, 1, 3)
         repeats = query.size(1) // key.size(1)
         # On a GPU only the flash kernel knows query groups, and the fallback would build every score.
         if repeats > 1 and query.is_cuda and (mask is not None or not _has_flash(query, key, value, self._dropout)):

@@ -8,7 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from nemo_kd.errors import UserError
-from nemo_kd.losses import Head
+from nemo_kd.losses.head import CappedHead, Head
 from nemo_kd.modeling.attention import Attention
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.spec import Chunk
@@ -28,7 +28,7 @@ class LazyOutputLayer(tensor_parallel.ColumnParallelLinear):
             skip_weight_param_allocation=True,
             tp_group=layer.tp_group,
         )
-        self.weight = layer.weight
+        self.weight, self._cap = layer.weight, getattr(layer.config, "final_logit_softcapping", None)
 
     def forward(self, hidden: Tensor, weight: Tensor | None = None, rows: Tensor | None = None, **options: Any) -> Any:
         """With `rows`, a `Head` of those tokens; without, the logits as usual.
@@ -36,13 +36,15 @@ class LazyOutputLayer(tensor_parallel.ColumnParallelLinear):
         It has to be this call that reaches for the weight: an overlapped parameter gather waits in its pre-hook.
         """
         if rows is None:
-            return super().forward(hidden, weight, **options)
+            logits, bias = super().forward(hidden, weight, **options)
+            return (logits / self._cap).tanh() * self._cap if self._cap else logits, bias
         # Either way, the backward pass adds up the gradients from each rank's share of the vocabulary.
         if self.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
-        return Head(hidden.flatten(0, 1).index_select(0, rows), self.weight if weight is None else weight)
+        head = Head(hidden.flatten(0, 1).index_select(0, rows), self.weight if weight is None else weight)
+        return CappedHead(*head, self._cap) if self._cap else head
 
 
 def run_layers(chunk: Chunk, received: Tensor | None, batch: Batch) -> Tensor:

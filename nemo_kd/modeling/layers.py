@@ -45,6 +45,8 @@ def attention_for_engine(config: TransformerConfig, *, packed: bool) -> type[Att
     """
     has_fused_kernel = config.params_dtype != torch.float32 and config.kv_channels % 8 == 0
     is_split = config.context_parallel_size > 1
+    if getattr(config, "attn_logit_softcapping", None):  # Megatron doesn't pass a cap on to the engine
+        return Attention
     if packed:
         return ThdAttention if has_fused_kernel and not is_split else Attention
     return Attention if is_split and not has_fused_kernel else None

@@ -17,10 +17,7 @@ UNFUSED = {f"{name}_fusion": False for name in _FUSIONS} | {"persist_layer_norm"
 
 def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settings: Any) -> llm.GPTConfig:
     """The config that a NeMo 2 checkpoint of the model would hold, with the fusions of NeMo's Llama recipes."""
-    settings = {
-        name: pkgutil.resolve_name(value["_target_"]) if isinstance(value, dict) else value
-        for name, value in write_model(architecture, dtype)["config"].items()
-    }
+    settings = {name: _built(value) for name, value in write_model(architecture, dtype)["config"].items()}
     kind = pkgutil.resolve_name(settings.pop("_target_"))
     settings |= UNFUSED | {"attention_backend": AttnBackend.auto}
     # SwiGLU's needs no Transformer Engine, and halves what an MLP keeps.
@@ -37,3 +34,10 @@ def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settin
     if has_transformer_engine() and architecture.num_moe_experts:
         config.moe_grouped_gemm = not config.add_bias_linear  # grouped experts refuse biases under a fused dropout
     return config
+
+
+def _built(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    target, arguments = pkgutil.resolve_name(value["_target_"]), {k: v for k, v in value.items() if k != "_target_"}
+    return target(**arguments) if value.get("_call_", True) else target

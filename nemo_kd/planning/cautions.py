@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from nemo_kd.checkpoints.formats.hf_tower import VISION
 from nemo_kd.planning.spec import RunSpec
 
 
@@ -19,6 +20,8 @@ def cautions(spec: RunSpec) -> Iterator[str]:
             f"data.seq_length={length} is above {' and '.join(limits)} positions (max_position_embeddings), beyond "
             "which predictions may be poor. Lower it, unless you are extending the context."
         )
+    if spec.job == "train" and VISION in spec.student_source.skipped:
+        yield f"The student is only the text model of {spec.student_source.path}. Its export has no vision tower."
     if spec.job == "train" and steps and config.on_policy.start_step > steps:
         yield (
             f"on_policy.start_step={config.on_policy.start_step} comes after trainer.max_steps={steps}, so no step is "

@@ -165,10 +165,13 @@ def _kept_per_token(arch: Architecture, parallel: ParallelConfig, layer: int) ->
     """The values that a layer keeps for the backward pass."""
     queries, keys = arch.num_attention_heads * arch.kv_channels, arch.num_query_groups * arch.kv_channels
     neurons = arch.ffn_hidden_size * (arch.moe_router_topk if arch.num_moe_experts else 1)
+    neurons += arch.moe_shared_expert_intermediate_size or 0
     recomputed = parallel.recompute == "selective" and not arch.num_moe_experts
     inside = {
         ATTENTION: 3 * queries + 2 * keys * parallel.cp,
         MLP: 0 if recomputed else neurons * (3 if arch.gated_linear_unit else 2),
         MAMBA: 3 * sum(sections(arch, "mixer.in_proj.weight").values()),
     }
-    return sum(2 * _stream(arch, parallel) + inside[block] / parallel.tp for block in arch.blocks(layer))
+    return sum(
+        (2 + arch.post_norms) * _stream(arch, parallel) + inside[block] / parallel.tp for block in arch.blocks(layer)
+    )

@@ -8,6 +8,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.checkpoints import is_same_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.config.schema import RunConfig
@@ -132,7 +133,9 @@ def continue_from(spec: RunSpec) -> Progress:
 
 
 def check_same_student(spec: RunSpec, saved: Architecture) -> None:
-    if saved != spec.student:
+    # Which layers have a window, or no rotary positions, is known only once they have been chosen.
+    chosen = (*BY_LAYER, "sliding_window", "local_rotary_base") if spec.config.student.prune.num_layers else ()
+    if saved != dataclasses.replace(spec.student, **{name: getattr(saved, name) for name in chosen}):
         raise UserError(
             f"out_dir={spec.config.out_dir} holds a student of another shape. {_afresh(spec.config.out_dir)}"
         )

@@ -35,7 +35,10 @@ from nemo_kd.runs.folder import Progress, RunFolder
 
 log = logging.getLogger(__name__)
 Job = Literal["train", "evaluate", "record", "generate"]
-_FOR_RANKS = ("dtype", "vocab_size", "data", "start", "stop_tokens", "student_weights", "teacher", "teacher_weights")
+_FOR_RANKS = (
+    *("dtype", "vocab_size", "data", "start", "stop_tokens"),
+    *("student_weights", "built_student", "teacher", "teacher_weights"),
+)
 _WITH_TENSORS = ("student_source", "teacher_source", "first_student")
 
 
@@ -175,6 +178,11 @@ class RunSpec:
             Ranks(Placement.alone(1), logs, on_gpu=True).run(_prune_into_the_cache, *arguments, "cuda")
             shutil.rmtree(logs)  # after a failure, the message points to them
         return pruned_student(*arguments)
+
+    @cached_property
+    def built_student(self) -> Architecture:
+        """`student`, once pruning has chosen which kinds of layer it keeps."""
+        return self.first_student.model.architecture if self.job == "train" else self.student
 
     @cached_property
     def student_weights(self) -> Path | None:

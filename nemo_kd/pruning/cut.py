@@ -24,6 +24,7 @@ _DIMENSIONS: dict[str, tuple[str | None, ...]] = {
     "k_layernorm": (None,),
     "linear_proj": ("channels", "heads"),
     "pre_mlp_layernorm": ("channels",),
+    "post_layernorm": ("channels",),
     "linear_fc1": ("gate_and_up", "channels"),
     "linear_fc2": ("channels", "neurons"),
     "final_layernorm": ("channels",),
@@ -54,9 +55,16 @@ def _cut(arch: Architecture, source: Mapping[str, Tensor], name: str, width: Wid
     for dimension, axis in enumerate(_DIMENSIONS[module][: tensor.dim()]):
         if (indices := _indices(arch, width, axis, layer)) is not None:
             tensor = tensor.index_select(dimension, indices)
-    if width.channels and part == "weight" and _DIMENSIONS[module] == ("channels",):
+    if not width.channels or part != "weight":
+        return tensor
+    scale = math.sqrt(arch.hidden_size / len(width.channels))
+    if module == "word_embeddings" and arch.scales_embedding:  # the model's own factor shrinks with its width
+        return (tensor.float() * scale).to(tensor.dtype)
+    # A tied output layer has then grown by as much as the final norm's gain would.
+    has_grown = module == "final_layernorm" and arch.scales_embedding and arch.share_embeddings_and_output_weights
+    if _DIMENSIONS[module] == ("channels",) and not has_grown:
         # A norm divides by a mean over the width. With the weak channels gone that mean is larger.
-        scale, offset = math.sqrt(arch.hidden_size / len(width.channels)), float(arch.layernorm_zero_centered_gamma)
+        offset = float(arch.layernorm_zero_centered_gamma)
         tensor = ((tensor.float() + offset) * scale - offset).to(tensor.dtype)
     return tensor
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Sample, calibration_batches
-from nemo_kd.pruning.forward import Piece, require_finite
+from nemo_kd.pruning.forward import Piece, capped, require_finite
 from nemo_kd.pruning.plan import Removal
 
 _CANDIDATES = 4  # after the first round, only the layers that were cheapest when last tried are tried again
@@ -40,7 +40,7 @@ class _Trial:
     def __init__(self, model: Model, samples: Iterable[Sample], tokens: int, device: str) -> None:
         arch, self._new_piece = model.architecture, lambda: Piece(model, device)
         # Short passages from several documents say more than one long passage.
-        window = min(max(64, tokens // 8), arch.max_positions)
+        window = min(max(64, tokens // 8), arch.short_length)
         self._batches = calibration_batches(samples, tokens, device, window)
         self._embedded = list(map(self._new_piece().embed, self._batches))
 
@@ -48,9 +48,10 @@ class _Trial:
         for layer in range(arch.num_layers):
             states = self._apply(self._new_piece(), layer, states)
         final, weight = require_finite(self._final(states)), self._new_piece().output_weight()
-        peaks = torch.stack([F.linear(rows, weight).softmax(-1).amax(0) for rows in final.split(256)]).amax(0)
+        self._cap = arch.final_logit_softcapping
+        peaks = torch.stack([self._logits(rows, weight).softmax(-1).amax(0) for rows in final.split(256)]).amax(0)
         self._head = weight[peaks.topk(min(_VOCABULARY, len(peaks))).indices]
-        self._target = F.linear(final, self._head).log_softmax(-1)
+        self._target = self._logits(final, self._head).log_softmax(-1)
 
     def kl_without_each(self, candidates: Collection[int], layers: Sequence[int]) -> dict[int, float]:
         """One pass over the weights serves every candidate: each branches off the shared state at its own layer."""
@@ -73,6 +74,9 @@ class _Trial:
         counted = [state[batch.counted] for state, batch in zip(states, self._batches, strict=True)]
         return self._new_piece().final_norm(torch.cat(counted))
 
+    def _logits(self, final: Tensor, weight: Tensor) -> Tensor:
+        return capped(F.linear(final, weight), self._cap)
+
     def _kl(self, states: list[Tensor]) -> float:
-        predicted = F.linear(self._final(states), self._head).log_softmax(-1)
+        predicted = self._logits(self._final(states), self._head).log_softmax(-1)
         return F.kl_div(predicted, self._target, reduction="batchmean", log_target=True).item()

@@ -5,7 +5,6 @@ States are [tokens, hidden].
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.rotary import frequencies
 from nemo_kd.checkpoints import Model
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.calibration import Documents
@@ -40,12 +40,14 @@ class Piece:
         state = self._weight("embedding.word_embeddings")[batch.tokens]
         if self.arch.position_embedding_type == "learned_absolute":
             state += self._weight("embedding.position_embeddings")[batch.positions]
-        return state
+        return state * self.arch.hidden_size**0.5 if self.arch.scales_embedding else state
 
     def layer(self, index: int, state: Tensor, batch: Documents) -> Tensor:
         layer = f"decoder.layers.{index}"
-        state = state + self._attention(f"{layer}.self_attention", self._norm(f"{layer}.input_layernorm", state), batch)
-        return state + self._mlp(f"{layer}.mlp", self._norm(f"{layer}.pre_mlp_layernorm", state))
+        attended = self._attention(index, self._norm(f"{layer}.input_layernorm", state), batch)
+        state = state + self._post_norm(f"{layer}.self_attention.linear_proj", attended)
+        computed = self._mlp(f"{layer}.mlp", self._norm(f"{layer}.pre_mlp_layernorm", state))
+        return state + self._post_norm(f"{layer}.mlp.linear_fc2", computed)
 
     def final_norm(self, state: Tensor) -> Tensor:
         return self._norm("decoder.final_layernorm", state)
@@ -76,6 +78,9 @@ class Piece:
         bias = self._load(f"{module}.bias")
         return x if bias is None else x + bias
 
+    def _post_norm(self, module: str, x: Tensor) -> Tensor:
+        return self._norm(f"{module}.post_layernorm", x) if self.arch.post_norms else x
+
     def _mlp(self, module: str, x: Tensor) -> Tensor:
         activation = _ACTIVATIONS[self.arch.activation]
         x = self._linear(f"{module}.linear_fc1", x)
@@ -84,18 +89,19 @@ class Piece:
             return self._linear(f"{module}.linear_fc2", activation(gate) * up)
         return self._linear(f"{module}.linear_fc2", activation(x))
 
-    def _attention(self, module: str, x: Tensor, batch: Documents) -> Tensor:
-        arch = self.arch
+    def _attention(self, layer: int, x: Tensor, batch: Documents) -> Tensor:
+        arch, module, window = self.arch, f"decoder.layers.{layer}.self_attention", self.arch.window(layer)
         # Each group holds its queries, its key and its value.
         qkv = self._linear(f"{module}.linear_qkv", x).view(len(x), arch.num_query_groups, -1, arch.kv_channels)
         query, key, value = qkv[:, :, :-2].flatten(1, 2), qkv[:, :, -2], qkv[:, :, -1]  # [tokens, heads, channels]
         if arch.qk_layernorm:
             query, key = self._norm(f"{module}.q_layernorm", query), self._norm(f"{module}.k_layernorm", key)
-        if arch.position_embedding_type == "rope":
-            angles = batch.positions[:, None, None] * _frequencies(arch).to(x.device)
-            query, key = (_rotate(part, angles, arch.rotary_interleaved) for part in (query, key))
+        if arch.position_embedding_type == "rope" and layer not in arch.layers_without_rope:
+            rates, factor = _rotation(arch, window is not None)
+            angles = batch.positions[:, None, None] * rates.to(x.device)
+            query, key = (_rotate(part, angles, factor, arch.rotary_interleaved) for part in (query, key))
         documents = zip(query.split(batch.lengths), key.split(batch.lengths), value.split(batch.lengths), strict=True)
-        context = torch.cat([_attend(*document, window=arch.sliding_window) for document in documents])
+        context = torch.cat([_attend(*document, arch, window) for document in documents])
         return self._linear(f"{module}.linear_proj", context.flatten(1))
 
 
@@ -105,33 +111,40 @@ def require_finite(state: Tensor) -> Tensor:
     return state
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, *, window: int | None) -> Tensor:
-    length, heads, _ = query.shape
-    mask = None
-    if window is not None and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+def capped(values: Tensor, cap: float | None) -> Tensor:
+    return (values / cap).tanh() * cap if cap else values
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, arch: Architecture, window: int | None) -> Tensor:
+    length, heads, channels = query.shape
+    mask, cap, scale = None, arch.attn_logit_softcapping, arch.softmax_scale or channels**-0.5
+    if cap or (window is not None and window < length):
+        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
     # Repeated here, as `enable_gqa` would take a GPU off its memory-efficient fp32 kernel.
     key, value = (part.repeat_interleave(heads // part.shape[1], dim=1) for part in (key, value))
     query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)[0].transpose(0, 1)
+    if cap and mask is not None:  # a head at a time, as its scores have to exist
+        scores = (capped(q @ k.T * scale, cap).where(mask, -torch.inf) for q, k in zip(query[0], key[0], strict=True))
+        return torch.stack([each.softmax(-1) @ v for each, v in zip(scores, value[0], strict=True)], 1)
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)[0].transpose(
+        0, 1
+    )
 
 
 @functools.cache
-def _frequencies(arch: Architecture) -> Tensor:
-    width = int(arch.kv_channels * arch.rotary_percent)
-    frequencies = arch.rotary_base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
-    if scaling := arch.rope_scaling:
-        # Short waves are kept, long ones are stretched, and those between are blended.
-        turns = scaling.original_length * frequencies / (2 * math.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    return (frequencies / (arch.seq_len_interpolation_factor or 1)).float()
+def _rotation(arch: Architecture, is_windowed: bool) -> tuple[Tensor, float]:
+    """The rate of each pair of channels, and the factor on them."""
+    channels, scaling = int(arch.kv_channels * arch.rotary_percent), arch.rope_scaling
+    if is_windowed and arch.local_rotary_base:
+        return torch.tensor(frequencies(channels, arch.local_rotary_base)), 1.0
+    rates = torch.tensor(frequencies(channels, arch.rotary_base, scaling)) / (arch.seq_len_interpolation_factor or 1)
+    return rates, scaling.attention_factor if scaling else 1.0
 
 
-def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def _rotate(x: Tensor, angles: Tensor, factor: float, interleaved: bool) -> Tensor:
     half = angles.shape[-1]
     turning, rest = x[..., : 2 * half], x[..., 2 * half :]
     a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
-    cos, sin = angles.cos(), angles.sin()
+    cos, sin = angles.cos() * factor, angles.sin() * factor
     # Interleaved channels come out in another order, but the same for queries and keys, so scores are unchanged.
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

@@ -80,7 +80,7 @@ def _apply(model: Model, config: PruneConfig, plan: Plan) -> Pruned:
     origins = source_names(model.tensors, plan.layers)
     student = replace(
         model,
-        architecture=config.pruned_architecture(model.architecture),
+        architecture=config.pruned_architecture(model.architecture, plan.layers),
         tensors=cut_tensors(model.architecture, model.tensors, plan.layers, plan.width),
         full_precision=frozenset(name for name in origins if origins[name] in model.full_precision),
         path=None,

@@ -19,7 +19,7 @@ def choose_width(
 ) -> Width:
     """Measures the model made of `layers`, since that is the one to be narrowed."""
     arch, importance = model.architecture, _Importance(model.architecture)
-    batches = calibration_batches(samples, tokens, device, arch.max_positions)
+    batches = calibration_batches(samples, tokens, device, arch.short_length)
     states = list(map(Piece(model, device).embed, batches))
     for layer in tqdm(layers, desc="Measuring width", unit="layer", disable=None, leave=False):
         piece = Piece(model, device, importance.observe)

@@ -68,20 +68,20 @@ def make_teacher(spec: RunSpec) -> Teacher:
     if spec.recording:
         return RecordedTeacher(spec.recording)
     if spec.teacher and spec.teacher_weights:
-        model, config = frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER), spec.config
-        if spec.data.teacher_side:
-            return OwnTokensTeacher(model, spec.data, config.data.seq_length, config.parallel.sequence_parts)
-        return model
+        side, length = spec.data.teacher_side, spec.config.data.seq_length
+        added = side.longest_prompt if side else 0
+        model = frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER, length + added)
+        return OwnTokensTeacher(model, spec.data, length, spec.config.parallel.sequence_parts) if side else model
     return NoTeacher()
 
 
 def frozen_model(
-    spec: RunSpec, architecture: Architecture, weights: Path | None, slot: Slot
+    spec: RunSpec, architecture: Architecture, weights: Path | None, slot: Slot, length: int = 0
 ) -> MegatronTeacher | ForeignTeacher:
     assert weights
     if isinstance(architecture, Outline):
         return ForeignTeacher(weights)
-    return MegatronTeacher(model_config(spec, architecture), Checked(weights), slot)
+    return MegatronTeacher(model_config(spec, architecture, length), Checked(weights), slot)
 
 
 def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
@@ -98,7 +98,7 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
         transforms.append(Quantize(quantization_config(student.quantize), samples))
     optimizer = OptimizerConfig(lr=config.optim.lr, clip_grad=config.optim.clip_grad, use_distributed_optimizer=True)
     return DistillationGPTModel(
-        model_config(spec, spec.student, **settings),
+        model_config(spec, spec.built_student, **settings),
         teacher_config=None,
         teacher_ckpt_path=None,
         optim=nl.MegatronOptimizerModule(optimizer),
@@ -112,9 +112,12 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
     )
 
 
-def model_config(spec: RunSpec, architecture: Architecture, **settings: Any) -> llm.GPTConfig:
+def model_config(spec: RunSpec, architecture: Architecture, length: int = 0, **settings: Any) -> llm.GPTConfig:
+    """`length` is that of its longest example, if that is not `data.seq_length`."""
     layout = _layout(spec) | ({} if architecture.num_moe_experts else {"expert_model_parallel_size": 1})
-    return nemo_config(architecture, str(spec.dtype).removeprefix("torch."), **layout | settings)
+    config = nemo_config(architecture, str(spec.dtype).removeprefix("torch."), **layout | settings)
+    config.longest_sequence = length or spec.config.data.seq_length
+    return config
 
 
 def make_trainer(rank: Rank, spec: RunSpec, **options: Any) -> nl.Trainer:

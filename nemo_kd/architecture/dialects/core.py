@@ -12,26 +12,23 @@ _NEUTRAL = {
     "multi_latent_attention": False,
     "qk_l2_norm": False,
     "softmax_type": "vanilla",
-    "softmax_scale": None,
-    "no_rope_freq": None,
-    "window_attn_skip_freq": None,
     "activation_func_clamp_value": None,
     "glu_linear_offset": 0.0,
     "mtp_num_layers": 0,
     "heterogeneous_layers_config_path": None,
 }
-_NEUTRAL_IN_MIXTURES = {
+_SHARED = "moe_shared_expert_intermediate_size"
+_NEUTRAL_IN_MIXTURES: dict[str, object] = {
     "moe_layer_freq": 1,
     "moe_router_score_function": "softmax",
     "moe_router_enable_expert_bias": False,
     "moe_router_group_topk": None,
     "moe_router_topk_scaling_factor": 1.0,
-    "moe_shared_expert_intermediate_size": None,
     "moe_apply_probs_on_input": False,
 }
 
 
-def read_core(settings: Settings, experts_key: str = "num_moe_experts") -> Fields:
+def read_core(settings: Settings, experts_key: str = "num_moe_experts", *, gates_shared_expert: bool = False) -> Fields:
     settings.allow_only(_NEUTRAL)
     fields = given(
         num_layers=settings.integer("num_layers"),
@@ -40,6 +37,9 @@ def read_core(settings: Settings, experts_key: str = "num_moe_experts") -> Field
         num_attention_heads=settings.integer("num_attention_heads"),
         kv_channels=settings.integer("kv_channels"),
         qk_layernorm=settings.flag("qk_layernorm"),
+        softmax_scale=settings.number("softmax_scale"),
+        layers_without_rope=_read_layers(settings, "no_rope_freq", flag=1),
+        full_attention_layers=_read_layers(settings, "window_attn_skip_freq", flag=0),
         rotary_base=settings.number("rotary_base"),
         rotary_interleaved=settings.flag("rotary_interleaved"),
         hybrid_override_pattern=str(settings.get("hybrid_override_pattern", "")) or None,
@@ -51,12 +51,13 @@ def read_core(settings: Settings, experts_key: str = "num_moe_experts") -> Field
     if "window_size" in settings.values:
         fields["sliding_window"] = _read_window(settings)
     if experts := settings.integer(experts_key):
-        settings.allow_only(_NEUTRAL_IN_MIXTURES)
+        settings.allow_only(_NEUTRAL_IN_MIXTURES | ({} if gates_shared_expert else {_SHARED: None}))
         if settings.get("moe_router_load_balancing_type") == "sinkhorn":
             raise settings.error("moe_router_load_balancing_type", "Only top-k routing with a softmax is supported.")
         fields |= given(
             num_moe_experts=experts,
             ffn_hidden_size=settings.integer("moe_ffn_hidden_size"),
+            moe_shared_expert_intermediate_size=settings.integer(_SHARED),
             moe_router_topk=settings.integer("moe_router_topk"),
             moe_router_pre_softmax=settings.flag("moe_router_pre_softmax"),
         )
@@ -71,11 +72,34 @@ def write_core(arch: Architecture, experts_key: str = "num_moe_experts") -> Fiel
         names += ["hybrid_override_pattern", "mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"]
     if arch.num_moe_experts:
         names += ["moe_router_topk", "moe_router_pre_softmax"]
-    return {name: getattr(arch, name) for name in names} | {
-        "window_size": (arch.sliding_window - 1, 0) if arch.sliding_window else None,
-        experts_key: arch.num_moe_experts,
-        "moe_ffn_hidden_size": arch.ffn_hidden_size if arch.num_moe_experts else None,
-    }
+    layers = range(arch.num_layers)
+    kinds = (
+        {"no_rope_freq": [int(each in arch.layers_without_rope) for each in layers]} if arch.layers_without_rope else {}
+    )
+    if arch.full_attention_layers:
+        kinds["window_attn_skip_freq"] = [int(each not in arch.full_attention_layers) for each in layers]
+    return (
+        {name: getattr(arch, name) for name in names}
+        | kinds
+        | {
+            "window_size": (arch.sliding_window - 1, 0) if arch.sliding_window else None,
+            experts_key: arch.num_moe_experts,
+            "moe_ffn_hidden_size": arch.ffn_hidden_size if arch.num_moe_experts else None,
+        }
+    )
+
+
+def _read_layers(settings: Settings, key: str, flag: int) -> tuple[int, ...] | None:
+    """Megatron names them by a period, as every n-th layer, or by this `flag` in a list."""
+    count = settings.integer("num_layers", 0)
+    match settings.get(key):
+        case None:
+            return None
+        case int(period) if period > 0:
+            return tuple(range(period - 1, count, period))
+        case [*flags] if len(flags) == count and all(each in (0, 1) for each in flags):
+            return tuple(layer for layer, each in enumerate(flags) if each == flag)
+    raise settings.error(key, f"It must be a period, or a 0 or a 1 for each of the {count} layers.")
 
 
 def _read_window(settings: Settings) -> int | None:

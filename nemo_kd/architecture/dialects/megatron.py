@@ -3,12 +3,20 @@
 from dataclasses import fields as dataclass_fields
 from typing import Any
 
-from nemo_kd.architecture.description import Activation, Architecture, Llama3RopeScaling
+from nemo_kd.architecture.description import Activation, Architecture
 from nemo_kd.architecture.dialects.core import NORMALIZATIONS, POSITION_TYPES, read_core, write_core
+from nemo_kd.architecture.rotary import Llama3RopeScaling
 from nemo_kd.architecture.settings import Fields, Settings, build, given
 
 # The legacy model class reads none of these.
-_CORE_ONLY = ("rotary_base", "rotary_interleaved", "rope_scaling", "sliding_window", "qk_layernorm")
+_CORE_ONLY = (
+    "rotary_base",
+    "rotary_interleaved",
+    "rope_scaling",
+    "sliding_window",
+    "qk_layernorm",
+    "layers_without_rope",
+)
 
 
 def read_args(args: Settings, *, legacy: bool) -> Fields:
@@ -73,8 +81,8 @@ def write_args(arch: Architecture, *, legacy: bool) -> dict[str, Any]:
         "use_rotary_position_embeddings": arch.position_embedding_type == "rope",
         "add_position_embedding": arch.position_embedding_type != "rope",
         "rotary_seq_len_interpolation_factor": arch.seq_len_interpolation_factor,
-        "use_rope_scaling": arch.rope_scaling is not None,
-        "rope_scaling_factor": arch.rope_scaling.factor if arch.rope_scaling else 8.0,
+        "use_rope_scaling": isinstance(arch.rope_scaling, Llama3RopeScaling),
+        "rope_scaling_factor": getattr(arch.rope_scaling, "factor", 8.0),
         "is_hybrid_model": arch.hybrid_override_pattern is not None,
     }
     if float(arch.rotary_base).is_integer():

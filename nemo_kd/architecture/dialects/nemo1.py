@@ -1,7 +1,7 @@
 """NeMo 1's `model_config.yaml`. It may leave settings out, so only those that it states are read."""
 
-from nemo_kd.architecture.description import Llama3RopeScaling
 from nemo_kd.architecture.dialects.core import NORMALIZATIONS, POSITION_TYPES, read_core
+from nemo_kd.architecture.rotary import Llama3RopeScaling
 from nemo_kd.architecture.settings import Fields, Settings, given
 
 REQUIRED = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")

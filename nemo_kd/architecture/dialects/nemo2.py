@@ -1,15 +1,22 @@
 """The config object in a NeMo 2 checkpoint. A class or function appears as `{"_target_": "its.path"}`."""
 
+from dataclasses import asdict
 from typing import Any
 
-from nemo_kd.architecture.description import Activation, Architecture, Llama3RopeScaling
+from nemo_kd.architecture.description import Activation, Architecture
 from nemo_kd.architecture.dialects.core import NORMALIZATIONS, POSITION_TYPES, read_core, write_core
+from nemo_kd.architecture.rotary import Llama3RopeScaling, RopeScaling, scaling_of
 from nemo_kd.architecture.settings import Fields, Settings, given
 from nemo_kd.errors import UserError
 
 _MODELS = "nemo.collections.llm.gpt.model"
 # Classes elsewhere change the model in code (Gemma scales its embeddings), which no setting shows.
 _PLAIN_MODULES = ("base", "llama", "mistral", "mixtral", "qwen2", "qwen3", "nemotron", "ssm")
+# Our own class, for the models that need any of these. NeMo opens it where this package is installed.
+_EXTENDED = "nemo_kd.modeling.extended.ExtendedGPTConfig"
+_EXTRA_NUMBERS = ("local_rotary_base", "attn_logit_softcapping", "final_logit_softcapping")
+_EXTRA_FLAGS = ("scales_embedding", "post_norms")
+_EXTRAS = (*_EXTRA_NUMBERS, *_EXTRA_FLAGS, "moe_shared_expert_intermediate_size")
 
 _ACTIVATIONS: dict[Activation, str] = {
     "silu": "torch.nn.functional.silu",
@@ -34,6 +41,7 @@ _LLAMA31_DEFAULTS = _LLAMA_DEFAULTS | {"num_query_groups": 8, "scale_factor": 8.
 # io.json leaves out what equals the class's default; model.yaml lists everything.
 CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     f"{_MODELS}.base.GPTConfig": _GPT_DEFAULTS,
+    _EXTENDED: _GPT_DEFAULTS,
     f"{_MODELS}.llama.LlamaConfig": _LLAMA_DEFAULTS,
     f"{_MODELS}.llama.Llama3Config": _LLAMA_DEFAULTS | {"num_query_groups": 8},
     f"{_MODELS}.llama.Llama31Config": _LLAMA31_DEFAULTS,
@@ -42,7 +50,8 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
 
 def read_config(config: Settings) -> Fields:
     module, _, name = str(config.get("_target_")).rpartition(".")
-    if module not in [f"{_MODELS}.{plain}" for plain in _PLAIN_MODULES] or name.startswith("Llama4"):
+    is_plain = module in [f"{_MODELS}.{plain}" for plain in _PLAIN_MODULES] and not name.startswith("Llama4")
+    if not (is_extended := config.get("_target_") == _EXTENDED) and not is_plain:
         raise UserError(
             f"{config.where} describes a {module}.{name}, which isn't supported. "
             f"The supported configs are those of NeMo's modules {', '.join(_PLAIN_MODULES)}."
@@ -77,7 +86,26 @@ def read_config(config: Settings) -> Fields:
             high_freq_factor=config.number("high_freq_factor", 4.0),
             original_length=config.integer("old_context_len", 8192),
         )
-    return fields | read_core(config)
+    if is_extended:
+        fields |= {key: config.number(key) for key in _EXTRA_NUMBERS} | {
+            key: config.flag(key, False) for key in _EXTRA_FLAGS
+        }
+        fields["rope_scaling"] = _read_scaling(config)
+    return fields | read_core(config, gates_shared_expert=is_extended)
+
+
+def _read_scaling(config: Settings) -> RopeScaling | None:
+    values = {key: value for key, value in config.section("rope_scaling").values.items() if not key.startswith("_")}
+    try:
+        return scaling_of(values) if values else None
+    except TypeError as error:
+        raise config.error("rope_scaling", "Those are not the settings of any kind of scaling.") from error
+
+
+def extras(arch: Architecture) -> list[str]:
+    """The settings for which none of NeMo's own configs has a place."""
+    scaled = arch.rope_scaling and not isinstance(arch.rope_scaling, Llama3RopeScaling)
+    return [name for name in _EXTRAS if getattr(arch, name)] + ["rope_scaling"] * bool(scaled)
 
 
 def write_model(arch: Architecture, dtype: str) -> dict[str, Any]:
@@ -99,16 +127,24 @@ def write_model(arch: Architecture, dtype: str) -> dict[str, Any]:
         **dict.fromkeys(["apply_rope_fusion", "bias_activation_fusion", "masked_softmax_fusion"], False),
         "persist_layer_norm": False,
     }
+    config |= given(softmax_scale=arch.softmax_scale)
     if arch.hybrid_override_pattern:
-        if arch.rope_scaling:
+        if lost := [*["rope_scaling"] * bool(arch.rope_scaling), *extras(arch)]:
             raise UserError(
-                "NeMo's hybrid models would ignore rope_scaling. Use another format, or for a student from random "
-                "weights, set student.architecture.rope_scaling=null."
+                f"NeMo's hybrid models would ignore {lost[0]}. Use another format, or for a student from random "
+                f"weights, set student.architecture.{lost[0]}={'false' if lost[0] in _EXTRA_FLAGS else 'null'}."
             )
         config |= {"_target_": f"{_MODELS}.ssm.SSMConfig", "is_hybrid_model": True}
         return {"_target_": f"{_MODELS}.ssm.MambaModel", "config": config}
     config["vocab_size"] = arch.vocab_size
-    if scaling := arch.rope_scaling:
+    scaling = arch.rope_scaling
+    if extras(arch):
+        config |= {name: getattr(arch, name) for name in _EXTRAS} | {"_target_": _EXTENDED}
+        config["rope_scaling"] = scaling and {
+            "_target_": f"{scaling.__module__}.{type(scaling).__name__}",
+            **asdict(scaling),
+        }
+    elif isinstance(scaling, Llama3RopeScaling):
         config |= {
             "_target_": f"{_MODELS}.llama.Llama31Config",
             "scale_factor": scaling.factor,

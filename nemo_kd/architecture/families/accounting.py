@@ -4,6 +4,7 @@ import logging
 
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.windows import layer_types
 from nemo_kd.architecture.settings import Settings, build
 from nemo_kd.errors import listed
 
@@ -79,7 +80,8 @@ def unknown_keys(config: Settings) -> list[str]:
 
 def _check_layer_types(config: Settings, arch: Architecture) -> None:
     """Caches and servers follow this list even in families whose layers don't."""
-    kind = "sliding_attention" if arch.sliding_window else "full_attention"
-    kind = "linear_attention" if arch.hybrid_override_pattern else kind
-    if any({"mamba": "linear_attention"}.get(str(stated), stated) != kind for stated in config.sequence("layer_types")):
-        raise config.error("layer_types", f"By the other keys, every layer is {kind}, and no other kind is supported.")
+    kinds = ["linear_attention"] * arch.num_layers if arch.hybrid_override_pattern else layer_types(arch)
+    stated = [{"mamba": "linear_attention"}.get(str(kind), kind) for kind in config.sequence("layer_types")]
+    if stated and stated != kinds and not (len(set(kinds)) == 1 and all(kind == kinds[0] for kind in stated)):
+        found = " or ".join(dict.fromkeys(kinds))
+        raise config.error("layer_types", f"By the other keys, each of the {len(kinds)} layers is {found}.")

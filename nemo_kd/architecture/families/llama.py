@@ -64,9 +64,13 @@ def write_decoder(arch: Architecture) -> dict[str, Any]:
         "vocab_size": arch.vocab_size,
         "max_position_embeddings": arch.max_positions,
         "rms_norm_eps": arch.layernorm_epsilon,
-        "hidden_act": ACTIVATION_NAMES[arch.activation],
+        "hidden_act": activation_name(arch),
         "tie_word_embeddings": arch.share_embeddings_and_output_weights,
     }
+
+
+def activation_name(arch: Architecture) -> str:
+    return ACTIVATION_NAMES[arch.activation]
 
 
 def write_bias(arch: Architecture) -> dict[str, Any]:

@@ -3,26 +3,24 @@
 from typing import Any
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import llama, mistral, rope
+from nemo_kd.architecture.families import llama, rope, windows
 from nemo_kd.architecture.families.family import Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 
 def read_window(config: Settings) -> Fields:
     """Qwen gives the window to its later layers only."""
-    first, layers = config.integer("max_window_layers", 28), range(config.integer("num_hidden_layers", 0))
-    by_depth = ["sliding_attention" if layer >= first else "full_attention" for layer in layers]
-    kinds = (config.sequence("layer_types") or by_depth) if config.flag("use_sliding_window") else []
-    window = mistral.read_window(config, kinds)
-    if window["sliding_window"] and "full_attention" in kinds:
-        key = config.spelling("layer_types", "max_window_layers")
-        raise config.error("use_sliding_window", f"By {key}, only some of the layers have it, which isn't supported.")
-    return window
+    first = config.integer("max_window_layers", 28)
+    windowed = windows.read_windows(config, (layer >= first for layer in windows.layers(config)))
+    return windowed if config.flag("use_sliding_window") else {}
 
 
 def write_window(arch: Architecture) -> dict[str, Any]:
-    window = arch.sliding_window
-    return {"use_sliding_window": window is not None, "sliding_window": window, "max_window_layers": 0}
+    window, kinds = (
+        arch.sliding_window,
+        {"layer_types": windows.layer_types(arch)} if arch.full_attention_layers else {},
+    )
+    return {"use_sliding_window": window is not None, "sliding_window": window, "max_window_layers": 0} | kinds
 
 
 def read_config(config: Settings) -> Fields:

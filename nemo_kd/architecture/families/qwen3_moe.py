@@ -24,7 +24,11 @@ def read_config(config: Settings) -> Fields:
 
 
 def write_config(arch: Architecture) -> dict[str, Any]:
-    return qwen2.write_config(arch) | {
+    return qwen2.write_config(arch) | write_experts(arch)
+
+
+def write_experts(arch: Architecture) -> dict[str, Any]:
+    return {
         "moe_intermediate_size": arch.ffn_hidden_size,
         "num_experts": arch.num_moe_experts,
         "num_experts_per_tok": arch.moe_router_topk,

@@ -1,16 +1,27 @@
 """Rotary positions, as transformers 4 (`rope_theta`, `rope_scaling`) and 5 (`rope_parameters`) spell them."""
 
 import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any
 
-from nemo_kd.architecture.description import Architecture, Llama3RopeScaling
+from nemo_kd.architecture.description import Architecture
+from nemo_kd.architecture.rotary import Llama3RopeScaling, YarnScaling
 from nemo_kd.architecture.settings import Fields, Settings
 
 logger = logging.getLogger(__name__)
-_KINDS = {kind: kind for kind in ("default", "linear", "llama3")}
+Scalings = Mapping[str, Callable[[Settings, Settings], Fields]]
+"""For each `rope_type`, what reads its section, given that and the whole config."""
+_ORIGINAL = "original_max_position_embeddings"
 
 
-def read_rope(config: Settings, default_base: float = 10000.0, default_share: float | None = None) -> Fields:
+def read_rope(
+    config: Settings,
+    default_base: float = 10000.0,
+    default_share: float | None = None,
+    scalings: Scalings | None = None,
+) -> Fields:
     """A family that has no `default_share` rotates whole heads."""
     keys = [key for key in ("rope_scaling", "rope_parameters") if config.get(key)]  # both releases prefer the first
     rope = config.section(keys[0] if keys else "rope_scaling")
@@ -25,7 +36,7 @@ def read_rope(config: Settings, default_base: float = 10000.0, default_share: fl
     if default_share is None:
         Settings(stated, config.where).allow_only({"partial_rotary_factor": 1.0})
     own = {"rotary_base": stated["rope_theta"], "rotary_percent": stated["partial_rotary_factor"]}
-    return own | _read_scaling(rope, config)
+    return own | _read_scaling(rope, config, scalings or _SCALINGS)
 
 
 def _inner_or_outer(rope: Settings, config: Settings, key: str, default: float) -> float:
@@ -35,32 +46,62 @@ def _inner_or_outer(rope: Settings, config: Settings, key: str, default: float) 
     return value
 
 
-def _read_scaling(rope: Settings, config: Settings) -> Fields:
+def _read_scaling(rope: Settings, config: Settings, scalings: Scalings) -> Fields:
     if "rope_type" in rope and rope.get("type", rope.get("rope_type")) != rope.get("rope_type"):
         raise rope.error("type", "transformers 4 follows that, and 5 follows rope_type. Remove one of them.")
-    kind = rope.choice(rope.spelling("rope_type", "type"), _KINDS, "default")
-    if kind == "linear":
-        rope.require("factor")
-        return {"seq_len_interpolation_factor": rope.number("factor")}
-    if kind == "llama3":
-        rope.require("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        length = rope.integer("original_max_position_embeddings")
-        config.allow_only({"original_max_position_embeddings": length})  # transformers 5 alone would prefer it
-        factors = {key: rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
-        return {"rope_scaling": Llama3RopeScaling(**factors, original_length=length)}
-    return {}
+    return rope.choice(rope.spelling("rope_type", "type"), scalings, "default")(rope, config)
+
+
+def _read_linear(rope: Settings, config: Settings) -> Fields:
+    rope.require("factor")
+    return {"seq_len_interpolation_factor": rope.number("factor")}
+
+
+def _read_llama3(rope: Settings, config: Settings) -> Fields:
+    rope.require("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)
+    factors = {key: rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
+    return {"rope_scaling": Llama3RopeScaling(**factors, original_length=_original_length(rope, config))}
+
+
+def _read_yarn(rope: Settings, config: Settings) -> Fields:
+    rope.require("factor")
+    factor, weights = rope.number("factor"), [rope.number(key) for key in ("mscale", "mscale_all_dim")]
+    usual = _yarn_gain(factor, weights[0]) / _yarn_gain(factor, weights[1]) if all(weights) else _yarn_gain(factor)
+    scaling = YarnScaling(
+        factor=factor,
+        original_length=_original_length(rope, config),
+        attention_factor=rope.number("attention_factor", usual),
+        beta_fast=rope.number("beta_fast") or 32.0,
+        beta_slow=rope.number("beta_slow") or 1.0,
+        truncate=rope.flag("truncate", True),
+    )
+    return {"rope_scaling": scaling}
+
+
+def _yarn_gain(factor: float, weight: float = 1.0) -> float:
+    return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+
+def _original_length(rope: Settings, config: Settings) -> int:
+    if _ORIGINAL not in rope:
+        config.require("max_position_embeddings")
+    length = rope.integer(_ORIGINAL, config.integer("max_position_embeddings"))
+    config.allow_only({_ORIGINAL: length})  # transformers 5 alone would prefer it
+    return int(length)
+
+
+_SCALINGS: Scalings = {"default": lambda *_: {}, "linear": _read_linear, "llama3": _read_llama3, "yarn": _read_yarn}
 
 
 def write_rope(arch: Architecture) -> dict[str, Any]:
-    scaling = None
-    if arch.rope_scaling:
-        scaling = {
-            "rope_type": "llama3",
-            "factor": arch.rope_scaling.factor,
-            "low_freq_factor": arch.rope_scaling.low_freq_factor,
-            "high_freq_factor": arch.rope_scaling.high_freq_factor,
-            "original_max_position_embeddings": arch.rope_scaling.original_length,
-        }
+    scaling, written = arch.rope_scaling, None
+    if isinstance(scaling, Llama3RopeScaling | YarnScaling):
+        written = {"rope_type": "yarn" if isinstance(scaling, YarnScaling) else "llama3"} | asdict(scaling)
+        written[_ORIGINAL] = written.pop("original_length")
+        # Not every server knows these two.
+        for key, usual in {"attention_factor": _yarn_gain(scaling.factor), "truncate": True}.items():
+            if written.get(key) == usual:
+                del written[key]
     elif arch.seq_len_interpolation_factor:
-        scaling = {"rope_type": "linear", "factor": float(arch.seq_len_interpolation_factor)}
-    return {"rope_theta": arch.rotary_base, "rope_scaling": scaling}
+        written = {"rope_type": "linear", "factor": float(arch.seq_len_interpolation_factor)}
+    return {"rope_theta": arch.rotary_base, "rope_scaling": written}

@@ -20,7 +20,9 @@ from nemo_kd.architecture.families.accounting import NEUTRAL, read_architecture
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import OUTPUT, Shape, sections
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
+from nemo_kd.checkpoints.formats.hf_fp8 import FP8, Block, block_of
 from nemo_kd.checkpoints.formats.hf_tokenizer import export_tokenizer
+from nemo_kd.checkpoints.formats.hf_tower import VISION, text_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_weights, weights_file
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
@@ -52,7 +54,7 @@ class _Fusion:
 
     @classmethod
     def of(cls, family: Family, arch: Architecture, name: str, shape: Shape) -> "_Fusion":
-        module, _, leaf = name.rpartition(".")
+        module, _, leaf = name.replace(".gate_weight", ".gate.weight").rpartition(".")
         patterns = (family.modules | {"rm_head": ("score",)})[re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)]
         names = [f"{pattern.format(*re.findall(r'[.]([0-9]+)(?=[.])', module))}.{leaf}" for pattern in patterns]
         rows, groups = list(sections(arch, name).values()) if names[1:] else [shape[0]], 1
@@ -90,7 +92,7 @@ class NotNativeError(UserError):
 def download(name: str, check: Callable[[Settings], object] | None = None) -> Path:
     """Fetch one kind of weights, and only once the config has shown that we can use them."""
     folder = hub.download(name, ["config.json", "generation_config.json", *tokenizer.FILES], "model")
-    (check or _family)(read_json(folder / "config.json"))
+    (check or _describe)(read_json(folder / "config.json"))
     name = hub.at_revision_of(name, folder)
     for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
         if weights_file(folder := hub.download(name, patterns, "model")):
@@ -103,11 +105,10 @@ def locate(path: Path) -> Path | None:
 
 
 def read(folder: Path, cache_dir: Path) -> Found:
-    config = read_json(folder / "config.json")
-    family = _family(config)
+    config, family, is_tower, block = _describe(read_json(folder / "config.json"))
     with _as_not_native():
         arch = read_architecture(family, config)
-    stored, files = read_weights(folder, family, arch)
+    stored, files = read_weights(folder, family, arch, is_tower=is_tower, block=block)
     shapes = tensor_shapes(arch)
     if "lm_head.weight" in stored:  # if it is tied, it is checked as a copy
         shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)
@@ -136,7 +137,9 @@ def read(folder: Path, cache_dir: Path) -> Found:
         settings=asdict(arch),
         files=files,
         tokenizer=folder if tokenizer.has_tokenizer(folder) else None,
-        skipped=(QUANTIZER_STATE,) * (folder / "modelopt_state.pth").is_file(),
+        skipped=(QUANTIZER_STATE,) * (folder / "modelopt_state.pth").is_file()
+        + (VISION,) * is_tower
+        + (FP8,) * bool(block),
         generation_config=generation_settings(folder),
         hf_settings={key: config.values[key] for key in _KEPT_SETTINGS if key in config.values},
     )
@@ -147,12 +150,16 @@ def generation_settings(folder: Path) -> dict[str, Any]:
     return dict(read_json(file).values) if file.is_file() else {}
 
 
-def _family(config: Settings) -> Family:
-    config.require("model_type")
+def _describe(whole: Settings) -> tuple[Settings, Family, bool, Block | None]:
+    """The language model's own settings and its family, whether it is a part of more, and its blocks of FP8."""
+    whole.require("model_type")
     with _as_not_native():
+        config = (tower := text_settings(whole)) or whole
+        if block := block_of(config):
+            config = Settings({**config.values, "quantization_config": None}, config.where)
         family = config.choice("model_type", FAMILIES)
         config.allow_only(NEUTRAL)
-    return family
+    return config, family, tower is not None, block
 
 
 @contextlib.contextmanager

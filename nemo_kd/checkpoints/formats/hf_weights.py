@@ -5,6 +5,8 @@ from pathlib import Path
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import Family
+from nemo_kd.checkpoints.formats.hf_fp8 import Block, dequantized
+from nemo_kd.checkpoints.formats.hf_tower import text_name
 from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors
 from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
 from nemo_kd.checkpoints.storage.text import read_json
@@ -26,8 +28,13 @@ _FUSED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.ex
 _ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.gate\.weight")
 
 
-def read_weights(folder: Path, family: Family, arch: Architecture) -> tuple[dict[str, Stored], list[Span]]:
+def read_weights(
+    folder: Path, family: Family, arch: Architecture, *, is_tower: bool, block: Block | None
+) -> tuple[dict[str, Stored], list[Span]]:
     saved, files = read_files(folder)
+    if is_tower:
+        saved = {own: tensor for name, tensor in saved.items() if (own := text_name(_WRAPPERS.sub("", name)))}
+    saved = dequantized(folder, saved, block) if block else saved
     for pattern, cause in _NOT_PLAIN.items():
         if name := next(filter(re.compile(pattern).search, saved), None):
             raise UserError(f"{folder} holds {name}, so its weights are {cause}")

@@ -97,9 +97,9 @@ class _Graph:
         self.objects: dict[str, Any] = {}
 
     def add(self, value: Any, path: str) -> Any:
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | list):
             items = [[f"Index(index={n})", self.add(item, f"{path}[{n}]")] for n, item in enumerate(value)]
-            return self._object("builtins.tuple", items, None, path)
+            return self._object(f"builtins.{type(value).__name__}", items, None, path)
         if not isinstance(value, dict):
             return {"type": "leaf", "value": value, "paths": [path]}
         if value.get("_call_") is False:
