@@ -25,20 +25,19 @@ def metrics(run: Path, split: str) -> list[dict[str, Any]]:
     return [row for row in rows if row["split"] == split]
 
 
-def write_windows(text: str, count: int, file: Path) -> Path:
+def write_windows(text: str, count: int, file: Path, tokenizer: str = MODEL) -> Path:
     """Rows of `LENGTH` counted tokens from all through the text, none overlapping."""
-    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids
     starts = random.Random(0).sample(range(0, len(ids) - LENGTH, LENGTH + 1), count)
     if not file.exists():
         file.write_text("".join(json.dumps({"input_ids": ids[at : at + LENGTH + 1]}) + "\n" for at in starts))
     return file
 
 
-def split_corpus(corpus: Path, sequences: int, folder: Path) -> tuple[Path, Path]:
+def split_corpus(corpus: Path, sequences: int, folder: Path, tokenizer: str = MODEL) -> tuple[Path, Path]:
     """Training rows from the first nine tenths, and 4,096 held-out tokens from the last."""
     text = corpus.read_text(encoding="utf-8")
     cut = len(text) * 9 // 10
     folder.mkdir(parents=True, exist_ok=True)
-    return write_windows(text[:cut], sequences, folder / "train.jsonl"), write_windows(
-        text[cut:], 32, folder / "in.jsonl"
-    )
+    rows = write_windows(text[:cut], sequences, folder / "train.jsonl", tokenizer)
+    return rows, write_windows(text[cut:], 32, folder / "in.jsonl", tokenizer)

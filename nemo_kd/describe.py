@@ -57,7 +57,7 @@ def _text(facts: dict[str, Any]) -> str:
     lines += ["", "Architecture"]
     for key, value in facts["architecture"].items():
         unused = key.startswith(("moe", "mamba")) and value == getattr(Architecture, key)
-        if value is not None and not unused:
+        if value not in (None, ()) and not unused:
             lines.append(f"  {key:<38}{listed(value) if isinstance(value, dict) else value}")
     if facts["pair_layers"]:
         lines += ["", f"Layers for pairs (N is 0 to {facts['architecture']['num_layers'] - 1})"]

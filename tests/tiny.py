@@ -50,10 +50,12 @@ FAMILIES = {
     },
     "phi3": _DECODER
     | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64, "rope_scaling": LONG_ROPE},
-    "smollm3": _DECODER | {"no_rope_layer_interval": 3, "rope_theta": 100.0, "rope_scaling": YARN},
+    "smollm3": _DECODER | {"no_rope_layer_interval": 3, "use_sliding_window": True, "sliding_window": 5},
     "qwen2_moe": _DECODER
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 40},
 }
+# Megatron-LM has no flags for what these tiny models compute, and converting them to its format is refused.
+BEYOND_MEGATRON_LM = ("gemma2", "gemma3_text", "phi3", "qwen2_moe")
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 # Changes to a decoder's sizes that make a model of no native family.
 FOREIGN = {

@@ -8,6 +8,7 @@ _SIZES = {
     ("num_layers", "num_hidden_layers", "n_layer"): 2**12,
     ("hidden_size", "n_embd"): 2**18,
     ("ffn_hidden_size", "moe_ffn_hidden_size", "intermediate_size", "moe_intermediate_size", "n_inner"): 2**21,
+    ("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"): 2**21,
     ("num_attention_heads", "n_head", "mamba_num_heads", "num_heads"): 2**13,
     ("num_query_groups", "num_key_value_heads", "mamba_num_groups", "n_groups"): 2**13,
     ("kv_channels", "mamba_head_dim", "head_dim", "mamba_state_dim", "state_size"): 2**14,

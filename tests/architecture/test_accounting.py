@@ -40,9 +40,9 @@ class Asked(dict):
 def test_every_key_in_the_source_of_transformers_is_accounted_for(family, release):
     if not SOURCES[release]:
         pytest.skip("needs `make .venv-transformers5/installed`")
-    model, config = (
-        (SOURCES[release] / f"models/{family}/{kind}_{family}.py").read_text() for kind in ("modeling", "configuration")
-    )
+    name = family.removesuffix("_text")
+    files = (SOURCES[release] / f"models/{name}/{kind}_{name}.py" for kind in ("modeling", "configuration"))
+    model, config = (re.split("class Gemma3(MultiModalProjector|Config)", file.read_text())[0] for file in files)
     used = {*re.findall(r"\bconfig\.(\w+)", model), *re.findall(r'attr\((?:self\.)?config, "(\w+)"', model)}
     used |= set(re.findall(r"^    (\w+): .* = " if release == 5 else r"^        (\w+)=.*,$", config, re.M))
     assert len(used) > 15
@@ -73,6 +73,9 @@ def test_no_key_that_counts_as_inert_changes_the_logits(tmp_path, family):
     [
         ("mistral", {"layer_types": [FULL] * 4, "head_dim": 8}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "layer_types": [SLIDING] * 4}),
+        ("qwen3", {"layer_types": [FULL, SLIDING] * 2, "sliding_window": 4, "use_sliding_window": True}),
+        ("qwen2", {"layer_types": None, "max_window_layers": 3, "sliding_window": 4, "use_sliding_window": True}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("gpt2", {"num_attention_heads": 2}),
         ("llama", {"rope_scaling": LINEAR, "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
@@ -100,14 +103,14 @@ def test_a_window_that_is_switched_on_without_a_size_has_the_default_one(family)
     [
         ("mistral", {"layer_types": [FULL, SLIDING] * 2}, "layer_types"),
         ("mixtral", {"layer_types": [FULL, SLIDING] * 2, "sliding_window": 4}, "layer_types"),
-        ("qwen3", {"layer_types": [FULL, SLIDING] * 2, "sliding_window": 4, "use_sliding_window": True}, "layer_types"),
+        ("qwen3", {"layer_types": [FULL, SLIDING], "sliding_window": 4, "use_sliding_window": True}, "layer_types"),
         ("llama", {"layer_types": ["chunked_attention"] * 4}, "layer_types"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("qwen3", {"rope_parameters": {FULL: LINEAR}}, "rope_parameters"),
-        ("qwen3", {"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
         ("llama", {"rope_parameters": {"rope_theta": 7.0}, "rope_scaling": LINEAR}, "rope_parameters"),
         ("llama", {"rope_scaling": LINEAR | {"type": "dynamic"}}, "type='dynamic'"),
         ("llama", {"rope_scaling": LLAMA3, "original_max_position_embeddings": 8}, "original_max_position_embeddings"),

@@ -46,7 +46,7 @@ def assert_same(actual, expected):
 
 
 def hf_logits(folder, tokens=TOKENS, auto_class=transformers.AutoModelForCausalLM, strict=True):
-    model, loading = auto_class.from_pretrained(folder, output_loading_info=True)
+    model, loading = auto_class.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
     assert not (strict and any(loading.values())), loading
     with torch.no_grad():
         return model(tokens).logits

@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from tests.tiny import FAMILIES, tiny_hf
+from tests.tiny import FAMILIES, YARN, tiny_hf
 
 TOKENS = torch.randint(50, (2, 16), generator=torch.Generator().manual_seed(0))
 TEXT = "the  1984 cafe\u0301 <a> then\n the<b>end"
@@ -27,6 +27,14 @@ _SETTINGS = {
     "mistral": {"rope_parameters": _ROPE | {"rope_type": "linear", "factor": 2.0}},
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0, "tie_word_embeddings": True},
     "nemotron": {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.75}},
+    "gemma3_text": {"rope_scaling": None}
+    | {
+        "rope_parameters": {
+            "full_attention": _ROPE | {"rope_type": "linear", "factor": 2.0},
+            "sliding_attention": dict(_ROPE, rope_theta=9.0),
+        }
+    },
+    "smollm3": {"rope_parameters": _ROPE | YARN},
     **{family: {"rope_parameters": dict(_ROPE)} for family in ("qwen3", "mixtral", "qwen3_moe")},
 }
 
@@ -78,7 +86,7 @@ def load(folder):
             warnings.simplefilter("always", UserWarning)
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-                model = transformers.AutoModelForCausalLM.from_pretrained(path)
+                model = transformers.AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager")
                 seen[path.name] = {"logits": model(TOKENS).logits, "tokenizer": observe(tokenizer)}
             except Exception as error:
                 seen[path.name] = {"error": str(error)}

@@ -30,7 +30,7 @@ def main(tokens_file, *checkpoints):
             logits = model.module.to(tokens.device).eval()(tokens, positions, future).cpu()
         seen = {"logits": logits, "text": model.tokenizer.ids_to_text([4, 5, 6])}
         torch.save(seen | {"eos": model.config.generation_config.eos_token_id}, checkpoint.with_suffix(".pt"))
-    assert "nemo_kd" not in sys.modules
+        assert ("nemo_kd" in sys.modules) == (type(model.config).__name__ == "ExtendedGPTConfig")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from nemo_kd.checkpoints import Layout, open_model, write_hf, write_megatron, write_nemo
 from nemo_kd.errors import UserError
 from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits, run_convert, writable_copy
-from tests.tiny import FAMILIES, tiny_hf
+from tests.tiny import BEYOND_MEGATRON_LM, FAMILIES, tiny_hf
 
 
 def through_every_format(source, folder, **layout):
@@ -27,7 +27,12 @@ def assert_same_weights(folder, source):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_comes_back_bit_for_bit(tmp_path, family):
     source = tiny_hf(tmp_path / "source", family)
-    back = through_every_format(source, tmp_path, tp=1 if family == "mamba2" else 2, pp=2)
+    if family in BEYOND_MEGATRON_LM:
+        with pytest.raises(UserError, match="Megatron-LM would ignore"):
+            through_every_format(source, tmp_path)
+        write_hf(open_model(tmp_path / "nemo"), back := tmp_path / "back")
+    else:
+        back = through_every_format(source, tmp_path, tp=1 if family == "mamba2" else 2, pp=2)
     assert_same_weights(back, source)
     assert torch.equal(hf_logits(back), hf_logits(source))
     assert type(transformers.AutoConfig.from_pretrained(back)) is type(transformers.AutoConfig.from_pretrained(source))

@@ -53,11 +53,12 @@ CASES = [
     *((name, layout, "ranks") for name in LANGUAGE_MODELS + REWARD_MODELS for layout in ("tp1", "pp4", "tp2_pp2_vpp2")),
     *((name, "tp2_pp2", "nemo") for name in LANGUAGE_MODELS),
     *(("llama", layout, "ranks") for layout in ("tp1", "tp2", "tp4")),
-    *((family, "tp2_pp2", kind) for family in FAMILIES for kind in ("ranks", "nemo")),
+    *((family, "tp2_pp2", "ranks") for family in FAMILIES if family not in tiny.BEYOND_MEGATRON_LM),
+    *((family, "tp2_pp2", "nemo") for family in FAMILIES),
     *((family, layout, "ranks") for family in ("mixtral", "qwen3_moe") for layout in ("pp2_ep2", "tp2_ep2")),
     ("mixtral", "tp2_ep2", "nemo"),
 ]
-SAVED_BY_MEGATRON = [("gpt2", "tp2_pp2", "nemo"), ("mixtral", "tp2_ep2", "nemo")]
+SAVED_BY_MEGATRON = [("gpt2", "tp2_pp2", "nemo"), ("mixtral", "tp2_ep2", "nemo"), ("gemma3_text", "tp2_pp2", "nemo")]
 BERT = small_architecture(
     num_query_groups=4,
     normalization="LayerNorm",

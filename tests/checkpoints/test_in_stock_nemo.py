@@ -14,6 +14,10 @@ MODELS = {
     "llama": {"rope_scaling": SCALING | {"original_max_position_embeddings": 64}, "rope_theta": 500.0},
     "qwen3": {"tie_word_embeddings": True},
     "gpt2": {},
+    "smollm3": {"use_sliding_window": False},  # NeMo's own attention follows a window only without a mask
+    # These name a config class of ours, which NeMo imports. They come last, as that stays imported.
+    "gemma2": {"sliding_window": 16},
+    "phi3": {},
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 from nemo_kd.architecture import Llama3RopeScaling
 from nemo_kd.architecture.dialects.megatron import ignored_settings
+from nemo_kd.architecture.rotary import YarnScaling
 from nemo_kd.checkpoints import Layout, has_hf_class, open_model, write_hf, write_megatron, write_nemo
 from tests.checkpoints.helpers import assert_same, random_model, small_architecture
 
@@ -23,6 +24,9 @@ STYLES = [
     UNGATED | {"activation": "gelu_tanh", "add_bias_linear": True, "position_embedding_type": "learned_absolute"},
     {"num_moe_experts": 4},
     {"num_moe_experts": 2, "qk_layernorm": True, "moe_router_pre_softmax": True, "moe_router_topk": 1},
+    {"sliding_window": 7, "full_attention_layers": (0,), "layers_without_rope": (0,)},
+    {"rope_scaling": YarnScaling(factor=4.0, original_length=8, attention_factor=1.3, truncate=False)},
+    {"num_moe_experts": 2, "moe_shared_expert_intermediate_size": 20, "add_qkv_bias": True},
     MAMBA | {"hybrid_override_pattern": "M"},
     MAMBA | {"hybrid_override_pattern": "M*-M"},
 ]
@@ -52,6 +56,8 @@ def draw_model(draw):
         "share_embeddings_and_output_weights": draw.random() < 0.5,
     } | draw.choice(STYLES)
     fields |= {name: draw.choice(ODDITIES[name]) for name in draw.sample(list(ODDITIES), draw.choice([0, 0, 1, 3]))}
+    if "moe_shared_expert_intermediate_size" in fields:
+        fields["add_bias_linear"] = False
     if pattern := fields.get("hybrid_override_pattern"):
         fields["hybrid_override_pattern"] = (pattern * layers)[:layers]
     arch, hidden = small_architecture(**fields), fields["hidden_size"]

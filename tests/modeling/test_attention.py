@@ -242,3 +242,22 @@ def test_a_faulty_kernel_gives_way_with_one_warning():
     assert [(used, len(texts)) for used, texts in outcomes] == [(False, 1)] * 5
     assert all("differed from it by" in text for _, (text,) in outcomes[:-1])
     assert outcomes[-1][1][0].endswith("failed on a small input: No backend is available.")
+
+
+@pytest.mark.parametrize("keys", [600, 700], ids=["as many keys as queries", "earlier keys too"])
+def test_capped_attention_over_several_blocks_of_queries(keys):
+    from nemo_kd.modeling.capped_attention import capped_attention
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(2, *shape, 8, generator=generator) for shape in ((4, 600), (2, keys), (2, keys))]
+    ours, exact = (
+        [each.to(dtype).clone().requires_grad_() for each in inputs] for dtype in (torch.float32, torch.float64)
+    )
+    query, key, value = exact[0], *(each.repeat_interleave(2, 1) for each in exact[1:])
+    seen = torch.ones(600, keys, dtype=torch.bool).tril(keys - 600)
+    expected = (1.5 * (query @ key.mT * 0.7 / 1.5).tanh()).where(seen, -torch.inf).softmax(-1) @ value
+    for mask in (None, seen):
+        actual = capped_attention(*ours, mask, 1.5, 0.7)
+        pairs = ((actual, ours), (expected, exact))
+        results = [[out, *torch.autograd.grad(out.square().sum(), of, retain_graph=True)] for out, of in pairs]
+        torch.testing.assert_close(*results, atol=1e-4, rtol=0, check_dtype=False)

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nemo_kd.pruning.calibration import calibration_batches
-from nemo_kd.pruning.forward import Piece
+from nemo_kd.pruning.forward import Piece, capped
 
 CPU = torch.device("cpu")
 
@@ -26,7 +26,7 @@ def our_logits(model, samples=SAMPLES):
     state = piece.embed(batch)
     for layer in range(model.architecture.num_layers):
         state = piece.layer(layer, state, batch)
-    return piece.final_norm(state) @ piece.output_weight().T
+    return capped(piece.final_norm(state) @ piece.output_weight().T, model.architecture.final_logit_softcapping)
 
 
 @torch.no_grad()

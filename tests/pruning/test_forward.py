@@ -8,7 +8,7 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.calibration import calibration_batches
 from tests.pruning.helpers import CPU, TOKENS, hf_logits, our_logits, sample
-from tests.tiny import tiny_hf
+from tests.tiny import YARN, tiny_hf
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -30,6 +30,9 @@ LLAMA3 = {
         ("qwen3", {}),  # QK norm, and heads wider than hidden / heads
         ("nemotron", {}),  # zero-centred LayerNorm, squared ReLU, partial RoPE
         ("gpt2", {}),  # learned positions
+        *((family, {}) for family in ("gemma2", "gemma3_text", "phi3")),
+        ("smollm3", {"rope_scaling": YARN, "rope_theta": 100.0}),
+        ("qwen2", {"rope_scaling": YARN | {"truncate": False, "beta_fast": 4, "attention_factor": 0.8}}),
     ],
 )
 def test_logits_equal_those_of_transformers(tmp_path, family, overrides):

@@ -64,3 +64,17 @@ def test_the_scan_equals_the_recurrence_across_chunks():
     ours, plain = chunked_scan(*inputs, chunk_size=4), torch.stack(steps, 1)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, plain)))
+
+
+@pytest.mark.stack
+def test_a_student_cut_in_depth_keeps_each_layers_kind_through_a_resume(job, tmp_path):
+    source = tiny_hf(tmp_path / "teacher", "gemma3_text", layer_types=["full_attention"] + ["sliding_attention"] * 3)
+    weights = load_file(source / "model.safetensors")
+    for name in ("post_attention_layernorm", "post_feedforward_layernorm"):
+        weights[f"model.layers.0.{name}.weight"].fill_(-1)  # the only full layer now adds nothing
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    keys = {"teacher.path": source, "student.path": None, "student.prune.num_layers": 3, "pairs": None}
+    for steps in (1, 2):
+        run = run_train(tmp_path / "run", job, keys, {"trainer.max_steps": steps})
+    assert rows(run, "val")[0]["val_kd_logits"] < 1e-6
+    assert transformers.AutoConfig.from_pretrained(run / "hf").layer_types == ["sliding_attention"] * 3

@@ -11,7 +11,7 @@ from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.errors import UserError
 
 Block = tuple[int, int]
-FP8 = "the FP8 format, as the weights are multiplied out"
+FP8 = "FP8 quantization"
 _SCALES = "_scale_inv"  # despite the name, the stored values are multiplied by them
 
 

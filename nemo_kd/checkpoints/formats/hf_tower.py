@@ -5,7 +5,7 @@ from typing import Any
 
 from nemo_kd.architecture.settings import Settings
 
-VISION = "the vision tower"
+VISION = "vision tower"
 # For each kind of checkpoint, its text model's family, and the sizes that the published files leave to their defaults.
 _TOWERS: dict[str, dict[str, Any]] = {
     "gemma3": {"model_type": "gemma3_text", "num_attention_heads": 8, "vocab_size": 262208}

@@ -31,6 +31,7 @@ _OF_THE_OLD_LAYOUT = (
     *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout"),
     *("num_virtual_stages_per_pipeline_rank", "pipeline_model_parallel_split_rank", "standalone_embedding_stage"),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+    *("no_rope_freq", "window_attn_skip_freq"),  # which are written anew, if the model still has such layers
 )
 
 

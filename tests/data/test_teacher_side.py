@@ -1,0 +1,185 @@
+"""What the teacher reads, and which of its positions meets each of the student's."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from nemo_kd.config.data import DataConfig
+from nemo_kd.config.models import TeacherConfig
+from nemo_kd.data import count_tokens, load_tokenizer, prepare_data
+from nemo_kd.data.teacher.preparing import Reader
+from nemo_kd.data.tokenizer import tokenizer_folder
+from nemo_kd.errors import UserError
+from nemo_kd.verification.texts import make_tokenizer
+from tests.data.helpers import store
+
+TURNS = "{% for turn in messages %}<turn>{{ turn.role[0] }}\nBODY<over>{% endfor %}{% if add_generation_prompt %}<turn>a\n{% endif %}"
+THINKS = TURNS.replace("BODY", "{% if turn.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}{{ turn.content }}")
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TURNS.replace(
+    "BODY", "{{ turn.content }}"
+)
+ROW = {"prompt": "Why?", "completion": "the 12 cafés"}
+HARD = "Ça coûte 1234,56 € 🙂‍↕️ 日本語\n\n    def f(x):\n\t\treturn x**2  # it's 2024\r\n e\u0301 \x04 done"
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    numbers = itertools.count()
+
+    def saved(kind, template=None):
+        if "/" in kind:
+            return tokenizer_folder(kind)
+        tokenizer, folder = make_tokenizer(kind), tmp_path / str(next(numbers))
+        tokenizer.chat_template = tokenizer.chat_template if template is None else template or None
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    def prepared(rows, student="bytes", teacher="bytes", template=None, suffix=".jsonl", told=None, room=0, **keys):
+        ours, theirs = saved(student, template if student == teacher else None), saved(teacher, template)
+        own = {"system_prompt": told, "cross_tokenizer": student != teacher, "seq_length": keys.pop("length", None)}
+        reader = Reader(
+            config=TeacherConfig(path="t", **own),
+            vocab_size=count_tokens(theirs),
+            positions=None,
+            stop_tokens=(),
+            student_stop_tokens=(),
+        )
+        path = store(tmp_path / f"{next(numbers)}{suffix}", rows)
+        config = DataConfig(path=str(path), **{"seq_length": 128, "val_fraction": 0} | keys)
+        sizes = {"vocab_size": count_tokens(ours), "answer_room": room, "seed": 0, "cache_dir": tmp_path}
+        data = prepare_data(config, teacher_tokenizer=theirs, student_tokenizer=ours, teacher=reader, **sizes)
+        return Sides(data, load_tokenizer(ours), load_tokenizer(theirs))
+
+    return prepared
+
+
+class Sides:
+    def __init__(self, data, ours, theirs):
+        self.data, self.side, self.ours, self.theirs = data, data.teacher_side, ours, theirs
+
+    def columns(self, number=0):
+        sample = self.data.sequences[number]
+        return sample | self.side.columns(sample, self.data.sequences.frames(number), self.side.length)
+
+    def read(self, number=0):
+        """The teacher's text, up to the last token that counts, and without that."""
+        columns = self.columns(number)
+        return self.theirs.decode(columns["teacher_tokens"][: columns["teacher_loss_mask"].nonzero()[0][-1] + 1])
+
+    def next_tokens(self, number=0):
+        """For each counted position, the student's label, and the teacher's at the position that meets it."""
+        columns = self.columns(number)
+        pairs = zip(*(columns[name][columns["loss_mask"] > 0] for name in ("labels", "teacher_row")), strict=True)
+        return [(label, None if row < 0 else columns["teacher_labels"][row]) for label, row in pairs]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "expected"),
+    [
+        (ROW, None, "<turn>s\nRule\n\nFact<done>\n<turn>u\nWhy?<done>\n<turn>a\nthe 12 cafés"),
+        (
+            ROW | {"system": "Own"},
+            None,
+            "<turn>s\nRule\n\nFact\n\nOwn<done>\n<turn>u\nWhy?<done>\n<turn>a\nthe 12 cafés",
+        ),
+        (ROW, NO_SYSTEM.replace("over", "done"), "<turn>u\nRule\n\nFact\n\nWhy?<done><turn>a\nthe 12 cafés"),
+        (ROW, "", "Rule\n\nFact\n\nWhy?\nthe 12 cafés"),
+        ({"prompt": "", "completion": "xy"}, "", "Rule\n\nFact\nxy"),
+    ],
+    ids=["a system turn", "before the row's own", "a template without one", "no template", "no prompt"],
+)
+def test_where_the_teachers_text_goes(prepared, row, template, expected):
+    sides = prepared([row | {"teacher_context": "Fact"}], template=template, told="Rule")
+    assert sides.read() == expected
+    assert "Fact" not in sides.data.example() and "Rule" not in sides.data.example()
+    assert all(ours == theirs for ours, theirs in sides.next_tokens())
+
+
+@pytest.mark.parametrize(
+    ("column", "suffix"),
+    [
+        ({"Teacher Context": "A\n\nB"}, ".csv"),
+        ({"teacher_context": ["A", "B"]}, ".jsonl"),
+        ({"TEACHER_CONTEXT": " A\n\nB "}, ".parquet"),
+    ],
+)
+def test_the_column_as_users_save_it(prepared, column, suffix):
+    assert prepared([ROW | column], suffix=suffix).read().startswith("<turn>s\nA\n\nB<done>")
+
+
+def test_an_empty_column_changes_nothing(prepared):
+    plain, empty = (prepared([ROW | more]).data for more in ({}, {"teacher_context": " "}))
+    assert empty.teacher_side is None and empty.fingerprint == plain.fingerprint
+    assert (
+        len({prepared([ROW | {"teacher_context": text}]).data.fingerprint for text in "ab"} | {plain.fingerprint}) == 3
+    )
+
+
+def test_every_packed_document_gets_the_prompt(prepared):
+    sides = prepared([{"text": "ab"[: 1 + n % 2]} for n in range(200)], told="Rule", pack=True, seq_length=32)
+    for number in range(len(sides.data.sequences)):
+        assert all(ours == theirs for ours, theirs in sides.next_tokens(number))
+    assert sides.read().startswith("Rule\n\naRule\n\nabRule")
+
+
+def test_on_policy_the_teacher_reads_its_own_prompt_of_the_answer_that_the_student_reaches(prepared):
+    turns = [{"role": role, "content": text} for text in ("x", "y", "z" * 40) for role in ("user", "assistant")]
+    sides = prepared([{"messages": turns}], told="Rule", seq_length=32)
+    (prompt,) = sides.data.sequences.prompts(0)
+    assert sides.ours.decode(prompt.tokens).endswith("y<done>\n<turn>a\n")
+    assert sides.theirs.decode(sides.side.prompt(prompt)) == "<turn>s\nRule<done>\n" + sides.ours.decode(prompt.tokens)
+
+
+@pytest.mark.parametrize("seq_length", [128, 13], ids=["whole", "truncated"])
+def test_an_answer_aligns_past_what_only_the_teachers_template_writes(prepared, seq_length):
+    plain, thinking = (
+        prepared([ROW], teacher="pieces", template=each, seq_length=seq_length, length=99) for each in (None, THINKS)
+    )
+    assert "</think>" in thinking.read()
+    assert thinking.next_tokens() == plain.next_tokens()
+    assert thinking.theirs.decode(thinking.next_tokens()[0][1]) == "the"
+
+
+def test_what_goes_beyond_the_teachers_length_is_unaligned_with_a_warning(prepared, caplog):
+    sides = prepared([{"text": "abcdefghijkl"}], teacher="pieces", length=6)
+    assert [theirs is not None for _, theirs in sides.next_tokens()] == [True] * 5 + [False] * 7
+    assert "Raise teacher.seq_length" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        ([{"text": "a", "teacher_context": "b"}], {}, "line 1: teacher_context needs a prompt and an answer"),
+        ([ROW | {"teacher_context": {"a": 1}}], {}, "teacher_context is .* must be text"),
+        ([ROW | {"system": "Own"}], {"teacher": "pieces", "template": NO_SYSTEM}, "As the teacher reads it.*line 1"),
+    ],
+)
+def test_a_row_that_the_teacher_cant_read_is_named(prepared, rows, keys, message):
+    with pytest.raises(UserError, match=message):
+        prepared(rows, **keys)
+
+
+GPT2, SMOL, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("student", "teacher"), [(GPT2, SMOL), (SMOL, GPT2), (GPT2, T5)])
+def test_published_tokenizers_meet_only_after_the_same_text(prepared, student, teacher):
+    """SmolLM2 lacks some bytes, and T5, a SentencePiece model with no fallback, lacks most."""
+    sides = prepared([{"text": HARD}], student, teacher)
+    columns, (ours, theirs) = sides.columns(), sides.side.translation.classes
+    met = np.flatnonzero(columns["teacher_row"] >= 0)
+    assert len(met) > 0.3 * columns["loss_mask"].sum()
+
+    def kept(tokenizer, ids):
+        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return (
+            [each for each in text if each.isascii() and each.isalnum()] if teacher == T5 else text.replace("\x04", "")
+        )
+
+    for at in met:
+        their_ids = columns["teacher_tokens"][: columns["teacher_row"][at] + 1]
+        assert kept(sides.ours, columns["tokens"][: at + 1]) == kept(sides.theirs, their_ids)
+    same_class = [ours[label] == theirs[own] for label, own in sides.next_tokens() if own is not None]
+    assert np.mean(same_class) > 0.85
