@@ -59,6 +59,7 @@ BEYOND_MEGATRON_LM = ("gemma2", "gemma3_text", "phi3", "qwen2_moe")
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 # Changes to a decoder's sizes that make a model of no native family.
 FOREIGN = {
+    "vaultgemma": {"model_type": "vaultgemma", "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0} | GEMMA,
     "granite": {"model_type": "granite", "logits_scaling": 3.0, "embedding_multiplier": 2.0},
     "cohere": {"model_type": "cohere", "logit_scale": 0.3},
     "olmo2": {"model_type": "olmo2"},
@@ -97,7 +98,7 @@ def tiny_hf(folder, family="llama", *, seed=0, tokens=50, auto_class=None, **hf_
     config = transformers.AutoConfig.for_model(**settings)
     with torch.random.fork_rng(devices=[]):
         model = (auto_class or transformers.AutoModelForCausalLM).from_config(config)
-    stores_less_one = family == "nemotron" or family.startswith("gemma")
+    stores_less_one = family == "nemotron" or "gemma" in family
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -141,6 +141,8 @@ CASES = (
     Case("a teacher's own prompt, TP=2, SP x PP=2", 4, f"{LABELS} {SP} {PP}", text=TOLD),
     Case("across tokenizers", 1, text=ACROSS),
     Case("across tokenizers, TP=2 x PP=2", 4, f"{LABELS} loss=jsd loss.temperature=2 {TP} {PP}", text=ACROSS),
+    Case("Gemma 2", 1, ENDS, student=CAPPED, teacher=CAPPED),
+    in_bf16("Gemma 2", 1, LABELS, CAPPED),
     in_bf16("across tokenizers", 1, LABELS, text=ACROSS),
     in_bf16("on-policy", 1, f"{SAMPLED} on_policy.temperature=1000"),  # so that rounding chooses no other token
     in_bf16("one rank", 1, "balancer.alpha=0.7"),

@@ -1,5 +1,6 @@
 """Tiny random models and rows."""
 
+import copy
 import json
 import random
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ def write_model(
     """No gain is 1 and no bias is 0, so that a tensor that fails to load shows."""
     defaults = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
     special = {"bos_token_id": None, "eos_token_id": STOP_TOKEN, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(**defaults | special | dict(settings))
+    config = transformers.AutoConfig.for_model(**defaults | special | copy.deepcopy(dict(settings)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():

@@ -14,7 +14,8 @@ from nemo_kd.errors import UserError
 from nemo_kd.verification.texts import make_tokenizer
 from tests.data.helpers import store
 
-TURNS = "{% for turn in messages %}<turn>{{ turn.role[0] }}\nBODY<over>{% endfor %}{% if add_generation_prompt %}<turn>a\n{% endif %}"
+TURNS = "{% for turn in messages %}<turn>{{ turn.role[0] }}\nBODY<over>{% endfor %}"
+TURNS += "{% if add_generation_prompt %}<turn>a\n{% endif %}"
 THINKS = TURNS.replace("BODY", "{% if turn.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}{{ turn.content }}")
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TURNS.replace(
     "BODY", "{{ turn.content }}"

@@ -18,6 +18,7 @@ PROMPTS = [[3 + (11 * row + 5 * at) % 47 for at in range(size)] for row, size in
 LIMIT = 12
 # A tiny GPT-2 with a tied head only repeats a token, and tensor parallelism splits Mamba by its groups.
 SETTINGS = {"gpt2": {"tie_word_embeddings": False}, "mamba2": {"n_groups": 2}}
+SETTINGS |= dict.fromkeys(("gemma2", "gemma3_text"), SETTINGS["gpt2"])
 LAYOUTS = {"one rank": {}, "TP=2": {"parallel.tp": 2}, "PP=2": {"parallel.pp": 2}}
 MORE = [
     ("gpt2", {"parallel.tp": 2, "parallel.sp": True, "parallel.cp": 2}),

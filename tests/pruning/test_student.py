@@ -21,7 +21,7 @@ from nemo_kd.pruning import prune, pruned_student
 from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits, our_logits
 from tests.tiny import tiny_hf
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "nemotron", "gpt2"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "nemotron", "gpt2", "gemma2", "gemma3_text", "smollm3"]
 EVERY_AXIS = PruneConfig(num_layers=3, hidden_size=16, ffn_hidden_size=20, num_attention_heads=2)
 
 
@@ -74,6 +74,22 @@ def test_idle_layers_neurons_and_heads_go_and_the_function_stays(models, family,
     assert pruned.kept["layers"] == [0, 2, 3]
     assert pruned.kept["width"]["heads"] == {"0": [1, 2], "2": [0, 3], "3": [0, 3]}
     assert_close(our_logits(pruned.model), exported_logits(model, tmp_path / "out"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_idle_channels_of_a_gemma_go_though_its_embedding_is_scaled_by_the_width(tmp_path, tied):
+    model = edited(open_model(tiny_hf(tmp_path / "source", "gemma2", tie_word_embeddings=tied, rms_norm_eps=1e-12)))
+    for name, tensor in model.tensors.items():
+        if name.endswith(("linear_proj.weight", "linear_fc2.weight", "word_embeddings.weight")):
+            (tensor.T if "embedding" in name else tensor)[::2] = 0
+    student = prune(model, PruneConfig(hidden_size=16), SAMPLES).model
+    assert_close(exported_logits(student, tmp_path / "a"), exported_logits(model, tmp_path / "b"), atol=1e-4, rtol=0)
+
+
+def test_phi_3_is_cut_as_its_fused_projections_are_stored(tmp_path):
+    model = open_model(tiny_hf(tmp_path / "source", "phi3"))
+    student = prune(model, EVERY_AXIS, SAMPLES).model
+    assert_close(exported_logits(student, tmp_path / "out"), our_logits(student), atol=1e-4, rtol=0)
 
 
 def test_an_idle_group_goes_with_its_heads(models, tmp_path):

@@ -22,7 +22,8 @@ NO_PAIRS = {"pairs": None, "trainer.max_steps": 2}
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    return tiny_hf(tmp_path_factory.mktemp("gemma"), "gemma2", attn_logit_softcapping=1.0, query_pre_attn_scalar=4)
+    """Gemma 2's arithmetic, capped scores and logits included, in a class that has no native family."""
+    return tiny_hf(tmp_path_factory.mktemp("gemma"), "vaultgemma")
 
 
 def _edited(model, folder, **settings):
@@ -68,7 +69,7 @@ def test_evaluate_gives_its_loss_and_kl(job, gemma, tmp_path, capsys, is_teacher
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "mamba"])
+@pytest.mark.parametrize("family", ["vaultgemma", "gpt_oss", "deepseek_v3", "mamba"])
 def test_generate_writes_its_greedy_answers_whatever_its_own_settings_for_sampling(tmp_path, family):
     model = tiny_hf(tmp_path / "model", family, seed=3)
     expected = [greedy(load(model), prompt, min(9, 16 - len(prompt))) for prompt in PROMPTS]
@@ -99,7 +100,7 @@ def _states_alone_and_together(folder, lengths):
 
 @pytest.mark.stack
 def test_a_longer_neighbour_does_not_switch_an_examples_rotary_scaling(tmp_path):
-    scaling = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    scaling = {"type": "longrope", "short_factor": [1.0] * 2, "long_factor": [4.0] * 2}
     model = tiny_hf(tmp_path, "phi3", rope_scaling=scaling, original_max_position_embeddings=12)
     ((apart, together),) = run_ranks(_states_alone_and_together, 1, model, [9, 12, 13, 16, 1])
     torch.testing.assert_close(together, apart, atol=1e-5, rtol=0)
@@ -134,7 +135,7 @@ def test_its_flops_are_those_of_the_native_description(tmp_path, family):
         ({}, {"teacher.path": None, "teacher.backend": "transformers", "balancer.alpha": 0}, "teacher.backend has no"),
         ({"model_type": "olmo2"}, {"teacher.backend": "megatron"}, "The supported values are"),
         ({"model_type": "own_code"}, {}, "has no causal language model of that type"),
-        ({"architectures": ["Gemma2ForSequenceClassification"]}, {}, "no causal language model"),
+        ({"architectures": ["VaultGemmaForSequenceClassification"]}, {}, "no causal language model"),
         ({"num_hidden_layers": 10**9}, {}, "over the limit"),
         ({"hidden_size": "wide"}, {}, "transformers can't run"),
         ({"model_type": "llama", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, {}, "config.json"),

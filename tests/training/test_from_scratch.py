@@ -1,12 +1,15 @@
-"""Students that start from random weights, hybrid Mamba stacks among them."""
+"""Students that a run makes itself: from random weights, hybrid Mamba stacks among them, or by a cut."""
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 from nemo_kd import convert
 from nemo_kd.checkpoints import open_model
 from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same
+from tests.tiny import tiny_hf
 from tests.training_runs import assert_same_run, rows, run_train
 
 pytestmark = pytest.mark.stack
@@ -66,7 +69,6 @@ def test_the_scan_equals_the_recurrence_across_chunks():
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, plain)))
 
 
-@pytest.mark.stack
 def test_a_student_cut_in_depth_keeps_each_layers_kind_through_a_resume(job, tmp_path):
     source = tiny_hf(tmp_path / "teacher", "gemma3_text", layer_types=["full_attention"] + ["sliding_attention"] * 3)
     weights = load_file(source / "model.safetensors")

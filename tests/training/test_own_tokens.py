@@ -1,4 +1,4 @@
-"""A teacher with a prompt or a tokenizer of its own, through each command. The matrix holds its gradients to float64."""
+"""A teacher with a prompt or a tokenizer of its own, through each command. The matrix has the gradients."""
 
 import json
 import math

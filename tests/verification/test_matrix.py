@@ -24,7 +24,7 @@ from nemo_kd.verification.cases import (
     Text,
 )
 from nemo_kd.verification.check import check
-from tests.tiny import FOREIGN
+from tests.tiny import FOREIGN, LONG_ROPE, YARN
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 SAME_WIDTH = {"hidden_size": 32}
@@ -72,6 +72,11 @@ MORE += [
 
 QWEN_EXPERTS = {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS |= {"moe_intermediate_size": 24}
+GEMMA3 = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 4, "sliding_window_pattern": 2}
+GEMMA3 |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+LATER_WINDOWS = {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}
+PHI3 = {"model_type": "phi3", "hidden_size": 32, "partial_rotary_factor": 0.5, "rope_scaling": LONG_ROPE}
+PHI3 |= {"original_max_position_embeddings": 16}
 FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": 4},
     "qwen2": {"model_type": "qwen2"},
@@ -79,6 +84,11 @@ FAMILIES = {
     "nemotron": {"model_type": "nemotron"},
     "gpt2": {"model_type": "gpt2"},
     "qwen3_moe": QWEN_EXPERTS,
+    "gemma2": CAPPED,
+    "gemma3": GEMMA3,
+    "phi3": PHI3,
+    "smollm3, YaRN": {"model_type": "smollm3", "no_rope_layer_interval": 3, "rope_scaling": YARN},
+    "qwen2_moe": QWEN_EXPERTS | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 40},
 }
 MORE += [Case(f"{name}, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", 1, same, same) for name, same in FAMILIES.items()]
 MORE += [
@@ -90,6 +100,11 @@ MORE += [
     Case("experts into a dense student, TP=2", 2, f"{ENDS} {TP}", teacher=EXPERTS),
     Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
     Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
+    Case("gemma2, packed, CP=2, recompute", 2, f"loss=jsd {PACK} {CP} {FULL}", student=CAPPED),
+    Case("gemma3, packed, interleaved, resumed", 2, f"{PACK} {VPP}", 4, GEMMA3, resumed_with=f"{TP} parallel.pp=1 parallel.vpp=1"),
+    Case("qwen2_moe, TP=2, SP x EP=2", 4, f"{ENDS} {SP} parallel.ep=2", student=FAMILIES["qwen2_moe"]),
+    Case("LongRoPE's long factors", 1, student=PHI3 | {"original_max_position_embeddings": 4}, text=Text()),
+    Case("windows by layer, YaRN beside a norm", 1, ENDS, student=LATER_WINDOWS | {"rope_scaling": YARN, "head_dim": 8}),
     Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
     Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 20, "num_hidden_layers": 4}),
     Case("on-policy, experts, TP=2, SP x EP=2", 4, f"{SAMPLED} {SP} parallel.ep=2", student=EXPERTS),
