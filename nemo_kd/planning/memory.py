@@ -101,6 +101,8 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
         if stage == parallel.pp - 1:  # a chunk's logits, slopes and gradient, and the output layer's gradient
             chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
             activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size)
+            if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
+                activations += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
             if isinstance(teacher, Outline):
                 activations += size * data.micro_batch_size * data.seq_length * _at_work(teacher, data.seq_length)
         stages.append(

@@ -101,10 +101,19 @@ MORE += [
     Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
     Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
     Case("gemma2, packed, CP=2, recompute", 2, f"loss=jsd {PACK} {CP} {FULL}", student=CAPPED),
-    Case("gemma3, packed, interleaved, resumed", 2, f"{PACK} {VPP}", 4, GEMMA3, resumed_with=f"{TP} parallel.pp=1 parallel.vpp=1"),
+    Case(
+        "gemma3, packed, interleaved, resumed",
+        2,
+        f"{PACK} {VPP}",
+        4,
+        GEMMA3,
+        resumed_with=f"{TP} parallel.pp=1 parallel.vpp=1",
+    ),
     Case("qwen2_moe, TP=2, SP x EP=2", 4, f"{ENDS} {SP} parallel.ep=2", student=FAMILIES["qwen2_moe"]),
     Case("LongRoPE's long factors", 1, student=PHI3 | {"original_max_position_embeddings": 4}, text=Text()),
-    Case("windows by layer, YaRN beside a norm", 1, ENDS, student=LATER_WINDOWS | {"rope_scaling": YARN, "head_dim": 8}),
+    Case(
+        "windows by layer, YaRN beside a norm", 1, ENDS, student=LATER_WINDOWS | {"rope_scaling": YARN, "head_dim": 8}
+    ),
     Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
     Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 20, "num_hidden_layers": 4}),
     Case("on-policy, experts, TP=2, SP x EP=2", 4, f"{SAMPLED} {SP} parallel.ep=2", student=EXPERTS),

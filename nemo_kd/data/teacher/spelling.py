@@ -38,7 +38,8 @@ class Spelling:
         self.texts = [""] * size
         for name, index in self.ids.items():
             if is_byte_level:
-                self.texts[index] = as_bytes(name) if name in self.added else name.translate(_FROM_BYTE_LEVEL)
+                text = name.translate(_FROM_BYTE_LEVEL)
+                self.texts[index] = as_bytes(name) if name in self.added or max(text, default="") > "\xff" else text
             elif byte := _BYTE_TOKEN.fullmatch(name):
                 self.texts[index] = chr(int(byte[1], 16))
             else:
