@@ -73,7 +73,7 @@ def check(case: Case, folder: Path, overrides: Sequence[str] = (), train: Train 
     """Another way to `train` must leave its metrics, its last checkpoint and `hf/` as the command does."""
     transformers.logging.disable_progress_bar()
     dtype = torch.bfloat16 if case.bf16 else torch.float32
-    own = case.text and OwnTokens(case.text)
+    own = OwnTokens(case.text) if case.text else None
     rows, held_out = _write_inputs(case, own, folder, dtype)
     spec, ours = _train(case, folder, overrides, train)
 
