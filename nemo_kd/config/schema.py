@@ -205,6 +205,9 @@ class RunConfig(ObjectiveConfig):
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
         if teacher.logits and (self.pairs.any or self.loss.layers):
             yield self.invalid("teacher.logits", "holds no hidden states, which pairs and loss.layers need.")
+        if teacher.logits and self.on_policy.fraction:
+            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
+            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
             yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:
@@ -227,10 +230,7 @@ class RunConfig(ObjectiveConfig):
             if not self.log.samples and on_policy != OnPolicyConfig():
                 yield unused("on_policy.*", "without on_policy.fraction or log.samples. Remove those keys.")
             return
-        if self.teacher.logits:
-            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
-            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
-        elif not self.teacher.path:
+        if not self.teacher.path and not self.teacher.logits:
             yield missing("teacher.path", "On-policy steps need a teacher to judge the student's answers.")
         if not on_policy.has_ordinary_steps and self.balancer.build().uses_labels:
             key = "balancer=matched" if self.balancer.name == "matched" else "balancer.alpha"

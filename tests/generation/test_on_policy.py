@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from nemo_kd import evaluate, train
+from nemo_kd import evaluate, record, train
 from nemo_kd.config.on_policy import OnPolicyConfig
 from nemo_kd.runs.folder import RunFolder
 from tests.generation.helpers import alone, greedy, load, read_rows, write_rows
@@ -74,6 +74,12 @@ def test_on_policy_steps_are_evenly_spread(fraction, start, steps):
 def test_settings_without_an_effect_are_refused(job, tmp_path, capsys, keys, message):
     assert train.main(arguments(job, keys, {"out_dir": tmp_path / "run"})) == 2
     assert message in capsys.readouterr().err
+
+
+def test_nothing_is_recorded_for_a_run_that_could_not_use_it(job, tmp_path, capsys):
+    assert record.main(arguments(job, SAMPLED, {"teacher.logits": tmp_path / "recorded", "pairs": None})) == 2
+    assert "teacher.logits holds only the data's" in capsys.readouterr().err
+    assert not (tmp_path / "recorded").exists()
 
 
 @pytest.mark.parametrize(
