@@ -216,6 +216,9 @@ class RunConfig(ObjectiveConfig):
         if teacher.reads_own_tokens and (self.pairs.any or self.loss.layers):
             key = "teacher.cross_tokenizer" if teacher.cross_tokenizer else "teacher.system_prompt"
             yield Problem(key, "invalid", f"{key} {NO_PAIRS}")
+        if teacher.logits and self.on_policy.fraction:
+            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
+            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
             yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:
@@ -237,10 +240,7 @@ class RunConfig(ObjectiveConfig):
             if not self.log.samples and on_policy != OnPolicyConfig():
                 yield unused("on_policy.*", "without on_policy.fraction or log.samples. Remove those keys.")
             return
-        if self.teacher.logits:
-            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
-            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
-        elif not self.teacher.path:
+        if not self.teacher.path and not self.teacher.logits:
             yield missing("teacher.path", "On-policy steps need a teacher to judge the student's answers.")
         if not on_policy.has_ordinary_steps and self.balancer.build().uses_labels:
             key = "balancer=matched" if self.balancer.name == "matched" else "balancer.alpha"
