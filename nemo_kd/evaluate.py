@@ -13,7 +13,14 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.errors import Problem, refuse, unused
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_yaml
-from nemo_kd.one_model import FOR_SAMPLING, applies_without_training, config_for, model_parser, read_keys
+from nemo_kd.one_model import (
+    FOR_SAMPLING,
+    applies_without_training,
+    config_for,
+    model_parser,
+    parse_arguments,
+    read_keys,
+)
 from nemo_kd.planning.checks import check_here
 from nemo_kd.processes.team import Team, lead_or_follow
 
@@ -34,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @command
 def main(argv: list[str]) -> int:
-    return lead_or_follow(functools.partial(_evaluate, _parser().parse_intermixed_args(argv)), starts_ranks=True)
+    return lead_or_follow(functools.partial(_evaluate, parse_arguments(_parser(), argv)), starts_ranks=True)
 
 
 def _evaluate(options: argparse.Namespace, team: Team | None) -> None:

@@ -1,6 +1,8 @@
 """What `evaluate` and `generate` share: they name a model and data by arguments, and take some of `train`'s keys."""
 
 import argparse
+import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +18,7 @@ _FOR_TRAINING = (
     *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
     *("parallel.bucket_size", "teacher.path", "teacher.logits", "teacher.real_quant_cfg"),
 )
+_KEY = re.compile(r"(?:(?:data|parallel|trainer|teacher|student|on_policy)\.[\w.]+|cache_dir|seed)=")
 FOR_SAMPLING = ("seed", *(f"on_policy.{name}" for name in ("max_new_tokens", "temperature", "top_p", "batch_size")))
 
 
@@ -24,6 +27,15 @@ def model_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a checkpoint, or a run's out_dir")
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="`train`'s keys for the data and the layout")
     return parser
+
+
+def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """`--data` takes every word that follows it, so the keys among those are given back."""
+    options = parser.parse_intermixed_args(argv)
+    if paths := options.data:
+        options.keys += filter(_KEY.match, paths[1:])
+        options.data = [paths[0], *itertools.filterfalse(_KEY.match, paths[1:])]
+    return options
 
 
 def read_keys(arguments: Iterable[str]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def test_every_key_in_the_source_of_transformers_is_accounted_for(family, releas
     model, config = (re.split("class Gemma3(MultiModalProjector|Config)", file.read_text())[0] for file in files)
     used = {*re.findall(r"\bconfig\.(\w+)", model), *re.findall(r'attr\((?:self\.)?config, "(\w+)"', model)}
     used |= set(re.findall(r"^    (\w+): .* = " if release == 5 else r"^        (\w+)=.*,$", config, re.M))
+    used -= {"text_config", "get_text_config"}  # by which a wrapper finds these settings
     assert len(used) > 15
     values = Asked(transformers.AutoConfig.for_model(family).to_dict() | {"time_step_limit": None})
     read_architecture(FAMILIES[family], Settings(values, family))

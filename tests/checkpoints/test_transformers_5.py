@@ -52,7 +52,8 @@ def in_transformers(release, action, folder):
 def assert_loads_in_silence(seen):
     assert "error" not in seen, seen["error"]
     missing_kernels = "fast path|mamba_ssm|causal_conv1d"  # said of every Mamba model, on any machine without them
-    assert [text for text in seen["warnings"] if not re.search(missing_kernels, text)] == []
+    phis_factor = "Please set the `factor` field"  # which 4.57 refuses in Phi's LongRoPE
+    assert [text for text in seen["warnings"] if not re.search(f"{missing_kernels}|{phis_factor}", text)] == []
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,7 @@ def _as_trained_on(file, model, cache, **keys):
     ],
 )
 def test_a_rows_prompt_is_what_a_server_would_build(questions, tokenizer, row, messages):
-    ((prompt, asked),) = questions(row)
+    ((prompt, asked, _),) = questions(row)
     assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     assert asked.messages == messages
 
@@ -98,7 +98,10 @@ def test_an_answered_row_trains_on_the_answer_after_the_same_prompt(
     questions, model, tokenizer, tmp_path, messages, template, text, has_ids, truncated
 ):
     read = questions({"messages": messages}, chat_template=template)
-    ((prompt, _),), answer = read, tokenizer(text, add_special_tokens=False).input_ids + [END_OF_TURN] * (not truncated)
+    ((prompt, *_),), answer = (
+        read,
+        tokenizer(text, add_special_tokens=False).input_ids + [END_OF_TURN] * (not truncated),
+    )
     row = answered_row(next(iter(read)), answer, truncated, read.encoder, {})
     assert (row["messages"][-1], row["truncated"]) == ({"role": "assistant", "content": text}, truncated)
     assert has_ids is None or ("input_ids" in row) == has_ids
