@@ -32,9 +32,8 @@ class ExtendedGPTConfig(llm.GPTConfig):
     def configure_model(self, tokenizer: Any, *args: Any, **options: Any) -> Any:
         model = super().configure_model(tokenizer, *args, **options)
         if model.pre_process and self.scales_embedding:
-            scale = torch.tensor(
-                self.hidden_size**0.5, dtype=self.params_dtype, device="cpu"
-            ).item()  # rounded, as trained
+            # Gemma was trained with the scale rounded to its weights' type.
+            scale = torch.tensor(self.hidden_size**0.5, dtype=self.params_dtype, device="cpu").item()
             model.embedding.register_forward_hook(partial(_scaled, scale))
         if model.post_process and self.final_logit_softcapping:
             model.output_layer.register_forward_hook(partial(_capped, self.final_logit_softcapping))

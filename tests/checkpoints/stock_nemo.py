@@ -20,6 +20,10 @@ def main(tokens_file, *checkpoints):
         model = nl.io.load_context(checkpoint).model
         assert type(model) is type(nl.io.load_context(checkpoint, subpath="model")) is llm.GPTModel
         model.config.use_cpu_initialization = True
+        if model.config.layernorm_zero_centered_gamma:  # NeMo has such norms only in Transformer Engine
+            from nemo_kd.modeling.layers import local_layer_spec
+
+            model.config.transformer_layer_spec = local_layer_spec
         model.configure_model()
         state = dist_checkpointing.load(model.module.sharded_state_dict("module."), str(checkpoint / "weights"))
         model.module.load_state_dict({key[7:]: value for key, value in state.items() if key.startswith("module.")})

@@ -98,18 +98,15 @@ def test_an_answered_row_trains_on_the_answer_after_the_same_prompt(
     questions, model, tokenizer, tmp_path, messages, template, text, has_ids, truncated
 ):
     read = questions({"messages": messages}, chat_template=template)
-    ((prompt, *_),), answer = (
-        read,
-        tokenizer(text, add_special_tokens=False).input_ids + [END_OF_TURN] * (not truncated),
-    )
-    row = answered_row(next(iter(read)), answer, truncated, read.encoder, {})
+    (question,), answer = read, tokenizer(text, add_special_tokens=False).input_ids + [END_OF_TURN] * (not truncated)
+    row = answered_row(question, answer, truncated, read.encoder, {})
     assert (row["messages"][-1], row["truncated"]) == ({"role": "assistant", "content": text}, truncated)
     assert has_ids is None or ("input_ids" in row) == has_ids
 
     file = write_rows(tmp_path / "answered.jsonl", [row])
     keys = {} if "input_ids" in row else {"chat_template": template}
     ((tokens, counted),) = _as_trained_on(file, model, tmp_path / "cache", **keys)
-    assert tokens == prompt + answer and counted[-len(answer) :] == answer
+    assert tokens == question.prompt + answer and counted[-len(answer) :] == answer
 
 
 @pytest.mark.stack

@@ -109,6 +109,9 @@ PACKED = {"weight_packed", "weight_scale", "weight_shape"}
         ("int8_smoothquant", {"parallel.tp": 2}, {"family": "nemotron"}, STATIC),
         ("fp8_per_channel_per_token", {}, {"family": "qwen3"}, DYNAMIC),
         ("fp8_2d_blockwise_weight_only", {}, {"family": "llama", "intermediate_size": 192}, DYNAMIC),
+        ("int8_smoothquant", {}, {"family": "gemma3_text", "tie_word_embeddings": False}, STATIC),
+        ("int4_awq", {"parallel.tp": 2}, {"family": "phi3", "hidden_size": 256, "rope_scaling": None}, PACKED),
+        ("fp8", {}, {"family": "phi3", "hidden_size": 256, "rope_scaling": None}, STATIC),
     ],
 )
 def test_both_exports_are_the_trained_student(itself, tmp_path, name, layout, model, tensors):

@@ -30,8 +30,8 @@ def nearest_family(arch: Architecture, preferred: str | None = None) -> Family:
     """The family that would lose the fewest settings. It holds the architecture if it loses none.
 
     Among equals, one that transformers 5 loads comes first. So a Llama whose heads don't divide its width is a Mistral
-    without a window, which has the same tensors and computes the same. One with biases stays a Llama: only SmolLM3 could
-    stand in for it, which far fewer tools load.
+    without a window, which has the same tensors and computes the same. One with biases stays a Llama: only SmolLM3
+    could stand in for it, which far fewer tools load.
     """
 
     def distance(family: Family) -> tuple[int, bool, bool]:
