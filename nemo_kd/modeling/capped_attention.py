@@ -22,9 +22,7 @@ def capped_attention(
         scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]).flatten(1, 2)
         scores = (scores.float() * ((scale or queries.size(-1) ** -0.5) / cap)).tanh() * cap
         if own is None:
-            own = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).tril_(
-                keys.size(2) - queries.size(2)
-            )
+            own = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril_(keys.size(2) - queries.size(2))
         scores = scores.where(own, -torch.inf) if own.dtype == torch.bool else scores + own
         weights = dropout(scores.softmax(-1), drop).to(values.dtype)
         return (weights.unflatten(1, grouped.shape[1:3]).flatten(2, 3) @ values).reshape(queries.shape)

@@ -26,7 +26,7 @@ def write_model(
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
-        is_gain = weight.ndim == 1 and name.endswith("weight")
+        is_gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in config.model_type  # which adds 1
         weight.data = 0.2 * torch.randn(weight.shape, generator=generator) + is_gain
     model.to(dtype).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(TOKENS)}, unk_token="w1"))

@@ -85,7 +85,7 @@ class OwnTokens:
         for document, told in ((first, private), (second, "")):
             ids = [*self.student.encode(document.encode()), self.student.stops[1]]
             prefix = self.teacher.encode(f"{told}\n\n".encode()) if told else []
-            part = self._joined(self.student.start, self.teacher.start + prefix, ids)
+            part = self._joined(self.student.start, self.teacher.start + prefix, ids, follows=bool(row["labels"]))
             row["meets"] += [at if at is None else at + _counted(teacher) for at in part["meets"]]
             for whole, more in ((row, part), (teacher, part["teacher"])):
                 whole |= {name: whole[name] + more[name] for name in ("input_ids", "labels")}
@@ -96,7 +96,7 @@ class OwnTokens:
         ours, theirs = (each["input_ids"][: each["labels"].count(-100)] for each in (row, row["teacher"]))
         return self._joined(ours, theirs, answer) | {"is_sampled": True}
 
-    def _joined(self, ours: list[int], theirs: list[int], answer: list[int]) -> Row:
+    def _joined(self, ours: list[int], theirs: list[int], answer: list[int], follows: bool = False) -> Row:
         """After each model's own prompt. `meets` has, for each counted token, the teacher's that starts with it."""
         own = self._translated(answer) if self.is_across else answer
         starts, their_starts = (
@@ -104,8 +104,9 @@ class OwnTokens:
             for side, ids in ((self.student, answer), (self.teacher, own))
         )
         # Without a start token, a document's first token doesn't count, nor do the teacher's for the same bytes.
+        # A teacher that has none predicts it from the end of the document that it `follows`.
         skipped = int(not ours)
-        their_skipped = sum(at < starts[1] for at in their_starts) if skipped else int(not theirs)
+        their_skipped = sum(at < starts[1] for at in their_starts) if skipped else int(not (theirs or follows))
         their_starts = their_starts[their_skipped:]
         return {
             "input_ids": ours + answer,

@@ -88,7 +88,7 @@ FAMILIES = {
     "gemma3": GEMMA3,
     "phi3": PHI3,
     "smollm3, YaRN": {"model_type": "smollm3", "no_rope_layer_interval": 3, "rope_scaling": YARN},
-    "qwen2_moe": QWEN_EXPERTS | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 40},
+    "qwen2_moe": QWEN_EXPERTS | SAME_WIDTH | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 40},
 }
 MORE += [Case(f"{name}, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", 1, same, same) for name, same in FAMILIES.items()]
 MORE += [
