@@ -1,6 +1,7 @@
 """What the teacher reads, and which of its positions meets each of the student's."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -171,13 +172,11 @@ def test_published_tokenizers_meet_only_after_the_same_text(prepared, student, t
     sides = prepared([{"text": HARD}], student, teacher)
     columns, (ours, theirs) = sides.columns(), sides.side.translation.classes
     met = np.flatnonzero(columns["teacher_row"] >= 0)
-    assert len(met) > 0.3 * columns["loss_mask"].sum()
+    assert len(met) > 0.3 * columns["loss_mask"].sum() and " def f(x):" in sides.read()
 
     def kept(tokenizer, ids):
         text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return (
-            [each for each in text if each.isascii() and each.isalnum()] if teacher == T5 else text.replace("\x04", "")
-        )
+        return re.sub("[^a-zA-Z0-9]" if teacher == T5 else "\x04", "", text)
 
     for at in met:
         their_ids = columns["teacher_tokens"][: columns["teacher_row"][at] + 1]

@@ -71,9 +71,12 @@ def _verbatim(definition: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
+    """`WhitespaceSplit` drops the spaces, which only the prefix of each word would bring back."""
     changes = {
         "add_prefix_space": False,
         "prepend_scheme": "never",
-        "pretokenizers": [_without_prefix(each) for each in step.get("pretokenizers", ())],
+        "pretokenizers": [
+            _without_prefix(each) for each in step.get("pretokenizers", ()) if each["type"] != "WhitespaceSplit"
+        ],
     }
     return {key: changes.get(key, value) for key, value in step.items()}
