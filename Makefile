@@ -1,21 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-first-lane test-second-lane quick lint
+.PHONY: demo test test-all test-first-lane test-second-lane quick lint
 
 demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
 # In two lanes of about equal length, as most tests keep only one core busy. All that need Slurm are in one.
 SECOND_LANE := tests/checkpoints tests/data tests/generation tests/launching tests/released tests/pruning tests/verification/test_distill.py
+CHOSEN := not exhaustive
 test: .venv/installed .venv-transformers5/installed
 	$(MAKE) --jobs=2 --keep-going --output-sync test-first-lane test-second-lane
 
+test-all:
+	$(MAKE) test CHOSEN=
+
 test-first-lane: .venv/installed
-	$(BIN)/pytest $(addprefix --ignore=,$(SECOND_LANE))
+	$(BIN)/pytest -m '$(CHOSEN)' $(addprefix --ignore=,$(SECOND_LANE))
 
 test-second-lane: .venv-25.11/installed .venv-transformers5/installed
-	$(BIN)/pytest -p no:cacheprovider $(SECOND_LANE)
+	$(BIN)/pytest -p no:cacheprovider -m '$(CHOSEN)' $(SECOND_LANE)
 	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
 
 # Without ranks, NeMo, compiling or downloads.

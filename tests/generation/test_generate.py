@@ -140,6 +140,7 @@ def test_one_prompt_is_answered_through_the_template(model, tokenizer, capsys):
 
 
 @pytest.mark.stack
+@pytest.mark.exhaustive
 def test_a_killed_job_goes_on_in_another_layout_and_writes_the_same_file(model, tmp_path, capsys):
     data = write_rows(tmp_path / "prompts.jsonl", alone([[5 + row % 7] * (1 + row % 4) for row in range(120)]))
     out, journal, flags = tmp_path / "out.jsonl", tmp_path / ".out.jsonl.journal", ["--max-new-tokens", "10"]

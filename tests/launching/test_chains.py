@@ -30,6 +30,7 @@ def states(slurm, jobs):
 
 
 @pytest.mark.container
+@pytest.mark.exhaustive
 def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(job, slurm, hub, tmp_path):
     teacher, login_home = shutil.copytree(job["teacher.path"], tmp_path / "teacher"), tmp_path / "login"
     commit = hub.push(job["student.path"])
@@ -74,6 +75,7 @@ def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(j
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_loss_that_is_not_finite_ends_the_chain(job, slurm, tmp_path):
     keys = {"optim.lr": 1e30, "out_dir": tmp_path / "run", "executor.jobs": 3, "executor.prepare.enabled": False}
     jobs = submit(slurm, tmp_path, job, keys)

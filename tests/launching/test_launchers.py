@@ -16,6 +16,7 @@ LAUNCH = [sys.executable, "-m", "nemo_kd.launch"]
 
 
 @pytest.mark.slurm
+@pytest.mark.exhaustive
 def test_a_slurm_job_that_is_signalled_and_submitted_again_equals_the_local_run(job, slurm, tmp_path):
     keys = job | {"trainer.accelerator": "cpu", "parallel.pp": 2, "trainer.max_steps": 80}
     run = tmp_path / """it's a "run" $(touch hacked)"""
@@ -74,6 +75,7 @@ def test_two_torchrun_agents_as_two_nodes(job, finished, tmp_path):
     assert_same_run(tmp_path / "run", finished, tolerance=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_local_executor(job, finished, tmp_path):
     home = {"NEMORUN_HOME": str(tmp_path / "home")}
     printed = succeed([*LAUNCH, *arguments(job, {"out_dir": "run"})], env=os.environ | home, cwd=tmp_path)

@@ -39,7 +39,13 @@ def gradients(teacher, loss=None):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
-    [*(LossConfig(name=name) for name in DIVERGENCES), LossConfig(name="jsd", temperature=3, top_p=0.9)],
+    [
+        *(
+            pytest.param(LossConfig(name=name), marks=[pytest.mark.exhaustive] * (name != "forward_kl"))
+            for name in DIVERGENCES
+        ),
+        LossConfig(name="jsd", temperature=3, top_p=0.9),
+    ],
     ids=[*DIVERGENCES, "truncated"],
 )
 def test_value_and_gradient(loss):

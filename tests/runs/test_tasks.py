@@ -105,6 +105,7 @@ def test_what_happens_to_one_task_ends_the_other(job, tmp_path, task, number):
 
 
 @pytest.mark.stack
+@pytest.mark.exhaustive
 def test_a_node_with_a_cache_of_its_own_prepares_for_itself(job, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")

@@ -38,6 +38,7 @@ def test_smollm2_gives_the_logits_of_transformers():
     torch.testing.assert_close(run_ranks(_teachers_logits, 1, tokens, join=False)[0], expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_gpt2_distils_into_distilgpt2(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT * 2)
     keys = {"teacher.path": "openai-community/gpt2", "student.path": "distilbert/distilgpt2", "trainer.max_steps": 3}

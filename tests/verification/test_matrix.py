@@ -163,13 +163,26 @@ MORE += [
 
 
 IN_THE_CONTAINER = ("a teacher in transformers", "TP=2 x PP=2", "resumed from DP=2 at TP=2", "bf16, resumed")
+# For `make test`: each feature, in a layout that is hard for it.
+ON_EVERY_CHANGE = {
+    *("one rank", "DP=2", "TP=2, SP", "PP=2, uneven student", "PP=2 x VPP=2, full recompute", "selective recompute"),
+    *("TP=2, SP x CP=2, full recompute", "packed, PP=2", "packed, CP=2", "JSD, top-k, TP=2", "experts, EP=2"),
+    *("no teacher in training, PP=2", "Mamba, TP=2, SP x PP=2", "5 steps, DP=2, overlapped", "resumed"),
+    *("on-policy, TP=2, top-p", "on-policy, packed, CP=2", "on-policy, PP=2 x VPP=2, greedy"),
+    *("on-policy in turns, resumed", "a teacher in transformers, TP=2", "gpt_oss teaches", "granite teaches"),
+    *("a teacher's own prompt, packed", "across tokenizers, TP=2 x PP=2", "across tokenizers, on-policy, TP=2"),
+    *("Gemma 2", "gemma3, packed, interleaved, resumed", "LongRoPE's long factors", "a vocabulary that needs padding"),
+    *("bf16, packed", "bf16, CP=2"),
+}
+assert {case.name for case in [*CASES, *MORE]} > ON_EVERY_CHANGE
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(case, marks=[pytest.mark.container] * (case.name in IN_THE_CONTAINER)) for case in [*CASES, *MORE]],
-    ids=lambda case: case.name,
-)
+def marked(case):
+    marks = [pytest.mark.container] * (case.name in IN_THE_CONTAINER)
+    return pytest.param(case, marks=marks + [pytest.mark.exhaustive] * (case.name not in ON_EVERY_CHANGE), id=case.name)
+
+
+@pytest.mark.parametrize("case", [*map(marked, CASES), *map(marked, MORE)])
 def test_run_matches_float64(case, tmp_path, caplog):
     accelerator = "gpu" if torch.cuda.device_count() >= case.ranks else "cpu"
     outcome = check(case, tmp_path, [f"trainer.accelerator={accelerator}"])
