@@ -81,7 +81,7 @@ def main() -> None:
     for axis, size in CUTS.items():
         config = PruneConfig(**{axis: size}, width_tokens=args.width_tokens)
         with tempfile.TemporaryDirectory() as no_cache:
-            student = pruned_student(model, config, data, Path(no_cache)).model
+            student = pruned_student(model, [config], data, Path(no_cache)).model
         cut = f"`{axis}` {getattr(model.architecture, axis)} → {size}"
         print(f"| {cut} | {score(student)} | {score(truncated(model, config))} |", flush=True)
 

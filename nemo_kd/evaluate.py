@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--on-policy", action="store_true", help="also measure KL(model ‖ teacher) on the model's own answers"
     )
+    parser.add_argument("--speed", action="store_true", help="also measure the tokens a second of a forward pass")
     parser.add_argument("--seq-length", type=int, metavar="N", help="default: a run's own, else at most 2048")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
@@ -56,12 +57,12 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
 
     from nemo_kd.jobs.starting import ranks_for, run_job
 
-    result = run_job(ranks_for(spec, placement, team), spec)
+    result = run_job(ranks_for(spec, placement, team), spec, options.speed)
     if "loss" in result:  # prompts alone have none
         perplexity = math.exp(min(result["loss"], 700))
         result = {"tokens": result["tokens"], "loss": result["loss"], "perplexity": perplexity} | result
     width = max(16, *(len(name) + 1 for name in result))
-    lines = (f"{name:{width}}{value:,.{0 if name == 'tokens' else 4}f}" for name, value in result.items())
+    lines = (f"{name:{width}}{value:,.{0 if 'tokens' in name else 4}f}" for name, value in result.items())
     print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))
 
 

@@ -29,9 +29,10 @@ def main(argv: list[str]) -> None:
 
 
 def _is_better_pruned_on_a_gpu(config: RunConfig) -> bool:
-    """The default token counts suit a CPU. With more, a chain's first job might never finish."""
+    """A cut alone, at the default token counts, suits a CPU. With more, a chain's first job might never finish."""
     prune, usual = config.student.prune, PruneConfig()
     is_raised = prune.depth_tokens > usual.depth_tokens or prune.width_tokens > usual.width_tokens
+    is_raised |= prune.requested and (prune.refit or bool(prune.parameters))
     return is_raised and config.trainer.accelerator == "gpu" and END_CHAIN in os.environ
 
 

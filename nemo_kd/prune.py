@@ -4,11 +4,14 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
+
+from pydantic import ValidationError
 
 from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.cli import command, positive
+from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.data import DataConfig, Vital, weighted_paths
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.config.prune import AXES, PruneConfig
@@ -45,7 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     add("destination", metavar="DST", help="A new folder.")
     for key, field in PruneConfig.model_fields.items():
         text = f"{field.description} Default: {field.default}." if field.default else field.description
-        add(_Flags.key(key), type=positive, default=field.default, metavar="N", help=text)
+        if key == "refit":
+            add("--refit", nargs="?", type=_typed(key), const=True, default=True, metavar="BOOL", help=text)
+            add("--no-refit", dest=key, action="store_false", help="Only copy the kept weights.")
+        else:
+            kind = _typed(key) if key in ("parameters", "refit_tokens") else positive
+            add(_Flags.key(key), type=kind, default=field.default, metavar="N", help=(text or "").replace("%", "%%"))
     add("--data", nargs="+", metavar="PATH", help="Calibration data, as for training. Default: Python's own help.")
     length = DataConfig().seq_length
     add("--seq-length", type=positive, default=length, metavar="N", help=f"Of that data. Default: {length}.")
@@ -54,9 +62,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _typed(key: str) -> Callable[[str], object]:
+    """Reads a flag's value as its key's is read."""
+
+    def read(text: str) -> object:
+        try:
+            return getattr(PruneConfig.model_validate({key: text}), key)
+        except ValidationError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} is not valid: {error.errors()[0]['msg'].lower()}") from error
+
+    return read
+
+
 def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[Problem | str]:
     if not config.requested:
-        yield f"No size is given. Set any of {', '.join(map(config.key, AXES))}."
+        yield f"No size is given. Set any of {', '.join(map(config.key, [*AXES, 'parameters']))}."
     yield from config.problems()
     if args.seq_length > LARGEST_SIZE:
         yield f"--seq-length {args.seq_length} is over the limit of {LARGEST_SIZE:,}."
@@ -74,7 +94,8 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     from nemo_kd.pruning import pruned_student
 
     model = checkpoints.open_model(args.source, tokenizer=args.tokenizer)
-    target = config.pruned_architecture(model.architecture)
+    cuts = candidate_cuts(config, model.architecture)
+    target = cuts[0].pruned_architecture(model.architecture)
     fits_hf, warning = checkpoints.has_hf_class(target), export_warning(target, config.key, model.architecture)
     if args.to == "hf" and not fits_hf:
         raise UserError(
@@ -108,7 +129,7 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
         if flag := _DATA_FLAGS.get(key := error.problems[0].key):
             raise UserError(f"{error} For `prune`, {key} is {flag}.") from error
         raise
-    pruned = pruned_student(model, config, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
+    pruned = pruned_student(model, cuts, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
 
     output_format = args.to or ("hf" if fits_hf else "nemo")
     checkpoints.write_model(pruned.model, args.destination, output_format)

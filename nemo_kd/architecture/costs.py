@@ -1,10 +1,14 @@
-"""The arithmetic that a model can't avoid."""
+"""A model's size, and the arithmetic that it can't avoid."""
 
 import math
 
 from nemo_kd.architecture.description import ATTENTION, Architecture
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.architecture.tensors import tensor_shapes
+
+
+def parameter_count(arch: Architecture) -> int:
+    return arch.parameters if isinstance(arch, Outline) else sum(map(math.prod, tensor_shapes(arch).values()))
 
 
 def forward_flops(arch: Architecture, seq_length: int) -> float:
@@ -26,6 +30,7 @@ def _multiplied(arch: Architecture) -> float:
     return weights
 
 
-def step_flops(student: Architecture, teacher: Architecture | None, seq_length: int) -> float:
-    """For one token: the student forward and backward, and the teacher forward."""
-    return 3 * forward_flops(student, seq_length) + (forward_flops(teacher, seq_length) if teacher else 0)
+def step_flops(student: Architecture, teacher: Architecture | None, seq_length: int, frozen: bool = False) -> float:
+    """For one token: the student forward and backward, and the teacher forward. `frozen` weights get no gradient."""
+    ours = 3 * forward_flops(student, seq_length) - 2 * _multiplied(student) * frozen
+    return ours + (forward_flops(teacher, seq_length) if teacher else 0)

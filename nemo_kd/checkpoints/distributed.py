@@ -1,7 +1,7 @@
 """Where each tensor lies in a distributed checkpoint, which NeMo 1, NeMo 2 and Megatron-LM all write."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -26,13 +26,15 @@ _HAS_EXTRA_STATE = re.compile(r".*\.(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|
 _MOST_RANKS = 8  # of tensor parallelism, that read no more than their own share
 
 
-def read_distributed(files: Files) -> tuple[dict[str, list[Shards]], tuple[str, ...]]:
+def read_distributed(
+    files: Files, is_wanted: Callable[[str], bool] = is_weight
+) -> tuple[dict[str, list[Shards]], tuple[str, ...]]:
     """The model's tensors, and in words what else is there."""
     chunked, objects = read_chunked(files)
     tensors: dict[str, list[Shards]] = {}
     parts: dict[str, dict[str, Stored]] = {}
     for key, tensor in chunked.items():
-        if not is_weight(name := without_wrappers(key)):
+        if not is_wanted(name := without_wrappers(key)):
             continue
         if not tensor.is_whole():
             raise damaged(files.where, f"a shard of {key} is missing")

@@ -8,7 +8,7 @@ from nemo_kd.checkpoints.model import Names
 
 _WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 _NOT_WEIGHTS = re.compile(
-    r"_extra_state|kd_projections|^rng_state|^rerun_state_machine|rotary_(pos_)?emb\.inv_freq"
+    r"_extra_state|kd_projections|\.lora\.|^rng_state|^rerun_state_machine|rotary_(pos_)?emb\.inv_freq"
     r"|_quantizer\.|_teacher_model\.|_loss_modules\."  # ModelOpt's
 )
 

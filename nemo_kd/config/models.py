@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from nemo_kd.config.lora import LoraConfig
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.section import Section, Size
 from nemo_kd.errors import Problem, unused
@@ -59,6 +60,7 @@ class StudentConfig(Section):
     tokenizer: str | None = None
     """A tokenizer, if the checkpoint has none."""
     prune: PruneConfig = PruneConfig()
+    lora: LoraConfig = LoraConfig()
     architecture: dict[str, Any] = Field(default_factory=dict)
     """Start from random weights, with these settings as `describe` names them. The rest are the teacher's."""
     architecture_file: str | None = None
@@ -81,6 +83,12 @@ class StudentConfig(Section):
     def problems(self) -> Iterator[Problem]:
         if self.from_scratch and (self.path or self.prune.requested):
             yield unused("student.architecture", "beside student.path or student.prune.*. Keep one of them.")
+        if self.lora.rank and self.from_scratch:
+            yield self.invalid(
+                "student.lora.rank", "would leave student.architecture's random weights frozen. Remove it."
+            )
+        if self.lora.rank and self.quantize:
+            yield self.invalid("student.lora.rank", "can't be used with student.quantize. Quantize in a later run.")
         if self.tokenizer and not self.path and not self.from_scratch:
             yield unused("student.tokenizer", "without student.path. Use teacher.tokenizer.")
         if not self.quantize and self.calibration_sequences != StudentConfig().calibration_sequences:

@@ -1,16 +1,22 @@
 """The `student.prune.*` keys."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from dataclasses import fields, replace
+from decimal import Decimal
+from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, field_validator
+from pydantic_core import PydanticCustomError
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.config.section import Section
-from nemo_kd.errors import Problem, UserError, invalid, refuse
+from nemo_kd.errors import Problem, UserError, invalid, refuse, unused
 
 WIDTH_AXES = ("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups")
 AXES = ("num_layers", *WIDTH_AXES)
+# A comma must set thousands apart in a count with no unit, since "1,500B" could be either of two.
+_COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+$|\d[\d_]{0,20}(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbt])?", re.IGNORECASE)
 # The settings that `pruning/forward.py` computes. A model that has any other is refused.
 _UNDERSTOOD = (
     *(*AXES, "kv_channels", "vocab_size", "max_positions", "share_embeddings_and_output_weights", "sliding_window"),
@@ -33,14 +39,32 @@ class PruneConfig(Section):
     """Attention heads to keep in each layer. Default: all the heads of the kept groups."""
     num_query_groups: PositiveInt | None = None
     """Key-value groups to keep in each layer. Default: all, or one for each kept head if the source has that."""
+    parameters: PositiveInt | None = None
+    """A budget, such as `100M` or `4B`. The sizes that aren't given are searched, for 90% to 100% of it."""
+    refit: bool = True
+    """After cutting, refit the kept weights to the source's activations."""
     depth_tokens: PositiveInt = 256
     """Calibration tokens for choosing layers. The search runs the model many times over them."""
     width_tokens: PositiveInt = 16384
     """Calibration tokens for choosing channels, neurons, heads and groups. The model runs once over them."""
+    refit_tokens: int | None = Field(default=None, ge=16)
+    """Tokens to refit on, half of them written by the source. Default: 32 for each neuron of an MLP, at most 65,536."""
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _with_a_unit(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not (match := _COUNT.fullmatch(value.strip())):
+            raise PydanticCustomError("count", "input should be a count, such as 100M, 1.5B or 135000000")
+        return int(Decimal(re.sub("[,_]", "", match[1])) * 1000 ** " kmbt".index((match[2] or " ").lower()))
 
     @property
     def requested(self) -> bool:
-        return any(getattr(self, axis) for axis in AXES)
+        return any(getattr(self, name) for name in (*AXES, "parameters"))
+
+    def tokens_to_refit(self, source: Architecture) -> int:
+        return self.refit_tokens or min(32 * source.ffn_hidden_size, 2**16)
 
     @staticmethod
     def key(name: str) -> str:
@@ -48,14 +72,17 @@ class PruneConfig(Section):
         return f"student.prune.{name}"
 
     def problems(self) -> Iterator[Problem]:
-        for name, axes in (("depth_tokens", AXES[:1]), ("width_tokens", WIDTH_AXES)):
-            value = getattr(self, name)
+        if self.refit_tokens and not self.refit:
+            yield unused(self.key("refit_tokens"), "without a refit. Remove it.")
+        needs = {"depth_tokens": AXES[:1], "width_tokens": WIDTH_AXES, "refit": AXES, "refit_tokens": AXES}
+        for name, axes in needs.items():
+            value, axes = getattr(self, name), (*axes, "parameters")
             if value != type(self).model_fields[name].default and not any(getattr(self, axis) for axis in axes):
                 wanted = " or ".join(map(self.key, axes))
                 yield invalid(self.key(name), value, f"has no effect by itself. Remove it, or set {wanted}.")
 
-    def pruned_architecture(self, arch: Architecture, layers: Sequence[int] | None = None) -> Architecture:
-        """What `arch` becomes if it keeps `layers`, by default its first. Refuses sizes that can't be cut from it."""
+    def pruned_architecture(self, arch: Architecture) -> Architecture:
+        """What `arch` becomes at the given sizes, if it keeps its first layers. Refuses sizes that it can't have."""
         if not self.requested:
             return arch
         stated = (field.name for field in fields(arch) if getattr(arch, field.name) != field.default)
@@ -71,7 +98,7 @@ class PruneConfig(Section):
             if size > getattr(arch, axis)
         )
         sizes["num_attention_heads"], sizes["num_query_groups"] = self._heads_and_groups(arch)
-        return replace(arch.with_layers(layers or range(self.num_layers or arch.num_layers)), **sizes)
+        return replace(arch.with_layers(range(self.num_layers or arch.num_layers)), **sizes)
 
     def _heads_and_groups(self, arch: Architecture) -> tuple[int, int]:
         # A head can only read its own group's keys, so groups never gain heads.

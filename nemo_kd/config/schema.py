@@ -164,7 +164,7 @@ class RunConfig(ObjectiveConfig):
     out_dir: str | None = None
     """Where the run writes. Running the same command again resumes from it."""
     seed: int = Field(default=1234, ge=0, lt=2**31)
-    """Decides the order of samples, dropout, and the projections' starting weights."""
+    """Decides the order of samples, dropout, and the starting weights of projections and adapters."""
     dry_run: bool = False
     """Check everything, show the data and the memory plan, and train nothing."""
 

@@ -23,6 +23,7 @@ from nemo_kd.losses import Objective
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import build, embedding_rows
 from nemo_kd.modeling.extra_states import norm_extra_states
+from nemo_kd.modeling.lora import AddAdapters, lora_of
 from nemo_kd.modeling.spec import ModelSpec, PathLike, Transform
 from nemo_kd.portable.versions import check_versions
 
@@ -35,11 +36,12 @@ class DistillationGPTModel(llm.GPTModel):
     The positional arguments are those of NeMo's class of this name.
 
     Args:
+        model_transform: `llm.peft.LoRA(...)`, to train adapters alone. Checkpoints hold them merged too.
         objective: What to minimize, in place of `distillation_config_path`. Default: forward KL.
         student_ckpt_path: The student's starting weights, in any format.
         vocab_size: The real tokens; later rows are padding. At most the shared rows. Default: the tokenizer's count.
         local_layers: Use torch's layers even where Transformer Engine is installed.
-        seed: For the projections' starting weights.
+        seed: For the projections' and the adapters' starting weights.
 
     `_teacher` and `_transforms` are for this package's own commands, and may change.
     """
@@ -64,8 +66,9 @@ class DistillationGPTModel(llm.GPTModel):
     ) -> None:
         check_versions()
         portable.install()
-        super().__init__(config, optim, tokenizer, model_transform)
-        refuse_model_transform(model_transform)
+        super().__init__(config, optim, tokenizer)  # NeMo's callback for a transform would adapt the teacher too
+        if model_transform is not None:
+            _transforms = [*_transforms, AddAdapters(lora_of(model_transform), seed)]
         if distillation_config_path and objective:
             raise UserError("Give either distillation_config_path or objective, not both.")
         objective = objective_from_file(distillation_config_path) if distillation_config_path else objective
@@ -91,7 +94,8 @@ class DistillationGPTModel(llm.GPTModel):
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):
             return
-        refuse_model_transform(self.model_transform)
+        if self.model_transform is not None:
+            raise UserError("Give model_transform to DistillationGPTModel or to distill(), not to llm.train().")
         self._average_over_tokens()
         order_exchanges(self.config)
         rows = [embedding_rows(config, self.tokenizer) for config in (self.config, self._teacher_config) if config]
@@ -171,11 +175,6 @@ class DistillationGPTModel(llm.GPTModel):
         self.tracker.restore(checkpoint.get(_CHECKPOINT_KEY, {}))
         for index in range(self.config.virtual_pipeline_model_parallel_size or 0):  # a chunk may hold no weights
             checkpoint.setdefault("state_dict", {}).setdefault(f"model_{index}", {})
-
-
-def refuse_model_transform(model_transform: object) -> None:
-    if model_transform is not None:
-        raise UserError("model_transform (LoRA and the like) is not supported: all of the student's weights train.")
 
 
 def _packs_examples(datamodule: object) -> bool:

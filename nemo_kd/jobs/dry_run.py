@@ -1,7 +1,11 @@
 """What a run would do."""
 
+from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.planning.memory import memory_report
 from nemo_kd.planning.spec import RunSpec
+from nemo_kd.pruning.plan import describe_cut
+from nemo_kd.report.sizes import size_rows
+from nemo_kd.report.summary import aligned
 
 
 def dry_run(spec: RunSpec, world_size: int) -> None:
@@ -16,5 +20,10 @@ def dry_run(spec: RunSpec, world_size: int) -> None:
         f"Steps {start.step + 1} to {start.max_steps} on {world_size} rank(s): {samples:,} sequences in all, "
         f"{samples / len(data.train.by_id):.3g} epoch(s)."
     )
+    if len(spec.shapes) > 1 and not start.step:
+        print("\nThe run will compare these shapes, and train the best. The sizes below are those of the first.")
+        for shape in spec.shapes:
+            print(f"  {parameter_count(shape):,} parameters: {describe_cut(spec.student_source.architecture, shape)}")
+    print(f"\n{aligned(size_rows(spec.sizes(spec.student), config.export.dtype))}")
     print(f"\n{memory_report(spec, world_size)}\n")
     print("The config is sound. Nothing was trained.")

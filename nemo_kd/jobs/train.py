@@ -101,6 +101,7 @@ def _train(spec: RunSpec, placement: Placement, team: Team | None, lease: Lease)
         context = Path(stack.enter_context(tempfile.TemporaryDirectory()), "context")
         checkpoints.write_nemo_context(_as_trained(spec), context)
         _begin(folder, config, start, spec.first_student.kept)
+        folder.note(sizes=spec.sizes(spec.built_student), **({} if start.step else _adapter_base(spec)))
         log.info("Starting %d rank(s). Their logs are in %s", placement.world_size, ranks.log_dir)
 
         def stop(number: signal.Signals) -> None:
@@ -152,6 +153,16 @@ def _begin(folder: RunFolder, config: RunConfig, start: Progress, kept: object) 
         write_text(folder.path / "pruning.json", json.dumps(kept))
     elif not start.step:
         (folder.path / "pruning.json").unlink(missing_ok=True)
+
+
+def _adapter_base(spec: RunSpec) -> dict[str, str | None]:
+    """The name under which `transformers` loads a LoRA student's frozen weights, if there is one."""
+    student, source = spec.config.with_absolute_paths().student, spec.student_source
+    if not student.lora.rank:
+        return {}
+    is_plain = source.format == "hf" and not source.skipped and not student.prune.requested
+    is_plain_id = bool(student.path and not Path(student.path).exists() and not {":", "@"} & set(student.path))
+    return {"adapter_base": (student.path if is_plain_id else str(source.path)) if is_plain else None}
 
 
 def _before_exporting_again(folder: RunFolder, config: RunConfig) -> None:

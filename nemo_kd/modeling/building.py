@@ -89,6 +89,7 @@ def choose_layers(spec: ModelSpec, quantized: bool) -> None:
     """Transformer Engine's where it can run, else torch's. A layer spec of the user's own is left alone."""
     config, packed, layer_spec = spec.config, spec.packed, getattr(spec.config, "transformer_layer_spec", None)
     separate = any(name.endswith((".input_layernorm", ".pre_mlp_layernorm")) for name in spec.paired)
+    separate |= any(transform.reads_normed_inputs for transform in spec.transforms)
     engine = layers.has_transformer_engine() and not spec.local_layers and layer_spec is not base.local_layer_spec
     own_attention = layers.attention_for_engine(config, packed=packed)
     # ModelOpt's layers and Megatron's Mamba stack have only the engine's attention.

@@ -86,4 +86,6 @@ def _stored_keys(shards: dict[str, Any]) -> set[str]:
 
 
 def _is_weight(key: str) -> bool:
-    return not key.startswith("optimizer.") and not re.search(r"kd_projections|_extra_state|_loss_modules\.", key)
+    return not key.startswith("optimizer.") and not re.search(
+        r"kd_projections|\.lora\.|_extra_state|_loss_modules\.", key
+    )

@@ -26,6 +26,7 @@ class Quantize:
     config: dict[str, Any]
     samples: list[Sample]
     quantizes = True
+    reads_normed_inputs = False
 
     def __call__(self, chunks: list[Chunk]) -> None:
         (chunk,) = chunks  # ModelOpt keeps no quantizer state under interleaving

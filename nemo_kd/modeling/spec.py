@@ -16,6 +16,7 @@ class Transform(Protocol):
     """Changes this rank's chunks in place, after their weights have loaded and before ModelOpt adds the teacher."""
 
     quantizes: bool  # and so needs layers that ModelOpt can quantize
+    reads_normed_inputs: bool  # which Transformer Engine's layers hide, by fusing each norm into what follows
 
     def __call__(self, chunks: list[Chunk]) -> None: ...
 

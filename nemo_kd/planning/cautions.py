@@ -9,7 +9,7 @@ from nemo_kd.planning.spec import RunSpec
 def cautions(spec: RunSpec) -> Iterator[str]:
     config = spec.config
     length, warmup, steps = config.data.seq_length, config.optim.warmup_steps, config.trainer.max_steps
-    models = {"teacher": spec.teacher, "student": spec.student if spec.job != "record" else None}
+    models = {"teacher": spec.teacher, "student": spec.shapes[0] if spec.job != "record" else None}
     limits = [
         f"the {role}'s {model.max_positions:,}"
         for role, model in models.items()

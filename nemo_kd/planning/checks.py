@@ -59,7 +59,8 @@ def run_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
     """What `train` needs beyond `prepare`."""
     yield from config.training_problems()
     yield from layout_problems(config, world_size)
-    yield from RunFolder(config.out_dir).problems() if config.out_dir else ()
+    if config.out_dir:
+        yield from RunFolder(config.out_dir).problems(has_adapters=bool(config.student.lora.rank))
 
 
 def missing_files(config: RunConfig) -> Iterator[Problem]:

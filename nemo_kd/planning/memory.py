@@ -37,7 +37,7 @@ def memory_report(spec: RunSpec, world_size: int) -> str:
     on_policy = spec.config.on_policy.fraction > 0
     names = [name for name in (*Memory._fields, "total") if on_policy or name != "cache"]
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
-    for stage, memory in enumerate(estimate(spec.config, spec.student, spec.teacher, world_size)):
+    for stage, memory in enumerate(_stages(spec, world_size)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
     if isinstance(spec.teacher, Outline):
         lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
@@ -48,11 +48,11 @@ def memory_report(spec: RunSpec, world_size: int) -> str:
 
 def rank_bytes(spec: RunSpec, world_size: int) -> float:
     """On the stage that needs most."""
-    return max(memory.total for memory in estimate(spec.config, spec.student, spec.teacher, world_size))
+    return max(memory.total for memory in _stages(spec, world_size))
 
 
 def memory_warning(spec: RunSpec, world_size: int) -> str | None:
-    most = max(estimate(spec.config, spec.student, spec.teacher, world_size), key=lambda memory: memory.total)
+    most = max(_stages(spec, world_size), key=lambda memory: memory.total)
     needed, have = most.total / 1e9, spec.config.trainer.device_memory_gb
     if have is None or needed <= have:
         return None
@@ -64,6 +64,12 @@ def memory_warning(spec: RunSpec, world_size: int) -> str | None:
             "No layout splits a teacher that transformers runs. Store its predictions first, with `nemo-kd record`."
         )
     return f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. {advice}"
+
+
+def _stages(spec: RunSpec, world_size: int) -> list[Memory]:
+    """Under a budget, for the shape that needs most."""
+    plans = (estimate(spec.config, shape, spec.teacher, world_size) for shape in spec.shapes)
+    return max(plans, key=lambda stages: max(memory.total for memory in stages))
 
 
 def estimate(config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int) -> list[Memory]:
@@ -82,6 +88,9 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
     for stage in range(parallel.pp):
         dense, experts = parameters(student, parallel, stage)
         kept = [_kept_per_token(student, parallel, layer) for layer in _layers(student, parallel, stage)]
+        adapters = len(kept) * _adapters_per_layer(config, student)
+        trained, trained_experts = (adapters, 0) if config.student.lora.rank else (dense, experts)
+        trains_vocabulary = not config.student.lora.rank
         in_flight = min(
             parallel.pp - stage + (parallel.pp - 1) / (parallel.vpp or 1) * parallel.interleaved, micro_batches
         )
@@ -96,26 +105,37 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
             payloads = in_flight * (2 * (parallel.vpp or 1) if parallel.interleaved else 1) + 1
             per_token += payloads * sum(_stream(arch, parallel) for arch in models)
         activations = size * tokens * per_token
-        if stage in (0, parallel.pp - 1):  # a vocabulary's gradient, before it is added to the sum
+        if trains_vocabulary and stage in (0, parallel.pp - 1):  # its gradient, before that is added to the sum
             activations += size * columns * student.hidden_size
         if stage == parallel.pp - 1:  # a chunk's logits, slopes and gradient, and the output layer's gradient
             chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
-            activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size)
+            activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size * trains_vocabulary)
             if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
                 activations += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
             if isinstance(teacher, Outline):
                 activations += size * data.micro_batch_size * data.seq_length * _at_work(teacher, data.seq_length)
         stages.append(
             Memory(
-                weights=size * (dense + experts),
-                gradients=4 * (dense + experts),
-                optimizer=(12 if size == 2 else 8) * (dense + experts * parallel.ep) / sharers,
+                weights=size * (dense + experts + adapters),
+                gradients=4 * (trained + trained_experts),
+                optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
                 teacher=size * sum(parameters(teacher, parallel, stage)) if teacher else 0,
                 activations=activations,
                 cache=size * _while_writing(config, student, stage, sharers) if config.on_policy.fraction else 0,
             )
         )
     return stages
+
+
+def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
+    """One of an adapter's two matrices is split as its weight is, and each rank has the other whole."""
+    lora, count = config.student.lora, 0.0
+    for name, shape in tensor_shapes(student).items():
+        if lora.rank and name.startswith("decoder.layers.0.") and len(shape) == 2:
+            if name.split(".")[-2] in lora.targets_in(has_experts=bool(student.num_moe_experts)):
+                axis = split_axis(name) or 0
+                count += lora.rank * (shape[axis] / config.parallel.tp + shape[1 - axis])
+    return count
 
 
 def _at_work(teacher: Outline, length: int) -> float:

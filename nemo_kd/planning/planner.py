@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.checkpoints.scratch import random_model
+from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.models import StudentConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import check_same_vocabulary, source_problems
@@ -19,8 +21,10 @@ from nemo_kd.planning.models import open_frozen, open_language_model
 from nemo_kd.planning.quantizing import quantizing_problems
 from nemo_kd.planning.shapes import (
     layer_problems,
+    lora_problems,
     shape_problems,
     student_export_warning,
+    suits_the_run,
     training_problems,
     whole_model_problems,
 )
@@ -73,9 +77,11 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         problems.append(config.invalid("teacher.logits", f"has {recording.vocab_size} tokens, more than the student."))
 
     shapes = {"teacher": teacher.architecture} if teacher else {}
+    cuts = [wanted.prune]
     with collecting(problems):
         if source:
-            shapes["student"] = wanted.prune.pruned_architecture(source.architecture)
+            cuts = candidate_cuts(wanted.prune, source.architecture, partial(suits_the_run, config))
+            shapes["student"] = cuts[0].pruned_architecture(source.architecture)
     problems += shape_problems(config, shapes)
     problems += whole_model_problems(config.parallel, shapes.get("teacher" if job == "record" else "student"))
     if job == "train" and "student" in shapes:
@@ -83,6 +89,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         with collecting(problems):
             whole = {"teacher": teacher, "student": None if wanted.prune.requested or checkpoint else source}
             quantized = [role for role, model in whole.items() if model and is_quantized(model)]
+            problems += lora_problems(config, shapes["student"], is_quantized="student" in quantized)
             refuse(quantizing_problems(config, shapes["student"], quantized))
     with collecting(problems):
         if config.teacher.cross_tokenizer:
@@ -97,7 +104,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
     with collecting(problems):
         if not earlier_problems:
             depths = (shapes[role].num_layers if role in shapes else 0 for role in ("student", "teacher"))
-            refuse(layer_problems(objective := config.objective(*depths), shapes))
+            refuse(layer_problems(config.objective(*depths), shapes))
     refuse(problems)
     assert source is not None
     if job == "train" and (warning := student_export_warning(config, shapes["student"], source.architecture)):
@@ -105,8 +112,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
     return RunSpec(
         job=job,
         config=config,
-        objective=objective,
-        student=shapes["student"],
+        cuts=cuts,
         student_source=source,
         teacher_source=teacher,
         recording=recording,

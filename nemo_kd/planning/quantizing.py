@@ -43,13 +43,14 @@ def quantizing_problems(config: RunConfig, student: Architecture, quantized: lis
     if unusual and (name or "student" in quantized):
         yield "Only dense transformers other than GPT-2 can be quantized students."
     elif name:
-        _warn_of_packing(chosen := quantization_config(name), student)
-        yield from _block_problems(config, student, block_sizes(chosen))
+        _warn_of_packing(quantization_config(name), student)
+        yield from block_problems(config, student)
     elif "student" in quantized and (kept := quantize_config(open_model(config.student.path or "", fallback=student))):
         _warn_of_packing(kept, student)
 
 
-def _block_problems(config: RunConfig, student: Architecture, sizes: dict[Any, Any]) -> Iterator[Problem]:
+def block_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
+    sizes = block_sizes(quantization_config(config.student.quantize)) if config.student.quantize else {}
     tp, queries = config.parallel.tp, student.num_attention_heads * student.kv_channels
     fused = queries + 2 * student.num_query_groups * student.kv_channels
     for axis, split in ((-1, (student.ffn_hidden_size, queries)), (-2, (student.ffn_hidden_size, fused))):

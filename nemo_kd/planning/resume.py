@@ -8,9 +8,12 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.checkpoints import is_same_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
+from nemo_kd.config.budget import LEAST_SHARE
+from nemo_kd.config.prune import AXES
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import values_of
 from nemo_kd.errors import UserError
@@ -100,8 +103,8 @@ def continue_from(spec: RunSpec) -> Progress:
         )
         way_out = STAMP_HINT if by_stamp else "Choose another out_dir, or go on with resume.allow_changes=true."
         raise UserError(f"{where}: {'; '.join(changes)}. {way_out}")
-    if "student.quantize" in changed:
-        raise UserError(f"{where}: student.quantize can't change within a run. {_afresh(config.out_dir)}")
+    if key := next((key for key in changed if key.startswith(("student.quantize", "student.lora."))), None):
+        raise UserError(f"{where}: {key} can't change within a run. {_afresh(config.out_dir)}")
     projections = settings["projections"]
     if projections != saved.settings["projections"][: len(projections)]:
         raise UserError(f"{where}, without the projections that these pairs need. {_afresh(config.out_dir)}")
@@ -134,8 +137,13 @@ def continue_from(spec: RunSpec) -> Progress:
 
 def check_same_student(spec: RunSpec, saved: Architecture) -> None:
     # Which layers have a window, or no rotary positions, is known only once they have been chosen.
-    chosen = (*BY_LAYER, "sliding_window", "local_rotary_base") if spec.config.student.prune.num_layers else ()
-    if saved != dataclasses.replace(spec.student, **{name: getattr(saved, name) for name in chosen}):
+    prune, budget = spec.config.student.prune, spec.config.student.prune.parameters
+    chosen = [*BY_LAYER, "sliding_window", "local_rotary_base"] if prune.num_layers or budget else []
+    chosen += [axis for axis in AXES if budget and not getattr(prune, axis)]
+    is_in_budget = not budget or LEAST_SHARE * budget <= parameter_count(saved) <= budget
+    if not is_in_budget or saved != dataclasses.replace(
+        spec.shapes[0], **{name: getattr(saved, name) for name in chosen}
+    ):
         raise UserError(
             f"out_dir={spec.config.out_dir} holds a student of another shape. {_afresh(spec.config.out_dir)}"
         )

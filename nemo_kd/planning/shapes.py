@@ -8,10 +8,12 @@ from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.config.layout import model_problems
+from nemo_kd.config.lora import ATTENTION_TARGETS
 from nemo_kd.config.schema import NO_PAIRS, ParallelConfig, RunConfig
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.errors import Problem, did_you_mean, unused
 from nemo_kd.losses import Objective
+from nemo_kd.planning.quantizing import block_problems
 
 log = logging.getLogger(__name__)
 Shapes = dict[str, Architecture]  # by role
@@ -26,6 +28,33 @@ def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
     parallel = config.parallel
     if parallel.ep > 1 and shapes and not any(arch.num_moe_experts for arch in shapes.values()):
         yield parallel.invalid("parallel.ep", "has no effect, as no model has experts. Remove it.")
+
+
+def suits_the_run(config: RunConfig, student: Architecture) -> bool:
+    """Whether a budget's search may choose this shape."""
+    faults = [
+        *model_problems("student", student, config.parallel, packed=config.data.pack),
+        *block_problems(config, student),
+    ]
+    named = [name for name, *_ in [*(config.pairs.layers or ()), config.loss.layers or ("embedding",)]]
+    has_layers = all(name in pair_layers(student) for name in named)
+    return not faults and has_layers and not any(lora_problems(config, student, is_quantized=False))
+
+
+def lora_problems(config: RunConfig, student: Architecture, *, is_quantized: bool) -> Iterator[Problem]:
+    lora, parallel = config.student.lora, config.parallel
+    if not lora.rank:
+        return
+    if is_quantized or student.hybrid_override_pattern:
+        kind = "quantized" if is_quantized else "a Mamba stack"
+        yield config.invalid("student.lora.rank", f"can't adapt a student that is {kind}. Remove it.")
+    elif student.num_moe_experts and set(lora.targets or ()) - set(ATTENTION_TARGETS):
+        yield config.invalid(
+            "student.lora.targets", f"can't adapt experts. Choose from {', '.join(ATTENTION_TARGETS)}."
+        )
+    if student.num_layers < (chunks := parallel.pp * (parallel.vpp or 1)):
+        reason = f"leaves some of its {chunks} chunks with no layer, and so with no adapter to train. Lower it."
+        yield parallel.invalid("parallel.pp", reason)
 
 
 def own_sequence_problems(config: RunConfig, teacher: Architecture | None, side: TeacherSide | None) -> Iterator[str]:

@@ -13,9 +13,11 @@ import torch
 
 from nemo_kd import checkpoints
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.costs import forward_flops, parameter_count
 from nemo_kd.architecture.description import real_tokens
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.checkpoints import Model
+from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
 from nemo_kd.data.demo_text import with_demo_text
@@ -31,12 +33,13 @@ from nemo_kd.processes.children import Rank
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
 from nemo_kd.pruning import Pruned, pruned_student
+from nemo_kd.report.sizes import Sizes
 from nemo_kd.runs.folder import Progress, RunFolder
 
 log = logging.getLogger(__name__)
 Job = Literal["train", "evaluate", "record", "generate"]
 _FOR_RANKS = (
-    *("dtype", "vocab_size", "data", "start", "stop_tokens"),
+    *("dtype", "vocab_size", "data", "student", "objective", "start", "stop_tokens"),
     *("student_weights", "built_student", "teacher", "teacher_weights"),
 )
 _WITH_TENSORS = ("student_source", "teacher_source", "first_student")
@@ -48,8 +51,7 @@ class RunSpec:
 
     job: Job
     config: RunConfig
-    objective: Objective
-    student: Architecture  # after pruning
+    cuts: Sequence[PruneConfig]  # one, or those that meet `student.prune.parameters`
     student_source: Model  # before pruning; for `record` with no student, the teacher
     teacher_source: Model | None
     recording: Recording | None  # in the teacher's place
@@ -81,15 +83,43 @@ class RunSpec:
         return self.teacher_source.architecture if self.teacher_source else None
 
     @cached_property
+    def shapes(self) -> list[Architecture]:
+        """The student's, after each of `cuts`."""
+        return [cut.pruned_architecture(self.student_source.architecture) for cut in self.cuts]
+
+    @cached_property
+    def student(self) -> Architecture:
+        """After pruning. Under a budget, asking for it runs the search, which a dry run leaves out."""
+        is_searched = self.config.student.prune.parameters and (self.saved.step or not self.config.dry_run)
+        return self.first_student.model.architecture if is_searched else self.shapes[0]
+
+    @cached_property
+    def objective(self) -> Objective:
+        return self.config.objective(self.student.num_layers, self.teacher.num_layers if self.teacher else 0)
+
+    @cached_property
     def dtype(self) -> torch.dtype:
         return run_dtype(self.config)
+
+    def sizes(self, student: Architecture) -> Sizes:
+        models = (
+            {"teacher": (self.teacher_source.architecture, self.teacher_source.dtype)} if self.teacher_source else {}
+        )
+        return {
+            role: {
+                "parameters": parameter_count(arch),
+                "flops": forward_flops(arch, self.config.data.seq_length),
+                "dtype": str(dtype).removeprefix("torch."),
+            }
+            for role, (arch, dtype) in (models | {"student": (student, self.dtype)}).items()
+        }
 
     @cached_property
     def vocab_size(self) -> int:
         if self.recording:
             return self.recording.vocab_size
         folder = self.student_source.tokenizer_dir or self.teacher_tokenizer
-        sharing = (self.student, None if self.config.teacher.cross_tokenizer else self.teacher)
+        sharing = (self.student_source.architecture, None if self.config.teacher.cross_tokenizer else self.teacher)
         rows = (architecture.vocab_size for architecture in sharing if architecture)
         return real_tokens(count_tokens(folder) if folder else None, rows)
 
@@ -171,7 +201,7 @@ class RunSpec:
             return Pruned(student, {})
         if not config.student.prune.requested:
             return Pruned(self.student_source, {})
-        arguments = (self.student_source, config.student.prune, self.data, config.cache)
+        arguments = (self.student_source, self.cuts, self.data, config.cache)
         if uses_gpu(config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
             log.info("Pruning on the first GPU.")
             logs = Path(tempfile.mkdtemp(prefix="nemo_kd_prune_"))

@@ -3,14 +3,17 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors
-from nemo_kd.pruning.plan import Width
+from nemo_kd.config.prune import AXES
+from nemo_kd.pruning.plan import VERSION, Plan, Width
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 
@@ -30,6 +33,20 @@ _DIMENSIONS: dict[str, tuple[str | None, ...]] = {
     "final_layernorm": ("channels",),
     "output_layer": (None, "channels"),
 }
+
+
+def cut_model(model: Model, plan: Plan) -> Model:
+    """With the source's weights as they are, before any refit."""
+    origins, sizes = source_names(model.tensors, plan.layers), {axis: plan.after[axis] for axis in AXES}
+    return replace(
+        model,
+        architecture=replace(model.architecture.with_layers(plan.layers), **sizes),  # type: ignore[arg-type]
+        tensors=cut_tensors(model.architecture, model.tensors, plan.layers, plan.width),
+        full_precision=frozenset(name for name in origins if origins[name] in model.full_precision),
+        path=None,
+        layout=None,  # the new sizes need not divide as the source's did
+        identity=model.identity.derived(VERSION, plan.layers, plan.width.model_dump()),
+    )
 
 
 def source_names(source: Iterable[str], layers: Sequence[int]) -> dict[str, str]:
@@ -53,7 +70,7 @@ def _cut(arch: Architecture, source: Mapping[str, Tensor], name: str, width: Wid
     *_, module, part = name.split(".")
     tensor, layer = source[name], int(match[1]) if (match := _IN_LAYER.fullmatch(name)) else -1
     for dimension, axis in enumerate(_DIMENSIONS[module][: tensor.dim()]):
-        if (indices := _indices(arch, width, axis, layer)) is not None:
+        if (indices := kept_indices(arch, width, axis, layer)) is not None:
             tensor = tensor.index_select(dimension, indices)
     if not width.channels or part != "weight":
         return tensor
@@ -69,7 +86,8 @@ def _cut(arch: Architecture, source: Mapping[str, Tensor], name: str, width: Wid
     return tensor
 
 
-def _indices(arch: Architecture, width: Width, axis: str | None, layer: int) -> Tensor | None:
+def kept_indices(arch: Architecture, width: Width, axis: str | None, layer: int) -> Tensor | None:
+    """`None` if the axis is kept whole."""
     if axis == "channels" and width.channels:
         return torch.tensor(width.channels)
     if axis in ("neurons", "gate_and_up") and layer in width.neurons:

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Sample, calibration_batches
-from nemo_kd.pruning.forward import Piece, capped, require_finite
+from nemo_kd.pruning.forward import Piece, capped, likeliest_rows, require_finite
 from nemo_kd.pruning.plan import Removal
 
 _CANDIDATES = 4  # after the first round, only the layers that were cheapest when last tried are tried again
-_VOCABULARY = 4096  # predictions are compared on the likeliest entries; a small model's whole head outweighs its layers
+_VOCABULARY = 4096  # predictions are compared on this many of the likeliest entries
 
 
 def choose_removals(model: Model, count: int, samples: Iterable[Sample], tokens: int, device: str) -> list[Removal]:
@@ -49,8 +49,7 @@ class _Trial:
             states = self._apply(self._new_piece(), layer, states)
         final, weight = require_finite(self._final(states)), self._new_piece().output_weight()
         self._cap = arch.final_logit_softcapping
-        peaks = torch.stack([self._logits(rows, weight).softmax(-1).amax(0) for rows in final.split(256)]).amax(0)
-        self._head = weight[peaks.topk(min(_VOCABULARY, len(peaks))).indices]
+        self._head = weight[likeliest_rows(final, weight, self._cap, _VOCABULARY)]
         self._target = self._logits(final, self._head).log_softmax(-1)
 
     def kl_without_each(self, candidates: Collection[int], layers: Sequence[int]) -> dict[int, float]:

@@ -6,6 +6,7 @@ States are [tokens, hidden].
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.calibration import Documents
 
+FINAL_NORM = "decoder.final_layernorm"
 Observer = Callable[[str, Tensor, Tensor], None]
 """Called with the name of each linear module, its input and its weight."""
 
@@ -29,80 +31,109 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class Block(NamedTuple):
+    """Half a layer. It normalizes the state, reads it with one matrix, mixes, and writes back with another."""
+
+    layer: int
+    attends: bool  # or it is the MLP
+
+    @property
+    def norm(self) -> str:
+        return self._module("input_layernorm", "pre_mlp_layernorm")
+
+    @property
+    def reader(self) -> str:
+        return self._module("self_attention.linear_qkv", "mlp.linear_fc1")
+
+    @property
+    def writer(self) -> str:
+        return self._module("self_attention.linear_proj", "mlp.linear_fc2")
+
+    def _module(self, of_attention: str, of_mlp: str) -> str:
+        return f"decoder.layers.{self.layer}.{of_attention if self.attends else of_mlp}"
+
+
 class Piece:
     """Some of a model's modules. Each weight is read on first use and freed with the piece."""
 
     def __init__(self, model: Model, device: str, observe: Observer | None = None) -> None:
         self.arch, self._tensors, self._device, self._observe = model.architecture, model.tensors, device, observe
-        self._loaded: dict[str, Tensor | None] = {}
+        self.loaded: dict[str, Tensor | None] = {}
 
     def embed(self, batch: Documents) -> Tensor:
-        state = self._weight("embedding.word_embeddings")[batch.tokens]
+        state = self.weight("embedding.word_embeddings")[batch.tokens]
         if self.arch.position_embedding_type == "learned_absolute":
-            state += self._weight("embedding.position_embeddings")[batch.positions]
+            state += self.weight("embedding.position_embeddings")[batch.positions]
         return state * self.arch.hidden_size**0.5 if self.arch.scales_embedding else state
 
     def layer(self, index: int, state: Tensor, batch: Documents) -> Tensor:
-        layer = f"decoder.layers.{index}"
-        attended = self._attention(index, self._norm(f"{layer}.input_layernorm", state), batch)
-        state = state + self._post_norm(f"{layer}.self_attention.linear_proj", attended)
-        computed = self._mlp(f"{layer}.mlp", self._norm(f"{layer}.pre_mlp_layernorm", state))
-        return state + self._post_norm(f"{layer}.mlp.linear_fc2", computed)
+        for block in (Block(index, attends=True), Block(index, attends=False)):
+            read = self.linear(block.reader, self.norm(block.norm, state))
+            state = state + self.write(block, self.mix(block, read, batch))
+        return state
+
+    def mix(self, block: Block, read: Tensor, batch: Documents) -> Tensor:
+        if block.attends:
+            return self._attention(block.layer, read, batch)
+        activation = _ACTIVATIONS[self.arch.activation]
+        if self.arch.gated_linear_unit:
+            gate, up = read.chunk(2, dim=-1)
+            return activation(gate) * up
+        return activation(read)
+
+    def write(self, block: Block, mixed: Tensor) -> Tensor:
+        written = self.linear(block.writer, mixed)
+        return self.norm(f"{block.writer}.post_layernorm", written) if self.arch.post_norms else written
 
     def final_norm(self, state: Tensor) -> Tensor:
-        return self._norm("decoder.final_layernorm", state)
+        return self.norm(FINAL_NORM, state)
 
     def output_weight(self) -> Tensor:
         tied = self.arch.share_embeddings_and_output_weights
-        return self._weight("embedding.word_embeddings" if tied else "output_layer")
+        return self.weight("embedding.word_embeddings" if tied else "output_layer")
 
-    def _load(self, name: str) -> Tensor | None:
-        if name not in self._loaded:
-            self._loaded[name] = self._tensors[name].to(self._device).float() if name in self._tensors else None
-        return self._loaded[name]
-
-    def _weight(self, module: str) -> Tensor:
+    def weight(self, module: str) -> Tensor:
         weight = self._load(f"{module}.weight")
         assert weight is not None, module
         return weight
 
-    def _linear(self, module: str, x: Tensor) -> Tensor:
-        if self._observe:
-            self._observe(module, x, self._weight(module))
-        return F.linear(x, self._weight(module), self._load(f"{module}.bias"))
+    def gain(self, norm: str) -> Tensor:
+        return self.weight(norm) + self.arch.layernorm_zero_centered_gamma
 
-    def _norm(self, module: str, x: Tensor) -> Tensor:
-        normalize = F.rms_norm if self.arch.normalization == "RMSNorm" else F.layer_norm
-        x = normalize(x, [x.shape[-1]], eps=self.arch.layernorm_epsilon)
-        x = x * (self._weight(module) + self.arch.layernorm_zero_centered_gamma)
-        bias = self._load(f"{module}.bias")
+    def linear(self, module: str, x: Tensor) -> Tensor:
+        if self._observe:
+            self._observe(module, x, self.weight(module))
+        return F.linear(x, self.weight(module), self._load(f"{module}.bias"))
+
+    def normalize(self, x: Tensor) -> Tensor:
+        function = F.rms_norm if self.arch.normalization == "RMSNorm" else F.layer_norm
+        return function(x, [x.shape[-1]], eps=self.arch.layernorm_epsilon)
+
+    def norm(self, module: str, x: Tensor) -> Tensor:
+        x, bias = self.normalize(x) * self.gain(module), self._load(f"{module}.bias")
         return x if bias is None else x + bias
 
-    def _post_norm(self, module: str, x: Tensor) -> Tensor:
-        return self._norm(f"{module}.post_layernorm", x) if self.arch.post_norms else x
-
-    def _mlp(self, module: str, x: Tensor) -> Tensor:
-        activation = _ACTIVATIONS[self.arch.activation]
-        x = self._linear(f"{module}.linear_fc1", x)
-        if self.arch.gated_linear_unit:
-            gate, up = x.chunk(2, dim=-1)
-            return self._linear(f"{module}.linear_fc2", activation(gate) * up)
-        return self._linear(f"{module}.linear_fc2", activation(x))
-
-    def _attention(self, layer: int, x: Tensor, batch: Documents) -> Tensor:
-        arch, module, window = self.arch, f"decoder.layers.{layer}.self_attention", self.arch.window(layer)
-        # Each group holds its queries, its key and its value.
-        qkv = self._linear(f"{module}.linear_qkv", x).view(len(x), arch.num_query_groups, -1, arch.kv_channels)
-        query, key, value = qkv[:, :, :-2].flatten(1, 2), qkv[:, :, -2], qkv[:, :, -1]  # [tokens, heads, channels]
-        if arch.qk_layernorm:
-            query, key = self._norm(f"{module}.q_layernorm", query), self._norm(f"{module}.k_layernorm", key)
-        if arch.position_embedding_type == "rope" and layer not in arch.layers_without_rope:
-            rates, factor = _rotation(arch, window is not None)
-            angles = batch.positions[:, None, None] * rates.to(x.device)
-            query, key = (_rotate(part, angles, factor, arch.rotary_interleaved) for part in (query, key))
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, batch: Documents) -> Tensor:
+        """All are [tokens, heads, channels]."""
         documents = zip(query.split(batch.lengths), key.split(batch.lengths), value.split(batch.lengths), strict=True)
-        context = torch.cat([_attend(*document, arch, window) for document in documents])
-        return self._linear(f"{module}.linear_proj", context.flatten(1))
+        return torch.cat([_attend(*document, self.arch, self.arch.window(layer)) for document in documents])
+
+    def _load(self, name: str) -> Tensor | None:
+        if name not in self.loaded:
+            self.loaded[name] = self._tensors[name].to(self._device).float() if name in self._tensors else None
+        return self.loaded[name]
+
+    def _attention(self, layer: int, read: Tensor, batch: Documents) -> Tensor:
+        arch, module = self.arch, f"decoder.layers.{layer}.self_attention"
+        qkv = read.view(len(read), arch.num_query_groups, -1, arch.kv_channels)  # a group's queries, key and value
+        query, key, value = qkv[:, :, :-2].flatten(1, 2), qkv[:, :, -2], qkv[:, :, -1]
+        if arch.qk_layernorm:
+            query, key = self.norm(f"{module}.q_layernorm", query), self.norm(f"{module}.k_layernorm", key)
+        if arch.position_embedding_type == "rope" and layer not in arch.layers_without_rope:
+            rates, factor = _rotation(arch, arch.window(layer) is not None)
+            angles = batch.positions[:, None, None] * rates.to(read.device)
+            query, key = (_rotate(part, angles, factor, arch.rotary_interleaved) for part in (query, key))
+        return self.attend(layer, query, key, value, batch).flatten(1)
 
 
 def require_finite(state: Tensor) -> Tensor:
@@ -113,6 +144,12 @@ def require_finite(state: Tensor) -> Tensor:
 
 def capped(values: Tensor, cap: float | None) -> Tensor:
     return (values / cap).tanh() * cap if cap else values
+
+
+def likeliest_rows(final: Tensor, weight: Tensor, cap: float | None, count: int) -> Tensor:
+    """The entries of the vocabulary that are likeliest anywhere. A small model's whole head outweighs its layers."""
+    peaks = torch.stack([capped(F.linear(rows, weight), cap).softmax(-1).amax(0) for rows in final.split(256)]).amax(0)
+    return peaks.topk(min(count, len(peaks))).indices
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, arch: Architecture, window: int | None) -> Tensor:

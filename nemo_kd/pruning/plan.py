@@ -1,8 +1,12 @@
-"""What a pruning keeps. With the source, it determines the student."""
+"""The record of a pruning: what it kept, and how it chose."""
 
 from typing import Final
 
 from pydantic import BaseModel
+
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.costs import parameter_count
+from nemo_kd.config.prune import AXES
 
 VERSION: Final = 1
 
@@ -20,6 +24,17 @@ class Width(BaseModel):
     heads: dict[int, list[int]] = {}  # by layer; a group is kept with its heads
 
 
+class Candidate(BaseModel):
+    sizes: dict[str, int]
+    kl: float  # from the source, after a short calibration
+
+
+class Refit(BaseModel):
+    corpus_tokens: int
+    written_tokens: int
+    checksum: str  # of the fitted weights
+
+
 class Plan(BaseModel):
     version: int = VERSION
     before: dict[str, int]  # the size of each axis, and `parameters`
@@ -27,3 +42,15 @@ class Plan(BaseModel):
     layers: list[int]
     removals: list[Removal]
     width: Width
+    candidates: list[Candidate] = []  # the shapes that were compared for a budget
+    refit: Refit | None = None
+
+
+def sizes_of(arch: Architecture) -> dict[str, int]:
+    return {**{axis: getattr(arch, axis) for axis in AXES}, "parameters": parameter_count(arch)}
+
+
+def describe_cut(source: Architecture, student: Architecture) -> str:
+    """Empty if nothing is cut."""
+    sizes = ((axis, getattr(source, axis), getattr(student, axis)) for axis in AXES)
+    return ", ".join(f"{axis} {before} -> {after}" for axis, before, after in sizes if before != after)

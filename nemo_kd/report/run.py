@@ -3,12 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import UserError
-from nemo_kd.files.text import read_text, read_yaml
+from nemo_kd.files.text import read_object, read_text, read_yaml
+from nemo_kd.report.sizes import Sizes, size_rows
 
 Series = dict[int, float]  # by step, in order
 
@@ -19,6 +20,11 @@ class Run:
     config: Any
     train: dict[str, Series]  # by column
     val: dict[str, Series]
+    sizes: Sizes = field(default_factory=dict)  # release 0.1.0 noted none
+
+    @property
+    def size_rows(self) -> list[list[str]]:
+        return size_rows(self.sizes, self.setting("export.dtype"))
 
     def setting(self, key: str) -> Any:
         """The value of a dotted key, or None."""
@@ -44,7 +50,8 @@ class Run:
 def read_run(out_dir: Path) -> Run:
     config, rows = out_dir / "config.yaml", _read_rows(out_dir / "metrics.jsonl")
     val = {val_name(name): series for name, series in _columns(rows["val"]).items()}
-    return Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val)
+    sizes = (read_object(out_dir / "run.json") or {}).get("sizes", {})
+    return Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, sizes=sizes)
 
 
 def val_name(name: str) -> str:

@@ -9,10 +9,11 @@ NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val
 
 
 def summary_table(out_dir: Path) -> str:
-    """Teacher, student before and student after on the held-out data, as aligned text."""
+    """The models' sizes, and the teacher and the student before and after on the held-out data, as aligned text."""
     run = read_run(out_dir)
     rows = summary_rows(run)
-    return "\n".join([_aligned(rows) if rows else NO_VALIDATION, *on_policy_notes(run)])
+    sizes = [aligned(run.size_rows), ""] if run.sizes else []
+    return "\n".join([*sizes, aligned(rows) if rows else NO_VALIDATION, *on_policy_notes(run)])
 
 
 def on_policy_notes(run: Run) -> list[str]:
@@ -26,7 +27,7 @@ def on_policy_notes(run: Run) -> list[str]:
     return notes
 
 
-def _aligned(rows: list[list[str]]) -> str:
+def aligned(rows: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
 

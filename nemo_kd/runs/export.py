@@ -12,6 +12,7 @@ from nemo_kd.files.hashing import checksums_of, mismatch
 from nemo_kd.files.hub import CARD
 from nemo_kd.files.text import read_object
 from nemo_kd.report import summary_table, write_card, write_report
+from nemo_kd.runs.adapter import Adapters
 from nemo_kd.runs.casting import in_dtype
 from nemo_kd.runs.folder import RunFolder, set_aside
 from nemo_kd.runs.quantized.packing import PackedStudent, obstacle
@@ -31,7 +32,8 @@ def export(folder: RunFolder, step: int, dtype: str | None) -> None:
     print(summary_table(folder.path))
     where = folder.hf if folder.hf.is_dir() else f"{folder.checkpoint(step)} (no Hugging Face class fits it)"
     packed = f", and packed for servers in {folder.hf_quantized}" * folder.hf_quantized.is_dir()
-    print(f"\nThe student is in {where}{packed}\nThe report is {folder.path / 'report.html'}")
+    adapters = f", and its adapters alone in {folder.adapter}" * folder.adapter.is_dir()
+    print(f"\nThe student is in {where}{packed}{adapters}\nThe report is {folder.path / 'report.html'}")
 
 
 def _export(folder: RunFolder, student: Model, step: int, dtype: str | None) -> None:
@@ -52,6 +54,9 @@ def _export(folder: RunFolder, student: Model, step: int, dtype: str | None) -> 
     elif folder.hf.is_dir() and not (folder.hf / CARD).exists():  # release 0.1.0 wrote none
         _write_card(folder, folder.hf, cast)
 
+    if folder.hf.is_dir() and folder.progress().settings.get("student.lora.rank"):
+        _export_adapters(folder, student, dtype, is_stale)
+
     if is_stale:
         if (pruning := folder.path / "pruning.json").exists() and read_object(pruning) is None:
             log.warning("What pruning kept is left out of the report. Its file is kept as %s", set_aside(pruning))
@@ -61,6 +66,19 @@ def _export(folder: RunFolder, student: Model, step: int, dtype: str | None) -> 
         folder.note(exported_step=step, exported_dtype=dtype, packed_weights={})
     if checkpoints.is_quantized(student) and not folder.hf_quantized.is_dir():
         _pack(folder, student, cast)
+
+
+def _export_adapters(folder: RunFolder, student: Model, dtype: str | None, is_stale: bool) -> None:
+    """A student that `transformers` couldn't load before training, such as a pruned one, gets a `base/` too."""
+    _set_aside_if_damaged(folder.adapter, folder.state.get("adapter_weights"), "adapter_config.json")
+    adapters, base = Adapters(student), folder.state.get("adapter_base")
+    if not base and (is_stale or not folder.base.is_dir()):
+        checkpoints.write_hf(in_dtype(adapters.base(), dtype), folder.base)
+    if is_stale or not folder.adapter.is_dir():
+        with staged_folder(folder.adapter) as staged:
+            adapters.write(staged, folder.progress().settings["student.lora.alpha"], base or str(folder.base))
+            folder.note(adapter_weights={})
+        folder.note(adapter_weights=checksums_of(folder.adapter, _WEIGHTS))
 
 
 def _pack(folder: RunFolder, student: Model, cast: Model) -> None:
@@ -81,8 +99,8 @@ def _write_card(folder: RunFolder, into: Path, student: Model, packed: PackedStu
     write_card(folder.path, into, folder.state["origins"], dtype=dtype, is_quantized=is_quantized, packed=packed)
 
 
-def _set_aside_if_damaged(exported: Path, checksums: dict[str, str] | None) -> None:
+def _set_aside_if_damaged(exported: Path, checksums: dict[str, str] | None, config: str = "config.json") -> None:
     if exported.is_dir():
-        damage = mismatch(exported, checksums or {}) if read_object(exported / "config.json") else "config.json is lost"
+        damage = mismatch(exported, checksums or {}) if read_object(exported / config) else f"{config} is lost"
         if damage:
             log.warning("The export is not as it was written: %s. It is kept as %s", damage, set_aside(exported))

@@ -77,15 +77,17 @@ class RunFolder:
         self.samples = self.path / "samples.jsonl"
         self.hf = self.path / "hf"
         self.hf_quantized = self.path / "hf_quantized"
+        self.adapter, self.base = self.path / "adapter", self.path / "base"
         self._checkpoints = self.path / "checkpoints"
         self._marker = self.path / "run.json"
 
-    def problems(self) -> Iterator[Problem]:
+    def problems(self, *, has_adapters: bool = False) -> Iterator[Problem]:
+        outputs = [*_OUTPUTS, *(self.adapter.name, self.base.name) * has_adapters]
         existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         unfit = functools.partial(invalid, "out_dir", self.path)
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             yield unfit(f"can't be written: {existing} is not a writable folder. Choose another.")
-        elif not self._marker.exists() and (taken := [name for name in _OUTPUTS if (self.path / name).exists()]):
+        elif not self._marker.exists() and (taken := [name for name in outputs if (self.path / name).exists()]):
             yield unfit(f"holds {taken[0]}, which no run wrote. Choose another, or move that away.")
         elif not self.steps() and self._has_results():
             way_on = f"; student.path={self.hf} starts from its student" if self.hf.exists() else ""

@@ -10,7 +10,7 @@ from nemo.collections import llm
 from nemo.collections.common.tokenizers import AutoTokenizer
 
 from nemo_kd.data import check_same_vocabulary, count_tokens
-from nemo_kd.distillation.model import DistillationGPTModel, refuse_model_transform
+from nemo_kd.distillation.model import DistillationGPTModel
 from nemo_kd.errors import UserError
 from nemo_kd.modeling.nemo_config import nemo_config
 from nemo_kd.planning.models import open_language_model
@@ -30,9 +30,8 @@ def distill(
 ) -> Path:
     """Distil with your own trainer and data module, as `llm.distill` does. Returns the experiment's folder.
 
-    The models may be in any format, and are read as data. A `model_transform` is refused.
+    The models may be in any format, and are read as data. The only `model_transform` is `llm.peft.LoRA`.
     """
-    refuse_model_transform(model_transform)
     student = open_language_model(os.fspath(student_model_path))
     teacher = open_language_model(os.fspath(teacher_model_path), like=student)
     if student.tokenizer_dir and teacher.tokenizer_dir:
@@ -48,6 +47,7 @@ def distill(
         teacher_model_path,
         distillation_config_path,
         tokenizer=own,
+        model_transform=model_transform,
         student_ckpt_path=student_model_path,
         vocab_size=tokens,
     )

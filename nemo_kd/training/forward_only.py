@@ -1,5 +1,7 @@
 """One rank of `evaluate` or `record`. They use the strategy's process groups and loader, and train nothing."""
 
+import itertools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -34,7 +36,7 @@ from nemo_kd.training.setup import frozen_model, make_teacher, make_trainer, mod
 _OF_THE_TEACHER = {"teacher_loss": "teacher_lm", "kl": "kd_logits", "top1_agreement": "top1_agreement"}
 
 
-def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
+def evaluate(rank: Rank, spec: RunSpec, speed: bool = False) -> dict[str, float]:
     """The count of validation tokens and the mean of each term over them, and the same on the model's own answers."""
     student, teacher = frozen_model(spec, spec.student, spec.student_weights, STUDENT), make_teacher(spec)
     run = load_frozen(rank, spec, spec.student, {STUDENT: student, TEACHER: teacher})
@@ -57,7 +59,33 @@ def evaluate(rank: Rank, spec: RunSpec) -> dict[str, float]:
         measured = measured if measured.get("tokens") else {}
         batches, count, of_answers = Policy(student.writer(*writing_settings(spec)), data, spec).for_evaluation()
         measured |= {"rollout_kl": means(batches, count, LogitLoss(ReverseKL()))["kl"]} | of_answers
+    if speed:
+        models = {"tokens_per_second": {STUDENT: student}}
+        models |= {"teacher_tokens_per_second": {TEACHER: teacher}} if teacher.predicts else {}
+        measured |= {name: _speed(partial(run_frozen, one, run.args[1]), data, spec) for name, one in models.items()}
     return measured
+
+
+def _speed(run: Callable[..., list[Any]], data: PreparedDataModule, spec: RunSpec) -> float:
+    """Of one model alone, up to its logits, on all the ranks. Padding counts, as it takes as long as any token."""
+    length, size = spec.config.data.seq_length, spec.config.data.micro_batch_size
+    loader, count = data.validation_batches()
+    batches = [each | {"loss_mask": torch.ones_like(each["loss_mask"])} for each in itertools.islice(loader, count)]
+
+    def predict(batch: Batch, targets: Head | Translated) -> None:
+        head = targets.own if isinstance(targets, Translated) else targets
+        rows = torch.arange(len(head.hidden), device=head.hidden.device)
+        for some in rows.split(default_chunk_tokens(rows.device, len(head.weight))):
+            head.logits(some)
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        run(iter(batches), count, predict)
+        torch.distributed.all_reduce(done := torch.zeros(1, device=torch.cuda.current_device()))
+        done.item()  # waits for the device, and for the last stage
+        return time.perf_counter() - started
+
+    return count * size * length * parallel_state.get_data_parallel_world_size() / min(seconds(), seconds())
 
 
 def _sums(loss: LogitLoss, vocab_size: int, batch: Batch, student: Head, teacher: Targets | None) -> Tensor:
@@ -93,9 +121,7 @@ def record(rank: Rank, spec: RunSpec, recording: Recording, shards: list[int]) -
     torch.distributed.barrier()
 
 
-def load_frozen(
-    rank: Rank, spec: RunSpec, first: Architecture, models: dict[Slot, Teacher]
-) -> Callable[..., list[Any]]:
+def load_frozen(rank: Rank, spec: RunSpec, first: Architecture, models: dict[Slot, Teacher]) -> partial[list[Any]]:
     """`run_frozen` for these models. All take the vocabulary and the layout of the first."""
     strategy, config = make_trainer(rank, spec).strategy, model_config(spec, first)
     strategy.setup_environment()

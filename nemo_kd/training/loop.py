@@ -56,7 +56,7 @@ class Loop(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
         teacher = self.spec.teacher if self.spec.objective.balancer.uses_teacher else None
-        flops = step_flops(self.spec.student, teacher, self.config.data.seq_length)
+        flops = step_flops(self.spec.student, teacher, self.config.data.seq_length, bool(self.config.student.lora.rank))
         self._most_tokens = matmul_rate(self.spec.dtype) * self.rank.placement.world_size / flops  # a second
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
         student = Generator([stage.core_module for stage in self._pipeline], *writing_settings(self.spec))

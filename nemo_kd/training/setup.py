@@ -25,8 +25,10 @@ from nemo_kd.distillation.teachers import (
     Teacher,
 )
 from nemo_kd.modeling.loading import Checked
+from nemo_kd.modeling.lora import AddAdapters
 from nemo_kd.modeling.nemo_config import nemo_config
 from nemo_kd.modeling.quantizing import Quantize
+from nemo_kd.modeling.spec import Transform
 from nemo_kd.planning.quantizing import quantization_config
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
@@ -92,7 +94,7 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
     settings["gradient_accumulation_fusion"] = True
     if student.router_loss_weight is not None:
         settings["moe_aux_loss_coeff"] = student.router_loss_weight
-    transforms = []
+    transforms: list[Transform] = [AddAdapters(student.lora, config.seed)] if student.lora.rank else []
     if student.quantize and not spec.start.step:  # a checkpoint brings its quantizers along
         samples = [spec.data.train[position] for position in range(student.calibration_sequences)]
         transforms.append(Quantize(quantization_config(student.quantize), samples))

@@ -80,6 +80,8 @@ SAMPLED = "on_policy.fraction=1 on_policy.max_new_tokens=9 on_policy.batch_size=
 ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
 OVERLAPPED = "parallel.bucket_size=3000"
 LABELS = "balancer.alpha=0.7"
+# Its first matrices have a gradient only from the second step on, so its cases take several.
+LORA = "student.lora.rank=3 student.lora.alpha=12"
 TOLD, ACROSS = Text(private=True), Text(teacher="pieces")
 
 
@@ -142,6 +144,11 @@ CASES = (
     Case("across tokenizers", 1, text=ACROSS),
     Case("across tokenizers, TP=2 x PP=2", 4, f"{LABELS} loss=jsd loss.temperature=2 {TP} {PP}", text=ACROSS),
     Case("Gemma 2", 1, ENDS, student=CAPPED, teacher=CAPPED),
+    Case("LoRA, full recompute, resumed", 1, f"{LORA} {MIXED} {FULL}", 5, BIASES, resumed_with=""),
+    Case("LoRA, TP=2, SP", 2, f"{LORA} {MIXED} {SP}", 3, BIASES),
+    Case("LoRA, PP=2", 2, f"{LORA} {MIXED} {PP}", 3),
+    Case("LoRA, resumed from DP=2 at TP=2", 2, f"{LORA} {LABELS} {OVERLAPPED}", 5, resumed_with=TP),
+    in_bf16("LoRA", 1, f"{LORA} {LABELS}", steps=3),
     in_bf16("Gemma 2", 1, LABELS, CAPPED),
     in_bf16("across tokenizers", 1, LABELS, text=ACROSS),
     in_bf16("on-policy", 1, f"{SAMPLED} on_policy.temperature=1000"),  # so that rounding chooses no other token

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import Tensor
 
 from nemo_kd.checkpoints.storage.chunked import read_chunked
@@ -152,6 +153,7 @@ def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> 
     run = RunFolder(folder / "run")
     first, *later = map(json.loads, run.metrics.read_text().splitlines())
     weights = dict(reference.load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
+    weights |= load_file(run.adapter / "adapter_model.safetensors") if spec.config.student.lora.rank else {}
     return spec, _Result([first, *(row for row in later if row["split"] == "train")], weights)
 
 

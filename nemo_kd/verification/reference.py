@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy, silu
 from nemo_kd.config.objective import BalancerConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.verification import formulas
+from nemo_kd.verification.adapters import Adapters
 from nemo_kd.verification.answers import answer_metrics
 from nemo_kd.verification.cases import TOKENS
 from nemo_kd.verification.inputs import Row
@@ -108,10 +109,11 @@ class Reference:
         named = {"none": [], "final": [["decoder.final_layernorm"] * 2], "minitron": [["embedding"] * 2, late]}
         self.pairs = config.pairs.layers or named[config.pairs.name]
         self.projections = [weight.detach().to(dtype).requires_grad_() for weight in projections]
+        self.adapters = Adapters(self.student, config.student.lora, config.seed) if config.student.lora.rank else None
 
     def weights(self) -> dict[str, Tensor]:
         projections = {f"projection {index}": weight for index, weight in enumerate(self.projections)}
-        return dict(self.student.named_parameters()) | projections
+        return dict(self.student.named_parameters()) | projections | (self.adapters.exported() if self.adapters else {})
 
     def terms(self, rows: list[Row]) -> dict[str, Tensor]:
         logit_layers = self.config.loss.layers
@@ -143,7 +145,8 @@ class Reference:
 
     def train(self, given: list[Row], answer: Callable[[Any, int], list[Row]] | None = None) -> list[dict[str, float]]:
         """Each step takes all the rows, or if on-policy `answer(student, step)`. Returns what each step must log."""
-        optim, held = self.config.optim, list(self.weights().values())
+        optim = self.config.optim
+        held = [*(self.adapters.trained() if self.adapters else self.student.parameters()), *self.projections]
         weights = [weight.detach().double().clone() for weight in held]  # the optimizer's own
         groups = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},

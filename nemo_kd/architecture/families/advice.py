@@ -11,7 +11,7 @@ Sizes = dict[str, int]
 
 def export_warning(arch: Architecture, key: Callable[[str], str], source: Architecture | None = None) -> str | None:
     """`key` spells a size as the user sets it. No size that is offered is larger than that of the `source`."""
-    if _loads_in_both(arch):
+    if loads_in_both(arch):
         return None
     family = nearest_family(arch)
     if lost := family.differences(arch):
@@ -24,12 +24,12 @@ def export_warning(arch: Architecture, key: Callable[[str], str], source: Archit
     offers: list[str] = []
     for sizes in by_distance[:20]:
         offer = " ".join(f"{key(name)}={size}" for name, size in sizes.items() if size != getattr(arch, name))
-        if len(offers) < 2 and offer not in offers and _loads_in_both(replace(arch, **sizes)):  # type: ignore[arg-type]
+        if len(offers) < 2 and offer not in offers and loads_in_both(replace(arch, **sizes)):  # type: ignore[arg-type]
             offers.append(offer)
     return f"{fault} The nearest sizes that load in both 4.57 and 5 are {', or '.join(offers)}." if offers else fault
 
 
-def _loads_in_both(arch: Architecture) -> bool:
+def loads_in_both(arch: Architecture) -> bool:
     family = nearest_family(arch)
     return not family.differences(arch) and family.loads_in_5(arch)
 

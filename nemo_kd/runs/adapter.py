@@ -1,0 +1,50 @@
+"""A LoRA run's `adapter/`, in the format of `peft`, and the model that it applies to."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nemo_kd.architecture.families import nearest_family
+from nemo_kd.checkpoints import Model
+from nemo_kd.checkpoints.distributed import read_distributed
+from nemo_kd.checkpoints.formats.hf import for_hf_modules
+from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
+from nemo_kd.checkpoints.storage.stored import Files, LazyTensors, Stored
+from nemo_kd.checkpoints.storage.text import write_json
+
+
+class Adapters:
+    """Those in a student's checkpoint."""
+
+    def __init__(self, student: Model) -> None:
+        assert student.path is not None
+        found, _ = read_distributed(Files.of(student.path / "weights"), _is_of_an_adapter)
+        self._student, self._parts = student, dict[str, dict[str, Stored]]()
+        for name, ((stored,),) in found.items():
+            module, _, part = name.partition(".lora.")
+            self._parts.setdefault(module, {})[part] = stored
+
+    def base(self) -> Model:
+        """The student as it was before training."""
+        tensors = LazyTensors({name: lambda name=name: self._student.tensors[name] for name in self._student.tensors})
+        tensors.update({f"{module}.weight": parts["base"].load for module, parts in self._parts.items()})
+        return replace(self._student, tensors=tensors, path=None)
+
+    def write(self, folder: Path, alpha: float | None, base: str) -> None:
+        """Where Megatron fuses several of Hugging Face's layers, each gets the first matrix and its rows of the second."""
+        student, tensors, targets, rank = self._student, {}, set(), 0
+        is_transposed = nearest_family(student.architecture, student.hf_settings.get("model_type")).transposed
+        for module, parts in self._parts.items():
+            first = parts["a"].load()
+            for name, second in for_hf_modules(student, module, parts["b"].load(), by_row=True).items():
+                tensors[f"base_model.model.{name}.lora_A.weight"] = first.clone()
+                tensors[f"base_model.model.{name}.lora_B.weight"] = (second.T if is_transposed else second).clone()
+                targets.add(".".join(name.split(".")[-2:]))
+            rank = len(first)
+        write_safetensors(folder / "adapter_model.safetensors", tensors)
+        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": rank}
+        config |= {"lora_alpha": alpha or rank, "target_modules": sorted(targets), "fan_in_fan_out": is_transposed}
+        write_json(folder / "adapter_config.json", config | {"bias": "none", "inference_mode": True})
+
+
+def _is_of_an_adapter(key: str) -> bool:
+    return ".lora." in key and not key.startswith("optimizer.")
