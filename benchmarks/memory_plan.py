@@ -10,9 +10,9 @@ from shapes import SHAPES, Shape, write_inputs
 from nemo_kd import train
 
 
-def measure(shape: Shape) -> tuple[float, float]:
+def measure(shape: Shape, *more: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
-        keys = [*write_inputs(shape, Path(scratch)), f"out_dir={scratch}/run"]
+        keys = [*write_inputs(shape, Path(scratch)), f"out_dir={scratch}/run", *more]
         plan = call(train, *keys, "dry_run=true").splitlines()
         call(train, *keys)
         header = next(index for index, line in enumerate(plan) if line.endswith("total"))
@@ -22,11 +22,12 @@ def measure(shape: Shape) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["long", "smol"])
-    names = parser.parse_args().shapes
+    parser.add_argument("keys", nargs="*", help="further keys, such as student.lora.rank=16")
+    options = parser.parse_args()
     _, libraries = measure(Shape(8, 1, (1, 8, 8, 1, 1), (1, 8, 8, 1, 1)))
     print("| Shape | Estimated GB | Measured growth | Error |\n|---|---|---|---|")
-    for name in names:
-        estimate, peak = measure(SHAPES[name])
+    for name in options.shapes:
+        estimate, peak = measure(SHAPES[name], *options.keys)
         print(
             f"| `{name}` | {estimate:.2f} | {peak - libraries:.2f} | {estimate / (peak - libraries) - 1:+.0%} |",
             flush=True,

@@ -57,6 +57,8 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
 
     from nemo_kd.jobs.starting import ranks_for, run_job
 
+    if options.speed and not spec.data.has_answers:
+        refuse(["--speed reads the data's text, and this data holds prompts alone. Give text or answers."])
     result = run_job(ranks_for(spec, placement, team), spec, options.speed)
     if "loss" in result:  # prompts alone have none
         perplexity = math.exp(min(result["loss"], 700))

@@ -115,3 +115,9 @@ def _draw(arch: Architecture, name: str, shape: Shape, seed: int) -> torch.Tenso
         return tensor if starts_at_zero else tensor + 1
     joins_the_stream = name.endswith(("linear_proj.weight", "linear_fc2.weight", "out_proj.weight"))
     return tensor.normal_(std=0.02 / math.sqrt(2 * arch.num_layers if joins_the_stream else 1), generator=generator)
+
+
+def first_matrix(rank: int, inputs: int, seed: int, layer: int, target: str) -> torch.Tensor:
+    """Of a LoRA adapter, drawn as NeMo draws it. The second matrix starts at zero."""
+    generator = torch.Generator().manual_seed(int(digest(seed, layer, target)[:15], 16))
+    return torch.nn.init.xavier_normal_(torch.empty(rank, inputs), generator=generator)

@@ -17,10 +17,10 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from nemo.collections import llm
 from torch import Tensor, nn
 
+from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.lora import ATTENTION_TARGETS, LoraConfig
 from nemo_kd.config.validation import validate
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.modeling.adapter_start import first_matrix
 from nemo_kd.modeling.spec import Chunk
 
 _FROM_NEMO = {"dim": "rank", "alpha": "alpha", "target_modules": "targets"}

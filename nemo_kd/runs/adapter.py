@@ -30,7 +30,7 @@ class Adapters:
         return replace(self._student, tensors=tensors, path=None)
 
     def write(self, folder: Path, alpha: float | None, base: str) -> None:
-        """Where Megatron fuses several of Hugging Face's layers, each gets the first matrix and its rows of the second."""
+        """Layers that Megatron fuses each get the whole first matrix, and their rows of the second."""
         student, tensors, targets, rank = self._student, {}, set(), 0
         is_transposed = nearest_family(student.architecture, student.hf_settings.get("model_type")).transposed
         for module, parts in self._parts.items():

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.lora import LoraConfig
-from nemo_kd.modeling.adapter_start import first_matrix
 
 _MODULES = {
     "linear_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),

@@ -26,7 +26,7 @@ def ids(model, shared_data):
 @pytest.mark.parametrize(("axis", "size"), (CUTS | {"num_layers": 29}).items())
 def test_importance_starts_lower_than_truncation(model, ids, axis, size):
     """The benchmark's comparison, on few enough tokens and removals for a test."""
-    config = PruneConfig(**{axis: size}, depth_tokens=16, width_tokens=128)
+    config = PruneConfig(**{axis: size}, depth_tokens=16, width_tokens=128, refit=False)
     held_out = ids[-129:]
 
     def loss(student):

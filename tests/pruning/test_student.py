@@ -17,7 +17,7 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.data import prepare_data
 from nemo_kd.errors import UserError
-from nemo_kd.pruning import prune, pruned_student
+from nemo_kd.pruning import prune, pruned_student, writing
 from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits, our_logits
 from tests.tiny import tiny_hf
 
@@ -151,9 +151,11 @@ class Watched(UserDict):
         return tensor
 
 
-def test_one_layer_is_in_memory_at_a_time(models):
-    tensors = Watched(models["llama"].tensors)
-    student = prune(replace(models["llama"], tensors=tensors), EVERY_AXIS, SAMPLES).model
+@pytest.mark.parametrize("refit", [False, True])
+def test_one_layer_is_in_memory_at_a_time(models, refit, monkeypatch):
+    monkeypatch.setattr(writing, "_HOST_BYTES", 0)  # as for a large model
+    tensors, config = Watched(models["llama"].tensors), EVERY_AXIS.model_copy(update={"refit": refit})
+    student = prune(replace(models["llama"], tensors=tensors), config, SAMPLES).model
     assert tensors.most == 1
     assert student.tensors and not tensors.alive
 
@@ -193,7 +195,7 @@ def test_the_choice_is_cached_by_model_config_and_data(models, tmp_path):
         )
         tensors.reads = 0
         model = replace(models["llama"], tensors=tensors, identity=Identity(fingerprint))
-        return pruned_student(model, config, data, tmp_path), tensors.reads
+        return pruned_student(model, [config], data, tmp_path), tensors.reads
 
     (first, measured), (again, measured_again) = run(), run()
     assert measured and not measured_again

@@ -170,12 +170,18 @@ def _with_transform(store, models):
 
     import nemo_kd
 
-    nemo_kd.distill(models / "student", models / "teacher", None, None, model_transform=llm.peft.LoRA())
+    refused = {
+        "only llm.peft.LoRA": llm.peft.DoRA(),
+        "dropout is not supported": llm.peft.LoRA(dropout=0.1),
+        "linear_qkv": llm.peft.LoRA(target_modules=["*.layers.0.*"]),
+    }
+    for message, transform in refused.items():
+        with pytest.raises(ValueError, match=message):
+            nemo_kd.distill(models / "student", models / "teacher", None, None, model_transform=transform)
 
 
-def test_a_model_transform_is_refused(models):
-    with pytest.raises(ValueError, match="model_transform"):
-        run_ranks(_with_transform, 1, models, join=False)
+def test_a_transform_that_would_not_have_its_effect_is_refused(models):
+    run_ranks(_with_transform, 1, models, join=False)
 
 
 def test_an_id_beyond_the_embedding_is_refused(models, tmp_path):

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from nemo_kd.checkpoints import open_model, write_hf
-from nemo_kd.verification.cases import ENDS, EXPERTS, PACK, PP, TP, VPP, Case
+from nemo_kd.runs.adapter import Adapters
+from nemo_kd.verification.cases import ENDS, EXPERTS, LORA, PACK, PP, TP, VPP, Case
 from nemo_kd.verification.check import check
 from tests.ranks import run_ranks
 
@@ -24,6 +25,7 @@ CASES = [
     Case("packed", 1, f"{ENDS} {PACK}", student={"model_type": "nemotron"}),
     Case("experts in the teacher, EP=2", 2, f"{ENDS} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
     Case("experts into a dense student, TP=2, padded", 2, f"{ENDS} {TP}", student={"vocab_size": 51}, teacher=EXPERTS),
+    Case("NeMo's LoRA, TP=2", 2, f"{ENDS} {LORA} {TP} optim.lr=4e6"),
 ]
 
 
@@ -51,6 +53,7 @@ def _distil(store, config, folder):
     from megatron.core import parallel_state
     from megatron.core.optimizer import OptimizerConfig
     from nemo import lightning as nl
+    from nemo.collections import llm
 
     import nemo_kd
 
@@ -102,7 +105,9 @@ def _distil(store, config, folder):
     )
     paths = (config.student.path, config.teacher.path)
     optim = nl.MegatronOptimizerModule(step)
-    return nemo_kd.distill(*paths, Data(), trainer, folder / "kd.yaml", log=log, optim=optim), logged
+    lora = config.student.lora
+    more = {"log": log, "optim": optim, "model_transform": lora.rank and llm.peft.LoRA(dim=lora.rank, alpha=lora.alpha)}
+    return nemo_kd.distill(*paths, Data(), trainer, folder / "kd.yaml", **more), logged
 
 
 def through_distill(spec, placement):
@@ -111,6 +116,9 @@ def through_distill(spec, placement):
     experiment, logged = run_ranks(_distil, placement.world_size, spec.config, folder, join=False)[0]
     (last,) = experiment.glob("**/checkpoints/*-last")
     write_hf(open_model(shutil.copytree(last, spec.folder.checkpoint(1))), spec.folder.hf)
+    if spec.config.student.lora.rank:
+        spec.folder.adapter.mkdir()
+        Adapters(open_model(last)).write(spec.folder.adapter, spec.config.student.lora.alpha, "")
     spec.folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in logged))
 
 

@@ -10,6 +10,7 @@ from nemo_kd.verification.cases import (
     EXPERTS,
     FULL,
     LABELS,
+    LORA,
     MAMBA,
     MIXED,
     PACK,
@@ -128,6 +129,11 @@ MORE += [
     ),
 ]
 
+MORE += [
+    Case("LoRA, on-policy, packed, CP=2", 2, f"{LORA} {SAMPLED} {PACK} {CP} parallel.recompute=selective", 3),
+    Case("LoRA, Gemma 2, PP=2 x VPP=2, recompute", 2, f"{LORA} {ENDS} {VPP} {FULL}", 3, CAPPED),
+    Case("LoRA beside experts, EP=2", 2, f"{LORA} {ENDS} parallel.ep=2", 3, EXPERTS),
+]
 MORE += [Case(f"{name} teaches", 1, "balancer.alpha=0.7", teacher=settings) for name, settings in FOREIGN.items()]
 MORE += [
     Case("a teacher in transformers, DP=2", 2, WHOLE, teacher=CAPPED),

@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from nemo_kd.checkpoints import open_model, write_hf
+from nemo_kd.config.prune import PruneConfig
+from nemo_kd.pruning import prune, writing
+from nemo_kd.pruning.ridge import Ridge
+from tests.pruning.helpers import hf_logits, sample
+from tests.tiny import tiny_hf
+
+ROWS = torch.randint(50, (72, 24), generator=torch.Generator().manual_seed(1))
+CORPUS, HELD_OUT = [sample(row) for row in ROWS[:64].tolist()], ROWS[64:]
+CUTS = {"num_layers": 2, "hidden_size": 24, "ffn_hidden_size": 24, "num_attention_heads": 2, "num_query_groups": 1}
+
+
+def held_out_kl(source, folder, **settings):
+    write_hf(prune(source, PruneConfig(**settings), CORPUS).model, folder)
+    ours, theirs = (hf_logits(path, HELD_OUT).log_softmax(-1) for path in (folder, source.path))
+    return F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+
+@pytest.mark.parametrize("axis", CUTS)
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen3", False), ("nemotron", False), ("gemma2", True)])
+def test_the_refit_lowers_the_kl_on_each_axis(family, tied, axis, tmp_path):
+    source = open_model(tiny_hf(tmp_path / "source", family, tie_word_embeddings=tied))
+    cut, fitted = (
+        held_out_kl(source, tmp_path / str(flag), **{axis: CUTS[axis]}, refit=flag) for flag in (False, True)
+    )
+    assert fitted < 0.9 * cut
+
+
+def test_a_neuron_takes_over_from_its_twin(tmp_path):
+    """The cut loses half of each MLP's output, and a fit can bring all of it back."""
+    source = open_model(tiny_hf(tmp_path / "random"))
+    tensors, half = dict(source.tensors), source.architecture.ffn_hidden_size // 2
+    for name, tensor in tensors.items():
+        if "linear_fc1" in name:
+            tensor.view(2, 2, half, -1)[:, 1] = tensor.view(2, 2, half, -1)[:, 0]
+        elif "linear_fc2" in name:
+            tensor[:, half:] = tensor[:, :half] * 0.01
+    write_hf(replace(source, tensors=tensors), tmp_path / "twins")
+    twins = open_model(tmp_path / "twins")
+    cut, fitted = (held_out_kl(twins, tmp_path / str(flag), ffn_hidden_size=half, refit=flag) for flag in (False, True))
+    assert fitted < cut / 10
+
+
+def test_the_ridge_follows_the_noise():
+    generator = torch.Generator().manual_seed(0)
+    inputs, truth, noise = (torch.randn(size, generator=generator) for size in ((400, 100), (20, 100), (400, 20)))
+
+    def solved(errors):
+        ridge = Ridge()
+        for part in zip(inputs.split(80), errors.split(80), strict=True):
+            ridge.add(*part)
+        return ridge.solve()
+
+    gram = (inputs.T @ inputs).double()
+    weakest = torch.linalg.solve(gram + 1e-3 * gram.diagonal().mean() * torch.eye(100), gram @ truth.double().T).T
+    assert_close(solved(inputs @ truth.T).double(), weakest, atol=1e-4, rtol=0)
+    assert solved(noise) is None
+    noisy = inputs @ truth.T + 20 * noise
+    assert (solved(noisy) - truth).norm() < 0.8 * (torch.linalg.lstsq(inputs, noisy).solution.T - truth).norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gemma3_text", "mistral"])
+@pytest.mark.parametrize("room", [0, 2**30], ids=["weights read again", "weights kept"])
+@torch.no_grad()
+def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_HOST_BYTES", room)
+    folder = tiny_hf(tmp_path, family)
+    ids = torch.stack(
+        [torch.tensor(each["tokens"]) for each in writing.written_samples(open_model(folder), 200, "cpu")]
+    )
+    draws, given = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0)), 1 + family.startswith("gemma")
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    below = model(ids).logits.softmax(-1).cumsum(-1)[:, given - 1 : -1]
+    assert torch.equal(ids[:, given:], (below < draws[:, given:, None]).sum(-1))
+
+
+def test_the_record_counts_the_tokens_of_a_small_corpus_once(tmp_path):
+    kept = prune(open_model(tiny_hf(tmp_path)), PruneConfig(num_layers=2, refit_tokens=1000), CORPUS[:3]).kept
+    assert (kept["refit"]["corpus_tokens"], kept["refit"]["written_tokens"]) == (72, 500)

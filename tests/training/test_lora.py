@@ -1,0 +1,74 @@
+"""The matrix holds LoRA's gradients to float64. These tests are of what a run leaves, and what it refuses."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from nemo_kd.checkpoints.storage.chunked import read_chunked
+from nemo_kd.checkpoints.storage.stored import Files
+from tests.tiny import tiny_hf
+from tests.training_runs import run_train, tiny_job
+
+LORA = {"student.lora.rank": 2, "student.lora.alpha": 6, "trainer.max_steps": 3, "pairs": None, "log.samples": 0}
+TOKENS = torch.arange(3, 19)[None]
+
+
+@torch.no_grad()
+def check_with_peft(run):
+    """`peft` finds the base model by the name in the adapter's config."""
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter", attn_implementation="eager")
+    merged = AutoModelForCausalLM.from_pretrained(run / "hf", attn_implementation="eager")
+    with adapted.disable_adapter():
+        assert (adapted(TOKENS).logits - merged(TOKENS).logits).abs().max() > 0.01
+    assert_close(adapted(TOKENS).logits, merged(TOKENS).logits, atol=1e-4, rtol=0)
+    assert_close(adapted.merge_and_unload().state_dict(), merged.state_dict(), atol=1e-6, rtol=0)
+    return json.loads((run / "adapter/adapter_config.json").read_text())
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("phi3", {"parallel.tp": 2}), ("gpt2", {"student.lora.targets": "[linear_qkv,linear_fc2]"}), ("gemma3_text", {})],
+)
+def test_hf_is_the_base_model_with_the_adapter(family, keys, tmp_path):
+    student = tiny_hf(tmp_path / family, family)
+    run = run_train(tmp_path / "run", tiny_job(tmp_path), LORA, {"student.path": student}, keys)
+    assert check_with_peft(run)["base_model_name_or_path"] == str(student)
+    assert not (run / "base").exists()
+
+
+@pytest.mark.stack
+def test_a_pruned_student_comes_with_its_base_and_only_adapters_have_optimizer_state(tmp_path, capsys):
+    job = tiny_job(tmp_path) | LORA | {"student.path": None, "student.prune.num_layers": 2}
+    run = run_train(tmp_path / "run", job)
+    assert check_with_peft(run)["base_model_name_or_path"] == str(run / "base")
+    tensors, _ = read_chunked(Files.of(run / "checkpoints/step_00000003/weights"))
+    states = [key for key in tensors if key.startswith("optimizer.")]
+    assert states and all(key.endswith(("lora.a", "lora.b")) for key in states)
+
+    shutil.rmtree(run / "adapter")
+    check_with_peft(run_train(run, job))
+    run_train(run, job, {"student.lora.rank": 4, "resume.allow_changes": True, "trainer.max_steps": 4}, status=2)
+    assert "student.lora.rank can't change within a run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "message"),
+    [
+        ("llama", {"student.lora.rank": None}, "student.lora.alpha has no effect without student.lora.rank"),
+        ("llama", {"student.lora.targets": "[q_proj]"}, "'linear_qkv', 'linear_proj'"),
+        ("llama", {"student.quantize": "int8"}, "can't be used with student.quantize"),
+        ("llama", {"parallel.pp": 5}, "no adapter to train"),
+        ("mixtral", {"student.lora.targets": "linear_fc1"}, "can't adapt experts"),
+        ("mamba2", {}, "a student that is a Mamba stack"),
+    ],
+)
+def test_refusals(family, keys, message, tmp_path, capsys):
+    student = {"student.path": tiny_hf(tmp_path / family, family), "dry_run": True}
+    run_train(tmp_path / "run", tiny_job(tmp_path), LORA, student, keys, status=2)
+    assert message in capsys.readouterr().err
