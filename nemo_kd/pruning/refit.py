@@ -139,7 +139,7 @@ class _Refit:
 
 
 def _gain_change(student: Piece, states: Tensor, head: Tensor, target: Tensor) -> Tensor:
-    """Of the last norm, by the KL itself. That norm gives a blurred state a sharp one's length, and so its confidence."""
+    """Of the last norm, by the KL itself. It gives a blurred state a sharp one's length, and so its confidence."""
     final, unit = student.final_norm(states), student.normalize(states) * student.gain(FINAL_NORM)
     share = torch.zeros_like(final[0], requires_grad=True)
     optimizer = torch.optim.LBFGS([share], max_iter=_GAIN_STEPS, line_search_fn="strong_wolfe")
