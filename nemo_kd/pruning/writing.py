@@ -20,7 +20,7 @@ _HOST_BYTES = 2 * 2**30  # of weights that stay in a CPU's memory from one token
 
 
 def written_samples(model: Model, tokens: int, device: str) -> list[Sample]:
-    """Passages that each start with a random token, and go on as the model samples them at temperature 1."""
+    """The starts of documents, sampled at temperature 1."""
     length, generator = min(_LENGTH, model.architecture.short_length), torch.Generator().manual_seed(0)
     count = math.ceil(tokens / length)
     draws = torch.rand(count, length, generator=generator).to(device)
@@ -32,10 +32,7 @@ def _write(model: Model, draws: Tensor, device: str) -> Tensor:
     arch, (rows, length) = model.architecture, draws.shape
     ends, layers = Piece(model, device), [_Remembering(model, device, rows, length) for _ in range(arch.num_layers)]
     resident = _layers_that_fit(model, device)
-    start = model.generation_config.get("bos_token_id") if arch.scales_embedding else None  # Gemma needs its own
-    given = [*([] if start is None else [torch.full((rows,), start, device=device)]), draws[:, 0] * arch.vocab_size]
-
-    written = [given[0].long()]
+    written = [_first_tokens(model, draws[:, 0])]
     for position in tqdm(range(1, length), desc="Writing calibration text", unit="token", disable=None, leave=False):
         positions = torch.full_like(written[-1], position - 1)
         batch = Documents(written[-1], positions, counted=positions >= 0, lengths=[1] * rows)
@@ -48,9 +45,16 @@ def _write(model: Model, draws: Tensor, device: str) -> Tensor:
             F.linear(require_finite(ends.final_norm(state)), ends.output_weight()), arch.final_logit_softcapping
         )
         below = logits.softmax(-1).cumsum(-1)
-        sampled = torch.searchsorted(below, draws[:, position, None] * below[:, -1:])[:, 0]
-        written.append(given[position].long() if position < len(given) else sampled)
+        written.append(torch.searchsorted(below, draws[:, position, None] * below[:, -1:])[:, 0])
     return torch.stack(written, 1)
+
+
+def _first_tokens(model: Model, draws: Tensor) -> Tensor:
+    """The token that precedes a document. Random ones, for a model that names none, give a narrower range of text."""
+    rows = model.architecture.vocab_size
+    named = [model.generation_config.get("bos_token_id"), model.hf_settings.get("bos_token_id"), *model.stop_tokens]
+    start = next((token for token in named if token in range(rows)), None)
+    return (draws * rows).long() if start is None else torch.full_like(draws, start, dtype=torch.long)
 
 
 def _layers_that_fit(model: Model, device: str) -> int:

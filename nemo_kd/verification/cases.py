@@ -81,7 +81,7 @@ ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
 OVERLAPPED = "parallel.bucket_size=3000"
 LABELS = "balancer.alpha=0.7"
 # Its first matrices have a gradient only from the second step on, so its cases take several.
-LORA = "student.lora.rank=3 student.lora.alpha=12"
+LORA = "student.lora.rank=3 student.lora.alpha=6"
 TOLD, ACROSS = Text(private=True), Text(teacher="pieces")
 
 

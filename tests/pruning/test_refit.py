@@ -76,10 +76,11 @@ def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path
     ids = torch.stack(
         [torch.tensor(each["tokens"]) for each in writing.written_samples(open_model(folder), 200, "cpu")]
     )
-    draws, given = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0)), 1 + family.startswith("gemma")
+    draws = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    below = model(ids).logits.softmax(-1).cumsum(-1)[:, given - 1 : -1]
-    assert torch.equal(ids[:, given:], (below < draws[:, given:, None]).sum(-1))
+    below = model(ids).logits.softmax(-1).cumsum(-1)[:, :-1]
+    assert (ids[:, 0] == model.config.bos_token_id).all()
+    assert torch.equal(ids[:, 1:], (below < draws[:, 1:, None]).sum(-1))
 
 
 def test_the_record_counts_the_tokens_of_a_small_corpus_once(tmp_path):
