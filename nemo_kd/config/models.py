@@ -88,7 +88,9 @@ class StudentConfig(Section):
                 "student.lora.rank", "would leave student.architecture's random weights frozen. Remove it."
             )
         if self.lora.rank and self.quantize:
-            yield self.lora.invalid("student.lora.rank", "can't be used with student.quantize. Quantize in a later run.")
+            yield self.lora.invalid(
+                "student.lora.rank", "can't be used with student.quantize. Quantize in a later run."
+            )
         if self.tokenizer and not self.path and not self.from_scratch:
             yield unused("student.tokenizer", "without student.path. Use teacher.tokenizer.")
         if not self.quantize and self.calibration_sequences != StudentConfig().calibration_sequences:

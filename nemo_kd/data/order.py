@@ -63,6 +63,9 @@ class TrainingSamples:
         """The first epoch."""
         return (self[position] for position in range(len(self.by_id)))
 
+    def __reversed__(self) -> Iterator[Sample]:
+        return (self[position] for position in reversed(range(len(self.by_id))))
+
     def sample_id(self, position: int) -> int:
         if position < 0:
             raise IndexError(f"position {position}")

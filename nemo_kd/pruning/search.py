@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Reversible, Sequence
 from dataclasses import replace
 
 import torch
@@ -30,7 +30,7 @@ _TRIAL_SHARE, _FEWEST_TRIAL_TOKENS, _SCORED_TOKENS = 8, 4096, 2048
 class Search:
     """The cuts differ only in their sizes."""
 
-    def __init__(self, model: Model, cuts: Sequence[PruneConfig], samples: Iterable[Sample], device: str) -> None:
+    def __init__(self, model: Model, cuts: Sequence[PruneConfig], samples: Reversible[Sample], device: str) -> None:
         self._model, self._arch, self._cuts, self._samples, self._device = (
             model,
             model.architecture,
@@ -85,7 +85,8 @@ class Search:
         return written_samples(self._model, self.refit_tokens - self.refit_tokens // 2, self._device)
 
     def _corpus(self, tokens: int) -> list[Documents]:
-        return calibration_batches(self._samples, tokens, self._device, min(_WINDOW, self._arch.short_length))
+        """From the end of the epoch. A short run would learn little from tokens that it was already fitted on."""
+        return calibration_batches(reversed(self._samples), tokens, self._device, min(_WINDOW, self._arch.short_length))
 
     def _kl(self, student: Model, batch: Documents, target: Tensor) -> float:
         heads = [Piece(model, self._device).output_weight() for model in (student, self._model)]

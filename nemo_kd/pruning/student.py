@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Reversible, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ class Pruned:
     kept: dict[str, Any]  # a `Plan` as JSON values
 
 
-def prune(model: Model, config: PruneConfig, samples: Iterable[Sample]) -> Pruned:
-    """Cut `model` to the sizes in `config`, in memory. `samples` is read several times, from its start."""
+def prune(model: Model, config: PruneConfig, samples: Reversible[Sample]) -> Pruned:
+    """Cut `model` to the sizes in `config`, in memory."""
     fitted: Weights = {}
     plan = _measure(model, [config], samples, "cpu", fitted.update)
     return _apply(model, plan, {name: tensor.clone for name, tensor in fitted.items()})
@@ -62,7 +62,7 @@ def pruned_student(
 @torch.no_grad()
 @fastest_products()
 def _measure(
-    model: Model, cuts: Sequence[PruneConfig], samples: Iterable[Sample], device: str, keep: Callable[[Weights], None]
+    model: Model, cuts: Sequence[PruneConfig], samples: Reversible[Sample], device: str, keep: Callable[[Weights], None]
 ) -> Plan:
     """The refitted weights go to `keep` as they arise, since together they may not fit the memory."""
     if model.kind != "lm":

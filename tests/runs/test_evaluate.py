@@ -74,6 +74,14 @@ def test_any_layout_gives_the_result_of_one_rank(job, measure, tmp_path, family,
     )
 
 
+@pytest.mark.parametrize("layout", ["parallel.tp=1", "parallel.pp=2"])
+def test_speed_adds_a_rate_for_each_model_and_changes_no_other_figure(job, measure, layout):
+    arguments = (job["student.path"], "--data", job["data.path"], "--teacher", job["teacher.path"], "--seq-length", 16)
+    plain, timed = measure(*arguments, layout), measure(*arguments, layout, "--speed")
+    assert timed.pop("tokens_per_second") > 0 and timed.pop("teacher_tokens_per_second") > 0
+    assert timed == plain
+
+
 def test_a_key_with_no_effect_is_refused(job, capsys):
     assert evaluate.main([str(job["student.path"]), "optim.lr=1", "--data", str(job["data.path"])]) == 2
     assert "optim.lr has no effect" in capsys.readouterr().err
