@@ -9,7 +9,7 @@ from commands import LENGTH, MODEL, call, split_corpus, write_windows
 
 from nemo_kd import evaluate, record, train
 
-STEPS, BATCH = 60, 4
+STEPS, BATCH, CUT_ONLY = 60, 4, "student.prune.refit=false"
 
 
 def main() -> None:
@@ -39,12 +39,12 @@ def main() -> None:
 
     print("| Student | Loss | KL | Loss, other domain | KL, other domain |\n" + "|---" * 5 + "|")
     report("the teacher", MODEL)
-    teacher, depth = f"teacher.path={MODEL}", [f"student.path={MODEL}", "student.prune.num_layers=15"]
+    teacher, depth = f"teacher.path={MODEL}", [f"student.path={MODEL}", "student.prune.num_layers=15", CUT_ONLY]
     run("depth, distilled", teacher, *depth)
     run("depth, trained plainly", *depth, "balancer.alpha=0")
     run("depth, both losses", teacher, *depth, "balancer.alpha=0.5")
     run("from scratch, distilled", teacher, "student.architecture.num_layers=15")
-    run("width, distilled", teacher, "student.prune.hidden_size=448", "student.prune.ffn_hidden_size=960")
+    run("width, distilled", teacher, "student.prune.hidden_size=448", "student.prune.ffn_hidden_size=960", CUT_ONLY)
     run("depth, distilled with pairs", teacher, *depth, "pairs=minitron")
     for kind in ("sampled", "top_k"):
         logits = [f"teacher.logits={folder / kind}", f"record.kind={kind}"]

@@ -79,7 +79,7 @@ def main() -> None:
     print(f"{MODEL} has a loss of {F.nll_loss(teacher, labels):.2f} on {len(labels):,} held-out tokens.\n")
     print("| Cut | Loss, importance | KL, importance | Loss, truncation | KL, truncation |\n|---|---|---|---|---|")
     for axis, size in CUTS.items():
-        config = PruneConfig(**{axis: size}, width_tokens=args.width_tokens)
+        config = PruneConfig(**{axis: size}, width_tokens=args.width_tokens, refit=False)
         with tempfile.TemporaryDirectory() as no_cache:
             student = pruned_student(model, [config], data, Path(no_cache)).model
         cut = f"`{axis}` {getattr(model.architecture, axis)} → {size}"

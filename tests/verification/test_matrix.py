@@ -178,7 +178,7 @@ ON_EVERY_CHANGE = {
     *("on-policy in turns, resumed", "a teacher in transformers, TP=2", "gpt_oss teaches", "granite teaches"),
     *("a teacher's own prompt, packed", "across tokenizers, TP=2 x PP=2", "across tokenizers, on-policy, TP=2"),
     *("Gemma 2", "gemma3, packed, interleaved, resumed", "LongRoPE's long factors", "a vocabulary that needs padding"),
-    *("bf16, packed", "bf16, CP=2"),
+    *("bf16, packed", "bf16, CP=2", "LoRA, TP=2, SP", "LoRA, full recompute, resumed"),
 }
 assert {case.name for case in [*CASES, *MORE]} > ON_EVERY_CHANGE
 

@@ -5,6 +5,7 @@ teacher:
 student:
   prune:
     num_layers: 15
+    refit_tokens: 4096  # the default would take longer than the training
 data:
   path: pydoc://topics
   seq_length: 128
