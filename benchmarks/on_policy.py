@@ -26,7 +26,7 @@ def main() -> None:
     prompts = write_rows(folder / "prompts.jsonl", [{"messages": turns[:-1]} for turns in rows])
     written, student, timing = folder / "written.jsonl", folder / "student", folder / "generating_seconds"
     if not student.exists():
-        call(prune, TEACHER, student, "--num-layers", LAYERS, "--data", answered)
+        call(prune, TEACHER, student, "--num-layers", LAYERS, "--no-refit", "--data", answered)
     if not timing.exists():
         started = time.perf_counter()
         call(generate, TEACHER, "--data", prompts, "--out", written, "--max-new-tokens", NEW_TOKENS, "--temperature", 1)

@@ -97,7 +97,7 @@ def lora_of(transform: object) -> LoraConfig:
     """The settings of NeMo's `LoRA`. Its own adapters need Transformer Engine, and merge correctly only on one rank."""
     if type(transform) is not llm.peft.LoRA:
         raise UserError(f"model_transform is a {type(transform).__name__}, and only llm.peft.LoRA is supported.")
-    usual = llm.peft.LoRA()
+    usual: Any = llm.peft.LoRA()
     given = [each.name for each in fields(usual) if getattr(transform, each.name) != getattr(usual, each.name)]
     refuse(
         f"LoRA's {name} is not supported. Set only {', '.join(_FROM_NEMO)}." for name in given if name not in _FROM_NEMO

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -47,6 +47,12 @@ def cut_model(model: Model, plan: Plan) -> Model:
         layout=None,  # the new sizes need not divide as the source's did
         identity=model.identity.derived(VERSION, plan.layers, plan.width.model_dump()),
     )
+
+
+def with_weights(model: Model, weights: Mapping[str, Callable[[], Tensor]]) -> Model:
+    """Each of `weights` is a function that gives the tensor, in place of the model's own."""
+    own = {name: partial(model.tensors.__getitem__, name) for name in model.tensors}
+    return replace(model, tensors=LazyTensors({**own, **weights}))
 
 
 def source_names(source: Iterable[str], layers: Sequence[int]) -> dict[str, str]:

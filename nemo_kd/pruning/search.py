@@ -4,9 +4,7 @@ import functools
 import logging
 from collections import ChainMap
 from collections.abc import Reversible, Sequence
-from dataclasses import replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.config.prune import WIDTH_AXES, PruneConfig
 from nemo_kd.data import Sample
 from nemo_kd.pruning.calibration import Documents, calibration_batches
-from nemo_kd.pruning.cut import cut_model
+from nemo_kd.pruning.cut import cut_model, with_weights
 from nemo_kd.pruning.depth import choose_removals
 from nemo_kd.pruning.forward import Piece, capped
 from nemo_kd.pruning.plan import Candidate, Plan, Removal, Width, describe_cut, sizes_of
@@ -65,9 +63,8 @@ class Search:
             student = cut_model(self._model, plan)
             if cut.refit:
                 batches = [batch for part in self.refit_text(tokens) for batch in part]
-                student = replace(
-                    student, tensors=ChainMap(*refit(self._model, plan, batches, self._device), student.tensors)
-                )  # type: ignore[arg-type]
+                fitted = ChainMap(*refit(self._model, plan, batches, self._device))
+                student = with_weights(student, {name: tensor.clone for name, tensor in fitted.items()})
             candidates.append(Candidate(sizes=plan.after, kl=self._kl(student, scored, target)))
             shape = describe_cut(self._arch, student.architecture)
             logger.info("  %6.3f  %s parameters: %s", candidates[-1].kl, f"{plan.after['parameters']:,}", shape)
@@ -99,7 +96,7 @@ class Search:
         return total / len(target)
 
 
-def _final_states(model: Model, batch: Documents, device: str) -> torch.Tensor:
+def _final_states(model: Model, batch: Documents, device: str) -> Tensor:
     state = Piece(model, device).embed(batch)
     for layer in range(model.architecture.num_layers):
         state = Piece(model, device).layer(layer, state, batch)

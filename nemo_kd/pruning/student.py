@@ -12,14 +12,14 @@ from torch import Tensor
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors, write_safetensors
-from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, as_bytes
+from nemo_kd.checkpoints.storage.stored import Span, as_bytes
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import PreparedData, Sample
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
 from nemo_kd.portable.speed import fastest_products
-from nemo_kd.pruning.cut import cut_model
+from nemo_kd.pruning.cut import cut_model, with_weights
 from nemo_kd.pruning.plan import VERSION, Plan, Refit, describe_cut
 from nemo_kd.pruning.refit import Weights, refit
 from nemo_kd.pruning.search import Search
@@ -89,7 +89,5 @@ def _measure(
 def _apply(model: Model, plan: Plan, fitted: Mapping[str, Callable[[], Tensor]]) -> Pruned:
     student = cut_model(model, plan)
     if plan.refit:
-        assert isinstance(student.tensors, LazyTensors)
-        student.tensors.data.update(fitted)
-        student = replace(student, identity=student.identity.derived(plan.refit.checksum))
+        student = replace(with_weights(student, fitted), identity=student.identity.derived(plan.refit.checksum))
     return Pruned(student, plan.model_dump(mode="json"))

@@ -8,8 +8,9 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.hf import for_hf_modules
 from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
-from nemo_kd.checkpoints.storage.stored import Files, LazyTensors, Stored
+from nemo_kd.checkpoints.storage.stored import Files, Stored
 from nemo_kd.checkpoints.storage.text import write_json
+from nemo_kd.pruning.cut import with_weights
 
 
 class Adapters:
@@ -25,9 +26,8 @@ class Adapters:
 
     def base(self) -> Model:
         """The student as it was before training."""
-        tensors = LazyTensors({name: lambda name=name: self._student.tensors[name] for name in self._student.tensors})
-        tensors.update({f"{module}.weight": parts["base"].load for module, parts in self._parts.items()})
-        return replace(self._student, tensors=tensors, path=None)
+        frozen = {f"{module}.weight": parts["base"].load for module, parts in self._parts.items()}
+        return replace(with_weights(self._student, frozen), path=None)
 
     def write(self, folder: Path, alpha: float | None, base: str) -> None:
         """Layers that Megatron fuses each get the whole first matrix, and their rows of the second."""

@@ -60,7 +60,7 @@ def evaluate(rank: Rank, spec: RunSpec, speed: bool = False) -> dict[str, float]
         batches, count, of_answers = Policy(student.writer(*writing_settings(spec)), data, spec).for_evaluation()
         measured |= {"rollout_kl": means(batches, count, LogitLoss(ReverseKL()))["kl"]} | of_answers
     if speed:
-        models = {"tokens_per_second": {STUDENT: student}}
+        models: dict[str, dict[Slot, Teacher]] = {"tokens_per_second": {STUDENT: student}}
         models |= {"teacher_tokens_per_second": {TEACHER: teacher}} if teacher.predicts else {}
         measured |= {name: _speed(partial(run_frozen, one, run.args[1]), data, spec) for name, one in models.items()}
     return measured
