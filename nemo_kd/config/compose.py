@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_kd.config.distill_file import read_distill_file
 from nemo_kd.config.objective import DIVERGENCES
+from nemo_kd.config.prune import AXES
 from nemo_kd.config.section import Section
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, invalid, refuse
 from nemo_kd.files.text import read_text, read_yaml
@@ -70,7 +71,8 @@ def compose(
             )
             named = (OmegaConf.select(layers, key) or any(k.startswith(key) for k in keys) for key in _MODEL_KEYS)
             if not any(named) and "recipe" not in overrides and not config_file:
-                layers = _with_hydra(chosen | {"recipe": "demo"}, search_path, has_file=False)
+                chosen |= {"recipe": "demo"}
+                layers = _with_hydra(chosen, search_path, has_file=False)
         config = OmegaConf.create(defaults)
         config.merge_with(layers)
         if distill_file := keys.pop("distill_file", config.get("distill_file")):
@@ -94,7 +96,16 @@ def compose(
     except (HydraException, OmegaConfBaseException) as error:
         cause = " ".join(str(error).partition("\n\n")[0].splitlines()[:2])  # the rest describes Hydra's own state
         raise UserError(*problems, f"The config can't be composed: {cause}") from error
+    if chosen.get("recipe") == "demo" and not config_file and not keys.get("student.prune.refit_tokens"):
+        _drop_idle_refit_tokens(values)
     return values, problems
+
+
+def _drop_idle_refit_tokens(values: dict[str, Any]) -> None:
+    """The demo shortens the refit. Whoever turns off its cut or its refit is not to be refused for that key."""
+    prune = values["student"].get("prune") if isinstance(values["student"], dict) else None
+    if isinstance(prune, dict) and not (prune.get("refit") and any(map(prune.get, (*AXES, "parameters")))):
+        prune["refit_tokens"] = None
 
 
 def _with_hydra(chosen: dict[str, str], search_path: Path, has_file: bool) -> DictConfig:

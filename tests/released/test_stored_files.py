@@ -16,6 +16,7 @@ from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, rows, r
 pytestmark = pytest.mark.stack
 TOLERANCE = 1e-4  # a later release may round differently
 RECORDED = {"pairs": None, "student.path": None, "student.prune.num_layers": 2, "record.shard_size": 16}
+AS_RELEASED = {"student.prune.refit": False}
 QUANTIZED = {"student.quantize": "int8"}
 FORMATS = {"hf": [], "nemo": [], "megatron": ["--tp", "2", "--pp", "3"]}
 
@@ -61,7 +62,7 @@ def test_a_recording_is_completed_and_trains_a_new_student(stored, tmp_path):
     keys = RECORDED | {"teacher.logits": shutil.copytree(folder / "logits", tmp_path / "logits")}
     (tmp_path / "logits/shard_000001.safetensors").unlink()
     assert record.main(arguments(job, keys)) == 0
-    assert_same_run(run_train(tmp_path / "run", job, keys), folder / "recorded_whole", TOLERANCE)
+    assert_same_run(run_train(tmp_path / "run", job, keys, AS_RELEASED), folder / "recorded_whole", TOLERANCE)
 
 
 @pytest.mark.parametrize("name", FORMATS)
