@@ -1,5 +1,6 @@
 """What a run leaves behind, and what it can start from."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -88,7 +89,8 @@ def test_an_export_without_a_card_gets_one_and_is_otherwise_left_alone(job, fini
     (run / "hf/README.md").rename(run / "hf/mine.md")
     (run / "run.json").write_text('{"format": 1, "exported_step": 6}')  # as release 0.1.0 left it
     run_train(run, job)
-    assert (run / "hf/README.md").read_text() == (run / "hf/mine.md").read_text()
+    without_sizes = re.sub(r"## Size\n.*?(?=## )", "", (run / "hf/mine.md").read_text(), flags=re.DOTALL)
+    assert (run / "hf/README.md").read_text() == without_sizes  # which that release didn't note
 
 
 @pytest.mark.parametrize("target", ["hf", "nemo", "megatron"])
@@ -170,7 +172,7 @@ def test_text_trains_a_pruned_student_that_generates(job, tmp_path):
     text = tmp_path / "my notes (é), v2.txt"
     text.write_text("the cat sat on the mat.\n" * 200)
     keys = {"student.path": None, "student.prune.num_layers": 2, "student.prune.hidden_size": 32, "data.path": text}
-    run = run_train(tmp_path / "out [1]", job, keys, {"trainer.max_steps": 20})
+    run = run_train(tmp_path / "out [1]", job, keys, {"trainer.max_steps": 20, "student.prune.refit": False})
 
     before, after = (row["val_kd_logits"] for row in rows(run, "val"))
     assert after < 0.5 * before
