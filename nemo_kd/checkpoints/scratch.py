@@ -102,7 +102,7 @@ def _architecture(stated: Fields, inherited: Fields) -> Architecture:
 
 def _draw(arch: Architecture, name: str, shape: Shape, seed: int) -> torch.Tensor:
     """From the distributions that Megatron uses."""
-    generator = torch.Generator().manual_seed(int(digest(seed, name)[:15], 16))
+    generator = _generator(seed, name)
     tensor = torch.zeros(shape)
     if name.endswith("A_log"):
         return tensor.uniform_(1, 16, generator=generator).log()
@@ -119,5 +119,8 @@ def _draw(arch: Architecture, name: str, shape: Shape, seed: int) -> torch.Tenso
 
 def first_matrix(rank: int, inputs: int, seed: int, layer: int, target: str) -> torch.Tensor:
     """Of a LoRA adapter, drawn as NeMo draws it. The second matrix starts at zero."""
-    generator = torch.Generator().manual_seed(int(digest(seed, layer, target)[:15], 16))
-    return torch.nn.init.xavier_normal_(torch.empty(rank, inputs), generator=generator)
+    return torch.nn.init.xavier_normal_(torch.empty(rank, inputs), generator=_generator(seed, layer, target))
+
+
+def _generator(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(int(digest(*key)[:15], 16))

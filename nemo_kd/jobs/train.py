@@ -157,9 +157,9 @@ def _begin(folder: RunFolder, config: RunConfig, start: Progress, kept: object) 
 
 def _adapter_base(spec: RunSpec) -> dict[str, str | None]:
     """The name under which `transformers` loads a LoRA student's frozen weights, if there is one."""
-    student, source = spec.config.with_absolute_paths().student, spec.student_source
-    if not student.lora.rank:
+    if not spec.config.student.lora.rank:
         return {}
+    student, source = spec.config.with_absolute_paths().student, spec.student_source
     is_plain = source.format == "hf" and not source.skipped and not student.prune.requested
     is_plain_id = bool(student.path and not Path(student.path).exists() and not {":", "@"} & set(student.path))
     return {"adapter_base": (student.path if is_plain_id else str(source.path)) if is_plain else None}

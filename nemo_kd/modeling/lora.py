@@ -17,6 +17,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from nemo.collections import llm
 from torch import Tensor, nn
 
+from nemo_kd.architecture.tensors import split_axis
 from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.lora import ATTENTION_TARGETS, LoraConfig
 from nemo_kd.config.validation import validate
@@ -55,7 +56,7 @@ class AddAdapters:
                     self._adapt(linear, target, layer.layer_number - 1, chunk.config)
 
     def _adapt(self, linear: Any, target: str, layer: int, config: Any) -> None:
-        axis = int(target in ("linear_proj", "linear_fc2"))  # along which tensor parallelism splits the weight
+        axis = split_axis(f"{target}.weight") or 0
         group = parallel_state.get_tensor_model_parallel_group()
         inputs = linear.weight.size(1) * (group.size() if axis else 1)
         first = first_matrix(self.lora.rank or 0, inputs, self.seed, layer, target)

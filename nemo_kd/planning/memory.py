@@ -130,9 +130,11 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
 def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
     """One of an adapter's two matrices is split as its weight is, and each rank has the other whole."""
     lora, count = config.student.lora, 0.0
+    if not lora.rank:
+        return count
     adapted = tuple(f"{target}.weight" for target in lora.targets_in(has_experts=bool(student.num_moe_experts)))
     for name, shape in tensor_shapes(student).items():
-        if lora.rank and name.startswith("decoder.layers.0.") and name.endswith(adapted):
+        if name.startswith("decoder.layers.0.") and name.endswith(adapted):
             axis = split_axis(name) or 0
             count += lora.rank * (shape[axis] / config.parallel.tp + shape[1 - axis])
     return count

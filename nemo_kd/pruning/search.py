@@ -29,13 +29,8 @@ class Search:
     """The cuts differ only in their sizes."""
 
     def __init__(self, model: Model, cuts: Sequence[PruneConfig], samples: Reversible[Sample], device: str) -> None:
-        self._model, self._arch, self._cuts, self._samples, self._device = (
-            model,
-            model.architecture,
-            cuts,
-            samples,
-            device,
-        )
+        self._model, self._arch, self._device = model, model.architecture, device
+        self._cuts, self._samples = cuts, samples
         self.refit_tokens = cuts[0].tokens_to_refit(self._arch)
 
     def plan(self, cut: PruneConfig, width_tokens: int) -> Plan:
@@ -57,12 +52,12 @@ class Search:
         tokens = min(max(self.refit_tokens // _TRIAL_SHARE, _FEWEST_TRIAL_TOKENS), self.refit_tokens)
         scored = self._corpus(tokens + _SCORED_TOKENS)[-1]
         target, candidates = _final_states(self._model, scored, self._device), []
+        batches = [batch for part in self.refit_text(tokens) for batch in part] if self._cuts[0].refit else []
         logger.info("Comparing %d shapes by their KL from the source, after a short calibration:", len(self._cuts))
         for cut in self._cuts:
             plan = self.plan(cut, min(cut.width_tokens, tokens))
             student = cut_model(self._model, plan)
             if cut.refit:
-                batches = [batch for part in self.refit_text(tokens) for batch in part]
                 fitted = ChainMap(*refit(self._model, plan, batches, self._device))
                 student = with_weights(student, {name: tensor.clone for name, tensor in fitted.items()})
             candidates.append(Candidate(sizes=plan.after, kl=self._kl(student, scored, target)))
