@@ -58,13 +58,13 @@ class _Refit:
     def _fit_reader(self, student: Piece, block: Block, origin: Block) -> None:
         """To what the source's matrix reads from its own state. The source passes through the block meanwhile."""
         source, ridge = Piece(self._source, self._device), Ridge()
-        axis = "qkv" if block.attends else "gate_and_up"
         for at, batch in enumerate(self._batches):
-            read = source.linear(origin.reader, source.norm(origin.norm, self._theirs[at]))
-            normed = student.norm(block.norm, self._ours[at])
-            ridge.add(normed, self._kept(read, axis, origin.layer) - student.linear(block.reader, normed))
-            self._theirs[at] = self._theirs[at] + source.write(origin, source.mix(origin, read, batch))
-        self._change(student, block.reader, ridge.solve())
+            theirs, ours = source.norm(origin.norm, self._theirs[at]), student.norm(block.norm, self._ours[at])
+            ridge.add(ours, self._difference(theirs, ours))
+            mixed = source.mix(origin, source.linear(origin.reader, theirs), batch)
+            self._theirs[at] = self._theirs[at] + source.write(origin, mixed)
+        rows = self._kept(source.weight(origin.reader).T, "qkv" if block.attends else "gate_and_up", origin.layer)
+        self._change(student, block.reader, ridge.solve(through=rows))
 
     def _fit_writer(self, student: Piece, block: Block) -> None:
         """To what the student's state lacks of the source's. Tokens count by their relative error, or the few with
@@ -112,9 +112,8 @@ class _Refit:
         if not arch.share_embeddings_and_output_weights:
             ridge = Ridge()
             for ours, theirs in zip(self._ours, self._theirs, strict=True):
-                final, error = student.final_norm(ours), source.final_norm(theirs)
-                error[:, self._width.channels or slice(None)] -= final
-                ridge.add(final, error)
+                final = student.final_norm(ours)
+                ridge.add(final, self._difference(source.final_norm(theirs), final))
             if (change := ridge.solve()) is not None:
                 self._change(student, "output_layer", source.output_weight() @ change)
 
@@ -125,6 +124,12 @@ class _Refit:
         target = capped(F.linear(final, source.output_weight()[rows]), cap).softmax(-1)
         self._change(student, FINAL_NORM, _gain_change(student, ours, student.output_weight()[rows], target))
         return self._changed
+
+    def _difference(self, theirs: Tensor, ours: Tensor) -> Tensor:
+        """In the source's channels, where those that were cut count as zero."""
+        difference = theirs.clone()
+        difference[:, self._width.channels or slice(None)] -= ours
+        return difference
 
     def _kept(self, values: Tensor, axis: str, layer: int = -1) -> Tensor:
         indices = kept_indices(self._source.architecture, self._width, axis, layer)

@@ -26,9 +26,13 @@ class Ridge:
                 self._gram[part] += gram
                 self._cross[part] += cross
 
-    def solve(self) -> Tensor | None:
-        """[outputs, inputs], or `None` if no change helps the held-out tokens."""
-        (gram, held_gram), (cross, held_cross) = self._gram, self._cross
+    def solve(self, through: Tensor | None = None) -> Tensor | None:
+        """[outputs, inputs], or `None` if no change helps the held-out tokens.
+
+        With `through`, the errors are those that were added times this matrix, which saves a product for each token.
+        """
+        gram, held_gram = self._gram
+        cross, held_cross = (sums if through is None else sums @ through for sums in self._cross)
         best, lowest = None, 0.0
         for strength in _STRENGTHS if cross.any() else ():
             if (change := _solved(gram, cross, strength)) is None:
