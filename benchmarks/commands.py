@@ -20,6 +20,11 @@ def call(command: ModuleType, *arguments: object) -> str:
     return output.getvalue()
 
 
+def part_of(setting: str, numerator: int, denominator: int) -> int:
+    """Of one of `MODEL`'s sizes, as `transformers` names it."""
+    return getattr(transformers.AutoConfig.from_pretrained(MODEL), setting) * numerator // denominator
+
+
 def metrics(run: Path, split: str) -> list[dict[str, Any]]:
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if row["split"] == split]

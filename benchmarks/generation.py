@@ -120,7 +120,8 @@ def main() -> None:
         keys += [f"data.micro_batch_size={PROMPTS if torch.cuda.is_available() else 4}", f"trainer.max_steps={STEPS}"]
         keys += ["on_policy.fraction=1", f"on_policy.max_new_tokens={NEW_TOKENS}", "loss=reverse_kl"]
         if options.only != "step":
-            spec, placement = check_here("evaluate", *read_command_line(keys, "train", "", RunConfig)[0])
+            (request,) = read_command_line(keys, "train", "", RunConfig)
+            spec, placement = check_here("evaluate", request.config, request.mistakes)
             print(*ranks_for(spec, placement, None).run(on_a_rank, spec, prompts, options.rounds)[0], "", sep="\n")
         if options.only != "generating":
             rounds = [{who: step(who, keys, folder) for who in ("TRL", "Ours")} for _ in range(options.rounds)]
