@@ -7,11 +7,16 @@ if TYPE_CHECKING:
     from nemo_kd import losses, recipes
     from nemo_kd.distillation.model import DistillationGPTModel
     from nemo_kd.distillation.teachers.megatron import teacher_provider
+    from nemo_kd.errors import UserError
+    from nemo_kd.running import run
     from nemo_kd.training.api import distill
 
-__all__ = ["DistillationGPTModel", "distill", "losses", "recipes", "teacher_provider"]
+__version__ = "0.1.0"
+__all__ = ["DistillationGPTModel", "UserError", "distill", "losses", "recipes", "run", "teacher_provider"]
 
 _HOMES = {
+    "run": "nemo_kd.running",
+    "UserError": "nemo_kd.errors",
     "distill": "nemo_kd.training.api",
     "DistillationGPTModel": "nemo_kd.distillation.model",
     "teacher_provider": "nemo_kd.distillation.teachers.megatron",
@@ -24,3 +29,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     return importlib.import_module(f"nemo_kd.{name}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

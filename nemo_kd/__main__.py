@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from importlib import metadata
 
+import nemo_kd
 from nemo_kd.errors import did_you_mean
 
 COMMANDS = {
@@ -14,6 +14,7 @@ COMMANDS = {
     "convert": "Change a checkpoint's format or parallel layout.",
     "prune": "Cut a student from a teacher.",
     "evaluate": "Measure a model's loss, and its distance from a teacher.",
+    "compare": "Show runs, or a sweep's jobs, side by side.",
     "generate": "Have a model answer prompts, to train on or to read.",
     "describe": "Show a model's format, architecture and layer names.",
     "selftest": "Qualify this machine: gradients, saving and resuming, in every layout.",
@@ -25,7 +26,7 @@ def main() -> int:
     if name in COMMANDS:
         return importlib.import_module(f"nemo_kd.{name}").main(arguments)
     if name == "--version":
-        print(metadata.version("nemo-kd"))
+        print(nemo_kd.__version__)
     elif name in ("-h", "--help"):
         print("usage: nemo-kd COMMAND [--help] ...\n", *(f"  {n:10}{job}" for n, job in COMMANDS.items()), sep="\n")
     else:

@@ -8,11 +8,13 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
-from nemo_kd.errors import LastingError, LateUserError, RunError, UserError
+from tqdm import tqdm
+
+from nemo_kd.errors import LastingError, LateUserError, RunError, UserError, as_typed
 
 END_CHAIN = "NEMO_KD_END_CHAIN"
 """A variable that names a file. A job creates it to have the jobs that are queued behind it cancelled."""
@@ -50,6 +52,24 @@ def positive(text: str) -> int:
     return int(text)
 
 
+class _AboveTheBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(as_typed(self.format(record)), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def messages_on_stderr() -> Iterator[None]:
+    logger = logging.getLogger("nemo_kd")
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [_AboveTheBars()], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
+
 def command(body: Callable[[list[str]], int | None]) -> Command:
     """Make a `main` that returns its exit status, and shows a user's mistake without a traceback."""
 
@@ -57,11 +77,11 @@ def command(body: Callable[[list[str]], int | None]) -> Command:
     def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
             sys.stdout.reconfigure(errors="backslashreplace")
-        with contextlib.redirect_stdout(_Unread(sys.stdout)), contextlib.redirect_stderr(_Unread(sys.stderr)):
-            logger = logging.getLogger("nemo_kd")
-            logger.handlers = [logging.StreamHandler(sys.stderr)]
-            logger.setLevel(logging.INFO)
-            logger.propagate = False
+        with (
+            contextlib.redirect_stdout(_Unread(sys.stdout)),
+            contextlib.redirect_stderr(_Unread(sys.stderr)),
+            messages_on_stderr(),
+        ):
             try:
                 return body(list(sys.argv[1:] if argv is None else argv)) or 0
             except (UserError, RunError) as error:

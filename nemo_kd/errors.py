@@ -2,10 +2,13 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 NAMED_AT_MOST = 8
+TYPED_NAMES: dict[str, str] = {}
+"""By the folder in a cache that stands for it, the name that the user gave a model."""
 
 
 class Problem(NamedTuple):
@@ -37,8 +40,8 @@ class UserError(ValueError):
 
     def __str__(self) -> str:
         if len(self.args) == 1:
-            return self.args[0]
-        return "\n".join([f"{len(self.args)} problems:", *(f"  - {text}" for text in self.args)])
+            return as_typed(self.args[0])
+        return as_typed("\n".join([f"{len(self.args)} problems:", *(f"  - {text}" for text in self.args)]))
 
 
 class RunError(RuntimeError):
@@ -72,6 +75,13 @@ def collecting(problems: list[Problem], key: str = "") -> Iterator[None]:
         yield
     except UserError as error:
         problems += [Problem(key, "invalid", f"{key}: {each.text}") if key else each for each in error.problems]
+
+
+def as_typed(message: str) -> str:
+    """With models named as the user named them. A file of weights keeps its path, as the user may have to delete it."""
+    for folder, name in TYPED_NAMES.items():
+        message = name.join(re.split(re.escape(folder) + r"(?!/[\w-]+\.(?:safetensors|bin))", message))
+    return message
 
 
 def listed(names: list[str], separator: str = ", ", most: int = NAMED_AT_MOST) -> str:

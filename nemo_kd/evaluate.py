@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     given = read_keys(options.keys)
     refuse(_misplaced(list(given), options))
-    keys = _keys_of_its_run(options.model) | given
+    keys = _keys_of_its_run(options.model, has_teacher=bool(options.teacher)) | given
     keys |= {"on_policy.fraction": 1} if options.on_policy else {}
     keys |= {"data.seq_length": options.seq_length} if options.seq_length is not None else {}
     data = {"path": options.data, "val_path": options.data}
@@ -78,14 +78,23 @@ def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem
             yield unused(key, "on `evaluate`. Remove it.")
 
 
-def _keys_of_its_run(model: str) -> dict[str, Any]:
-    """A run's student is measured as that run cut its data."""
+def _keys_of_its_run(model: str, *, has_teacher: bool) -> dict[str, Any]:
+    """A run's student is measured as that run cut its data, and in the chat template that it was trained in."""
     path = user_path(model).absolute()
     for folder in (path, *list(path.parents)[:2]) if path.exists() else ():
         if (folder / "run.json").is_file() and (folder / "config.yaml").is_file():
             data = read_yaml(folder / "config.yaml").get("data") or {}
-            return {f"data.{key}": data[key] for key in _FROM_A_RUN if key in data}
+            keys = {f"data.{key}": data[key] for key in _FROM_A_RUN if key in data}
+            return keys | ({"data.tokenizer": "student"} if has_teacher and _has_chat_template(model) else {})
     return {}
+
+
+def _has_chat_template(model: str) -> bool:
+    from nemo_kd.checkpoints import open_model
+    from nemo_kd.data.tokenizer import load_tokenizer
+
+    folder = open_model(model).tokenizer_dir
+    return bool(folder and load_tokenizer(folder, for_encoding=False).chat_template)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from nemo_kd.config.compose import compose
+from nemo_kd.config.compose import Composer
 from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
@@ -14,7 +14,7 @@ from nemo_kd.errors import Problem
 
 _SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.", "student.tokenizer")
 _FOR_TRAINING = (
-    *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_steps"),
+    *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_"),
     *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
     *("parallel.bucket_size", "teacher.path", "teacher.logits", "teacher.real_quant_cfg"),
 )
@@ -40,7 +40,7 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argpars
 
 def read_keys(arguments: Iterable[str]) -> dict[str, Any]:
     given = (parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in arguments)
-    return {override.key: override.choices[0] for override in given}
+    return {override.key: None if override.deletes else override.choices[0] for override in given}
 
 
 def applies_without_training(key: str) -> bool:
@@ -51,8 +51,7 @@ def config_for(
     model: str, teacher: str | None, data: dict[str, Any], keys: dict[str, Any], longest: int
 ) -> tuple[RunConfig, list[Problem]]:
     """`data` goes under `data.` as it is. A sequence has by default the models' positions, or `longest` if fewer."""
-    values, problems = compose(RunConfig, {"recipe": None} | keys)
-    values.pop("recipe", None)
+    values, problems = Composer(RunConfig).compose({"recipe": None} | keys)
     values["student"]["path"], values["teacher"]["path"] = model, teacher
     values["data"] |= data
     if "data.seq_length" not in keys:

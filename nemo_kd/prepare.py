@@ -14,10 +14,10 @@ from nemo_kd.portable.importing import hide_gpus
 
 @command
 def main(argv: list[str]) -> None:
-    jobs = read_command_line(argv, "prepare", __doc__, RunConfig)
+    requests = read_command_line(argv, "prepare", __doc__, RunConfig)
     if os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void":  # NVIDIA's container with no driver, as `launch` starts it
         hide_gpus()
-    for spec in [check("train", _before_recording(config), mistakes) for config, mistakes in jobs]:
+    for spec in [check("train", _before_recording(each.config), each.mistakes) for each in requests]:
         print(spec.data.summary())
         if not spec.config.dry_run:
             if _is_better_pruned_on_a_gpu(spec.config):

@@ -40,3 +40,11 @@ def finished(job, tmp_path_factory):
 
     keys = {"checkpoint.keep_every": 3, "log.tensorboard": True}
     return run_train(tmp_path_factory.mktemp("finished") / "run", job, keys)
+
+
+@pytest.fixture(scope="session")
+def slurm():
+    from tests.slurm import running_slurm
+
+    with running_slurm() as environment:
+        yield environment

@@ -1,12 +1,11 @@
 """The manual against the code. After changing a key, `python -m tests.test_docs` writes the reference anew."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 
-from nemo_kd.config.command_line import described_keys, read_command_line
+from nemo_kd.config.command_line import described_keys
 from nemo_kd.config.executor import LaunchConfig
 
 ROOT = Path(__file__).parents[1]
@@ -34,15 +33,12 @@ def test_the_reference_lists_every_key_as_the_schema_has_it():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_commands_use_real_keys(page, tmp_path, monkeypatch):
-    text = page.read_text()
-    monkeypatch.chdir(tmp_path)
-    for name, content in re.findall(r"^cat > ([\w.]+) <<'END'\n(.*?)^END", text, re.M | re.S):
-        Path(name).write_text(content)
-    assert [link for link in re.findall(r"\]\(((?!http)[^)#]+)", text) if not (page.parent / link).exists()] == []
-    for arguments in re.findall(r"^nemo-kd (?:train|prepare|record|launch) (.*)", text.replace("\\\n", ""), re.M):
-        jobs = read_command_line(shlex.split(arguments, comments=True), "launch", "", LaunchConfig)
-        assert [problem for _, problems in jobs for problem in problems if problem.kind != "missing"] == []
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], file
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,7 @@ def read_foreign(folder: Path, tokenizer_dir: Path | None) -> Model:
     return Model(
         architecture=outline,
         tensors={},
+        dtype=max(read_files(folder)[0].values(), key=lambda stored: math.prod(stored.shape)).dtype,
         format="hf",
         path=folder,
         tokenizer_dir=tokenizer_dir,

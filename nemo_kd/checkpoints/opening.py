@@ -24,6 +24,7 @@ from nemo_kd.data.tokenizer import count_tokens, has_tokenizer, tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
+from nemo_kd.files.text import read_object
 
 logger = logging.getLogger(__name__)
 
@@ -142,6 +143,8 @@ def _locate(path: Path) -> tuple[ModuleType, Path]:
     while candidates[-1].is_file() or any(candidates[-1].match(pattern) for pattern in _INNER_FOLDERS):
         candidates.append(candidates[-1].parent)
     if path.is_dir():
+        if isinstance(best := (read_object(path / "run.json") or {}).get("best_step"), int):
+            candidates += path.glob(f"checkpoints/step_{best:08d}")
         for pattern in ("checkpoints/step_*", "step_*", "iter_*", "release", "hf"):
             candidates += sorted((inner for inner in path.glob(pattern) if inner.is_dir()), reverse=True)[:1]
         if len(archives := list(path.glob("*.nemo"))) == 1:

@@ -4,39 +4,41 @@ import argparse
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import yaml
 
-from nemo_kd.config.compose import compose, group_options
-from nemo_kd.config.overrides import parse_override
+from nemo_kd.config.compose import Composer
+from nemo_kd.config.groups import INFO, Files, group_options
+from nemo_kd.config.overrides import as_override, parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
 from nemo_kd.config.validation import keys_of, validate
-from nemo_kd.errors import Problem, UserError, collecting, refuse
+from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, refuse
 from nemo_kd.files.paths import user_path
 
 Config = TypeVar("Config", bound=RunConfig)
 
 
-def read_command_line(
-    argv: list[str], name: str, purpose: str, schema: type[Config]
-) -> list[tuple[Config, list[Problem]]]:
-    """One config, or those of a `--multirun`. None after `--help` or `--cfg`, which only print.
+@dataclass(frozen=True)
+class Request(Generic[Config]):
+    """One job, as a command line asks for it."""
 
-    Each comes with its mistakes, to be reported together with those that only the files show.
-    """
-    parser = argparse.ArgumentParser(prog=f"nemo-kd {name}", description=purpose, add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a key or a group from the lists below")
-    parser.add_argument("-h", "--help", action="store_true", help="show this")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and do nothing")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
-    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B in turn")
-    parser.add_argument("-cd", "--config-dir", "-cp", "--config-path", type=Path, help="a folder of your own groups")
-    parser.add_argument("-cn", "--config-name", help="a YAML file of keys, such as a run's config.yaml")
+    config: Config
+    mistakes: list[Problem]  # to be reported together with those that only the files show
+    typed: Collection[str] = ()  # the keys and groups that the command line itself gives
+    swept: str | None = None  # in a sweep, the overrides that set it apart
+
+
+def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Config]) -> list[Request[Config]]:
+    """One job, or those of a `--multirun`. None after `--help`, `--cfg` or `--info`, which only print."""
+    parser = _parser(name, purpose)
     options = parser.parse_intermixed_args(argv)
+    if options.info not in (None, "all", "config", *INFO):  # `--info KEY=VALUE`
+        options.overrides, options.info = [options.info, *options.overrides], "all"
     config_dir = options.config_dir and user_path(options.config_dir).absolute()
     if config_dir and not config_dir.is_dir():
         raise UserError(f"--config-dir {options.config_dir} is not a folder. Check the path.")
@@ -50,24 +52,48 @@ def read_command_line(
         with collecting(problems):
             overrides.append(parse_override(argument, known, sweeps=options.multirun))
     settings = {override.key: override.choices for override in overrides if not override.deletes}
-    deleted = [override.key for override in overrides if override.deletes]
-    config_file = _config_file(config_dir, options.config_name) if options.config_name else None
+    files = Files(config_dir, _config_file(config_dir, options.config_name) if options.config_name else None)
+    composer = Composer(schema, files, [override for override in overrides if override.deletes])
 
-    jobs = []
+    requests = []
     for index, choices in enumerate(itertools.product(*settings.values())):
         chosen = dict(zip(settings, choices, strict=True))
-        values, found = compose(schema, chosen, deleted=deleted, config_dir=config_dir, config_file=config_file)
+        named = ",".join(as_override(key, chosen[key]) for key in sorted(chosen) if "${" not in str(chosen[key]))
+        values, found = composer.compose(chosen, num=index, override_dirname=named)
         if options.multirun and isinstance(values.get("out_dir"), str):
             values["out_dir"] = str(Path(values["out_dir"], str(index)))
         config, invalid = validate(schema, values)
-        jobs.append((config, problems + found + invalid))
+        swept = " ".join(as_override(key, value) for key, value in chosen.items() if settings[key][1:])
+        requests.append(Request(config, problems + found + invalid, list(chosen), swept if options.multirun else None))
         if config.loss.target and config_dir and str(config_dir) not in sys.path:
             sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML
-    if options.cfg:
-        refuse(problem for _, found in jobs for problem in found if problem.kind != "missing")
-        print(*(to_yaml(config) for config, _ in jobs), sep="---\n", end="")
-        return []
-    return jobs
+    if not (options.cfg or options.info or options.package):
+        return requests
+
+    refuse(problem for request in requests for problem in request.mistakes if problem.kind != "missing")
+    for info in (info for info in INFO if options.info in (info, "all")):
+        composer.show(info, {key: choices[0] for key, choices in settings.items()})
+    if options.info not in INFO:
+        print(*(to_yaml(request.config, options.package) for request in requests), sep="---\n", end="")
+    return []
+
+
+def _parser(name: str, purpose: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"nemo-kd {name}", description=purpose, add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a key or a group from the lists below")
+    parser.add_argument("-h", "--help", action="store_true", help="show this")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and do nothing")
+    parser.add_argument("-p", "--package", metavar="KEY", help="print only this part of the config")
+    parser.add_argument(
+        "-i", "--info", nargs="?", const="all", help=f"print how the config is composed: {', '.join(INFO)} or config"
+    )
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("-r", "--run", action="store_true", help=argparse.SUPPRESS)
+    mode.add_argument("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B")
+    parser.add_argument("-cd", "--config-dir", "-cp", "--config-path", type=Path, help="a folder of your own groups")
+    parser.add_argument("-cn", "--config-name", help="a YAML file of keys, such as a run's config.yaml")
+    return parser
 
 
 def _config_file(config_dir: Path | None, name: str) -> Path:
@@ -75,8 +101,8 @@ def _config_file(config_dir: Path | None, name: str) -> Path:
     return file if file.is_file() or file.suffix in (".yaml", ".yml") else file.with_name(f"{file.name}.yaml")
 
 
-def to_yaml(config: Section) -> str:
-    """What `--config-name` reads back as the same config."""
+def to_yaml(config: Section, package: str | None = None) -> str:
+    """What `--config-name` reads back as the same config, or as its part `package`."""
 
     def literal(value: Any) -> Any:
         if isinstance(value, dict):
@@ -85,7 +111,14 @@ def to_yaml(config: Section) -> str:
             return [literal(item) for item in value]
         return value.replace("${", "\\${") if isinstance(value, str) else value
 
-    return yaml.safe_dump(literal(config.model_dump(mode="json", by_alias=True)), sort_keys=False, allow_unicode=True)
+    values = literal(config.model_dump(mode="json", by_alias=True))
+    for name in package.split(".") if package and package != "_global_" else ():
+        if not isinstance(values, dict) or name not in values:
+            near = did_you_mean(name, values if isinstance(values, dict) else ())
+            raise UserError(f"--package {package} is not in the config.{near}")
+        values = values[name]
+    header = f"# @package {package}\n" if package and isinstance(values, dict) else ""
+    return header + yaml.safe_dump(values, sort_keys=False, allow_unicode=True).removesuffix("...\n")
 
 
 def described_keys(schema: type[Section]) -> Iterator[tuple[str, str, str]]:

@@ -1,6 +1,7 @@
 """`KEY=VALUE` arguments. Hydra's grammar, except that text needs no quoting."""
 
 import itertools
+import json
 import os
 import typing
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ _TEXT_MAPPINGS = (
 @dataclass(frozen=True)
 class Override:
     key: str
-    choices: list[Any]  # several in a sweep
+    choices: list[Any]  # several in a sweep; for `~KEY`, the value that it must have, if one is given
     deletes: bool = False
 
 
@@ -32,7 +33,8 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
     name, equals, text = argument.partition("=")
     key = name.lstrip("+~")
     if name.startswith("~"):
-        return Override(key, [None], deletes=True)
+        given = parse_override(f"{key}={text}", known, sweeps=False).choices if equals else []
+        return Override(key, given, deletes=True)
     if not equals or not key:
         raise UserError(f"{argument!r} is not KEY=VALUE. `--help` lists the keys.")
 
@@ -54,6 +56,15 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
     if not sweeps or not parsed.is_discrete_sweep():
         raise UserError(f"{argument} has several values. Choose one, or list them and add --multirun.")
     return Override(key, [_plain(choice) for choice in parsed.sweep_string_iterator()])
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={as_text(value)}"
+
+
+def as_text(value: Any) -> str:
+    """A value as a command line would give it."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _plain(text: str) -> Any:

@@ -21,6 +21,7 @@ from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
 
 NO_PAIRS = "gives the teacher a sequence of its own, so pairs and loss.layers can't be used. Remove those keys."
+NOTHING_TO_CHOOSE_BY = "needs validation data. Set data.val_path, or raise data.val_fraction."
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
 _FOLDERS_TO_WRITE = ("out_dir", "cache_dir", "teacher.logits")
 _PATHS = (
@@ -92,6 +93,8 @@ class ParallelConfig(Section):
 class TrainerConfig(Section):
     max_steps: PositiveInt | None = None
     """Optimizer steps in the whole run."""
+    max_epochs: float | None = Field(default=None, gt=0, le=10**6)
+    """In place of `max_steps`: passes over the training data, rounded up to a whole step."""
     devices: Ranks | None = None
     """Ranks on each node. Default: what torchrun or srun started, else the fewest that the layout needs."""
     num_nodes: Size | None = None
@@ -228,8 +231,13 @@ class RunConfig(ObjectiveConfig):
 
     def training_problems(self) -> Iterator[Problem]:
         """What `train` needs beyond `prepare`."""
-        if not self.trainer.max_steps:
-            yield missing("trainer.max_steps", "Say how many steps to train for.")
+        if not self.trainer.max_steps and not self.trainer.max_epochs:
+            yield missing("trainer.max_steps", "Say how many steps to train for, or set trainer.max_epochs.")
+        if self.trainer.max_steps and self.trainer.max_epochs:
+            reason = f"takes the place of trainer.max_steps={self.trainer.max_steps}. Set one of them to null."
+            yield self.invalid("trainer.max_epochs", reason)
+        if self.export.step == "best" and not self.data.val_path and not self.data.val_fraction:
+            yield self.invalid("export.step", NOTHING_TO_CHOOSE_BY)
         if not self.out_dir:
             yield missing("out_dir", "Name a folder for the run.")
         yield from self._on_policy_problems()

@@ -32,6 +32,15 @@ def values_of(config: Section) -> dict[str, Any]:
     return {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in keys_of(type(config))}
 
 
+def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested mappings, by dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        is_section = isinstance(value, dict) and value
+        flat |= flattened(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}
+    return flat
+
+
 def validate(schema: type[AnySection], values: dict[str, Any]) -> tuple[AnySection, list[Problem]]:
     """The config and its mistakes. A key that is wrong falls back to its default, so that the rest can be checked."""
     values, known = copy.deepcopy(values), keys_of(schema)
@@ -49,8 +58,8 @@ def validate(schema: type[AnySection], values: dict[str, Any]) -> tuple[AnySecti
                     section = section[parent]
                 if last in section:  # a union's further complaints about one value find it gone
                     key, value = ".".join(map(str, path)), section.pop(last)
-                    unknown = error["type"] in ("extra_forbidden", "invalid_key")
-                    wrong.append(_unknown(key, value, known) if unknown else _invalid(key, value, error["msg"], known))
+                    is_extra = error["type"] in ("extra_forbidden", "invalid_key")
+                    wrong.append(unknown(key, value, known) if is_extra else _invalid(key, value, error["msg"], known))
     return config, [*wrong, *_problems(config)]
 
 
@@ -65,7 +74,7 @@ def _key_path(location: tuple[Any, ...], known: dict[str, FieldInfo], values: An
     return path
 
 
-def _unknown(key: str, value: Any, known: dict[str, FieldInfo]) -> Problem:
+def unknown(key: str, value: Any, known: dict[str, FieldInfo]) -> Problem:
     """Its key is the one that was probably meant, if there is one."""
     while isinstance(value, dict) and value:
         name, value = next(iter(value.items()))

@@ -1,5 +1,7 @@
 """The one criterion that ModelOpt calls, on the last pipeline stage."""
 
+from dataclasses import replace
+
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
@@ -9,7 +11,7 @@ from torch.nn.modules.loss import _Loss
 from nemo_kd.distillation.payload import Slot, States
 from nemo_kd.distillation.teachers import Targets, Translated
 from nemo_kd.distillation.tracker import LossTracker, Sums
-from nemo_kd.losses import Head, fused_head
+from nemo_kd.losses import ForwardKL, Head, LogitLoss, fused_head
 from nemo_kd.losses.pairs import PairLoss
 from nemo_kd.modeling.batch import Batch
 
@@ -72,11 +74,30 @@ class Criterion(_Loss):
             self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
         tokens = torch.full_like(head.lm, len(batch.counted))
         sums = head._asdict() | {"loss": loss, "kd_logits": kd_logits, "kd_hidden": kd_hidden, "tokens": tokens}
+        if validation and self.tracker.has_kl:
+            is_kl = _is_plain_kl(objective.logits) and not isinstance(targets, Translated)
+            sums["kl"] = head.kd_logits if is_kl else self._kl(student, targets)
         return torch.stack(Sums.of(**sums | (targets.totals(validation) if isinstance(targets, Translated) else {})))
+
+    def _kl(self, student: Head, targets: Targets | None) -> Tensor:
+        """The one measure that runs with different objectives share."""
+        group = parallel_state.get_tensor_model_parallel_group()
+        return fused_head(student, divergence_alone(targets), vocab_size=self.vocab_size, group=group).kd_logits
 
     def _whole(self, total: Tensor) -> Tensor:
         """Under sequence parallelism, each rank has summed only its slice. The gradient stays with that slice."""
         return tensor_parallel.reduce_from_tensor_model_parallel_region(total) if self.sequence_parallel else total
+
+
+def divergence_alone(targets: Targets | None) -> Targets | None:
+    """Across tokenizers, the loss also has a term for the labels. This leaves it out."""
+    if isinstance(targets, Translated):
+        return replace(targets, labelled=torch.zeros_like(targets.labelled))
+    return targets
+
+
+def _is_plain_kl(loss: LogitLoss) -> bool:
+    return type(loss.divergence) is ForwardKL and (loss.temperature, loss.top_k, loss.top_p or 1) == (1, None, 1)
 
 
 def _broken_sequences(batch: Batch, loss: Tensor, heads: list[Head]) -> Tensor:

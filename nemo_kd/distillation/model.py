@@ -78,7 +78,9 @@ class DistillationGPTModel(llm.GPTModel):
         self._teacher = teacher = _teacher or NoTeacher()
         if (objective.balancer.uses_teacher and not teacher.predicts) or (objective.tapped and not teacher.width):
             raise UserError("This objective needs a teacher: give teacher_config and teacher_ckpt_path.")
-        self.tracker = LossTracker(objective, has_teacher=teacher.predicts, has_experts=bool(config.num_moe_experts))
+        self.tracker = LossTracker(
+            objective, has_teacher=teacher.predicts, has_kl=teacher.gives_kl, has_experts=bool(config.num_moe_experts)
+        )
         self._teacher_config, self._student_ckpt_path, self._transforms = teacher_config, student_ckpt_path, _transforms
         self._vocab_size, self._local_layers, self._seed = vocab_size, local_layers, seed
         self._reduction = (SumReduction(),)  # in a tuple, so that it is no submodule
@@ -90,6 +92,11 @@ class DistillationGPTModel(llm.GPTModel):
 
     def configure_callbacks(self) -> list[pl.Callback]:
         return [DistillationSteps()]
+
+    def setup(self, stage: str) -> None:
+        """Lightning puts a model's callbacks last, where the user's would read the metrics of the step before."""
+        super().setup(stage)
+        self.trainer.callbacks.sort(key=lambda callback: not isinstance(callback, DistillationSteps))
 
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):

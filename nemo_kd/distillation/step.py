@@ -74,8 +74,7 @@ class DistillationSteps(pl.Callback):
                         setattr(module, flag, False)
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
-        if trainer.loggers or trainer.progress_bar_callback:
-            model.log_dict(model.tracker.metrics(model.tracker.sums, validation=False), batch_size=1)
+        model.log_dict(model.tracker.metrics(model.tracker.sums, validation=False), batch_size=1)
 
     def on_validation_epoch_start(self, *_: object) -> None:
         self._validation_sums: list[Tensor] = []
@@ -85,4 +84,5 @@ class DistillationSteps(pl.Callback):
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, model: Any) -> None:
         if self._validation_sums:
-            model.log_dict(model.tracker.metrics(torch.stack(self._validation_sums).sum(0), validation=True))
+            metrics = model.tracker.metrics(torch.stack(self._validation_sums).sum(0), validation=True)
+            model.log_dict({name: float(value) for name, value in metrics.items()})

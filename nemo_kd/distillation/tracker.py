@@ -23,6 +23,7 @@ class Sums(NamedTuple):
     teacher_lm: Tensor
     top1_agreement: Tensor
     tokens: Tensor
+    kl: Tensor  # the forward KL at temperature 1, in validation
     router: Tensor  # from every stage, and so not from the criterion
     # Only across tokenizers:
     aligned: Tensor
@@ -42,6 +43,7 @@ def across_tokenizers(sums: Mapping[str, float]) -> dict[str, float]:
         "teacher_bits_per_byte": sums["teacher_lm"] / math.log(2) / max(sums["teacher_bytes"], 1),
         "aligned_share": sums["aligned"] / sums["tokens"],
         "top1_agreement": sums["top1_agreement"] / max(sums["aligned"], 1),
+        "kl": sums["kl"] / max(sums["aligned"], 1),
     }
 
 
@@ -74,8 +76,8 @@ def _without_labels(objective: Objective) -> Objective:
 class LossTracker:
     """Shared by the chunks of a model. Only `state`, `restore` and `metrics` wait for the device."""
 
-    def __init__(self, objective: Objective, *, has_teacher: bool, has_experts: bool) -> None:
-        self.has_teacher, self.has_experts = has_teacher, has_experts
+    def __init__(self, objective: Objective, *, has_teacher: bool, has_kl: bool, has_experts: bool) -> None:
+        self.has_teacher, self.has_kl, self.has_experts = has_teacher, has_kl, has_experts
         self.sums = torch.zeros(len(Sums._fields), dtype=torch.float64)  # of the last training or validation step
         self.router: Tensor | float = 0.0  # this rank's sum, so far in this step
         self.sequences: list[tuple[Tensor, Tensor]] = []  # of each micro-batch: their numbers, and which are broken
@@ -115,7 +117,8 @@ class LossTracker:
     def metrics(self, sums: Tensor, *, validation: bool) -> dict[str, float]:
         """The mean of each term that was computed."""
         if validation:
-            names = ["lm", *(["teacher_lm", "kd_logits", "top1_agreement"] if self.has_teacher else [])]
+            names = ["kl", "lm"] if self.has_kl else ["lm"]
+            names += ["teacher_lm", "kd_logits", "top1_agreement"] if self.has_teacher else []
             names += ["kd_hidden"] if self.objective.pairs else []
         else:
             names = ["loss", *(["kd_logits", "kd_hidden"] if self.objective.balancer.uses_teacher else [])]
@@ -127,4 +130,5 @@ class LossTracker:
             means.pop("teacher_lm", None)
             across = across_tokenizers(values)
             means |= across if validation else {"aligned_share": across["aligned_share"]}
+        means |= {"tokens": int(values["tokens"])} if validation else {}
         return {f"val_{name}" if validation else name: mean for name, mean in means.items()}

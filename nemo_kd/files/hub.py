@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nemo_kd.errors import UserError, first_line
+from nemo_kd.errors import TYPED_NAMES, UserError, first_line
 
 _ID = re.compile(r"(?:hf://(?:datasets/)?)?((?:\w[\w.-]*/)?\w[\w.-]*)(?::([^@]+))?(?:@(.+))?", re.ASCII)
 CARD = "README.md"
@@ -37,18 +37,28 @@ def download(name: str, patterns: Sequence[str], what: str) -> Path:
     """The folder with the matching files of `OWNER/NAME` or `OWNER/NAME@REVISION`, from the cache when offline."""
     if not (named := hub_id(name)) or named.subset:
         raise UserError(f"The {what} {name} doesn't exist. Give a path that does, or a Hugging Face id.")
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
+
+    class Bar(utils.tqdm):
+        """Shows only once a download has taken a while, and so not for files in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"desc": f"Downloading {name}", "delay": 3, "leave": False})
 
     repository, _, revision = named
     wanted = [*patterns, CARD]  # the card states the licence, which an export repeats where there may be no network
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, cache_dir=_cache()))
+        folder = snapshot_download(
+            repository, revision=revision, allow_patterns=wanted, cache_dir=_cache(), tqdm_class=Bar
+        )
     except (OSError, ValueError) as error:
         is_absent = type(error) in (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
         raise (UserError if is_absent else UnreachableError)(
             f"The {what} {name} doesn't exist here, and Hugging Face didn't give it: {first_line(error)} "
             "Check the spelling. A gated or private model needs `hf auth login`."
         ) from error
+    TYPED_NAMES.setdefault(str(folder), name)
+    return Path(folder)
 
 
 def downloaded(name: str) -> Path | None:

@@ -5,6 +5,7 @@ import json
 import logging
 import signal
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.files.atomic import write_text
+from nemo_kd.files.hub import hub_id
 from nemo_kd.files.lease import Lease
 from nemo_kd.jobs.starting import PRELOAD, ranks_for, run_job
 from nemo_kd.planning.devices import uses_gpu
@@ -29,7 +31,7 @@ from nemo_kd.processes.team import Team
 from nemo_kd.report.run import read_run
 from nemo_kd.runs.console import Console
 from nemo_kd.runs.export import export
-from nemo_kd.runs.folder import Progress, RunFolder, set_aside
+from nemo_kd.runs.folder import Fitted, Progress, RunFolder, set_aside
 from nemo_kd.runs.origins import origins_of
 from nemo_kd.runs.retention import Retention
 
@@ -42,39 +44,43 @@ class Ending:
 
     finished: bool
     signal: int | None = None
+    callbacks: Sequence[dict[str, bytes | None]] = ()  # the attributes of rank 0's, pickled
 
 
-def supervise(spec: RunSpec, placement: Placement, team: Team | None = None) -> Ending:
+def supervise(spec: RunSpec, placement: Placement, team: Team | None = None, callbacks: bytes | None = None) -> Ending:
+    """`callbacks` is a pickled list of the user's own, for Lightning."""
     config, folder = spec.config, spec.folder
     with folder.locked() as lease:
         folder.clear_unfinished()
-        if spec.saved.step < (config.trainer.max_steps or 0):
+        if spec.saved.step < spec.max_steps:
             warm_up(uses_gpu(config), PRELOAD)
         spec = replace(spec, saved=_last_good_checkpoint(folder))
         start = spec.start
         if start.step >= start.max_steps:
-            log.info(
-                "The run in %s has finished its %d steps. Raise trainer.max_steps to go on.", folder.path, start.step
-            )
+            key = "trainer.max_epochs" if config.trainer.max_epochs else "trainer.max_steps"
+            log.info("The run in %s has finished its %d steps. Raise %s to go on.", folder.path, start.step, key)
             folder.forget_metrics_after(start.step)
             _before_exporting_again(folder, config)
-            export(folder, start.step, config.export.dtype)
+            export(folder, start.step, config.export)
             return Ending(finished=True)
 
         try:
-            step, signals = _train(spec, placement, team, lease)
+            fitted, signals = _train(spec, placement, team, lease, callbacks)
         finally:
             if lease.is_ours:
                 folder.clear_unfinished()
-        if step is None:
+        if fitted is None:
             return Ending(finished=False, signal=signals[0])
+        step, is_finished = fitted.step, fitted.step == start.max_steps or fitted.stopped_by_callback
         if folder.steps()[-1:] != [step]:
             raise RunError(f"The checkpoint of step {step} didn't read back as written. Check the disk, and run again.")
-        if step == start.max_steps:
-            export(folder, step, config.export.dtype)
+        if fitted.stopped_by_callback:
+            log.info("A callback has ended the run at step %d.", step)
+        if is_finished:
+            export(folder, step, config.export)
         else:
             log.info("Saved step %d and stopped. Run the same command again to go on.", step)
-        return Ending(step == start.max_steps, next(iter(signals), None))
+        return Ending(is_finished, next(iter(signals), None), fitted.callbacks)
 
 
 def _last_good_checkpoint(folder: RunFolder) -> Progress:
@@ -87,8 +93,10 @@ def _last_good_checkpoint(folder: RunFolder) -> Progress:
     return folder.progress()
 
 
-def _train(spec: RunSpec, placement: Placement, team: Team | None, lease: Lease) -> tuple[int | None, list[int]]:
-    """The step that was saved last, or `None` if a signal found the ranks unable to save; and the signals."""
+def _train(
+    spec: RunSpec, placement: Placement, team: Team | None, lease: Lease, callbacks: bytes | None
+) -> tuple[Fitted | None, list[int]]:
+    """How training ended, or `None` if a signal found the ranks unable to save; and the signals."""
     config, folder, start = spec.config, spec.folder, spec.start
     log.info("%s", spec.data.summary())
     if warning := memory_warning(spec, placement.world_size):
@@ -117,10 +125,11 @@ def _train(spec: RunSpec, placement: Placement, team: Team | None, lease: Lease)
                 console(message)
 
         signals = stack.enter_context(handling_signals(stop))
-        retention = stack.enter_context(contextlib.closing(Retention(folder, config.checkpoint)))
+        keeps_best = config.export.step == "best"
+        retention = stack.enter_context(contextlib.closing(Retention(folder, config.checkpoint, keeps_best=keeps_best)))
         console = stack.enter_context(contextlib.closing(Console(start.step, start.max_steps)))
         try:
-            return run_job(ranks, spec, context, _deadline(config), on_message=hear), signals
+            return run_job(ranks, spec, context, _deadline(config), callbacks, on_message=hear), signals
         except HangError as error:
             if not signals:
                 raise
@@ -146,7 +155,7 @@ def _as_trained(spec: RunSpec) -> checkpoints.Model:
 
 def _begin(folder: RunFolder, config: RunConfig, start: Progress, kept: object) -> None:
     earlier = folder.state.get("origins", {}) if start.step else {}
-    folder.note(origins=origins_of(config, earlier))
+    folder.note(origins=origins_of(config, earlier), best_step=None)
     folder.forget_metrics_after(start.step)
     _write_config(folder, config)
     if kept:
@@ -161,8 +170,9 @@ def _adapter_base(spec: RunSpec) -> dict[str, str | None]:
         return {}
     student, source = spec.config.with_absolute_paths().student, spec.student_source
     is_plain = source.format == "hf" and not source.skipped and not student.prune.requested
-    is_plain_id = bool(student.path and not Path(student.path).exists() and not {":", "@"} & set(student.path))
-    return {"adapter_base": (student.path if is_plain_id else str(source.path)) if is_plain else None}
+    named = hub_id(student.path or "")
+    name = named.repository if named and not named.revision else str(source.path)  # peft keeps no revision in a name
+    return {"adapter_base": name if is_plain else None}
 
 
 def _before_exporting_again(folder: RunFolder, config: RunConfig) -> None:

@@ -8,7 +8,10 @@ from nemo_kd.planning.spec import RunSpec
 
 def cautions(spec: RunSpec) -> Iterator[str]:
     config = spec.config
-    length, warmup, steps = config.data.seq_length, config.optim.warmup_steps, config.trainer.max_steps
+    length, warmup, steps = config.data.seq_length, config.optim.warmup_steps, 0
+    if spec.job == "train" and (warmup or config.on_policy.start_step > 1):  # counting an epoch tokenizes the data
+        steps = spec.max_steps
+    end = f"trainer.max_steps={steps}" if config.trainer.max_steps else f"the {steps} steps of trainer.max_epochs"
     models = {"teacher": spec.teacher, "student": spec.shapes[0] if spec.job != "record" else None}
     limits = [
         f"the {role}'s {model.max_positions:,}"
@@ -22,13 +25,13 @@ def cautions(spec: RunSpec) -> Iterator[str]:
         )
     if spec.job == "train" and VISION in spec.student_source.skipped:
         yield f"The student is only the text model of {spec.student_source.path}. Its export has no vision tower."
-    if spec.job == "train" and steps and config.on_policy.start_step > steps:
+    if steps and config.on_policy.start_step > steps:
         yield (
-            f"on_policy.start_step={config.on_policy.start_step} comes after trainer.max_steps={steps}, so no step is "
+            f"on_policy.start_step={config.on_policy.start_step} comes after {end}, so no step is "
             "on-policy. Lower it, unless you will extend the run."
         )
-    if spec.job == "train" and warmup and steps and warmup > steps:
+    if warmup and steps and warmup > steps:
         yield (
-            f"optim.warmup_steps={warmup} is longer than trainer.max_steps={steps}, so the learning rate only reaches "
+            f"optim.warmup_steps={warmup} is longer than {end}, so the learning rate only reaches "
             f"{config.optim.rate(steps, steps):.3g} of optim.lr={config.optim.lr:g}. Shorten the warm-up."
         )

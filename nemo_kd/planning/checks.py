@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from nemo_kd.config.command_line import Request
 from nemo_kd.config.layout import layout_problems, rank_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, collecting, refuse
@@ -50,9 +51,9 @@ def check(job: "Job", config: RunConfig, mistakes: Sequence[Problem], problems: 
     return spec
 
 
-def starts_ranks(jobs: Sequence[tuple[RunConfig, Sequence[Problem]]]) -> bool:
+def starts_ranks(requests: Sequence[Request[RunConfig]]) -> bool:
     """False where the command line alone shows that the first task has no need of the others."""
-    return any(not config.dry_run for config, _ in jobs) and not any(mistakes for _, mistakes in jobs)
+    return any(not each.config.dry_run for each in requests) and not any(each.mistakes for each in requests)
 
 
 def run_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:

@@ -29,7 +29,7 @@ _MAY_CHANGE = (
     *("parallel.*", "checkpoint.*", "resume.*", "log.*", "export.*"),
     *("cache_dir", "out_dir", "dry_run", "distill_file"),
     *("trainer.max_steps", "trainer.devices", "trainer.num_nodes", "trainer.accelerator", "trainer.local_layers"),
-    *("trainer.device_memory_gb", "trainer.timeout_minutes", "trainer.val_check_interval"),
+    *("trainer.device_memory_gb", "trainer.timeout_minutes", "trainer.val_check_interval", "trainer.max_epochs"),
     *("data.micro_batch_size", "data.val_path", "data.val_fraction", "data.val_max_tokens", "data.skip_sequences"),
     *("on_policy.batch_size", "teacher.backend"),
 )
@@ -88,7 +88,7 @@ def continue_from(spec: RunSpec) -> Progress:
     config, saved, data, settings = spec.config, spec.saved, spec.data, _run_settings(spec)
     if spec.source_is_checkpoint:
         settings["student.path"] = saved.settings["student.path"]
-    start = dataclasses.replace(saved, settings=settings, max_steps=config.trainer.max_steps or 0)
+    start = dataclasses.replace(saved, settings=settings, max_steps=spec.max_steps)
     if not saved.step:
         return start
 

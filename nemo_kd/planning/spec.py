@@ -1,10 +1,12 @@
 """The one description of a job, from its checks to its ranks."""
 
 import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +20,7 @@ from nemo_kd.architecture.description import real_tokens
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.checkpoints import Model
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
 from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import Recording
@@ -148,6 +150,8 @@ class RunSpec:
                 "data.path holds prompts alone, so the steps that are not on-policy would have nothing to train on. "
                 "Set on_policy.fraction=1 and on_policy.start_step=1, or get answers with `nemo-kd generate`."
             )
+        if self.job == "train" and config.export.step == "best" and not len(data.val):
+            raise UserError(config.invalid("export.step", NOTHING_TO_CHOOSE_BY))
         count = len(data.sequences)
         refuse(
             invalid("data.skip_sequences", number, f"is too high: the data's sequences end at {count - 1}. Remove it.")
@@ -183,6 +187,14 @@ class RunSpec:
         of_template = () if self.job == "generate" else self.data.stop_token_ids  # its prompts bring their own
         found = [*of_template, *(token for model in models for token in model.stop_tokens), *ends]
         return tuple(token for token in dict.fromkeys(found) if token is not None and token < self.vocab_size)
+
+    @property
+    def max_steps(self) -> int:
+        trainer = self.config.trainer
+        if not trainer.max_epochs:
+            return trainer.max_steps or 0
+        sequences = Fraction(str(trainer.max_epochs)) * len(self.data.train.by_id)
+        return math.ceil(sequences / self.config.data.global_batch_size)
 
     @cached_property
     def start(self) -> Progress:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from nemo_kd.config.compose import group_options
+from nemo_kd.config.groups import group_options
 from nemo_kd.recipes.distillation import distillation_recipe
 from nemo_kd.recipes.presets import preset
 

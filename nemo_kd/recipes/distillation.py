@@ -1,5 +1,7 @@
 """NeMo's distillation recipe, running `nemo_kd.distill`."""
 
+import math
+
 import fiddle
 import nemo_run as run
 
@@ -16,9 +18,9 @@ def distillation_recipe(
     """NeMo's trainer, optimizer, logger and batch sizes, to edit as usual.
 
     In place of NeMo's mock data stands a `PreTrainingDataModule` with no paths: set `recipe.data.paths`, or replace
-    `recipe.data`.
+    `recipe.data`. It has the models' own tokenizer.
     """
-    from nemo_kd.training.api import distill  # before NeMo: it prepares Megatron's import
+    from nemo_kd.training.api import distill, own_tokenizer  # before NeMo: it prepares Megatron's import
 
     # isort: split
     from nemo.collections import llm
@@ -28,5 +30,8 @@ def distillation_recipe(
     recipe = stock_recipe(*paths, dir=dir, name=name, num_nodes=num_nodes, num_gpus_per_node=num_gpus_per_node)
     fiddle.update_callable(recipe, distill)
     fiddle.update_callable(recipe.data, llm.PreTrainingDataModule)
+    recipe.data.tokenizer = run.Config(own_tokenizer, student_model_path, teacher_model_path)
     recipe.trainer.accelerator = "auto"
+    strategy = recipe.trainer.strategy  # NeMo's splits each layer eight ways, however few the devices
+    strategy.tensor_model_parallel_size = math.gcd(strategy.tensor_model_parallel_size, num_nodes * num_gpus_per_node)
     return recipe

@@ -6,6 +6,7 @@ from typing import Any
 
 import nemo_run as run
 
+from nemo_kd import running, train
 from nemo_kd.config.command_line import read_command_line, to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
@@ -14,9 +15,9 @@ from nemo_kd.errors import refuse
 
 def preset(name: str, *overrides: str) -> run.Partial:
     """The run of `train recipe=NAME OVERRIDES...`. Its keys stay open: `recipe.config.parallel.tp = 2`."""
-    ((config, problems),) = read_command_line([f"recipe={name}", *overrides], "train", "", RunConfig)
-    refuse(problem for problem in problems if problem.kind != "missing")
-    return run.Partial(run_training, config=_editable(config))
+    (request,) = read_command_line([f"recipe={name}", *overrides], "train", "", RunConfig)
+    refuse(problem for problem in request.mistakes if problem.kind != "missing")
+    return run.Partial(run_training, config=_editable(request.config))
 
 
 def _editable(section: Section) -> run.Config:
@@ -25,11 +26,14 @@ def _editable(section: Section) -> run.Config:
     return run.Config(type(section), **values)
 
 
-def run_training(config: RunConfig) -> None:
-    from nemo_kd import train
-
+def run_training(config: RunConfig) -> running.Result | None:
+    """A dry run has no result."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "config.yaml")
         file.write_text(to_yaml(config), encoding="utf-8")
-        if status := train.main(["--config-name", str(file)]):
+        arguments = ["--config-name", str(file)]
+        if not config.dry_run:
+            return running.run(*arguments)
+        if status := train.main(arguments):
             raise SystemExit(status)
+        return None

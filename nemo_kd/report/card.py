@@ -13,7 +13,7 @@ from nemo_kd.config.validation import values_of
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import CARD
 from nemo_kd.report.run import Run, read_run
-from nemo_kd.report.summary import on_policy_notes, summary_rows
+from nemo_kd.report.summary import on_policy_notes, summary_notes, summary_rows
 
 _LONGEST_TEXT = 200
 _ON_POLICY_KEYS = ("fraction", "start_step", "max_new_tokens", "temperature", "top_p")
@@ -24,10 +24,11 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
     """`weights` says how `folder` stores them: `dtype`, `is_quantized`, and `packed`, if they are."""
     run = read_run(out_dir)
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("nemo_kd.report", "."), trim_blocks=True, keep_trailing_newline=True
+        loader=jinja2.PackageLoader("nemo_kd.report"), trim_blocks=True, keep_trailing_newline=True
     )
     environment.filters["code"] = _code
-    tokens = run.train.get("consumed_tokens", {})
+    consumed = run.train.get("consumed_tokens", {})
+    tokens = {step: count for step, count in consumed.items() if step <= (run.best_step or step)}
     card = environment.get_template("card.md").render(
         front_matter=_front_matter(origins),
         run=run,
@@ -36,6 +37,7 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
         steps=max(tokens, default=0),
         tokens=max(tokens.values(), default=0),
         summary=summary_rows(run),
+        notes=summary_notes(run),
         on_policy_notes=on_policy_notes(run),
         on_policy=_changed(run, dict.fromkeys(f"on_policy.{key}" for key in _ON_POLICY_KEYS)),
         **origins,

@@ -1,57 +1,49 @@
-"""`report.html`: one file, with no script and nothing to fetch."""
+"""A run's `report.html`."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from nemo_kd.config.overrides import as_text
 from nemo_kd.errors import UserError
-from nemo_kd.files.atomic import write_text
-from nemo_kd.files.text import read_object, visible
+from nemo_kd.files.text import read_object
 from nemo_kd.report import charts
+from nemo_kd.report.html import write_page
 from nemo_kd.report.run import Run, Series, read_run
 from nemo_kd.report.samples import last_comparisons
-from nemo_kd.report.summary import NO_VALIDATION, on_policy_notes, summary_rows
+from nemo_kd.report.summary import summary_notes, summary_rows
 
 _PLAN_VERSION = 1
-_NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_second"}
+_NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_second", "share_of_limit", "tokens"}
 
 
 def write_report(out_dir: Path) -> Path:
     """Write `report.html` from `config.yaml` and `metrics.jsonl`, and any `samples.jsonl` or `pruning.json`."""
     run = read_run(out_dir)
-    last_step = max((max(series) for series in (*run.train.values(), *run.val.values())), default=0)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("nemo_kd.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["visible"] = visible
-    page = environment.get_template("page.html").render(
+    return write_page(
+        out_dir / "report.html",
+        "report.html",
         name=out_dir.resolve().name,
         run=run,
+        settings={key: as_text(value) for key, value in run.changed_settings.items()},
         summary=summary_rows(run),
-        no_validation=NO_VALIDATION,
-        on_policy_notes=on_policy_notes(run),
+        notes=summary_notes(run),
         samples=last_comparisons(out_dir / "samples.jsonl"),
-        after_step=max(map(max, run.val.values()), default=0),
-        charts=list(_charts(run, last_step)),
-        width=charts.WIDTH,
-        height=charts.HEIGHT,
-        throughput=_throughput(run, last_step),
+        charts=list(_charts(run)),
+        throughput=_throughput(run),
         plan=_read_plan(out_dir / "pruning.json"),
     )
-    path = out_dir / "report.html"
-    write_text(path, page.encode(errors="replace").decode())  # a folder's name need not be valid Unicode
-    return path
 
 
-def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
+def _charts(run: Run) -> Iterator[charts.Chart]:
     # Each column's title. Columns that are not listed follow under their own names.
     titles = {
         "loss": "Training objective",
-        "kd_logits": f"Teacher–student {run.divergence}",
+        "kd_logits": "Teacher–student KL" if run.trains_on_kl else "Teacher–student divergence",
+        "kl": "Teacher–student KL",
         "lm": "Language-model loss",
         "bits_per_byte": "Bits per byte",
         "aligned_share": "Positions that align with the teacher's",
@@ -62,7 +54,6 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         "grad_norm": "Gradient norm",
         "lr": "Learning rate",
         "router": "Load-balancing loss",
-        "share_of_limit": "Share of the limit",
         "peak_memory_gb": "Peak memory, GB",
     }
     others = [*run.train, *(key.removeprefix("val_") for key in run.val if not key.startswith("val_teacher_"))]
@@ -74,11 +65,24 @@ def _charts(run: Run, last_step: int) -> Iterator[charts.Chart]:
         }
         series = {label: values for label, values in lines.items() if values}
         has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())
-        if series and key not in _NOT_DRAWN and not has_no_pairs:
-            percent = key in ("top1_agreement", "aligned_share", "truncated_share", "share_of_limit")
-            yield charts.chart(titles.get(key, key), series, last_step, percent=percent)
+        if series and key not in _NOT_DRAWN and not has_no_pairs and not _repeats_another(run, key):
+            percent = key in ("top1_agreement", "aligned_share", "truncated_share")
+            yield charts.chart(titles.get(key, key), series, run.last_step, percent=percent)
     if speeds := _speeds(run):
-        yield charts.chart("Tokens per second", {"train": speeds}, last_step)
+        yield charts.chart("Tokens per second", {"train": speeds}, run.last_step)
+
+
+def _repeats_another(run: Run, key: str) -> bool:
+    if key != "loss":
+        return key == "kl" and run.trains_on_kl
+    terms = (run.train.get(term, {}) for term in ("kd_logits", "lm"))
+    return any(
+        all(
+            math.isclose(value, term.get(step, math.nan), rel_tol=1e-5)
+            for step, value in run.train.get(key, {}).items()
+        )
+        for term in terms
+    )
 
 
 def _training_lines(run: Run, key: str) -> dict[str, Series]:
@@ -96,8 +100,8 @@ def _speeds(run: Run) -> Series:
     return {step: count / seconds[step] for step, count in tokens.items() if seconds.get(step, 0) > 0}
 
 
-def _throughput(run: Run, last_step: int) -> dict[str, str]:
-    figures = {"steps": f"{last_step:,}"}
+def _throughput(run: Run) -> dict[str, str]:
+    figures = {"steps": f"{run.last_step:,}"}
     if consumed := run.train.get("consumed_tokens"):
         figures["tokens"] = charts.number(consumed[max(consumed)])
     if speeds := _speeds(run):
@@ -105,6 +109,8 @@ def _throughput(run: Run, last_step: int) -> dict[str, str]:
         figures["in training steps"] = str(timedelta(seconds=round(sum(seconds))))
         figures["seconds a step, median"] = f"{statistics.median(seconds):.3g}"
         figures["tokens a second, median"] = charts.number(statistics.median(speeds.values()))
+    if shares := run.train.get("share_of_limit"):
+        figures["MFU, median"] = f"{statistics.median(shares.values()):.0%}"
     return figures
 
 

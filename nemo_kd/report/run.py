@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
 from nemo_kd.files.text import read_object, read_text, read_yaml
 from nemo_kd.report.sizes import Sizes, size_rows
 
 Series = dict[int, float]  # by step, in order
+PLACES = ("out_dir", "cache_dir")  # settings that tell nothing about a run
+_DEFAULTS = flattened(RunConfig().model_dump(mode="json", by_alias=True))
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,31 @@ class Run:
     train: dict[str, Series]  # by column
     val: dict[str, Series]
     sizes: Sizes = field(default_factory=dict)  # release 0.1.0 noted none
+    best_step: int | None = None  # under `export.step=best`, once it is chosen
+    exported_step: int | None = None
+
+    @property
+    def last_step(self) -> int:
+        return max((max(series) for series in (*self.train.values(), *self.val.values())), default=0)
+
+    @property
+    def result_step(self) -> int:
+        """That of the student which the run gives, or has so far."""
+        return self.best_step or max(map(max, self.val.values()), default=self.last_step)
+
+    @property
+    def is_exported(self) -> bool:
+        return self.exported_step == (self.best_step or self.last_step)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """By dotted key. One that is newer than the run had its default."""
+        given = flattened(self.config)
+        return {key: value for key, value in (_DEFAULTS | given).items() if value != {}}
+
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if value != _DEFAULTS.get(key) and key not in PLACES}
 
     @property
     def size_rows(self) -> list[list[str]]:
@@ -39,19 +68,23 @@ class Run:
         return self.train.get("answer_length", {}).keys()
 
     @property
-    def divergence(self) -> str:
-        """What `kd_logits` measures. It is called KL only where it is the plain KL from the teacher."""
+    def trains_on_kl(self) -> bool:
+        """Whether `kd_logits` is the plain KL from the teacher."""
         unset = dict.fromkeys(["top_k", "top_p", "layers", "target", "_target_"])
         plain = {"name": "forward_kl", "temperature": 1, **unset}
         is_plain = all(self.setting(f"loss.{key}") in (None, value) for key, value in plain.items())
-        return "KL" if is_plain and not self.setting("teacher.cross_tokenizer") else "divergence"
+        return is_plain and not self.setting("teacher.cross_tokenizer")
 
 
 def read_run(out_dir: Path) -> Run:
-    config, rows = out_dir / "config.yaml", _read_rows(out_dir / "metrics.jsonl")
+    config, rows = out_dir / "config.yaml", read_rows(out_dir / "metrics.jsonl")
     val = {val_name(name): series for name, series in _columns(rows["val"]).items()}
-    sizes = (read_object(out_dir / "run.json") or {}).get("sizes", {})
-    return Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, sizes=sizes)
+    state = read_object(out_dir / "run.json") or {}
+    noted = {name: state[name] for name in ("sizes", "best_step", "exported_step") if name in state}
+    run = Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, **noted)
+    if run.trains_on_kl and "val_kd_logits" in val:  # release 0.1.0 logged no `val_kl`
+        val["val_kl"] = val["val_kd_logits"] | val.get("val_kl", {})
+    return run
 
 
 def val_name(name: str) -> str:
@@ -59,7 +92,8 @@ def val_name(name: str) -> str:
     return "val_" + name.removeprefix("val_")
 
 
-def _read_rows(path: Path) -> dict[str, dict[int, dict[str, Any]]]:
+def read_rows(path: Path) -> dict[str, dict[int, dict[str, Any]]]:
+    """Those of a `metrics.jsonl`, by split and step."""
     rows: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
     *whole, last = read_text(path).split("\n")
     for number, line in enumerate([*whole, last], 1):

@@ -6,6 +6,7 @@ from pathlib import Path
 from nemo_kd.report.run import Run, read_run
 
 NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val_path or data.val_fraction."
+_HEADER = ("", "loss", "perplexity", "bits per byte", "KL", "divergence", "top-1 agreement", "answer length", "cut off")
 
 
 def summary_table(out_dir: Path) -> str:
@@ -13,7 +14,21 @@ def summary_table(out_dir: Path) -> str:
     run = read_run(out_dir)
     rows = summary_rows(run)
     sizes = [aligned(run.size_rows), ""] if run.sizes else []
-    return "\n".join([*sizes, aligned(rows) if rows else NO_VALIDATION, *on_policy_notes(run)])
+    return "\n".join([*sizes, *([aligned(rows)] if rows else []), *summary_notes(run)])
+
+
+def summary_notes(run: Run) -> list[str]:
+    """Sentences that say what the table rests on."""
+    if not run.val:
+        return [NO_VALIDATION, *on_policy_notes(run)]
+    step, tokens = run.result_step, run.val.get("val_tokens", {})
+    count = f"{tokens[step]:,.0f}" if step in tokens else "the"
+    best = f", the best that was kept of {run.last_step:,}" if run.best_step else ""
+    after = f" The student after is that of step {step:,}{best}." if step else ""
+    notes = [f"These are means over {count} held-out tokens.{after}"]
+    if "val_kd_logits" in run.val and not run.trains_on_kl:
+        notes.append("The divergence is the one that the run's loss keys define.")
+    return [*notes, *on_policy_notes(run)]
 
 
 def on_policy_notes(run: Run) -> list[str]:
@@ -27,9 +42,11 @@ def on_policy_notes(run: Run) -> list[str]:
     return notes
 
 
-def aligned(rows: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
+def aligned(rows: list[list[str]], labels: int = 1) -> str:
+    """The first `labels` columns are flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{'<' if index < labels else '>'}{width}" for index, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, row, formats)) for row in rows)
 
 
 def summary_rows(run: Run) -> list[list[str]]:
@@ -39,7 +56,8 @@ def summary_rows(run: Run) -> list[list[str]]:
         return []
 
     def student(step: int) -> list[str]:
-        keys = ("lm", "bits_per_byte", "kd_logits", "top1_agreement", "answer_length", "truncated_share")
+        own = "" if run.trains_on_kl else "kd_logits"
+        keys = ("lm", "bits_per_byte", "kl", own, "top1_agreement", "answer_length", "truncated_share")
         return _cells(*(run.val.get(f"val_{key}", {}).get(step) for key in keys))
 
     rows = []
@@ -49,16 +67,16 @@ def summary_rows(run: Run) -> list[list[str]]:
     if steps[0] == 0:
         rows.append(["student before", *student(0)])
     if steps[-1] > 0:
-        rows.append(["student after", *student(steps[-1])])
-    header = ["", "loss", "perplexity", "bits per byte", run.divergence, "top-1 agreement", "answer length", "cut off"]
-    columns = [column for column in zip(header, *rows, strict=True) if set(column[1:]) != {"-"}]
+        rows.append(["student after", *student(run.result_step)])
+    columns = [column for column in zip(_HEADER, *rows, strict=True) if set(column[1:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _cells(
     loss: float | None,
     bits: float | None = None,
-    distance: float | None = None,
+    kl: float | None = None,
+    divergence: float | None = None,
     agreement: float | None = None,
     length: float | None = None,
     truncated: float | None = None,
@@ -67,7 +85,8 @@ def _cells(
         "-" if loss is None else f"{loss:.3f}",
         "-" if loss is None else _perplexity(loss),
         "-" if bits is None else f"{bits:.3f}",
-        "-" if distance is None else f"{distance:.3f}",
+        "-" if kl is None else f"{kl:.3f}",
+        "-" if divergence is None else f"{divergence:.3f}",
         "-" if agreement is None else f"{agreement:.1%}",
         "-" if length is None else f"{length:,.1f}",
         "-" if truncated is None else f"{truncated:.1%}",

@@ -1,40 +1,117 @@
-"""The progress bar, and the results of each validation."""
+"""What the terminal shows of a run: the phase that it is in, its progress, and the results of each validation."""
 
 import shutil
+import statistics
 import sys
-from typing import Any
+import threading
+import time
+from collections import deque
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from nemo_kd.report.samples import Comparison
 from nemo_kd.report.terminal import side_by_side
 
+_LEGEND = (
+    "Speeds count the tokens that are in the loss, on all ranks, and so no padding or prompts. MFU is their FLOPs as "
+    "a share of what the devices reach in a plain matrix product."
+)
+_SECONDS_BETWEEN_LINES = 60
+_RECENT_STEPS = 50
+
+
+class Phase(NamedTuple):
+    """What a run is doing between training steps."""
+
+    name: str
+    done: int = 0
+    total: int = 0
+
+
+Message = Phase | dict[str, Any] | list[Comparison]
+
 
 class Console:
-    """Shows the rows of `metrics.jsonl` and the samples as they arrive. In a log file, it draws once a minute."""
+    """Keeps one line of status up to date. In a log file, it writes that line once a minute."""
 
     def __init__(self, first_step: int, max_steps: int) -> None:
-        interval = 0.1 if sys.stderr.isatty() else 60
-        self._bar = tqdm(initial=first_step, total=max_steps, unit="step", mininterval=interval, maxinterval=60)
+        self._step, self._max_steps = first_step, max_steps
+        self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._phase: Phase | None = Phase("Starting the ranks")
+        self._since = self._last_line = time.monotonic()
+        self._figures = ""
+        is_live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+        self._line = tqdm(bar_format="{desc}", dynamic_ncols=True, leave=False, disable=not is_live)
+        self._closed, self._drawing = threading.Event(), threading.RLock()
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._ticker.start()
 
-    def __call__(self, message: dict[str, Any] | list[Comparison]) -> None:
-        if isinstance(message, dict):
-            self._show_row(message)
-        else:
-            for comparison in message:
-                self._bar.write(side_by_side(comparison, shutil.get_terminal_size().columns), file=sys.stderr)
-
-    def _show_row(self, row: dict[str, Any]) -> None:
-        answers = ""
-        if "answer_length" in row:
-            answers = f", answers of {row['answer_length']:,.1f} tokens, {row['truncated_share']:.0%} cut off"
-        if row["split"] == "train":
-            speed = f"{row['tokens_per_second']:,.0f} tokens/s, {row['share_of_limit']:.0%} of the limit"
-            self._bar.set_postfix_str(f"loss {row['loss']:.4f}{answers}, {speed}", refresh=False)
-            self._bar.update()
-        else:
-            terms = ", ".join(f"{name} {value:.4f}" for name, value in row.items() if name.startswith("val_"))
-            self._bar.write(f"Step {row['step']}: {terms}{answers}", file=sys.stderr)
+    def __call__(self, message: Message) -> None:
+        with self._drawing:
+            if isinstance(message, Phase):
+                if not self._phase or self._phase.name != message.name:
+                    self._since = time.monotonic()
+                self._phase = message
+            elif isinstance(message, list):
+                for comparison in message:
+                    self._write(side_by_side(comparison, shutil.get_terminal_size().columns))
+            elif message["split"] == "train":
+                self._after_step(message)
+            else:
+                self._write(_validation(message))
+            self._draw()
 
     def close(self) -> None:
-        self._bar.close()
+        self._closed.set()
+        self._ticker.join()
+        self._line.close()
+
+    def _after_step(self, row: dict[str, Any]) -> None:
+        if is_first := not self._seconds:
+            self._write(_LEGEND)
+        self._step, self._phase = row["step"], None
+        self._seconds.append(row["step_seconds"])
+        speed = f"{row['tokens_per_second']:,.0f} tokens/s, MFU {row['share_of_limit']:.0%}"
+        self._figures = f"loss {row['loss']:.4f}, {speed}{_answers(row)}"
+        if self._step == self._max_steps or (is_first and self._line.disable):
+            self._write(self._status())
+
+    def _status(self) -> str:
+        if phase := self._phase:
+            count = f", batch {phase.done:,} of {phase.total:,}" if phase.total else ""
+            when = f" after step {self._step:,}" if self._step else ""
+            return f"{phase.name}{when}{count} ({tqdm.format_interval(time.monotonic() - self._since)})"
+        # From the steps alone, and without a job's first, which compiles kernels.
+        usual = statistics.fmean(list(self._seconds)[1:] or self._seconds)
+        left = f", {tqdm.format_interval(usual * (self._max_steps - self._step))} left" * (self._step < self._max_steps)
+        return f"Step {self._step:,} of {self._max_steps:,}{left}: {self._figures}"
+
+    def _tick(self) -> None:
+        while not self._closed.wait(1):
+            with self._drawing:
+                self._draw()
+
+    def _draw(self) -> None:
+        if not self._line.disable:
+            self._line.set_description_str(self._status())
+        elif time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self._write(self._status())
+
+    def _write(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)
+
+
+def _validation(row: dict[str, Any]) -> str:
+    terms = {name: value for name, value in row.items() if name.startswith("val_") and name != "val_tokens"}
+    if terms.get("val_kd_logits") == terms.get("val_kl"):
+        terms.pop("val_kd_logits", None)
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in terms.items())
+    return f"Step {row['step']:,}, on {row['val_tokens']:,} held-out tokens: {figures}{_answers(row)}"
+
+
+def _answers(row: dict[str, Any]) -> str:
+    if "answer_length" not in row:
+        return ""
+    return f", answers of {row['answer_length']:,.1f} tokens, {row['truncated_share']:.0%} cut off"

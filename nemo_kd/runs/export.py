@@ -6,6 +6,7 @@ from pathlib import Path
 from nemo_kd import checkpoints
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.quantizers import quantize_config
+from nemo_kd.config.export import ExportConfig
 from nemo_kd.errors import RunError
 from nemo_kd.files.atomic import remove_folder, staged_folder
 from nemo_kd.files.hashing import checksums_of, mismatch
@@ -13,6 +14,7 @@ from nemo_kd.files.hub import CARD
 from nemo_kd.files.text import read_object
 from nemo_kd.report import summary_table, write_card, write_report
 from nemo_kd.runs.adapter import Adapters
+from nemo_kd.runs.best import best_step
 from nemo_kd.runs.casting import in_dtype
 from nemo_kd.runs.folder import RunFolder, set_aside
 from nemo_kd.runs.quantized.packing import PackedStudent, obstacle
@@ -22,11 +24,15 @@ log = logging.getLogger(__name__)
 _WEIGHTS = "*.safetensors"
 
 
-def export(folder: RunFolder, step: int, dtype: str | None) -> None:
-    """Export that step's checkpoint, as far as that is not done, and show the result."""
+def export(folder: RunFolder, last_step: int, config: ExportConfig) -> None:
+    """Export the chosen checkpoint, as far as that is not done, and show the result."""
+    best = _best_checkpoint(folder) if config.step == "best" else None
+    step = best or last_step
+    if best != folder.state.get("best_step"):
+        folder.note(best_step=best, exported_step=None)
     student = checkpoints.open_model(folder.checkpoint(step))
     try:
-        _export(folder, student, step, dtype)
+        _export(folder, student, step, config.dtype)
     except OSError as error:
         raise RunError(f"Step {step} is saved, but exporting it failed: {error}. Run the command again.") from error
     print(summary_table(folder.path))
@@ -34,6 +40,14 @@ def export(folder: RunFolder, step: int, dtype: str | None) -> None:
     packed = f", and packed for servers in {folder.hf_quantized}" * folder.hf_quantized.is_dir()
     adapters = f", and its adapters alone in {folder.adapter}" * folder.adapter.is_dir()
     print(f"\nThe student is in {where}{packed}{adapters}\nThe report is {folder.path / 'report.html'}")
+
+
+def _best_checkpoint(folder: RunFolder) -> int | None:
+    while (kept := best_step(folder, folder.steps())) and folder.set_aside_if_damaged(kept):
+        pass
+    if (best := best_step(folder)) != kept:
+        log.warning("Step %d validated best, but no checkpoint of it is kept. The best that is kept is exported.", best)
+    return kept
 
 
 def _export(folder: RunFolder, student: Model, step: int, dtype: str | None) -> None:

@@ -49,6 +49,15 @@ class Progress:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """How a job's training ended."""
+
+    step: int  # which is saved
+    stopped_by_callback: bool
+    callbacks: list[dict[str, bytes | None]]  # the attributes of the user's own, pickled
+
+
 def _read(file: Path) -> dict[str, Any] | None:
     """`None` if the file is missing or damaged."""
     values = read_object(file) or {}

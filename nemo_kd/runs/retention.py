@@ -4,12 +4,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from nemo_kd.config.schema import CheckpointConfig
 from nemo_kd.errors import RunError
+from nemo_kd.runs.best import best_step
 from nemo_kd.runs.folder import RunFolder
 
 
 class Retention:
-    def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: RunFolder, config: CheckpointConfig, *, keeps_best: bool = False) -> None:
+        self._folder, self._config, self._keeps_best = folder, config, keeps_best
         self._thread = ThreadPoolExecutor(1)
         self._latest: Future[None] | None = None
 
@@ -29,9 +30,11 @@ class Retention:
         try:
             folder.note(has_saved=True)
             while steps := folder.steps():
-                unwanted = [step for step in steps[:-keep] if not every or step % every]
+                best = best_step(folder, steps) if self._keeps_best else None
+                unwanted = [step for step in steps[:-keep] if step != best and (not every or step % every)]
                 # The one before the newest is the fallback, so nothing is deleted in its favour unless it is good too.
-                if not any(map(folder.set_aside_if_damaged, steps[-min(keep, 2 if unwanted else 1) :])):
+                relied_on = {*steps[-min(keep, 2 if unwanted else 1) :], *([best] if best and unwanted else [])}
+                if not any(map(folder.set_aside_if_damaged, sorted(relied_on))):
                     return folder.delete(unwanted)
         except OSError as error:
             raise RunError(f"The checkpoints in {folder.path} can't be checked or deleted: {error}") from error

@@ -9,9 +9,12 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers import AutoTokenizer
 
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.description import ATTENTION
+from nemo_kd.checkpoints import Model
 from nemo_kd.data import check_same_vocabulary, count_tokens
 from nemo_kd.distillation.model import DistillationGPTModel
-from nemo_kd.errors import UserError
+from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.nemo_config import nemo_config
 from nemo_kd.planning.models import open_language_model
 
@@ -32,14 +35,12 @@ def distill(
 
     The models may be in any format, and are read as data. The only `model_transform` is `llm.peft.LoRA`.
     """
-    student = open_language_model(os.fspath(student_model_path))
-    teacher = open_language_model(os.fspath(teacher_model_path), like=student)
+    student, teacher = _open(student_model_path, teacher_model_path)
     if student.tokenizer_dir and teacher.tokenizer_dir:
         check_same_vocabulary(teacher.tokenizer_dir, student.tokenizer_dir)
     own = tokens = None
     if tokenizer in (None, "model"):
-        if not (folder := student.tokenizer_dir or teacher.tokenizer_dir):
-            raise UserError("Neither model has a tokenizer. Give one as `tokenizer`.")
+        folder = _tokenizer_folder(student, teacher)
         own, tokens, tokenizer = AutoTokenizer(str(folder), use_fast=True), count_tokens(folder), "model"
     model = DistillationGPTModel(
         nemo_config(student.architecture),
@@ -52,4 +53,43 @@ def distill(
         vocab_size=tokens,
     )
     model.config.gradient_accumulation_fusion = True  # not an argument, which checkpoints would pass on to NeMo
+    _check_layout(trainer, {"student": student.architecture, "teacher": teacher.architecture})
     return Path(llm.train(model, data, trainer, log=log, resume=resume, optim=optim, tokenizer=tokenizer))
+
+
+def own_tokenizer(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> AutoTokenizer:
+    """For one of NeMo's data modules, which would otherwise download GPT-2's."""
+    return AutoTokenizer(str(_tokenizer_folder(*_open(student, teacher))), use_fast=True)
+
+
+def _open(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> tuple[Model, Model]:
+    opened = open_language_model(os.fspath(student))
+    return opened, open_language_model(os.fspath(teacher), like=opened)
+
+
+def _tokenizer_folder(student: Model, teacher: Model) -> Path:
+    if not (folder := student.tokenizer_dir or teacher.tokenizer_dir):
+        raise UserError("Neither model has a tokenizer. Give one as `tokenizer`, and to the data module.")
+    return folder
+
+
+def _check_layout(trainer: nl.Trainer, models: dict[str, Architecture]) -> None:
+    """NeMo's recipe splits each layer over 8 GPUs, and Megatron would answer another machine with a traceback."""
+    strategy, ranks = trainer.strategy, trainer.num_devices * trainer.num_nodes
+    axes = ("tensor_model", "pipeline_model", "context")
+    tp, pp, cp = (getattr(strategy, f"{axis}_parallel_size", 1) for axis in axes)
+    problems = [
+        f"tensor_model_parallel_size={tp} must divide the {role}'s {model.num_query_groups} key-value groups."
+        for role, model in models.items()
+        if model.num_query_groups % tp and model.has(ATTENTION)
+    ]
+    if ranks % (tp * pp * cp):
+        problems.append(
+            f"The trainer has {ranks} device(s), and its strategy needs a multiple of {tp * pp * cp}. Give the recipe "
+            "num_gpus_per_node, or lower tensor_model_parallel_size and the strategy's other sizes."
+        )
+    if (started := int(os.environ.get("WORLD_SIZE", ranks))) != ranks:
+        problems.append(f"{started} task(s) were started for {ranks} device(s). Make num_gpus_per_node match them.")
+    refuse(problems)
+    if tp == 1:  # NeMo's recipe always turns it on, and with one rank there is nothing to split
+        strategy.sequence_parallel = False

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.data.recording import Recording
+from nemo_kd.distillation.criterion import divergence_alone
 from nemo_kd.distillation.frozen import run_frozen
 from nemo_kd.distillation.payload import STUDENT, TEACHER, Slot
 from nemo_kd.distillation.teachers import Targets, Teacher, Translated
@@ -33,7 +33,7 @@ from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import Policy, writing_settings
 from nemo_kd.training.setup import frozen_model, make_teacher, make_trainer, model_config
 
-_OF_THE_TEACHER = {"teacher_loss": "teacher_lm", "kl": "kd_logits", "top1_agreement": "top1_agreement"}
+_OF_THE_TEACHER = {"teacher_loss": "teacher_lm", "kl": "kl", "top1_agreement": "top1_agreement"}
 
 
 def evaluate(rank: Rank, spec: RunSpec, speed: bool = False) -> dict[str, float]:
@@ -51,7 +51,7 @@ def evaluate(rank: Rank, spec: RunSpec, speed: bool = False) -> dict[str, float]
         found = {name: sums[term] / max(sums["tokens"], 1) for name, term in terms.items()}
         if sums["bytes"]:
             del found["teacher_loss"]
-            found |= {"kl": sums["kd_logits"] / max(sums["aligned"], 1)} | across_tokenizers(sums)
+            found |= across_tokenizers(sums)
         return {"tokens": int(sums["tokens"])} | found
 
     measured = means(*data.validation_batches(), LogitLoss()) if spec.data.has_answers else {}
@@ -90,10 +90,10 @@ def _speed(run: Callable[..., list[Any]], data: PreparedDataModule, spec: RunSpe
 
 def _sums(loss: LogitLoss, vocab_size: int, batch: Batch, student: Head, teacher: Targets | None) -> Tensor:
     group = parallel_state.get_tensor_model_parallel_group()
-    if isinstance(teacher, Translated):  # the divergence alone
-        teacher = replace(teacher, labelled=torch.zeros_like(teacher.labelled))
+    teacher = divergence_alone(teacher)
     sums = fused_head(student, teacher, batch.labels, loss=loss, vocab_size=vocab_size, group=group, score_teacher=True)
-    terms = sums._asdict() | (teacher.totals(score_teacher=True) if isinstance(teacher, Translated) else {})
+    terms = sums._asdict() | {"kl": sums.kd_logits}
+    terms |= teacher.totals(score_teacher=True) if isinstance(teacher, Translated) else {}
     return torch.stack(Sums.of(tokens=sums.lm.new_tensor(len(batch.labels)), **terms)).double() * (
         group.rank() == 0
     )  # the others hold copies

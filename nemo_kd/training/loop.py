@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,11 @@ from nemo_kd.planning.spec import RunSpec
 from nemo_kd.portable.writer import start_writer_queue
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
+from nemo_kd.runs.best import best_step
+from nemo_kd.runs.console import Phase
+from nemo_kd.runs.folder import Fitted
 from nemo_kd.runs.metrics import Metrics
+from nemo_kd.training.callbacks import UsersCallbacks
 from nemo_kd.training.culprits import explain
 from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import Policy, writing_settings
@@ -30,29 +35,42 @@ from nemo_kd.training.showcase import Showcase
 from nemo_kd.training.speed import matmul_rate, peak_memory
 
 
-def fit(rank: Rank, spec: RunSpec, context: Path, deadline: float | None) -> int:
-    """Train until the last step or a request to stop. Returns the step that was saved last.
+def fit(rank: Rank, spec: RunSpec, context: Path, deadline: float | None, callbacks: bytes | None = None) -> Fitted:
+    """Train until the last step or a request to stop.
 
     `context` is copied into each checkpoint. The last checkpoint must be whole by the time `deadline`.
     """
     start_writer_queue()
-    loop, teacher = Loop(rank, spec, context, deadline), make_teacher(spec)
-    # A folder as text: NeMo would patch the class of a Path.
-    trainer = make_trainer(rank, spec, max_steps=spec.start.max_steps, default_root_dir=str(spec.folder.path))
-    trainer.callbacks.append(loop)  # NeMo would deep-copy it as an argument, open files and all
+    users = UsersCallbacks(callbacks)
+    loop, teacher = Loop(rank, spec, context, deadline, users), make_teacher(spec)
+    loop.announce(Phase("Loading the models"))
+    trainer = make_trainer(
+        rank,
+        spec,
+        max_steps=spec.start.max_steps,
+        default_root_dir=str(spec.folder.path),  # as text: NeMo would patch the class of a Path
+        val_check_interval=spec.config.trainer.val_check_interval,  # `EarlyStopping` reads these two
+        check_val_every_n_epoch=None,
+    )
+    trainer.callbacks += [*users.all, loop]  # NeMo would deep-copy them as an argument, open files and all
     checkpoint = spec.folder.checkpoint(spec.start.step) if spec.start.step else None
     trainer.fit(make_model(spec, teacher), PreparedDataModule(spec, teacher), ckpt_path=checkpoint)
-    return loop.progress.step
+    return Fitted(loop.progress.step, loop.stopped_by_callback, users.attributes() if rank.index == 0 else [])
 
 
 class Loop(pl.Callback):
     """Everything here follows from the config and the step's number, so a resumed run needs no more than that."""
 
-    def __init__(self, rank: Rank, spec: RunSpec, context: Path, deadline: float | None) -> None:
+    def __init__(self, rank: Rank, spec: RunSpec, context: Path, deadline: float | None, users: UsersCallbacks) -> None:
         self.rank, self.spec, self.config = rank, spec, spec.config
         self.progress, self.deadline = spec.start, deadline
         self.metrics = Metrics(spec.folder, spec.config, spec.start.step) if rank.index == 0 else None
         self.saver = Saver(rank, spec, context)
+        self._users, self.stopped_by_callback = users, False
+
+    def announce(self, phase: Phase) -> None:
+        if self.rank.index == 0:
+            self.rank.report(phase)
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
         teacher = self.spec.teacher if self.spec.objective.balancer.uses_teacher else None
@@ -65,6 +83,7 @@ class Loop(pl.Callback):
             self._showcase = Showcase(student, data.teacher.writer(*writing_settings(self.spec)), data, self.spec)
         if self.progress.step == 0:
             self._validate(trainer, model)
+        self.announce(Phase("Training"))
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
         made_progress()
@@ -110,23 +129,36 @@ class Loop(pl.Callback):
         self._record(trainer, "train", terms | counts | speed | {"peak_memory_gb": peak_memory() / 1e9})
 
         last = progress.step == progress.max_steps
-        if last or progress.step % self.config.trainer.val_check_interval == 0:
+        if validates := last or progress.step % self.config.trainer.val_check_interval == 0:
             self._validate(trainer, model)
-        save, stop = self._agree(
-            self.saver.is_due(progress.step), self.rank.asked_to_stop or self._time_is_short(seconds)
+        save, stop, self.stopped_by_callback = self._agree(
+            self.saver.is_due(progress.step) or (validates and self._is_best()),
+            self.rank.asked_to_stop or self._time_is_short(seconds) or trainer.should_stop,
+            trainer.should_stop,
         )
+        if self.stopped_by_callback and not validates:  # this is the last step after all
+            self._validate(trainer, model)
         if save or stop or last:
+            self.announce(Phase("Saving"))
             if self.metrics:
                 self.metrics.flush()
             self.saver.save(trainer, progress)
         self.saver.wait(trainer, blocking=stop or last)
         if stop or last:
             torch.distributed.barrier()  # no task ends before the checkpoint has its name
+        elif save or validates:
+            self.announce(Phase("Training"))
         trainer.should_stop = stop
 
     def teardown(self, *_: object, **__: object) -> None:
         if self.metrics:
             self.metrics.close()
+
+    def _is_best(self) -> bool:
+        """Rank 0 decides, as it writes the metrics."""
+        if self.config.export.step != "best" or not self.metrics:
+            return False
+        return best_step(self.spec.folder, [*self.spec.folder.steps(), self.progress.step]) == self.progress.step
 
     def _time_is_short(self, step_seconds: float) -> bool:
         needed = 2 * step_seconds + self.saver.longest_seconds
@@ -144,17 +176,31 @@ class Loop(pl.Callback):
         if not len(self.spec.data.val):
             return
         self._gather_weights()
+        with self._users.validating(trainer) as metrics:
+            metrics |= self._measure(trainer, model)
+            self._record(trainer, "val", metrics)
+        if self._showcase:
+            self.announce(Phase("Writing samples"))
+            if (written := self._showcase.write()) and self.metrics:
+                self.rank.report(self.metrics.write_samples(self.progress.step, written))
+
+    def _measure(self, trainer: pl.Trainer, model: Any) -> dict[str, float]:
         if self.spec.data.prompts_alone:
+            self.announce(Phase("Answering the held-out prompts"))
             batches, count, of_answers = self._policy.for_validation()
         else:
             (batches, count), of_answers = trainer.datamodule.validation_batches(), {}
         sizes = self.config.data.model_dump(include={"seq_length", "micro_batch_size"})
         with torch.no_grad():
-            self._pipeline.eval().validation_step(batches, num_microbatches=count, **sizes)
+            self._pipeline.eval().validation_step(self._announced(batches, count), num_microbatches=count, **sizes)
         self._pipeline.train()
-        self._record(trainer, "val", model.tracker.metrics(model.tracker.sums, validation=True) | of_answers)
-        if self._showcase and (written := self._showcase.write()) and self.metrics:
-            self.rank.report(self.metrics.write_samples(self.progress.step, written))
+        return model.tracker.metrics(model.tracker.sums, validation=True) | of_answers
+
+    def _announced(self, batches: Iterator[Any], count: int) -> Iterator[Any]:
+        for done, batch in enumerate(batches):
+            if done % math.ceil(count / 100) == 0:
+                self.announce(Phase("Validating", done + 1, count))
+            yield batch
 
     def _gather_weights(self) -> None:
         """An overlapped gather would wait for the next forward pass, which a rank with no prompts doesn't make."""

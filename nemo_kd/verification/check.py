@@ -174,8 +174,8 @@ def _errors(result: _Result, exact: _Result, before: dict[str, Tensor], norm: fl
 
 
 def _spec(arguments: list[str], ranks: int) -> RunSpec:
-    ((config, mistakes),) = read_command_line(arguments, "selftest", "", RunConfig)
-    return checks.check("train", config, mistakes, list(checks.run_problems(config, ranks)))
+    (request,) = read_command_line(arguments, "selftest", "", RunConfig)
+    return checks.check("train", request.config, request.mistakes, list(checks.run_problems(request.config, ranks)))
 
 
 def _first_projections(spec: RunSpec) -> list[Tensor]:

@@ -150,8 +150,10 @@ class OwnTokens:
         def bits(logits: Tensor, targets: Tensor, side: _Speller) -> Tensor:
             return cross_entropy(logits, targets, reduction="sum") / math.log(2) / sum(side.sizes(targets.tolist()))
 
+        plain = (ours.softmax(-1) @ members).log(), (theirs[meets].softmax(-1) @ their_members).log()
         return {
             "kd_logits": each.mean(),
+            "kl": formulas.divergence(LossConfig(), *plain)[aligned].mean(),
             "aligned_share": aligned.double().mean(),
             "top1_agreement": (q.argmax(-1) == p.argmax(-1))[aligned].double().mean(),
             "bits_per_byte": bits(ours, labels, self.student),

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import cross_entropy, silu
 
-from nemo_kd.config.objective import BalancerConfig
+from nemo_kd.config.objective import BalancerConfig, LossConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.verification import formulas
 from nemo_kd.verification.adapters import Adapters
@@ -134,11 +134,12 @@ class Reference:
                 state = (state.to(projection.dtype) @ projection.T).double()
             hidden = hidden + formulas.distance("".join(kind), state, theirs[teacher]).mean() / len(self.pairs)
         student, teacher = logit_layers or ("logits", "logits")
-        terms = {"kd_hidden": hidden, "lm": cross_entropy(ours["logits"], labels)}
+        terms = {"kd_hidden": hidden, "lm": cross_entropy(ours["logits"], labels), "tokens": torch.tensor(len(labels))}
         if self.own and self.own.is_across:
             return terms | self.own.terms(self.config.loss, ours["logits"], theirs["logits"], rows)
         return terms | {
             "kd_logits": formulas.divergence(self.config.loss, ours[student], theirs[teacher]).mean(),
+            "kl": formulas.divergence(LossConfig(), ours["logits"], theirs["logits"]).mean(),
             "teacher_lm": cross_entropy(theirs["logits"], labels),
             "top1_agreement": (ours["logits"].argmax(-1) == theirs["logits"].argmax(-1)).double().mean(),
         }

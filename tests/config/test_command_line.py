@@ -11,9 +11,9 @@ OWN = ["teacher.path=a/b", "student.path=a/c", "data.path=x.txt"]
 
 
 def read(*argv):
-    ((config, problems),) = read_command_line([str(argument) for argument in argv], "train", "", RunConfig)
-    assert problems == []
-    return config
+    (request,) = read_command_line([str(argument) for argument in argv], "train", "", RunConfig)
+    assert request.mistakes == []
+    return request.config
 
 
 def test_the_demo_applies_only_when_no_model_is_named():
@@ -126,9 +126,9 @@ def test_a_faulty_distillation_file(tmp_path, text, message):
 
 def test_problems_have_a_key_and_a_kind():
     argv = ["teacher.path=a/b", "data.pth=x", "optim.lr=fast", "teacher.tokenizer=t", "student.tokenizer=t"]
-    ((_, problems),) = read_command_line(argv, "train", "", RunConfig)
+    (request,) = read_command_line(argv, "train", "", RunConfig)
     with pytest.raises(UserError) as raised:
-        refuse(problems)
+        refuse(request.mistakes)
     assert {problem[:2] for problem in raised.value.problems} == {
         ("data.path", "unknown"),  # and so not missing too
         ("optim.lr", "invalid"),

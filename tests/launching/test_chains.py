@@ -118,6 +118,21 @@ def test_a_job_asks_for_its_share_of_the_partitions_nodes(launch_here):
     assert not {"gpus-per-node", "mem"} & set(train) and not {"gres", "mem-per-gpu"} & set(prepare)
 
 
+def test_a_sweeps_runs_wait_for_none_of_the_others(job, slurm, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_CONF", slurm["SLURM_CONF"])
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    keys = {"executor": "slurm", "executor.job_dir": tmp_path / "jobs", "out_dir": tmp_path / "my sweep"}
+    keys |= {"executor.partition": "gpu", "executor.prepare.enabled": False, "loss": "jsd,tvd"}
+    try:
+        assert launch.main(["-m", *arguments(job, keys)]) == 0
+        queue = succeed(["squeue", "--noheader", "--sort=i", "--format=%j %E"], env=slurm)
+    finally:
+        succeed(["scancel", "--partition=gpu"], env=slurm)
+    assert queue.splitlines() == ["my_sweep.0.train_1 (null)", "my_sweep.1.train_1 (null)"]
+    printed = capsys.readouterr()
+    assert f"nemo-kd compare '{tmp_path}/my sweep'" in printed.out and "/1: loss=tvd" in printed.err
+
+
 def test_a_site_that_refuses_the_preparing_job_still_gets_the_chain(launch_here, slurm, tmp_path, monkeypatch):
     sbatch = tmp_path / "bin/sbatch"
     sbatch.parent.mkdir()

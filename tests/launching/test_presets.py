@@ -5,7 +5,7 @@ import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.config.command_line import read_command_line
-from nemo_kd.config.compose import group_options
+from nemo_kd.config.groups import group_options
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.planning import memory
@@ -59,9 +59,8 @@ def _parameters_on_the_last_rank(store, parallel, world_size, architectures):
 @pytest.mark.stack
 @pytest.mark.parametrize("name", group_options(None)["recipe"])
 def test_it_builds_in_its_layout_and_fits_80_gb(name):
-    ((config, mistakes),) = read_command_line(
-        [f"recipe={name}", "data.path=x", "trainer.accelerator=gpu"], "train", "", RunConfig
-    )
+    (request,) = read_command_line([f"recipe={name}", "data.path=x", "trainer.accelerator=gpu"], "train", "", RunConfig)
+    config, mistakes = request.config, request.mistakes
     teacher = MODELS[config.teacher.path]
     student = config.student.prune.pruned_architecture(MODELS.get(config.student.path, teacher))
     world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)

@@ -92,7 +92,7 @@ def _two_steps(store, config, rank, architectures):
         MegatronTeacher(nemo_config(architectures[1]), None),
     )
     tracker, stage = (
-        LossTracker(config.objective(), has_teacher=True, has_experts=False),
+        LossTracker(config.objective(), has_teacher=True, has_kl=True, has_experts=False),
         parallel_state.get_pipeline_model_parallel_rank(),
     )
 
@@ -130,7 +130,7 @@ def _two_steps(store, config, rank, architectures):
 @pytest.mark.stack
 @pytest.mark.parametrize("rank", [0, 13, WORLD_SIZE - 1])
 def test_a_rank_needs_no_more_than_the_plan_says(rank):
-    ((config, _),) = read_command_line(["recipe=llama31_70b_to_8b", "data.path=x"], "train", "", RunConfig)
+    config = read_command_line(["recipe=llama31_70b_to_8b", "data.path=x"], "train", "", RunConfig)[0].config
     assert config.trainer.devices * config.trainer.num_nodes == WORLD_SIZE
     architectures = MODELS[config.student.path], MODELS[config.teacher.path]
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.config.compose import compose
+from nemo_kd.config.compose import Composer
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import validate
@@ -78,6 +78,6 @@ def test_a_setting_that_pruning_has_not_heard_of_is_refused():
     "keys", [{"student.prune.refit": False}, {"student.prune.num_layers": None, "student.path": "a"}]
 )
 def test_the_demos_short_refit_stands_in_nobodys_way(keys):
-    values, _ = compose(RunConfig, {"recipe": "demo"} | keys)
+    values, _ = Composer(RunConfig).compose({"recipe": "demo"} | keys)
     assert validate(RunConfig, values)[1] == []
-    assert compose(RunConfig, {})[0]["student"]["prune"]["refit_tokens"] == 4096
+    assert Composer(RunConfig).compose({})[0]["student"]["prune"]["refit_tokens"] == 4096

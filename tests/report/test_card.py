@@ -123,4 +123,4 @@ def test_an_on_policy_run_says_so_and_shows_no_samples(card, tmp_path):
     write_card(tmp_path, tmp_path, {"teachers": [], "base": [], "data": []}, dtype="float32")
     written = ModelCard.load(tmp_path / "README.md")
     assert line(written, "On-policy") == "- **On-policy:** `on_policy.fraction=0.5`, `on_policy.temperature=0`."
-    assert "\n\nTraining was on-policy in 1 of 2 step(s)" in written.text and "private" not in written.content
+    assert " Training was on-policy in 1 of 2 step(s)" in written.text and "private" not in written.content

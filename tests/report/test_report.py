@@ -28,6 +28,7 @@ AFTER = {
     "val_teacher_lm": 3.0,
     "val_kd_logits": 0.75,
     "val_top1_agreement": 0.5,
+    "val_tokens": 2048,
 }
 
 
@@ -43,7 +44,7 @@ def write_run(folder, rows, config=None):
 
 
 def cells(folder):
-    return [re.split(r"\s{2,}", line.strip()) for line in summary_table(folder).splitlines()]
+    return [re.split(r"\s{2,}", line.strip()) for line in summary_table(folder).splitlines() if "means" not in line]
 
 
 class Page(HTMLParser):
@@ -67,8 +68,10 @@ def test_table_compares_teacher_and_student(tmp_path):
         "                 loss  perplexity     KL  top-1 agreement\n"
         "teacher         3.000        20.1      -                -\n"
         "student before  6.000       403.4  2.500            12.5%\n"
-        "student after   4.000        54.6  0.750            50.0%"
+        "student after   4.000        54.6  0.750            50.0%\n"
+        "These are means over 2,048 held-out tokens. The student after is that of step 2."
     )
+    assert "over 2,048 held-out tokens" in Page(tmp_path).source
     assert Page(tmp_path).texts["td"] == [cell for row in cells(tmp_path)[1:] for cell in row[1:]]
 
 
@@ -93,7 +96,13 @@ def test_another_divergence_is_not_called_kl(tmp_path, loss):
 
 
 def test_every_term_has_a_curve_and_throughput_is_computed(tmp_path):
-    rows = [BEFORE, train(1, kd_hidden=0.5, router_loss=1, note="x"), train(2, step_seconds=0.5), train(3), AFTER]
+    rows = [
+        BEFORE,
+        train(1, loss=1.5, kd_hidden=0.5, router_loss=1, note="x"),
+        train(2, step_seconds=0.5),
+        train(3),
+        AFTER,
+    ]
     page = Page(write_run(tmp_path, rows))
     assert page.texts["figcaption"] == [
         "Training objective",
@@ -108,6 +117,21 @@ def test_every_term_has_a_curve_and_throughput_is_computed(tmp_path):
     ]
     assert "<b>250</b>tokens a second" in page.source
     assert "<b>1.5k</b>tokens" in page.source
+
+
+def test_no_chart_repeats_another(tmp_path):
+    rows = [BEFORE | {"val_kl": 2.5}, train(1, share_of_limit=0.25), AFTER | {"val_kl": 0.75}]
+    page = Page(write_run(tmp_path, rows))
+    assert page.texts["figcaption"][:2] == ["Teacher–student KL", "Language-model loss"]
+    assert len(page.texts["figcaption"]) == 6 and "<b>25%</b>MFU" in page.source
+    page = Page(write_run(tmp_path, rows, {"loss": {"name": "jsd"}}))
+    assert page.texts["figcaption"][:2] == ["Teacher–student divergence", "Teacher–student KL"]
+    assert cells(tmp_path)[0][2:4] == ["KL", "divergence"]
+
+
+def test_the_settings_that_differ_come_first(tmp_path):
+    page = Page(write_run(tmp_path, [BEFORE], {"seed": 1234, "out_dir": "x", "optim": {"lr": 0.5, "beta1": 0.9}}))
+    assert re.findall(r"<span>(.*)=<b>(.*)</b>", page.source.partition("<h2>")[0]) == [("optim.lr", "0.5")]
 
 
 def test_points_lie_where_the_axes_say():
@@ -217,7 +241,7 @@ def test_on_policy_rows_mix_with_ordinary_ones(tmp_path):
         title: re.findall(r"● ([^<]+)", legend)
         for title, legend in re.findall(r"<figcaption>(.*)</figcaption>\n(.*)", page.source)
     }
-    assert legends["Training objective"] == ["train 0.3333", "on-policy 0.5"]
+    assert legends["Teacher–student KL"] == ["train 0.3333", "on-policy 0.5", "held-out 0.75"]
     assert legends["Language-model loss"] == ["train 2", "held-out 4", "teacher 3"]
     assert (legends["Answer length, tokens"], legends["Answers cut off"]) == (["on-policy 12.5"], ["on-policy 25%"])
     for text in (page.source, summary_table(tmp_path)):

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -80,6 +81,21 @@ def test_speed_adds_a_rate_for_each_model_and_changes_no_other_figure(job, measu
     plain, timed = measure(*arguments, layout), measure(*arguments, layout, "--speed")
     assert timed.pop("tokens_per_second") > 0 and timed.pop("teacher_tokens_per_second") > 0
     assert timed == plain
+
+
+def test_a_run_is_measured_in_its_own_chat_template(job, measure, tmp_path):
+    turns = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "so it is"}]
+    (tmp_path / "chats.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 4)
+    teacher = shutil.copytree(job["teacher.path"], tmp_path / "teacher")
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{'a:' * add_generation_prompt}}"
+    (teacher / "chat_template.jinja").write_text(template.replace(":", ".."))
+    (tmp_path / "own.jinja").write_text(template.replace(":", ","))
+    keys = {"teacher.path": teacher, "data.chat_template": tmp_path / "own.jinja", "trainer.max_steps": 1}
+    keys |= {"data.path": tmp_path / "chats.jsonl", "data.val_path": tmp_path / "chats.jsonl", "data.val_fraction": 0}
+    run = run_train(tmp_path / "run", job, keys, {"data.seq_length": 32})
+    options = ["--data", tmp_path / "chats.jsonl", "--teacher", teacher]
+    assert measure(run, *options)["kl"] == pytest.approx(rows(run, "val")[-1]["val_kl"], abs=1e-5)
+    assert abs(measure(run, *options, "data.chat_template=teacher")["kl"] - rows(run, "val")[-1]["val_kl"]) > 1e-3
 
 
 def test_a_key_with_no_effect_is_refused(job, capsys):

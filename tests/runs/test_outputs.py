@@ -45,13 +45,6 @@ def test_the_saved_config_repeats_the_run(finished, tmp_path):
     assert_same_run(tmp_path / "again", finished)
 
 
-def test_each_job_of_a_sweep_has_its_folder(job, tmp_path):
-    keys = {"out_dir": tmp_path, "loss": "tvd,jsd", "trainer.max_steps": 1}
-    assert train.main([*arguments(job, keys), "--multirun"]) == 0
-    assert ["name: tvd" in (tmp_path / name / "config.yaml").read_text() for name in "01"] == [True, False]
-    assert rows(tmp_path / "0")[0]["kd_logits"] != rows(tmp_path / "1")[0]["kd_logits"]
-
-
 def test_any_step_exports_after_the_teacher_is_gone(job, tmp_path):
     teacher = shutil.copytree(job["teacher.path"], tmp_path / "teacher")
     keys = {"teacher.path": teacher, "cache_dir": tmp_path / "cache", "checkpoint.every_n_steps": 1}

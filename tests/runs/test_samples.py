@@ -14,7 +14,7 @@ from tensorboard.plugins.text.text_plugin import text_array_to_html
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import UserError
-from nemo_kd.runs.console import Console
+from nemo_kd.runs.console import Console, Phase
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.metrics import Metrics
 from nemo_kd.runs.samples import Written
@@ -94,14 +94,27 @@ def test_a_users_own_file_of_that_name_is_not_overwritten(tmp_path):
 def test_the_console_shows_samples_and_answer_lengths(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "90")
     train = {"split": "train", "step": 1, "loss": 1.0, "tokens_per_second": 9.0, "share_of_limit": 0.5}
+    train["step_seconds"], val = 75.0, {"split": "val", "step": 2, "val_lm": 1.0, "val_tokens": 1500}
     with contextlib.closing(Console(0, 2)) as console:
-        for message in [train, train | ANSWERS, {"split": "val", "step": 2, "val_lm": 1.0} | ANSWERS]:
+        for message in [train, train | ANSWERS | {"step": 2}, val | ANSWERS]:
             console(message)
         console(pickle.loads(pickle.dumps(validate(tmp_path, [0, 2])[-1])))
     shown = capsys.readouterr().err
-    assert "loss 1.0000, answers of 12.5 tokens, 25% cut off, 9 tokens/s" in shown
-    assert "Step 2: val_lm 1.0000, answers of 12.5 tokens, 25% cut off\n" in shown
+    assert "Step 1 of 2, 01:15 left: loss 1.0000, 9 tokens/s, MFU 50%\n" in shown
+    assert "Step 2 of 2: loss 1.0000, 9 tokens/s, MFU 50%, answers of 12.5 tokens, 25% cut off\n" in shown
+    assert "Step 2, on 1,500 held-out tokens: val_lm 1.0000, answers of 12.5 tokens, 25% cut off\n" in shown
     assert "é\\u2028↵".ljust(28) + f" │ {'b0':28} │ b2\n" in shown
+
+
+def test_a_terminal_names_each_phase_and_estimates_from_the_steps_alone(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    row = {"split": "train", "loss": 1.0, "tokens_per_second": 9.0, "share_of_limit": 0.5}
+    with contextlib.closing(Console(10, 100)) as console:
+        console(row | {"step": 11, "step_seconds": 500.0})
+        console(Phase("Validating", 3, 8))
+        console(row | {"step": 12, "step_seconds": 1.0})
+    shown = capsys.readouterr().err
+    assert "Validating after step 11, batch 3 of 8 (00:00)" in shown and "Step 12 of 100, 01:28 left" in shown
 
 
 class Rendered(HTMLParser):

@@ -63,6 +63,7 @@ def _fit(store, models, yaml, stock=False, mask=None, poison=False, strictness=N
 
         def on_train_batch_end(self, trainer, model, *_):
             seen.update({name: float(trainer.callback_metrics[name]) for name in ("reduced_train_loss", "grad_norm")})
+            assert stock or float(trainer.callback_metrics["loss"]) == pytest.approx(seen["reduced_train_loss"])
             weights = model.core_module.named_parameters()
             seen["gradients"] = {name: weight.main_grad.cpu() for name, weight in weights if weight.requires_grad}
             seen["optimized"] = sum(w.numel() for group in trainer.optimizers[0].param_groups for w in group["params"])
@@ -163,6 +164,40 @@ def test_nemos_recipe_trains_saves_and_resumes(models, tmp_path, monkeypatch):
     teacher = hf_logits(models / "teacher_hf").softmax(-1)
     first, second, third = (-(teacher * each.log_softmax(-1)).sum() for each in logits)
     assert first > second > third
+
+
+def _on_one_device(store, models, folder):
+    import fiddle
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    from nemo_kd.recipes import distillation_recipe
+
+    builder = IndexedDatasetBuilder(str(folder / "corpus.bin"))
+    for document in torch.randint(50, (400, 40)):
+        builder.add_document(document, [40])
+    builder.finalize(str(folder / "corpus.idx"))
+
+    def built(devices):
+        recipe = distillation_recipe(str(models / "student"), str(models / "teacher"), dir=str(folder), **devices)
+        recipe.data.paths, recipe.data.seq_length, recipe.data.global_batch_size = [str(folder / "corpus")], 16, 2
+        recipe.data.num_workers, recipe.trainer.devices = 0, 1
+        recipe.trainer.max_steps, recipe.trainer.val_check_interval, recipe.trainer.limit_val_batches = 2, 2, 1
+        call = fiddle.build(recipe)
+        call.keywords["trainer"].strategy.store = store
+        assert call.keywords["data"].tokenizer.vocab_size == 50
+        return call
+
+    with pytest.raises(ValueError, match=r"has 1 device\(s\), and its strategy needs a multiple of 8"):
+        built({})()
+    return built({"num_gpus_per_node": 1})()
+
+
+def test_nemos_recipe_runs_on_one_device_with_the_models_tokenizer(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (folder,) = run_ranks(_on_one_device, 1, models, tmp_path, join=False)
+    (last,) = folder.glob("default/checkpoints/*step=1-*-last")
+    assert open_model(last).architecture == open_model(models / "student").architecture
 
 
 def _with_transform(store, models):

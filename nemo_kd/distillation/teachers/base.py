@@ -26,6 +26,7 @@ class Teacher(ABC):
     """
 
     predicts = True
+    gives_kl = True  # whether the KL at temperature 1 can be had from its targets
     width = 0  # of the hidden state that it sends from stage to stage, and that pairs read; 0 for none
 
     @abstractmethod
@@ -59,7 +60,7 @@ class Teacher(ABC):
 
 
 class NoTeacher(Teacher):
-    predicts = False
+    predicts = gives_kl = False
 
     def targets(self, states: States, batch: Batch) -> None:
         return None

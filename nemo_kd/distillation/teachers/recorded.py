@@ -13,6 +13,7 @@ from nemo_kd.modeling.batch import Batch
 class RecordedTeacher(Teacher):
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        self.gives_kl = recording.temperature == 1
 
     def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         return self._recording.attach(sample, number)

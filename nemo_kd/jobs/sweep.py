@@ -1,0 +1,24 @@
+"""What a sweep says before each of its jobs, and at its end."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_kd.config.command_line import Request
+from nemo_kd.files.paths import user_path
+from nemo_kd.report.comparing import PAGE, Runs
+
+log = logging.getLogger(__name__)
+
+
+def announce(requests: Sequence[Request[Any]], number: int) -> None:
+    """Jobs count from 1."""
+    if swept := requests[number - 1].swept:
+        log.info("\nJob %d of %d, in %s: %s", number, len(requests), requests[number - 1].config.out_dir, swept)
+
+
+def conclude(requests: Sequence[Request[Any]]) -> None:
+    folders = [user_path(each.config.out_dir) for each in requests if each.swept and not each.config.dry_run]
+    if folders:
+        runs = Runs(folders)
+        print(f"\n{runs.table()}\n\nThe curves are in {runs.write_page(folders[0].parent / PAGE)}")

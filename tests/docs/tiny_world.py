@@ -1,0 +1,89 @@
+"""A folder in which every model and file that the manual names exists, and is tiny."""
+
+import json
+import site
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.tiny import tiny_hf
+
+ROOT = Path(__file__).parents[2]
+TEXT = " ".join(" ".join(topics.values()).split())
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+# The manual cuts this one to 15 layers, and a benchmark cuts a third of its heads.
+DEEP = {"num_hidden_layers": 16, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+DEEP |= {"intermediate_size": 96, "tie_word_embeddings": True}
+MODELS = {
+    SMOL: DEEP,
+    f"{SMOL}-Instruct": {"num_hidden_layers": 2},
+    "HuggingFaceTB/SmolLM2-360M-Instruct": {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 128},
+    "models/student": {"num_hidden_layers": 2},
+    "models/teacher": {"num_hidden_layers": 3},
+}
+
+
+def byte_level(size, text=TEXT):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([text], size, special_tokens=["<|endoftext|>", "<s>", "</s>"], show_progress=False)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer._tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def write_model(folder, tokenizer, family="llama", **settings):
+    tiny_hf(folder, family, seed=len(str(folder.name)), tokens=len(tokenizer), **settings)
+    for file in folder.glob("*token*"):
+        file.unlink()
+    tokenizer.chat_template = TEMPLATE if folder.name.endswith("Instruct") else None
+    tokenizer.save_pretrained(folder)
+
+
+def write_world(folder):
+    from nemo_kd import portable
+
+    portable.install()
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    tokenizer = byte_level(512)
+    for name, settings in MODELS.items():
+        write_model(folder / name, tokenizer, max_position_embeddings=2048, **settings)
+    write_model(folder / "distilbert/distilgpt2", byte_level(400, TEXT[:50_000]), "gpt2", n_positions=1024)
+
+    (folder / "corpus.txt").write_text(TEXT[:30_000])
+    questions = [{"role": "user", "content": f"What is {topic}?"} for topic in topics]
+    answers = [{"role": "assistant", "content": " ".join(text.split()[:12])} for text in topics.values()]
+    for name, rows in (("prompts", zip(questions)), ("chats", zip(questions, answers, strict=True))):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
+    (folder / "data").mkdir()
+    builder = IndexedDatasetBuilder(str(folder / "data/corpus_text_document.bin"))
+    for document in np.array_split(tokenizer(TEXT).input_ids, 1000):
+        builder.add_document(document, [len(document)])
+    builder.finalize(str(folder / "data/corpus_text_document.idx"))
+
+
+def as_a_checkout(folder):
+    """With an environment of its own in front of ours, so that what the manual installs stays there."""
+    for name in ("Makefile", "benchmarks", "pyproject.toml", "constraints.txt"):
+        (folder / name).symlink_to(ROOT / name)
+    environment = folder / ".venv"
+    venv.create(environment, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
+    (packages / "base.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
+    (environment / "bin/pip").write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n')
+    (environment / "bin/pip").chmod(0o755)
+    (environment / "installed").touch()
+    return [environment / "bin", Path(sys.executable).parent]
