@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.pruning import CUTS, MODEL, truncated
+from benchmarks.pruning import MODEL, SHARES, truncated
 from nemo_kd.checkpoints import open_model
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import load_tokenizer
@@ -23,9 +23,10 @@ def ids(model, shared_data):
     return load_tokenizer(model.tokenizer_dir).encode(text)
 
 
-@pytest.mark.parametrize(("axis", "size"), (CUTS | {"num_layers": 29}).items())
-def test_importance_starts_lower_than_truncation(model, ids, axis, size):
+@pytest.mark.parametrize(("axis", "share"), (SHARES | {"num_layers": (29, 30)}).items())
+def test_importance_starts_lower_than_truncation(model, ids, axis, share):
     """The benchmark's comparison, on few enough tokens and removals for a test."""
+    size = getattr(model.architecture, axis) * share[0] // share[1]
     config = PruneConfig(**{axis: size}, depth_tokens=16, width_tokens=128, refit=False)
     held_out = ids[-129:]
 
