@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
 # In two lanes of about equal length, as most tests keep only one core busy. All that need Slurm are in one.
-SECOND_LANE := tests/checkpoints tests/data tests/generation tests/launching tests/released tests/pruning tests/verification/test_distill.py
+SECOND_LANE := tests/checkpoints tests/data tests/docs tests/generation tests/launching tests/released
 CHOSEN := not exhaustive
 test: .venv/installed .venv-transformers5/installed
 	$(MAKE) --jobs=2 --keep-going --output-sync test-first-lane test-second-lane

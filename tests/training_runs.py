@@ -122,12 +122,13 @@ def saved_state(out_dir):
     return {key: tensor.unstack(0)[()].load() for key, tensor in tensors.items()}
 
 
-def assert_same_run(actual, expected, tolerance=0.0):
+def assert_same_run(actual, expected, tolerance=0.0, without=()):
     ours, theirs = saved_state(actual), saved_state(expected)
     tolerance = tolerance or (1e-4 if GPUS else 0.0)  # some of a GPU's kernels add in no fixed order
     if tolerance:  # the optimizer's tensors are cut as the layout is
         ours, theirs = ({k: v for k, v in state.items() if not k.startswith("optimizer.")} for state in (ours, theirs))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
     for split in ("train", "val"):
-        ours, theirs = ([{**row, "split": 0} for row in rows(run, split)] for run in (actual, expected))
+        ignored = dict.fromkeys(["split", *without], 0)
+        ours, theirs = ([row | ignored for row in rows(run, split)] for run in (actual, expected))
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)

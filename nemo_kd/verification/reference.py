@@ -188,6 +188,6 @@ class Reference:
 
 
 def _unlogged(balancer: BalancerConfig) -> set[str]:
-    names = {"teacher_lm", "top1_agreement", "bits_per_byte", "teacher_bits_per_byte"}
+    names = {"kl", "tokens", "teacher_lm", "top1_agreement", "bits_per_byte", "teacher_bits_per_byte"}
     names |= {"kd_logits", "kd_hidden", "aligned_share"} if balancer.alpha == 0 else set()
     return names | ({"lm"} if balancer.alpha in (None, 1) and balancer.name != "matched" else set())

@@ -24,7 +24,9 @@ NOT_RUN = {
     "srun --account=lab": "It needs Pyxis, and GPUs.",
 }
 # These take minutes or install programs, and are left to `make test-all`.
-SLOW = re.compile(r"benchmarks/|make demo|lm[-_]eval|llama[._/]|transformers import pipeline|LocalExecutor|fiddle")
+SLOW = re.compile(r"benchmarks/|make demo|lm[-_]eval|llama[._/]|transformers import pipeline|LocalExecutor")
+# Their commands are much like the README's.
+SLOW_PAGES = ("tutorial.md", "pruning.md")
 # Lines of a command: those of a here-document, within quotes, or after a backslash.
 COMMAND = re.compile(r"""^(?!#)(?:.*<<'END'\n(?s:.*?)\nEND$|(?:\\\n|"[^"]*"|[^\n"])+)""", re.M)
 
@@ -42,7 +44,7 @@ def cases():
     for page in PAGES:
         texts = [text for _, text in steps(page)]
         marks = [pytest.mark.slurm] * (page.name == "clusters.md")
-        if not all(map(SLOW.search, texts)):
+        if not all(map(SLOW.search, texts)) and page.name not in SLOW_PAGES:
             yield pytest.param(page, False, id=page.name, marks=marks)
         if any(map(SLOW.search, texts)):
             yield pytest.param(page, True, id=f"{page.name}, all", marks=[*marks, pytest.mark.exhaustive])

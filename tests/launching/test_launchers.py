@@ -83,6 +83,7 @@ def test_the_local_executor(job, finished, tmp_path):
     assert_same_run(tmp_path / "run", finished)
 
 
+@pytest.mark.exhaustive
 def test_a_preset_runs_through_nemo_run(job, finished, tmp_path):
     overrides = arguments(job, {"student.prune.num_layers": "null", "out_dir": "run", "trainer.max_steps": None})
     (tmp_path / "script.py").write_text(

@@ -1,5 +1,6 @@
 """What a release stored opens, whole, with today's code."""
 
+import functools
 import json
 import shutil
 
@@ -8,10 +9,13 @@ import pytest
 from nemo_kd import record
 from nemo_kd.checkpoints import open_model
 from nemo_kd.runs.folder import RunFolder
+from tests import training_runs
 from tests.checkpoints.helpers import assert_same
 from tests.released.conftest import run_with
 from tests.tiny import tiny_hf
-from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, rows, run_train, tiny_job
+from tests.training_runs import OUT_OF_TIME, arguments, rows, run_train, tiny_job
+
+assert_same_run = functools.partial(training_runs.assert_same_run, without=["val_kl", "val_tokens"])  # newer columns
 
 pytestmark = pytest.mark.stack
 TOLERANCE = 1e-4  # a later release may round differently

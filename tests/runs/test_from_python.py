@@ -57,7 +57,10 @@ def test_early_stopping_ends_every_rank_and_exports(job, tmp_path):
     assert nemo_kd.run(*keys).step == 6
 
 
-def test_an_interrupt_saves_and_is_passed_on(job, tmp_path):
+def test_an_interrupt_saves_and_is_passed_on(job, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         wait_for(lambda: rows(tmp_path / "run"))
         os.kill(os.getpid(), signal.SIGINT)

@@ -13,7 +13,7 @@ def trials(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(6, 30))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(3, 30))]
 )
 def test_the_same_command_ends_with_the_unbroken_runs_weights(trials, seed):
     _, actual, expected = trials.run(seed)

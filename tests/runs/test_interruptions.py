@@ -125,7 +125,11 @@ def _fit_until_rank_1_hangs(how, rank, *job):
 
 @pytest.mark.parametrize(
     ("how", "layout"),
-    [("asleep", {"parallel.pp": 2}), ("stopped", {"trainer.devices": 2}), ("signalled", {"parallel.tp": 2})],
+    [
+        ("asleep", {"parallel.pp": 2}),
+        pytest.param("stopped", {"trainer.devices": 2}, marks=pytest.mark.exhaustive),
+        ("signalled", {"parallel.tp": 2}),
+    ],
 )
 def test_a_rank_that_hangs_is_named_and_the_job_ends(job, tmp_path, monkeypatch, capsys, how, layout):
     monkeypatch.setattr(starting, "_on_a_rank", functools.partial(_fit_until_rank_1_hangs, how))

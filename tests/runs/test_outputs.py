@@ -112,6 +112,7 @@ def test_a_weight_too_large_for_fp16_is_refused_and_the_training_is_kept(job, tm
     assert load_file(run / "hf/model.safetensors")["model.embed_tokens.weight"][7, 3] == 99840  # bf16 has 8 bits
 
 
+@pytest.mark.exhaustive
 def test_stock_nemo_opens_a_checkpoint_as_a_plain_student(finished, tmp_path):
     shutil.copytree(finished / "checkpoints/step_00000006", tmp_path / "student")
     torch.save(TOKENS, tmp_path / "tokens.pt")

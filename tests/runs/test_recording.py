@@ -56,7 +56,9 @@ def test_top_k_gives_the_online_run(job, tmp_path, k, recorded_at, trained_at, l
     logits = run_record(tmp_path / "logits", job, PLAIN, loss, recorded_at, {"record.kind": "top_k", "record.k": k})
     online = run_train(tmp_path / "online", job, PLAIN, loss, {"seed": 5, "loss.top_k": k if k < 50 else None})
     recorded = run_train(tmp_path / "run", job, PLAIN, loss, logits, trained_at, NO_TEACHER, {"seed": 5})
-    assert_same_run(recorded, online, tolerance=2e-3)
+    assert_same_run(recorded, online, tolerance=2e-3, without=["val_kl"] * (k < 50))
+    estimate, exact = (rows(run, "val")[-1].get("val_kl") for run in (recorded, online))
+    assert estimate is None if "loss.temperature" in loss else 0 < estimate < exact + 2e-3
 
 
 @pytest.mark.stack

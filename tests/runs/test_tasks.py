@@ -127,6 +127,7 @@ def test_a_node_with_a_cache_of_its_own_prepares_for_itself(job, tmp_path):
 
 
 @pytest.mark.stack
+@pytest.mark.exhaustive
 def test_a_task_that_dies_ends_the_job(job, tmp_path, monkeypatch, capsys):
     keys, port = job | ON_CPU | {"trainer.max_steps": 10**6}, free_port()
     second = start_train(tmp_path / "run", keys, environment=under_pyxis(1, 2, 1, port))

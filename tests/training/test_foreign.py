@@ -208,3 +208,11 @@ def test_a_models_own_code_never_runs(job, gemma, tmp_path, capsys):
         (teacher / file).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     run_train(tmp_path / "run", job, NO_PAIRS, {"teacher.path": teacher})
     assert "which is never run" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+
+
+def test_its_size_is_that_of_its_stored_weights(tmp_path):
+    from nemo_kd.checkpoints import open_foreign
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_hf(tmp_path, "olmo2"), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    assert open_foreign(str(tmp_path)).dtype == torch.bfloat16

@@ -204,7 +204,9 @@ COMPILED = [
 ]
 
 
-@pytest.mark.parametrize("case", COMPILED, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [COMPILED[0], pytest.param(COMPILED[1], marks=pytest.mark.exhaustive)], ids=lambda case: case.name
+)
 def test_run_with_a_compiled_head_matches_float64(case, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("NEMO_KD_COMPILE", "1")
     test_run_matches_float64(case, tmp_path, caplog)
