@@ -22,11 +22,11 @@ _NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_seco
 
 def write_report(out_dir: Path) -> Path:
     """Write `report.html` from `config.yaml` and `metrics.jsonl`, and any `samples.jsonl` or `pruning.json`."""
-    run = read_run(out_dir)
+    run, folder = read_run(out_dir), out_dir.resolve()
     return write_page(
         out_dir / "report.html",
         "report.html",
-        name=out_dir.resolve().name,
+        name=f"{folder.parent.name}/{folder.name}" if folder.name.isdecimal() else folder.name,  # a sweep's job
         run=run,
         settings={key: as_text(value) for key, value in run.changed_settings.items()},
         summary=summary_rows(run),

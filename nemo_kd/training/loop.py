@@ -83,6 +83,8 @@ class Loop(pl.Callback):
             self._showcase = Showcase(student, data.teacher.writer(*writing_settings(self.spec)), data, self.spec)
         if self.progress.step == 0:
             self._validate(trainer, model)
+        # A wish to stop this early waits for the first step, as only a step can be saved.
+        self.stopped_by_callback, trainer.should_stop = trainer.should_stop, False
         self.announce(Phase("Training"))
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
@@ -131,10 +133,11 @@ class Loop(pl.Callback):
         last = progress.step == progress.max_steps
         if validates := last or progress.step % self.config.trainer.val_check_interval == 0:
             self._validate(trainer, model)
+        is_told = trainer.should_stop or self.stopped_by_callback
         save, stop, self.stopped_by_callback = self._agree(
             self.saver.is_due(progress.step) or (validates and self._is_best()),
-            self.rank.asked_to_stop or self._time_is_short(seconds) or trainer.should_stop,
-            trainer.should_stop,
+            self.rank.asked_to_stop or self._time_is_short(seconds) or is_told,
+            is_told,
         )
         if self.stopped_by_callback and not validates:  # this is the last step after all
             self._validate(trainer, model)

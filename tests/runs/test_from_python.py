@@ -55,6 +55,8 @@ def test_early_stopping_ends_every_rank_and_exports(job, tmp_path):
     result = nemo_kd.run(*keys, callbacks=[early])
     assert (result.step, result.metrics["step"], result.model.name, early.wait_count) == (4, 4, "hf", 2)
     assert nemo_kd.run(*keys).step == 6
+    at_once = pl.callbacks.EarlyStopping("val_kl", stopping_threshold=100)
+    assert nemo_kd.run(*on_this_machine(job, {"out_dir": tmp_path / "other"}), callbacks=[at_once]).step == 1
 
 
 def test_an_interrupt_saves_and_is_passed_on(job, tmp_path, request):
