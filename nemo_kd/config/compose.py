@@ -5,6 +5,7 @@ chosen on the command line, and keys given there.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -140,6 +141,7 @@ def _as_user_errors(earlier: list[Problem]) -> Iterator[None]:
         cause = "it is nested too deeply, or includes itself."
     except (HydraException, OmegaConfBaseException) as error:
         cause = " ".join(str(error).partition("\n\n")[0].splitlines()[:2])  # the rest describes Hydra's own state
+        cause += " Does the file start with `# @package _global_`?" * bool(re.search(r"override '\w+@", cause))
     raise UserError(*earlier, f"The config can't be composed: {cause}")
 
 

@@ -112,10 +112,16 @@ class Files:
         for name, file in files.items():
             with contextlib.nullcontext() if name in used else contextlib.suppress(UserError):
                 read_yaml(file)  # for its errors, which name the file
-                texts.setdefault(name, read_text(file))
+                texts.setdefault(name, _with_header_first(read_text(file)))
         for name, text in texts.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / f"{name}.yaml").write_text(text, encoding="utf-8")
+
+
+def _with_header_first(text: str) -> str:
+    """Hydra misses `# @package` below another comment or `---`."""
+    late = re.match(r"(?:(?:#(?! *@package).*|---[ \t]*|[ \t]*)\n)+(# *@package.*\n)", text)
+    return late[1] + text if late else text
 
 
 @contextlib.contextmanager

@@ -64,6 +64,19 @@ def test_an_experiment_overrides_groups(conf, way):
     assert (config.loss.name, config.pairs.name, config.optim.lr) == ("tvd", "final", 0.25)
 
 
+@pytest.mark.parametrize("start", ["---\n", "# My experiment\n\n", "# Mine\r\n---\r\n"])
+def test_the_header_may_follow_a_comment(conf, start):
+    file = conf / "experiment/fast.yaml"
+    file.write_text(start + file.read_text())
+    assert read("-cd", conf, "+experiment=fast").optim.lr == 0.5
+
+
+def test_a_missing_header_is_named(conf, capsys):
+    (conf / "experiment/bare.yaml").write_text("defaults: [{override /loss: jsd}]")
+    assert train.main(["-cd", str(conf), "+experiment=bare"]) == 2
+    assert "start with `# @package _global_`" in capsys.readouterr().err
+
+
 def test_an_experiment_may_choose_the_recipe(conf):
     config = read("-cd", conf, "+experiment=preset", "data.path=x")
     assert (config.student.prune.num_layers, config.seed) == (20, 2)

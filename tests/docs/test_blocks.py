@@ -24,7 +24,7 @@ NOT_RUN = {
     "srun --account=lab": "It needs Pyxis, and GPUs.",
 }
 # These take minutes or install programs, and are left to `make test-all`.
-SLOW = re.compile(r"benchmarks/|make demo|lm[-_]eval|llama[._/]|transformers import pipeline|LocalExecutor")
+SLOW = re.compile(r"benchmarks/|make demo|pip |lm_eval|llama[._/]|transformers import pipeline|LocalExecutor")
 # Their commands are much like the README's.
 SLOW_PAGES = ("tutorial.md", "pruning.md")
 # Lines of a command: those of a here-document, within quotes, or after a backslash.
@@ -68,8 +68,8 @@ def test_it_runs_as_typed(page, with_slow, world, tmp_path, monkeypatch, request
     monkeypatch.setenv("PATH", os.pathsep.join([*map(str, tiny_world.as_a_checkout(folder)), os.environ["PATH"]]))
     monkeypatch.setenv("NEMORUN_HOME", str(tmp_path / "nemo_run"))
     (tmp_path / "shared/data").mkdir(parents=True)
-    for name in ("valid", "test"):
-        (tmp_path / f"shared/data/wikitext-2-{name}.txt").write_text(tiny_world.TEXT[:200_000])
+    for file in (tmp_path / "shared/data/wikitext-2-valid.txt", folder / "wikitext-2-test.txt"):
+        file.write_text(tiny_world.TEXT[:200_000])
     names = {"/scratch/lab": str(folder), "recipe=llama31_8b_to_4b_width": "recipe=smollm2_360m_to_135m"}
     if page.name == "clusters.md":
         slurm = request.getfixturevalue("slurm")

@@ -45,7 +45,7 @@ def byte_level(size, text=TEXT):
 
 
 def write_model(folder, tokenizer, family="llama", **settings):
-    tiny_hf(folder, family, seed=len(str(folder.name)), tokens=len(tokenizer), **settings)
+    tiny_hf(folder, family, seed=len(str(folder.name)), vocab_size=len(tokenizer), **settings)
     for file in folder.glob("*token*"):
         file.unlink()
     tokenizer.chat_template = TEMPLATE if folder.name.endswith("Instruct") else None
