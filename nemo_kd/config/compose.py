@@ -36,7 +36,7 @@ class Composer:
     schema: type[Section]
     files: Files = field(default_factory=Files)
     deletions: Sequence[Override] = ()
-    _resolved: dict[str, Any] = field(default_factory=dict)  # so that `${now:...}` is one time in all of a sweep
+    _times: dict[Any, str] = field(default_factory=dict)  # the cache of `${now:...}`, which a sweep's jobs share
 
     def compose(self, overrides: Mapping[str, Any], **job: Any) -> tuple[dict[str, Any], list[Problem]]:
         """The values, with interpolations resolved, and the mistakes found on the way. `job` goes to `hydra.job`."""
@@ -55,10 +55,10 @@ class Composer:
             for key, value in (outdone | keys).items():
                 OmegaConf.update(config, key, value, merge=isinstance(value, dict))
             problems += [problem for each in self.deletions for problem in self._delete(config, each)]
-            OmegaConf.get_cache(config).update(self._resolved)
+            for root in (config, layers):
+                OmegaConf.get_cache(root)["now"] = self._times
             with time_limit(_SECONDS_TO_RESOLVE), hydra_resolver(layers, job):
                 values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-            self._resolved.update(OmegaConf.get_cache(config))
         if chosen.get("recipe") == "demo" and not self.files.config and not keys.get("student.prune.refit_tokens"):
             _drop_idle_refit_tokens(values)
         return values, problems

@@ -132,6 +132,7 @@ def hydra_resolver(config: DictConfig, job: Mapping[str, Any]) -> Iterator[None]
         return
     with read_write(config.hydra):
         config.hydra.job.merge_with(job)
+        config.hydra.runtime.output_dir = "${hydra.runtime.cwd}/${hydra.run.dir}"
     HydraConfig.instance().set_config(config)
     try:
         yield

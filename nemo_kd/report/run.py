@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nemo_kd.config.prune import AXES
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
@@ -45,6 +46,8 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """By dotted key. One that is newer than the run had its default."""
         given = flattened(self.config)
+        if any(given.get(f"student.prune.{axis}") for axis in AXES):
+            given.setdefault("student.prune.refit", False)  # release 0.1.0 only cut
         return {key: value for key, value in (_DEFAULTS | given).items() if value != {}}
 
     @property

@@ -93,6 +93,7 @@ def test_resolvers(monkeypatch):
     monkeypatch.setenv("WHERE", "there")
     name = "${oc.env:WHERE}/${hydra:runtime.cwd}/${hydra:runtime.choices.loss}/${now:%Y%m%d_%H%M}"
     assert re.fullmatch(rf"there/{Path.cwd()}/jsd/\d{{8}}_\d{{4}}", read(f"out_dir={name}", "loss=jsd").out_dir)
+    assert Path(read("out_dir=${hydra:runtime.output_dir}").out_dir).parents[1] == Path.cwd() / "outputs"
 
 
 def test_a_sweep_has_one_time_and_names_what_differs():
