@@ -20,7 +20,7 @@ from nemo_kd import checkpoints, convert
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.cli import positive
 from nemo_kd.config.models import StudentConfig
-from nemo_kd.files.atomic import staged_folder
+from nemo_kd.files.owned import incoming
 
 SIZES = {"num_layers": 16, "hidden_size": 2048, "ffn_hidden_size": 6144, "num_attention_heads": 16, "vocab_size": 32000}
 STEPS = {
@@ -36,8 +36,8 @@ def status(name: str) -> float:
 
 
 def flushed_copy(source: Path, target: Path) -> None:
-    with staged_folder(target) as staged:
-        subprocess.run(["cp", "-rT", "--reflink=never", source, staged], check=True)
+    with incoming(target) as new:
+        subprocess.run(["cp", "-rT", "--reflink=never", source, new.folder], check=True)
 
 
 def conversion(source: Path, target: Path, flags: list[str]) -> None:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nemo_kd.running import run
     from nemo_kd.training.api import distill
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DistillationGPTModel", "UserError", "distill", "losses", "recipes", "run", "teacher_provider"]
 
 _HOMES = {

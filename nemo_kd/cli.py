@@ -45,6 +45,12 @@ class _Unread:
         return len(text)
 
 
+def end_chain(status: int) -> None:
+    """If this job is one of a chain."""
+    if marker := os.environ.get(END_CHAIN):
+        Path(marker).write_text(f"{status}\n")
+
+
 def positive(text: str) -> int:
     """The type of a flag that takes a count."""
     if not text.isdecimal() or int(text) < 1:
@@ -86,8 +92,8 @@ def command(body: Callable[[list[str]], int | None]) -> Command:
                 return body(list(sys.argv[1:] if argv is None else argv)) or 0
             except (UserError, RunError) as error:
                 print(f"error: {error}", file=sys.stderr)
-                if isinstance(error, LateUserError | LastingError) and (marker := os.environ.get(END_CHAIN)):
-                    Path(marker).touch()
+                if isinstance(error, LateUserError | LastingError):
+                    end_chain(1)
                 return 2 if isinstance(error, UserError) else 1
             except KeyboardInterrupt:
                 print("Interrupted.", file=sys.stderr)

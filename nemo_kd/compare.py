@@ -9,7 +9,7 @@ from pathlib import Path
 from nemo_kd.cli import command
 from nemo_kd.errors import UserError
 from nemo_kd.files.paths import user_path
-from nemo_kd.report.comparing import PAGE, Runs, find_runs
+from nemo_kd.report.comparing import PAGE, Runs, find_runs, free_page
 
 log = logging.getLogger("nemo_kd")
 
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
     runs = Runs(folders)
     print(json.dumps(runs.as_json()) if options.json else runs.table())
     is_sweep = len(given) == 1 and folders != given
-    log.info("\nThe curves are in %s", runs.write_page(options.out or (given[0] if is_sweep else Path()) / PAGE))
+    log.info("\nThe curves are in %s", runs.write_page(options.out or free_page(given[0] if is_sweep else Path())))
 
 
 if __name__ == "__main__":

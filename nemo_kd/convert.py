@@ -11,7 +11,7 @@ from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.cli import command, positive
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files.atomic import clear_leftovers
+from nemo_kd.files.owned import incoming, is_empty, lies_in
 from nemo_kd.files.paths import user_path
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--true-vocab-size", type=positive, metavar="N", help="the embedding's rows without the padding")
     add("--drop-head", action="store_true", help="keep only the language model of a reward model")
     add("--new-head", type=positive, nargs="?", const=1, metavar="SCORES", help="add an untrained reward head")
-    add("--overwrite", action="store_true", help="replace a checkpoint that is at DST")
+    add("--overwrite", action="store_true", help="replace the checkpoint at DST, and keep any other files there")
 
     add = parser.add_argument_group("with --to megatron (each defaults to the source's)").add_argument
     add("--tp", "--target-tensor-parallel-size", type=positive, metavar="N")
@@ -74,15 +74,22 @@ def main(argv: list[str]) -> None:
         if getattr(options, flag[2:].replace("-", "_")):
             logger.info(f"{flag} has no effect here: the format is detected, and no Megatron-LM checkout is used.")
 
+    with incoming(destination) as new:
+        new.replaces = _to_replace(destination, options.overwrite)
+        written = _convert(source, destination, new.folder, options)
+    print(f"Wrote {destination} ({written}).")
+
+
+def _convert(source: str, destination: Path, staged: Path, options: argparse.Namespace) -> str:
+    """Returns the format and the layout, in words."""
     import torch  # only now, so that --help and a wrong flag answer at once
 
     from nemo_kd import checkpoints
 
-    clear_leftovers(destination.parent)
-    _check_destination(destination, options.overwrite)
     model = checkpoints.open_model(source, tokenizer=options.tokenizer, vocab_size=options.true_vocab_size)
-    if model.path and destination.resolve() in (model.path.resolve(), *model.path.resolve().parents):
-        raise UserError(f"{destination} holds the source. Choose another destination.")
+    files = {stretch.path for stretch in model.identity.weights}
+    if any(lies_in(path, destination) for path in (model.path, model.tokenizer_dir, *files) if path):
+        raise UserError(f"{destination} holds the source or its tokenizer. Choose another destination.")
     model = _with_chosen_head(model, options)
     if options.dtype:
         model = replace(model, dtype=getattr(torch, _DTYPES[options.dtype]))
@@ -91,17 +98,14 @@ def main(argv: list[str]) -> None:
     if target == "megatron":
         model = replace(model, layout=(layout := _layout(model, options)))
         details = f", TP {layout.tp}, PP {layout.pp}, {layout.names} names"
-    try:
-        checkpoints.write_model(model, destination, target)
-    except OSError as error:
-        raise UserError(f"Can't write {destination}: {error.strerror}. Nothing was kept.") from error
+    checkpoints.write_model(model, staged, target)
     if target == "hf" and (warning := export_warning(model.architecture, str, model.architecture)):
         logger.warning(warning)
     for part in model.skipped:
         logger.warning(f"The source's {part} is not converted.")
     if target != "megatron" and not model.tokenizer_dir:
         logger.warning("The source has no tokenizer, so none was written. --tokenizer adds one.")
-    print(f"Wrote {destination} ({target}{details}).")
+    return target + details
 
 
 def _paths(options: argparse.Namespace) -> tuple[str, Path]:
@@ -112,16 +116,16 @@ def _paths(options: argparse.Namespace) -> tuple[str, Path]:
     return paths[0], user_path(paths[1]).absolute()
 
 
-def _check_destination(destination: Path, overwrite: bool) -> None:
-    from nemo_kd.checkpoints.opening import is_checkpoint
+def _to_replace(destination: Path, overwrite: bool) -> list[str]:
+    from nemo_kd.checkpoints.opening import checkpoint_files
 
-    if destination.is_symlink() or (destination.exists() and not destination.is_dir()):
-        raise UserError(f"{destination} is a file or a link. The destination has to be a folder: choose another.")
-    if destination.is_dir() and any(destination.iterdir()):
-        if not is_checkpoint(destination):
-            raise UserError(f"{destination} holds files and is no checkpoint, so --overwrite won't replace it either.")
-        if not overwrite:
-            raise UserError(f"{destination} exists. Choose another folder, or give --overwrite to replace it.")
+    if is_empty(destination):
+        return []
+    if not (files := checkpoint_files(destination)):
+        raise UserError(f"{destination} holds files and is no checkpoint, so --overwrite won't replace it either.")
+    if not overwrite:
+        raise UserError(f"{destination} exists. Choose another folder, or give --overwrite to replace it.")
+    return files
 
 
 def _with_chosen_head(model: "Model", options: argparse.Namespace) -> "Model":

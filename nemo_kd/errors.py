@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import fnmatch
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -61,11 +63,17 @@ class HangError(RunError):
 
 
 def refuse(problems: Iterable[Problem | str]) -> None:
-    """Raise all the problems together, if there are any. A key that is mistyped is not also reported as missing."""
+    """Raise all the problems together, if there are any, but for those that only follow from a mistyped key."""
     found = UserError(*dict.fromkeys(problems)).problems
-    mistyped = {problem.key for problem in found if problem.kind != "missing"}
+    mistyped = [problem.key for problem in found if problem.kind in ("invalid", "unknown")]
+
+    def follows(problem: Problem) -> bool:
+        """A key seems missing or idle for want of the ones that its message names."""
+        named = [problem.key, *re.findall(r"\w+(?:\.[\w*]+)+", problem.text)]
+        return problem.kind in ("missing", "unused") and any(fnmatch.filter(mistyped, key) for key in named if key)
+
     if found:
-        raise UserError(*(problem for problem in found if problem.kind != "missing" or problem.key not in mistyped))
+        raise UserError(*itertools.filterfalse(follows, found))
 
 
 @contextlib.contextmanager

@@ -6,11 +6,13 @@ import json
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from nemo_kd.cli import command
-from nemo_kd.config.data import DataConfig
+from nemo_kd.config.validation import flattened
 from nemo_kd.errors import Problem, refuse, unused
+from nemo_kd.files.owned import is_run
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_yaml
 from nemo_kd.one_model import (
@@ -24,7 +26,12 @@ from nemo_kd.one_model import (
 from nemo_kd.planning.checks import check_here
 from nemo_kd.processes.team import Team, lead_or_follow
 
-_FROM_A_RUN = ("seq_length", "pack", "val_max_tokens")
+_READ_THE_DATA = (
+    *("data.seq_length", "data.pack", "data.val_max_tokens", "data.chat_template_kwargs.", "data.reasoning"),
+    *("data.split_turns", "data.accept_lost", "data.rename."),
+    *(f"data.{name}_column" for name in ("text", "messages", "prompt", "completion")),
+)
+_READ_BY_THE_TEACHER = ("teacher.system_prompt", "teacher.cross_tokenizer", "teacher.seq_length")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,12 +55,17 @@ def main(argv: list[str]) -> int:
 def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     given = read_keys(options.keys)
     refuse(_misplaced(list(given), options))
-    keys = _keys_of_its_run(options.model, has_teacher=bool(options.teacher)) | given
+    of_its_run = _keys_of_its_run(options.model, has_teacher=bool(options.teacher))
+    keys = of_its_run | given
     keys |= {"on_policy.fraction": 1} if options.on_policy else {}
     keys |= {"data.seq_length": options.seq_length} if options.seq_length is not None else {}
     data = {"path": options.data, "val_path": options.data}
-    config, mistakes = config_for(options.model, options.teacher, data, keys, DataConfig().seq_length)
+    config, mistakes = config_for(options.model, options.teacher, data, keys)
+    may_differ = of_its_run and options.teacher and "data.tokenizer" not in given
+    if may_differ and not mistakes and _has_chat_template(options.model):
+        config = config.with_data(tokenizer="student")  # which has the template that it was trained in
     spec, placement = check_here("evaluate", config, mistakes)
+    spec = replace(spec, inherited=tuple(of_its_run.keys() - given.keys()))
 
     from nemo_kd.jobs.starting import ranks_for, run_job
 
@@ -79,13 +91,13 @@ def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem
 
 
 def _keys_of_its_run(model: str, *, has_teacher: bool) -> dict[str, Any]:
-    """A run's student is measured as that run cut its data, and in the chat template that it was trained in."""
-    path = user_path(model).absolute()
+    """A run's student is measured as that run read its data."""
+    path, wanted = user_path(model).absolute(), _READ_THE_DATA + _READ_BY_THE_TEACHER * has_teacher
     for folder in (path, *list(path.parents)[:2]) if path.exists() else ():
-        if (folder / "run.json").is_file() and (folder / "config.yaml").is_file():
-            data = read_yaml(folder / "config.yaml").get("data") or {}
-            keys = {f"data.{key}": data[key] for key in _FROM_A_RUN if key in data}
-            return keys | ({"data.tokenizer": "student"} if has_teacher and _has_chat_template(model) else {})
+        if is_run(folder) and (folder / "config.yaml").is_file():
+            settings = flattened(read_yaml(folder / "config.yaml"))
+            keys = {key: value for key, value in settings.items() if key.startswith(wanted)}
+            return keys | ({"data.chat_template": "none"} if settings.get("data.chat_template") == "none" else {})
     return {}
 
 

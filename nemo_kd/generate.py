@@ -10,7 +10,6 @@ from typing import Any
 from nemo_kd.cli import command
 from nemo_kd.config.on_policy import OnPolicyConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import LARGEST_SIZE
 from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.paths import user_path
 from nemo_kd.one_model import (
@@ -91,11 +90,9 @@ def _misplaced(keys: dict[str, Any], options: argparse.Namespace) -> Iterator[Pr
 
 
 def _config(keys: dict[str, Any], options: argparse.Namespace) -> tuple[RunConfig, list[Problem]]:
-    config, mistakes = config_for(
-        options.model, None, {"path": options.data}, keys | {"on_policy.fraction": 1}, LARGEST_SIZE
-    )
+    config, mistakes = config_for(options.model, None, {"path": options.data}, keys | {"on_policy.fraction": 1})
     # A length that is valid in itself is only a limit here, so the layout need not divide it.
-    is_a_length = config.data.seq_length == keys.get("data.seq_length", config.data.seq_length)
+    is_a_length = config.data.length == keys.get("data.seq_length")
     waived = [
         ("data.path", "missing"),
         ("teacher.backend", "unused"),

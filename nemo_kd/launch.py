@@ -7,14 +7,16 @@ from pathlib import Path
 from nemo_kd.cli import command
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.executor import LaunchConfig
-from nemo_kd.jobs.sweep import announce, conclude
+from nemo_kd.jobs.sweep import announce, begin, conclude
 from nemo_kd.launching.checks import checked
 
 
 @command
 def main(argv: list[str]) -> None:
     requests = read_command_line(argv, "launch", __doc__, LaunchConfig)
-    for number, launch in enumerate([checked(each.config, each.mistakes) for each in requests], 1):
+    launches = [checked(each.config, each.mistakes) for each in requests]
+    begin(requests)
+    for number, launch in enumerate(launches, 1):
         from nemo_kd.launching.submit import submit
         from nemo_kd.planning.memory import memory_report
 

@@ -48,20 +48,11 @@ def applies_without_training(key: str) -> bool:
 
 
 def config_for(
-    model: str, teacher: str | None, data: dict[str, Any], keys: dict[str, Any], longest: int
+    model: str, teacher: str | None, data: dict[str, Any], keys: dict[str, Any]
 ) -> tuple[RunConfig, list[Problem]]:
-    """`data` goes under `data.` as it is. A sequence has by default the models' positions, or `longest` if fewer."""
+    """`data` goes under `data.` as it is."""
     values, problems = Composer(RunConfig).compose({"recipe": None} | keys)
     values["student"]["path"], values["teacher"]["path"] = model, teacher
     values["data"] |= data
-    if "data.seq_length" not in keys:
-        values["data"]["seq_length"] = min(longest, _positions(filter(None, (model, teacher)), values["cache_dir"]))
     config, invalid = validate(RunConfig, values)
     return config, [each for each in problems + invalid if (each.key, each.kind) != ("teacher.path", "missing")]
-
-
-def _positions(models: Iterable[str], cache_dir: object) -> int:
-    from nemo_kd.planning.models import open_frozen
-
-    cache = RunConfig(cache_dir=str(cache_dir) if cache_dir else None).cache
-    return min(open_frozen(name, "auto", cache_dir=cache, quietly=True).architecture.short_length for name in models)

@@ -5,14 +5,14 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import get_args
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from nemo_kd.architecture.families.advice import export_warning
 from nemo_kd.cli import command, positive
 from nemo_kd.config.budget import candidate_cuts
-from nemo_kd.config.data import DataConfig, Vital, weighted_paths
+from nemo_kd.config.data import USUAL_LENGTH, DataConfig, weighted_paths
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.config.section import LARGEST_SIZE
@@ -20,6 +20,7 @@ from nemo_kd.data import demo_text
 from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.owned import incoming, is_empty
 from nemo_kd.files.paths import user_path
 
 logger = logging.getLogger("nemo_kd.prune")
@@ -38,7 +39,11 @@ def main(argv: list[str]) -> None:
     args.destination = user_path(args.destination).resolve()
     config = _Flags(**{key: getattr(args, key) for key in PruneConfig.model_fields})
     refuse(_problems(args, config))
-    _prune(args, config)
+    with incoming(args.destination) as new:
+        if not is_empty(args.destination):
+            raise UserError(f"{args.destination} already exists. Name a new or empty folder.")
+        output_format = _prune(args, config, new.folder)
+    print(f"Wrote {args.destination} ({output_format}). Distil it before use, as student.path.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             kind = _typed(key) if key in ("parameters", "refit_tokens") else positive
             add(_Flags.key(key), type=kind, default=field.default, metavar="N", help=(text or "").replace("%", "%%"))
     add("--data", nargs="+", metavar="PATH", help="Calibration data, as for training. Default: Python's own help.")
-    length = DataConfig().seq_length
+    length = USUAL_LENGTH
     add("--seq-length", type=positive, default=length, metavar="N", help=f"Of that data. Default: {length}.")
     add("--tokenizer", metavar="PATH", help="For a checkpoint that has none.")
     add("--to", choices=WRITABLE, help="Default: hf, or nemo if no Hugging Face class holds the result.")
@@ -80,11 +85,10 @@ def _problems(args: argparse.Namespace, config: PruneConfig) -> Iterator[Problem
     yield from config.problems()
     if args.seq_length > LARGEST_SIZE:
         yield f"--seq-length {args.seq_length} is over the limit of {LARGEST_SIZE:,}."
-    if args.destination.exists() and (not args.destination.is_dir() or any(args.destination.iterdir())):
-        yield f"{args.destination} already exists. Name a new or empty folder."
 
 
-def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
+def _prune(args: argparse.Namespace, config: PruneConfig, folder: Path) -> str:
+    """Returns the format that it has written."""
     # Imported here, so that --help and a mistyped flag don't wait for torch.
     import torch
 
@@ -108,22 +112,18 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     cache_dir = default_cache_dir()
     if not args.data:
         logger.warning("No --data: calibrating on the prose of Python's help. Text from your domain chooses better.")
-    source = DataConfig(
-        path=args.data or demo_text.NAME,
-        seq_length=args.seq_length,
-        val_fraction=0,
-        accept_lost=list(get_args(Vital)),  # for calibrating, a warning is enough
-    )
+    source = DataConfig(path=args.data or demo_text.NAME, seq_length=args.seq_length, val_fraction=0)
     for _, name in weighted_paths("--data", args.data) if args.data else ():
         find_sources("--data", name)
     try:
         data = prepare_data(
-            demo_text.with_demo_text(source, cache_dir),
+            demo_text.with_demo_text(source.accepting_all_losses(), cache_dir),  # for calibrating, a warning is enough
             teacher_tokenizer=model.tokenizer_dir,
             student_tokenizer=model.tokenizer_dir,
             vocab_size=model.architecture.vocab_size,
             cache_dir=cache_dir,
             seed=0,
+            answer_room=1,  # which keeps prompts alone, for the source to answer
         )
     except UserError as error:
         if flag := _DATA_FLAGS.get(key := error.problems[0].key):
@@ -132,13 +132,13 @@ def _prune(args: argparse.Namespace, config: PruneConfig) -> None:
     pruned = pruned_student(model, cuts, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
 
     output_format = args.to or ("hf" if fits_hf else "nemo")
-    checkpoints.write_model(pruned.model, args.destination, output_format)
-    write_text(args.destination / "pruning.json", json.dumps(pruned.kept))
+    checkpoints.write_model(pruned.model, folder, output_format)
+    write_text(folder / "pruning.json", json.dumps(pruned.kept))
 
     for name, before in pruned.kept["before"].items():
         if before != (after := pruned.kept["after"][name]):
             print(f"{name}: {before:,} -> {after:,}")
-    print(f"Wrote {args.destination} ({output_format}). Distil it before use, as student.path.")
+    return output_format
 
 
 if __name__ == "__main__":

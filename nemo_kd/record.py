@@ -17,6 +17,8 @@ log = logging.getLogger("nemo_kd")
 _FOR_TRAINING = (
     *("optim.", "checkpoint.", "log.", "export.", "balancer", "pairs", "trainer.val_check_interval"),
     *("parallel.recompute", "parallel.overlap_", "parallel.bucket_size", "data.global_batch_size"),
+    *("student.prune.", "student.lora.", "student.architecture", "student.quantize", "student.calibration_"),
+    *("student.router_", "student.hidden_", "student.attention_"),
 )
 
 
@@ -35,16 +37,11 @@ def _problems(request: Request[RunConfig]) -> Iterator[Problem]:
         yield missing("teacher.logits", "Name a folder for the recording.")
     elif not config.teacher.path:
         yield missing("teacher.path", "Name the teacher to record.")
-    if not _describes_a_run(config):
+    # With these, the same arguments are meant for `train` too, where its keys have their effect.
+    if not (config.out_dir or config.trainer.max_steps or config.trainer.max_epochs):
         keys = (key for key in request.typed if key.startswith(_FOR_TRAINING))
-        yield from (unused(key, "on `record`. Give it to `train`.") for key in keys)
-
-
-def _describes_a_run(config: RunConfig) -> bool:
-    """Then the same arguments are meant for `train` too, where its keys have their effect."""
-    student, trainer = config.student, config.trainer
-    has_student = student.path or student.prune.requested or student.from_scratch
-    return bool(has_student or config.out_dir or trainer.max_steps or trainer.max_epochs)
+        refused = (key for key in keys if key.startswith("student.") or not config.student.path)
+        yield from (unused(key, "on `record`. Give it to `train`.") for key in refused)
 
 
 def _record(requests: list[Request[RunConfig]], team: Team | None) -> None:

@@ -4,10 +4,10 @@ import functools
 import logging
 import sys
 
-from nemo_kd.cli import command
+from nemo_kd.cli import command, end_chain
 from nemo_kd.config.command_line import Request, read_command_line
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.jobs.sweep import announce, conclude
+from nemo_kd.jobs.sweep import announce, begin, conclude
 from nemo_kd.planning.checks import check_here, starts_ranks
 from nemo_kd.processes.team import Team, lead_or_follow
 
@@ -22,6 +22,7 @@ def main(argv: list[str]) -> int:
 
 def _train(requests: list[Request[RunConfig]], team: Team | None) -> int:
     checked = [check_here("train", each.config, each.mistakes) for each in requests]  # all, before any of them runs
+    begin(requests)
     for number, (spec, placement) in enumerate(checked, 1):
         from nemo_kd.jobs.dry_run import dry_run
         from nemo_kd.jobs.train import supervise
@@ -36,6 +37,7 @@ def _train(requests: list[Request[RunConfig]], team: Team | None) -> int:
         if left or not ending.finished:
             return 128 + ending.signal if ending.signal else 0
     conclude(requests)
+    end_chain(0)
     return 0
 
 

@@ -14,8 +14,9 @@ import pytest
 from nemo_kd import convert
 from nemo_kd.errors import UserError
 from nemo_kd.files import lease
-from nemo_kd.files.atomic import clear_leftovers, staged_folder
+from nemo_kd.files.atomic import clear_leftovers
 from nemo_kd.files.cache import cached_folder
+from nemo_kd.files.owned import files_in, incoming
 from nemo_kd.files.text import read_yaml
 from nemo_kd.runs.folder import RunFolder
 
@@ -30,9 +31,9 @@ def other_machines(monkeypatch):
 
 @contextlib.contextmanager
 def writer_of(destination):
-    script = "import sys, pathlib\nfrom nemo_kd.files.atomic import staged_folder\n"
-    script += "with staged_folder(pathlib.Path(sys.argv[1])) as outer, staged_folder(outer) as folder:\n"
-    script += "    (folder / 'half').touch(); print(flush=True); input()"
+    script = "import sys, pathlib\nfrom nemo_kd.files.owned import incoming\n"
+    script += "with incoming(pathlib.Path(sys.argv[1])) as new:\n"
+    script += "    (new.folder / 'half').touch(); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script, destination], stdin=-1, stdout=-1) as process:
         process.stdout.readline()
         yield process
@@ -92,7 +93,7 @@ def test_a_suspended_writer_keeps_its_folder(tmp_path):
     with writer_of(tmp_path / "model.20251101") as process:
         process.send_signal(signal.SIGSTOP)
         clear_leftovers(tmp_path)
-        with staged_folder(tmp_path / "other"):
+        with incoming(tmp_path / "other"):
             pass
         assert len(list(tmp_path.glob(".*/half"))) == 1
 
@@ -101,19 +102,36 @@ def test_a_suspended_writer_keeps_its_folder(tmp_path):
 def test_the_next_command_removes_what_a_killed_one_left(job, tmp_path, destination):
     with writer_of(tmp_path / "model"):
         pass
-    (tmp_path / ".older.0123abcd.partial").mkdir()
     (tmp_path / ".the_users.partial").mkdir()
     assert convert.main([str(job["teacher.path"]), str(tmp_path / destination)]) == 0
     assert {path.name for path in tmp_path.iterdir()} == {destination, ".the_users.partial"}
 
 
-def test_a_kill_between_the_two_renames_loses_nothing(tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/old").touch()
-    with writer_of(tmp_path / "model"):
-        (tmp_path / "model").rename(tmp_path / ".model.replaced")
-    clear_leftovers(tmp_path)
-    assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")] == ["model", "model/old"]
+@pytest.mark.parametrize("renames", range(6))
+def test_a_kill_while_files_are_exchanged_leaves_the_old_ones_or_the_new(tmp_path, renames):
+    script = f"""if True:
+        import itertools, os, pathlib, sys
+        from nemo_kd.files.owned import incoming
+        with incoming(pathlib.Path(sys.argv[1])) as new:
+            new.replaces = ["config.json", "weights"]
+            for name in new.replaces:
+                (new.folder / name).write_text("new")
+            count = itertools.count()
+            sys.addaudithook(lambda event, _: event == "os.rename" and next(count) == {renames} and os._exit(0))
+    """
+    for name in ("config.json", "weights", "notes"):
+        (tmp_path / name).write_text("old")
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+    def contents():
+        return {file.name: file.read_text() for file in tmp_path.glob("[!.]*")}
+
+    assert "config.json" not in contents() or contents()["config.json"] == contents()["weights"]
+    with incoming(tmp_path):
+        pass
+    expected = "old" if renames < 3 else "new"
+    assert contents() == {"config.json": expected, "weights": expected, "notes": "old"}
+    assert files_in(tmp_path) == sorted(contents())
 
 
 @pytest.mark.parametrize("content", [None, b"abc", b"abcdeg"], ids=["lost", "cut off", "flipped"])

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.launching.loopback_hub import NAME, TOKEN, LoopbackHub
 from tests.tiny import tiny_hf
+from tests.training_runs import succeed
 
 
 @pytest.mark.stack
@@ -21,3 +23,41 @@ def test_a_message_names_the_model_as_typed_and_shows_no_bar(tmp_path):
         command = [sys.executable, "-m", "nemo_kd.convert", f"{NAME}@main", tmp_path / "out", "--to", "nemo"]
         _, cached = (subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2))
     assert cached.stderr.startswith(f"error: {NAME}@main/config.json") and "snapshots" not in cached.stderr
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with LoopbackHub() as hub:
+        hub.push(tiny_hf(tmp_path / "model"))
+        yield hub
+
+
+@pytest.fixture
+def download(hub, tmp_path):
+    """In a process of its own, as the library reads the Hub's address only once. Gives the folder, or the error."""
+    script = "import sys; from nemo_kd.files import hub; hub._PAUSES = (0, 0)\n"
+    script += "try: print(hub.download(sys.argv[1], ['*'], 'model'))\nexcept hub.UserError as error: print(error)"
+    environment = os.environ | hub.variables | {"HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    return lambda name: succeed([sys.executable, "-c", script, name], env=environment).strip()
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def test_a_download_goes_on_when_the_hub_is_busy_midway(hub, download):
+    hub.busy["tokenizer.json"] = 2
+    assert contents(download(NAME)) == hub.commits[hub.main] and not hub.busy.total()
+
+
+def test_an_incomplete_download_never_passes_for_whole(hub, download):
+    hub.busy["generation_config.json"] = 1000
+    for name in (NAME, NAME, f"{NAME}@{hub.main}"):
+        assert download(name).endswith("Run the command again later.")
+    hub.busy.clear()
+    assert contents(download(NAME)) == hub.commits[hub.main]
+
+
+def test_a_cached_model_with_its_commit_needs_no_network(hub, download):
+    folder, hub.requests = download(NAME), 0
+    assert download(f"{NAME}@{hub.main}") == folder and hub.requests == 0

@@ -1,6 +1,5 @@
-"""Completing an architecture from what a checkpoint's tensors show, and from the student."""
+"""Completing an architecture from what a checkpoint's tensors show."""
 
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
@@ -10,42 +9,42 @@ from nemo_kd.architecture.settings import Fields, build
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, POSITIONS, Shape
 from nemo_kd.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 # What a complete description (args, a NeMo 2 config) means by leaving a setting out.
 DEFAULTS: Fields = {
     field.name: field.default
     for field in fields(Architecture)
     if field.default is not MISSING and field.name != "hybrid_override_pattern"  # ratios can stand for the pattern
 }
-# A file that says nothing of these comes from code that doesn't have them.
-_NEVER_GUESSED: Fields = {field.name: field.default for field in fields(Architecture) if not field.repr}
 _USUAL_LENGTH = 4096
+# No tensor shows these, and no value is so usual that leaving one out could mean it. Each with an example.
+_TO_BE_STATED = {
+    "layernorm_epsilon": "1.0e-5",
+    "activation": "swiglu, gelu or squared-relu",
+    "position_embedding_type": "rope or none",
+    "rotary_base": "10000",
+    "moe_router_topk": "2",
+}
 
 
-def resolve(stated: Fields, shapes: Mapping[str, Shape], fallback: Architecture | None, where: object) -> Architecture:
-    """Take each setting from the first that gives it: the files, the tensors, `fallback`, the usual value."""
+def resolve(stated: Fields, shapes: Mapping[str, Shape], where: object) -> Architecture:
+    """Take each setting from the files, or else from the tensors. A feature that neither names is absent."""
     if EMBEDDING not in shapes:
         raise UserError(f"{where} lacks the tensor {EMBEDDING}. Is it a whole checkpoint of a language model?")
-    known = _NEVER_GUESSED | _shown_by_tensors(stated, shapes) | stated
-    usual = {"max_positions": _USUAL_LENGTH, "activation": "silu" if known.get("gated_linear_unit") else "gelu"}
-    open_names = [name for name in DEFAULTS | usual if name not in known]
-    source = {name: getattr(fallback, name) for name in open_names} if fallback else usual
-    if source.get("position_embedding_type") == "learned_absolute":  # the tensors would have shown it
-        source["position_embedding_type"] = "rope"
-    arch = build(source | known, where)
-    if taken := [f"{name}={getattr(arch, name)}" for name in open_names if _has_effect(arch, name)]:
-        origin = "taken from the student" if fallback else "assumed"
-        logger.warning(f"{where} doesn't give these settings, so they are {origin}: {', '.join(taken)}.")
+    known = _shown_by_tensors(stated, shapes) | stated
+    arch = build({"max_positions": _USUAL_LENGTH} | known, where)
+    has_effect = {
+        "activation": arch.has(MLP),
+        "position_embedding_type": arch.has(MAMBA) and arch.has(ATTENTION),
+        "rotary_base": arch.position_embedding_type == "rope",
+        "moe_router_topk": arch.num_moe_experts,
+    }
+    if lacking := [name for name in _TO_BE_STATED if name not in known and has_effect.get(name, True)]:
+        keys = ", ".join(f"{name} (such as {_TO_BE_STATED[name]})" for name in lacking)
+        raise UserError(
+            f"{where} doesn't say all that it computes. Add to its model_config.yaml, with the values that it was "
+            f"trained with: {keys}."
+        )
     return arch
-
-
-def _has_effect(arch: Architecture, name: str) -> bool:
-    if name.startswith(("rotary", "rope", "seq_len")):
-        return arch.position_embedding_type == "rope"
-    if name.startswith("mamba"):
-        return arch.has(MAMBA)
-    return not name.startswith("moe") or arch.num_moe_experts is not None
 
 
 def _shown_by_tensors(stated: Fields, shapes: Mapping[str, Shape]) -> Fields:

@@ -18,6 +18,7 @@ from nemo_kd.checkpoints.identity import Identity, stated_settings
 from nemo_kd.checkpoints.model import Layout, Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, allocate, as_bytes
 from nemo_kd.errors import NAMED_AT_MOST, UserError, listed, refuse
+from nemo_kd.files.cache import HASHES
 from nemo_kd.files.hashing import Stretch, digest
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -47,7 +48,7 @@ class Found:
         return {name: _merged_shape(name, copies[0]) for name, copies in self.tensors.items()}
 
 
-def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Model:
+def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None, cache_dir: Path) -> Model:
     """Check names and shapes now. Shards merge, and copies are compared, when a tensor is read."""
     copies = dict(found.tensors)
     if arch.share_embeddings_and_output_weights and OUTPUT in copies and EMBEDDING in copies:
@@ -71,6 +72,7 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None) -> Mo
     identity = Identity(
         settings=digest(stated_settings(arch), str(dtype), head),
         weights=tuple(dict.fromkeys(Stretch(span.path, span.start, span.size) for span in spans)),
+        memory=cache_dir / HASHES,
         stamp=digest(released, str(dtype), head, stamps),
     )
     return Model(

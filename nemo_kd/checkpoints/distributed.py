@@ -23,6 +23,8 @@ NEMO_PREFIX = "module."
 _MAMBA_PARTS = ("z", "x", "B", "C", "dt")  # Megatron stores each part of a fused Mamba tensor under its own key
 # Transformer Engine's modules each look for an `_extra_state`: the linear layers, and the norms that stand alone.
 _HAS_EXTRA_STATE = re.compile(r".*\.(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|(final|q|k)_(layer)?norm)\.weight$")
+FILES: tuple[str, ...] = (".metadata", "metadata.json", "common.pt", "__*_*.distcp")
+FILES += tuple(f"modelopt_state/{name}" for name in FILES)
 _MOST_RANKS = 8  # of tensor parallelism, that read no more than their own share
 
 

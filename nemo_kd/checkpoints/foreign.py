@@ -20,6 +20,7 @@ from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.errors import UserError, first_line
+from nemo_kd.files.cache import HASHES
 from nemo_kd.files.hashing import Stretch, digest
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def check_config(config: Settings) -> None:
                 raise settings.error(key, reason)
 
 
-def read_foreign(folder: Path, tokenizer_dir: Path | None) -> Model:
+def read_foreign(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> Model:
     """Its `architecture` is an `Outline`, and it offers no tensors."""
     import transformers
 
@@ -59,7 +60,7 @@ def read_foreign(folder: Path, tokenizer_dir: Path | None) -> Model:
     check_config(settings)
     if (folder / "modelopt_state.pth").exists():
         raise UserError(f"{folder} has ModelOpt's quantizers, which transformers would leave out. Use its checkpoint.")
-    identity = identity_of(folder)
+    identity = identity_of(folder, cache_dir)
     with blaming(folder), torch.device("meta"):
         config = load_config(folder)
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -85,7 +86,7 @@ def may_stand_in(folder: Path) -> bool:
     return not ("auto_map" in settings and str(settings.get("model_type")) in FAMILIES)
 
 
-def identity_of(folder: Path) -> Identity:
+def identity_of(folder: Path, cache_dir: Path) -> Identity:
     """Reads the files' headers, and so refuses one that is cut off or holds anything but tensors."""
     settings = read_json(folder / "config.json").values
     tensors, _ = read_files(folder)
@@ -93,6 +94,7 @@ def identity_of(folder: Path) -> Identity:
     return Identity(
         digest(sorted((key, value) for key, value in settings.items() if key not in _ABOUT_THE_FILES), sorted(tensors)),
         tuple(dict.fromkeys(Stretch(span.path, span.start, span.size) for span in spans)),
+        cache_dir / HASHES,
     )
 
 

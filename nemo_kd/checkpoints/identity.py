@@ -1,17 +1,19 @@
 """Telling whether two models are the same, wherever they lie and whenever they were written."""
 
-import copy
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
+import xxhash
+
 from nemo_kd.architecture import Architecture
-from nemo_kd.files.hashing import Stretch, digest, is_read_whole, sampled_hash
+from nemo_kd.files.hashing import Stretch, checksum, content_hash, digest
 
 _BY_CONTENT = "content:"
+_SAMPLE_BYTES, _SAMPLE_BLOCK = 2**30, 2**16
 STAMP_HINT = (
-    "Release 0.1.0 knew a model by its path and its files' times. If it was only copied or downloaded again, add "
-    "resume.allow_changes=true."
+    "An early release knew this model by its path and its files' times. If it was only copied or downloaded again, "
+    "add resume.allow_changes=true."
 )
 
 
@@ -21,31 +23,37 @@ class Identity:
 
     settings: str
     weights: tuple[Stretch, ...] = ()
+    memory: Path | None = None
+    """Where the hash of the weights is remembered."""
     stamp: str = ""
-    """A hash of the files' paths and times, which is what release 0.1.0 stored in place of `fingerprint`."""
+    """A hash of the files' paths and times, which the earliest runs and recordings hold in place of `fingerprint`."""
 
     @cached_property
     def fingerprint(self) -> str:
-        """What runs and recordings store. It covers every tensor: whole in a small model, sampled in a large one."""
-        return _BY_CONTENT + digest(self.settings, sampled_hash(self.weights))
+        """What runs, recordings and the cache know it by. It covers every byte of every tensor."""
+        return _BY_CONTENT + digest(self.settings, content_hash(self.weights, self.memory))
 
     @cached_property
-    def cache_key(self) -> str:
-        """A sample may miss a few edited rows. So that they are never served stale, a large model's files count too."""
-        if is_read_whole(self.weights):
+    def sampled_fingerprint(self) -> str:
+        """What release 0.1.0 stored for a model of over 1 GiB: a hash of evenly spaced blocks of each tensor."""
+        if (share := _SAMPLE_BYTES / max(sum(stretch.size for stretch in self.weights), 1)) >= 1:
             return self.fingerprint
-        files = dict.fromkeys(stretch.path for stretch in self.weights)
-        return digest(self.fingerprint, [_version(file.resolve()) for file in files])
+        checksums = "".join(checksum(_sample(stretch, share)) for stretch in self.weights)
+        return _BY_CONTENT + digest(self.settings, xxhash.xxh3_128_hexdigest(checksums.encode()))
 
-    def cached_as(self, key: str) -> "Identity":
-        """The same model, under the `cache_key` that an earlier copy of it had."""
-        same = copy.copy(self)
-        vars(same)["cache_key"] = key
-        return same
+    def matches(self, stored: str) -> bool:
+        return stored in (self.fingerprint, self.stamp) or stored == self.sampled_fingerprint
 
     def derived(self, *change: object) -> "Identity":
         """That of a model which is computed from this one."""
-        return Identity(digest(self.cache_key, change))
+        return Identity(digest(self.fingerprint, change))
+
+
+def _sample(stretch: Stretch, share: float) -> list[Stretch]:
+    path, start, size = stretch
+    if (count := max(int(size * share) // _SAMPLE_BLOCK, 2)) * _SAMPLE_BLOCK >= size:
+        return [stretch]
+    return [Stretch(path, start + (size - _SAMPLE_BLOCK) * at // (count - 1), _SAMPLE_BLOCK) for at in range(count)]
 
 
 def is_stamp(stored: str) -> bool:
@@ -56,8 +64,3 @@ def stated_settings(architecture: Architecture) -> dict[str, object]:
     """Those that differ from their defaults, so that a release with one more setting gives the same hash."""
     values = {field.name: (getattr(architecture, field.name), field.default) for field in fields(architecture)}
     return {name: value for name, (value, default) in values.items() if value != default}
-
-
-def _version(file: Path) -> object:
-    """The Hub's cache names each file by a hash of all its content."""
-    return file.name if file.parent.name == "blobs" else (file, file.stat().st_mtime_ns)

@@ -50,6 +50,7 @@ class Model:
     full_precision: frozenset[str] = frozenset()  # the tensors that a half-precision source keeps in fp32
     skipped: tuple[str, ...] = ()  # what else the source holds, in words: "optimizer state"
 
+    unquantized: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)  # what its quantizers round
     # What only one format can say, kept for the way back to it.
     hf_settings: dict[str, Any] = field(default_factory=dict)
     megatron_args: dict[str, Any] = field(default_factory=dict, repr=False)

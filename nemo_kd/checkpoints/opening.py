@@ -6,10 +6,10 @@ import logging
 import os
 import pkgutil
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
-from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.architecture.resolve import resolve
 from nemo_kd.architecture.settings import Settings
@@ -17,12 +17,15 @@ from nemo_kd.architecture.tensors import EMBEDDING
 from nemo_kd.checkpoints import foreign
 from nemo_kd.checkpoints.assemble import Found, assemble
 from nemo_kd.checkpoints.formats import hf, megatron, nemo2
-from nemo_kd.checkpoints.identity import is_stamp
+from nemo_kd.checkpoints.formats.hf_weights import weights_file
+from nemo_kd.checkpoints.identity import Identity, is_stamp
 from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.quantizers import as_quantized
 from nemo_kd.config.formats import FORMATS
 from nemo_kd.data.tokenizer import count_tokens, has_tokenizer, tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.owned import files_in
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_object
 
@@ -37,15 +40,13 @@ def open_model(
     name: str | Path,
     *,
     tokenizer: str | Path | None = None,
-    fallback: Architecture | None = None,
     vocab_size: int | None = None,
     cache_dir: Path | None = None,
 ) -> Model:
     """Open a model from its headers, and refuse it if a tensor is missing, extra, cut off or of the wrong shape.
 
-    `tokenizer` replaces the model's own. `fallback` gives the settings that the checkpoint doesn't. `vocab_size`
-    tells the real rows from padding, where neither the checkpoint nor a tokenizer does. `cache_dir` receives
-    what has to be unpacked or rewritten.
+    `tokenizer` replaces the model's own. `vocab_size` tells the real rows from padding, where neither the checkpoint
+    nor a tokenizer does. `cache_dir` receives what has to be unpacked or rewritten.
     """
     cache_dir = cache_dir or default_cache_dir()
     try:
@@ -66,7 +67,7 @@ def open_model(
             raise UserError(f"{source} has {count:,} tokens, and the embedding of {name} only {rows:,} rows.")
     if size := vocab_size or max(found.settings.get("vocab_size", 0), tokens or 0):
         found.settings["vocab_size"] = size
-    return assemble(found, resolve(found.settings, shapes, fallback, found.path), tokenizer_dir)
+    return as_quantized(assemble(found, resolve(found.settings, shapes, found.path), tokenizer_dir, cache_dir))
 
 
 def open_foreign(name: str, *, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:
@@ -78,21 +79,23 @@ def open_foreign(name: str, *, tokenizer: str | None = None, cache_dir: Path | N
             raise UserError(f"{folder} is no Hugging Face model, which transformers needs. Use teacher.backend=auto.")
         own = folder if has_tokenizer(folder) else None
         chosen = tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(own, folder, cache_dir)
-        return foreign.read_foreign(folder, chosen)
+        return foreign.read_foreign(folder, chosen, cache_dir)
     except OSError as error:
         raise UserError(f"Can't read {error.filename or name}: {error.strerror or error}.") from error
 
 
 def write_model(model: Model, folder: Path, format_name: str) -> None:
+    """Into a folder that is new or empty."""
     pkgutil.resolve_name(f"{_PACKAGE}.{FORMATS[format_name].writer}")(model, folder)
 
 
 def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     """Whether a run or a recording that stored this fingerprint, or this stamp, was made with `model`."""
-    if not is_stamp(stored):
-        return stored == model.identity.fingerprint or stored == _under_the_other_backend(model, cache_dir)
-    if stored == model.identity.stamp:
+    if model.identity.matches(stored):
         return True
+    if not is_stamp(stored):
+        other = _under_the_other_backend(model, cache_dir)
+        return bool(other and other.matches(stored))
     # The files have been moved or touched since. What they held is known only from the copy that was made then.
     if not (folder := nemo2.copy_by_stamp(model, stored, cache_dir)).is_dir():
         return False
@@ -100,18 +103,31 @@ def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     return all(model.tensor_to_write(name, shape).equal(copy[name]) for name, shape in model.shapes.items())
 
 
-def _under_the_other_backend(model: Model, cache_dir: Path) -> str | None:
-    """Its fingerprint there. A run outlives a change of backend, also by a release that makes its teacher native."""
+def _under_the_other_backend(model: Model, cache_dir: Path) -> Identity | None:
+    """A run outlives a change of backend, also by a release that makes its teacher native."""
     with contextlib.suppress(UserError):
         if model.format == "hf" and model.path:
             if isinstance(model.architecture, Outline):
-                return open_model(model.path, cache_dir=cache_dir).identity.fingerprint
-            return foreign.identity_of(model.path).fingerprint
+                return open_model(model.path, cache_dir=cache_dir).identity
+            return foreign.identity_of(model.path, cache_dir)
     return None
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return any(reader.locate(folder) for reader in _READERS)
+def checkpoint_files(folder: Path) -> list[str]:
+    """Those of the folder's files that make up the checkpoint in it. Empty if it is none."""
+    for reader in _READERS:
+        if located := reader.locate(folder):
+            inner = located.relative_to(folder)  # Megatron-LM's current iteration
+            patterns = [(parent / pattern).as_posix() for parent in (Path(), inner) for pattern in reader.FILES]
+            is_model = reader is not hf or weights_file(folder)  # any program may have a config.json
+            names = files_in(folder) if is_model else []
+            return [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
+    return []
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A `*` stands for a part of one name."""
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
 def _own_tokenizer(named: Path | str | None, model: Path, cache_dir: Path) -> Path | None:

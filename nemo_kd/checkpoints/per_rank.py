@@ -12,6 +12,7 @@ from nemo_kd.architecture.tensors import split_axis
 from nemo_kd.checkpoints.assemble import Shards
 from nemo_kd.checkpoints.model import Names
 from nemo_kd.checkpoints.names import flatten, is_weight, naming_of, to_local
+from nemo_kd.checkpoints.quantizers import with_input_factors
 from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.errors import UserError
 
@@ -58,7 +59,8 @@ def join_ranks(
 
 
 def _weights(state: dict[str, Any]) -> dict[str, list[Stored]]:
-    pairs = [(key, value) for key, value in flatten(state) if isinstance(value, Stored) and is_weight(key)]
+    stored = with_input_factors({key: value for key, value in flatten(state) if isinstance(value, Stored)})
+    pairs = [(key, value) for key, value in stored.items() if is_weight(key)]
     ups = {key.replace("dense_h_to_4h_2", "dense_h_to_4h"): value for key, value in pairs if "dense_h_to_4h_2" in key}
     weights: dict[str, list[Stored]] = {}
     for key, value in pairs:

@@ -36,7 +36,7 @@ def candidate_cuts(
 ) -> list[PruneConfig]:
     """With no budget, the config itself. With one, a cut for each way to meet it that servers load."""
     config.pruned_architecture(source)  # refuses what no budget can mend
-    if not (budget := config.parameters):
+    if not (budget := config.budget(source)):
         return [config]
 
     def is_usable(shape: Architecture) -> bool:
@@ -51,7 +51,7 @@ def candidate_cuts(
                     cuts[shape] = cut
                 break
     if not cuts:
-        raise UserError(invalid(config.key("parameters"), f"{budget:,}", _why_none(config, source)))
+        raise UserError(invalid(config.key("parameters"), f"{budget:,}", _why_none(config, source, budget)))
     return list(cuts.values())
 
 
@@ -85,18 +85,20 @@ def _widened(cut: PruneConfig, source: Architecture, is_usable: Callable[[Archit
     whole = source.ffn_hidden_size
     for neurons in [whole, *range(whole // _unit(whole) * _unit(whole), cut.ffn_hidden_size or whole, -_unit(whole))]:
         wider = cut.model_copy(update={"ffn_hidden_size": neurons})
-        if parameter_count(shape := wider.pruned_architecture(source)) <= (cut.parameters or 0) and is_usable(shape):
+        if parameter_count(shape := wider.pruned_architecture(source)) <= (cut.budget(source) or 0) and is_usable(
+            shape
+        ):
             return wider
     return cut
 
 
-def _why_none(config: PruneConfig, source: Architecture) -> str:
+def _why_none(config: PruneConfig, source: Architecture, budget: int) -> str:
     largest = parameter_count(config.pruned_architecture(source))
     smallest = min(parameter_count(cut.pruned_architecture(source)) for cut in _shrinking(config, source, _WAYS[-1]))
     given = " with the sizes that are given" * any(getattr(config, axis) for axis in AXES)
-    if largest < LEAST_SHARE * (config.parameters or 0):
+    if largest < LEAST_SHARE * budget:
         return f"is more than the {largest:,} that the source has{given}. Lower it."
-    if smallest > (config.parameters or 0):
+    if smallest > budget:
         return f"is less than the {smallest:,} of the smallest cut{given}. Raise it."
     return (
         f"is met by no shape{given} that has {LEAST_SHARE:.0%} to 100% of it, loads in transformers and suits the "

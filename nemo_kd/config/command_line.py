@@ -1,11 +1,15 @@
 """The command line that `train`, `prepare`, `record` and `launch` share."""
 
 import argparse
+import contextlib
+import functools
 import itertools
 import json
+import logging
+import re
 import sys
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -16,9 +20,12 @@ from nemo_kd.config.groups import INFO, Files, group_options
 from nemo_kd.config.overrides import as_override, parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
-from nemo_kd.config.validation import keys_of, validate
+from nemo_kd.config.sweep import numbered
+from nemo_kd.config.validation import keys_of, validate, values_of
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, refuse
 from nemo_kd.files.paths import user_path
+
+log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -60,13 +67,17 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         chosen = dict(zip(settings, choices, strict=True))
         named = ",".join(as_override(key, chosen[key]) for key in sorted(chosen) if "${" not in str(chosen[key]))
         values, found = composer.compose(chosen, num=index, override_dirname=named)
-        if options.multirun and isinstance(values.get("out_dir"), str):
-            values["out_dir"] = str(Path(values["out_dir"], str(index)))
-        config, invalid = validate(schema, values)
+        config, invalid = _without_idled_keys(schema, values, composer, chosen, num=index, override_dirname=named)
         swept = " ".join(as_override(key, value) for key, value in chosen.items() if settings[key][1:])
         requests.append(Request(config, problems + found + invalid, list(chosen), swept if options.multirun else None))
         if config.loss.target and config_dir and str(config_dir) not in sys.path:
             sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML
+    if options.multirun:
+        folders = numbered([request.config for request in requests])
+        requests = [
+            replace(request, config=request.config.model_copy(update={"out_dir": folder}))
+            for request, folder in zip(requests, folders, strict=True)
+        ]
     if not (options.cfg or options.info or options.package):
         return requests
 
@@ -76,6 +87,39 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
     if options.info not in INFO:
         print(*(to_yaml(request.config, options.package) for request in requests), sep="---\n", end="")
     return []
+
+
+def _without_idled_keys(
+    schema: type[Config], values: dict[str, Any], composer: Composer, typed: dict[str, Any], **job: Any
+) -> tuple[Config, list[Problem]]:
+    """A key of a file or a preset gets its default again if it is the command line that leaves it no effect."""
+
+    def idle_keys(config: RunConfig, problems: list[Problem]) -> set[str]:
+        idle = (each.key for each in (*problems, *config.training_problems()) if each.kind == "unused")
+        groups, usual = [re.sub(r"\.\*|=.*", "", key) for key in idle], values_of(schema())
+        changed = (key for key, value in values_of(config).items() if value != usual[key])
+        return {key for key in changed if _overlaps(key, groups) and not _overlaps(key, typed)}
+
+    @functools.cache
+    def idle_by_themselves() -> set[str]:
+        files = {key: option for key, option in typed.items() if not _overlaps(key, schema.model_fields)}
+        with contextlib.suppress(UserError):  # they may leave a value for the command line to give
+            return idle_keys(*validate(schema, replace(composer, deletions=()).compose(files, **job)[0]))
+        return set()
+
+    while True:
+        config, problems = validate(schema, values)
+        idle = idle_keys(config, problems) if all(each.kind in ("unused", "missing") for each in problems) else set()
+        if not (idle := idle and idle - idle_by_themselves()):
+            return config, problems
+        log.info("With these arguments, %s would have no effect, and is left out.", ", ".join(sorted(idle)))
+        for *sections, name in (key.split(".") for key in idle):
+            if functools.reduce(dict.__getitem__, sections, values).pop(name, None) is None:
+                return config, problems  # it was given under another name
+
+
+def _overlaps(key: str, others: Collection[str]) -> bool:
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
 
 
 def _parser(name: str, purpose: str) -> argparse.ArgumentParser:

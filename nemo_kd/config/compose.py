@@ -12,12 +12,11 @@ from typing import Any
 
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from nemo_kd.config.distill_file import read_distill_file
 from nemo_kd.config.groups import Files, group_options, hydra_resolver, hydras_own
 from nemo_kd.config.overrides import Override
-from nemo_kd.config.prune import AXES
 from nemo_kd.config.section import Section
 from nemo_kd.config.validation import flattened, keys_of, unknown
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, invalid, refuse, unused
@@ -59,8 +58,6 @@ class Composer:
                 OmegaConf.get_cache(root)["now"] = self._times
             with time_limit(_SECONDS_TO_RESOLVE), hydra_resolver(layers, job):
                 values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        if chosen.get("recipe") == "demo" and not self.files.config and not keys.get("student.prune.refit_tokens"):
-            _drop_idle_refit_tokens(values)
         return values, problems
 
     def show(self, info: str, overrides: Mapping[str, Any]) -> None:
@@ -142,11 +139,6 @@ def _as_user_errors(earlier: list[Problem]) -> Iterator[None]:
     except (HydraException, OmegaConfBaseException) as error:
         cause = " ".join(str(error).partition("\n\n")[0].splitlines()[:2])  # the rest describes Hydra's own state
         cause += " Does the file start with `# @package _global_`?" * bool(re.search(r"override '\w+@", cause))
+        if isinstance(error, InterpolationResolutionError | GrammarParseError):
+            cause += r" If `${` is meant as text, write `\${`."
     raise UserError(*earlier, f"The config can't be composed: {cause}")
-
-
-def _drop_idle_refit_tokens(values: dict[str, Any]) -> None:
-    """The demo shortens the refit. Whoever turns off its cut or its refit is not to be refused for that key."""
-    prune = values["student"].get("prune") if isinstance(values["student"], dict) else None
-    if isinstance(prune, dict) and not (prune.get("refit") and any(map(prune.get, (*AXES, "parameters")))):
-        prune["refit_tokens"] = None

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -13,13 +13,16 @@ from nemo_kd.errors import Problem, UserError, unused
 
 Paths = str | list[str | float]
 Reasoning = Literal["auto", "inline", "drop", "as_given"]
-Vital = Literal["reasoning", "system", "prompt", "answer"]
+Vital = Literal["reasoning", "system", "prompt", "answer", "tools", "media", "length"]
+UNDECIDED = "undecided"
+"""In the place of a `Vital`: a single such row stops a run, until a key says what the row means."""
 RESERVED_SETTINGS = {
     *("messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "return_assistant_tokens_mask"),
 }
 """What a template is given by other means than `chat_template_kwargs`."""
 _VAL_FRACTION = 0.01
+USUAL_LENGTH = 2048
 
 
 class DataConfig(Section):
@@ -42,7 +45,7 @@ class DataConfig(Section):
     split_turns: bool = False
     """Train each answer after the history that the model would see then, so that every turn keeps its reasoning."""
     accept_lost: list[Vital] = Field(default_factory=list)
-    """Go on though most rows lose these on the way to an example."""
+    """Go on though many rows lose these: `reasoning`, `system`, `prompt`, `answer`, `tools`, `media` or `length`."""
     rename: dict[str, str | None] = Field(default_factory=dict)
     """New names for columns and turns' fields, as in `data.rename.passage=context`. `null` leaves one out."""
     text_column: str | None = None
@@ -57,8 +60,8 @@ class DataConfig(Section):
     """Put several examples in one sequence, with no attention between them."""
     skip_sequences: list[NonNegativeInt] = Field(default_factory=list)
     """Sequences to leave out, by the numbers that a run names when they give a loss that is not finite."""
-    seq_length: Size = 2048
-    """Tokens in a sequence."""
+    length: Size | None = Field(default=None, alias="seq_length")
+    """Tokens in a sequence. Default: 2048, or the models' positions if they have fewer."""
     micro_batch_size: Size = 1
     """Sequences in one forward pass on one rank."""
     global_batch_size: Size = 32
@@ -76,11 +79,23 @@ class DataConfig(Section):
             except UserError as error:
                 yield from error.problems
         if self.val_path is not None and self.val_fraction not in (0, _VAL_FRACTION):
-            yield self.invalid("data.val_fraction", "has no effect beside data.val_path. Set it to 0.")
+            yield self.unused("data.val_fraction", "has no effect beside data.val_path. Set it to 0.")
         for name in sorted(self.chat_template_kwargs.keys() & RESERVED_SETTINGS):
             yield unused(f"data.chat_template_kwargs.{name}", "as the rows decide that. Remove it.")
         if self.prompt_column is None and self.completion_column is not None:
             yield Problem("data.prompt_column", "invalid", "data.completion_column needs data.prompt_column. Set it.")
+
+    @property
+    def seq_length(self) -> int:
+        """A job's plan fills in the default, from its models."""
+        return self.length or USUAL_LENGTH
+
+    @property
+    def held_out_share(self) -> float:
+        return self.val_fraction if self.val_path is None else 0
+
+    def accepting_all_losses(self) -> "DataConfig":
+        return self.model_copy(update={"accept_lost": [*get_args(Vital), UNDECIDED]})
 
     @property
     def accepted_losses(self) -> list[str]:

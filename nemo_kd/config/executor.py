@@ -42,7 +42,7 @@ class ExecutorConfig(Section):
     name: Literal["local", "slurm"] = "local"
     """Where the run goes; `executor=NAME` sets it."""
     env: dict[str, SecretStr | None] = Field(default_factory=dict)
-    """Variables for the job: `executor.env.NAME=VALUE`. With `null`, the value is the submitting shell's."""
+    """Variables for the job, never shown: `executor.env.NAME=VALUE`. With `null`, the submitting shell gives it."""
     account: Word | None = None
     """The Slurm account."""
     partition: Word | None = None
@@ -90,7 +90,7 @@ class ExecutorConfig(Section):
         return [mounts] if isinstance(mounts, str) else mounts
 
     def variables(self, *, secret: bool) -> dict[str, str]:
-        """Those given with a value. A token is known by its name, and is never written to a file."""
+        """Those given with a value. Any may hold a password, and one that is named like a token goes into no file."""
         given = {name: value.get_secret_value() for name, value in self.env.items() if value is not None}
         return {name: value for name, value in given.items() if bool(_SECRET.search(name)) == secret}
 

@@ -7,7 +7,7 @@ class Format(NamedTuple):
     """Modules are those of `nemo_kd.checkpoints.formats`."""
 
     title: str
-    reader: str  # a module with `locate(path) -> Path | None` and `read(located) -> Found`
+    reader: str  # a module with `locate(path) -> Path | None`, `read(located) -> Found` and the patterns of its `FILES`
     writer: str | None = None  # `module:function`, which takes a `Model` and a folder
 
 

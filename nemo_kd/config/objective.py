@@ -49,7 +49,7 @@ class LossConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         if self.beta is not None and not hasattr(self._divergence_class(), "beta"):
-            yield self.invalid("loss.beta", f"doesn't apply to loss={self.name}. Remove it.")
+            yield self.unused("loss.beta", f"doesn't apply to loss={self.name}. Remove it.")
         if self.target and self.name != "forward_kl":
             yield invalid("loss", self.name, f"and loss._target_={self.target} each name a divergence. Remove one.")
         if self.arguments and not self.target:
@@ -102,7 +102,7 @@ class PairsConfig(Section):
     def problems(self) -> Iterator[Problem]:
         yield from pair_problems("pairs.layers", self.layers)
         if self.projection != "shared" and not self.any:
-            yield self.invalid("pairs.projection", "has no effect without pairs. Remove it, or choose pairs.")
+            yield self.unused("pairs.projection", "has no effect without pairs. Remove it, or choose pairs.")
 
     def resolve(self, student_depth: int, teacher_depth: int) -> list[list[str]]:
         if self.layers is not None:
@@ -124,10 +124,10 @@ class BalancerConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         users = {"alpha": ("dynamic", "static"), "hidden_weight": ("static",), "kd_loss_scale": ("matched",)}
-        for key, value in self._given().items():
+        for key in self._given():
             if self.name not in users[key]:
                 way_out = f"Remove it, or use balancer={users[key][0]}."
-                yield invalid(f"balancer.{key}", value, f"doesn't apply to balancer={self.name}. {way_out}")
+                yield self.unused(f"balancer.{key}", f"doesn't apply to balancer={self.name}. {way_out}")
 
     def _given(self) -> dict[str, float]:
         return self.model_dump(exclude={"name"}, exclude_none=True)
@@ -149,7 +149,7 @@ class ObjectiveConfig(Section):
         if self.balancer.alpha == 0 and self.pairs.any:
             yield unused("pairs", "with balancer.alpha=0. Set pairs=none, or raise balancer.alpha.")
         if self.balancer.hidden_weight is not None and not self.pairs.any:
-            yield self.invalid("balancer.hidden_weight", "has no effect without pairs. Choose some.")
+            yield self.unused("balancer.hidden_weight", "has no effect without pairs. Choose some.")
 
     def objective(self, student_depth: int = 0, teacher_depth: int = 0) -> "losses.Objective":
         """The depths place the layers of `pairs=minitron`."""

@@ -37,7 +37,7 @@ class OptimConfig(Section):
             yield self.invalid("optim.min_lr", f"is above optim.lr={self.lr:g}. Lower it.")
         for key in ("min_lr", "decay_steps"):
             if self.schedule == "constant" and getattr(self, key) is not None:
-                yield self.invalid(f"optim.{key}", "doesn't apply to optim.schedule=constant. Remove it.")
+                yield self.unused(f"optim.{key}", "doesn't apply to optim.schedule=constant. Remove it.")
 
     def rate(self, step: int, max_steps: int) -> float:
         """The learning rate of a step, counted from 1."""

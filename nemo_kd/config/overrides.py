@@ -59,7 +59,7 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
 
 
 def as_override(key: str, value: Any) -> str:
-    return f"{key}={as_text(value)}"
+    return f"{key}={'...' if key.startswith('executor.env') else as_text(value)}"
 
 
 def as_text(value: Any) -> str:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator
 from pydantic_core import PydanticCustomError
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.config.section import Section
 from nemo_kd.errors import Problem, UserError, invalid, refuse, unused
 
@@ -17,6 +18,7 @@ WIDTH_AXES = ("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_quer
 AXES = ("num_layers", *WIDTH_AXES)
 # A comma must set thousands apart in a count with no unit, since "1,500B" could be either of two.
 _COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+$|\d[\d_]{0,20}(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbt])?", re.IGNORECASE)
+_SHARE = r"^(100|\d?\d)(\.\d{1,9})?%$"
 # The settings that `pruning/forward.py` computes. A model that has any other is refused.
 _UNDERSTOOD = (
     *(*AXES, "kv_channels", "vocab_size", "max_positions", "share_embeddings_and_output_weights", "sliding_window"),
@@ -39,8 +41,8 @@ class PruneConfig(Section):
     """Attention heads to keep in each layer. Default: all the heads of the kept groups."""
     num_query_groups: PositiveInt | None = None
     """Key-value groups to keep in each layer. Default: all, or one for each kept head if the source has that."""
-    parameters: PositiveInt | None = None
-    """A budget, such as `100M` or `4B`. The sizes that aren't given are searched, for 90% to 100% of it."""
+    parameters: PositiveInt | Annotated[str, Field(pattern=_SHARE)] | None = None
+    """A budget, such as `100M`, `4B` or `45%`. The sizes that aren't given are searched, for 90% to 100% of it."""
     refit: bool = True
     """After cutting, refit the kept weights to the source's activations."""
     depth_tokens: PositiveInt = 256
@@ -55,13 +57,22 @@ class PruneConfig(Section):
     def _with_a_unit(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
+        if re.match(_SHARE, share := value.replace(" ", "")) and 0 < float(share[:-1]) <= 100:
+            return share
         if not (match := _COUNT.fullmatch(value.strip())):
-            raise PydanticCustomError("count", "input should be a count, such as 100M, 1.5B or 135000000")
+            raise PydanticCustomError(
+                "count", "input should be a count, such as 100M or 1.5B, or a share of up to 100%"
+            )
         return int(Decimal(re.sub("[,_]", "", match[1])) * 1000 ** " kmbt".index((match[2] or " ").lower()))
 
     @property
     def requested(self) -> bool:
         return any(getattr(self, name) for name in (*AXES, "parameters"))
+
+    def budget(self, source: Architecture) -> int | None:
+        if isinstance(self.parameters, str):
+            return max(int(Decimal(self.parameters[:-1]) * parameter_count(source) / 100), 1)
+        return self.parameters
 
     def tokens_to_refit(self, source: Architecture) -> int:
         return self.refit_tokens or min(32 * source.ffn_hidden_size, 2**16)
@@ -78,8 +89,8 @@ class PruneConfig(Section):
         for name, axes in needs.items():
             value, axes = getattr(self, name), (*axes, "parameters")
             if value != type(self).model_fields[name].default and not any(getattr(self, axis) for axis in axes):
-                wanted = " or ".join(map(self.key, axes))
-                yield invalid(self.key(name), value, f"has no effect by itself. Remove it, or set {wanted}.")
+                way_out = f"Remove it, or set {' or '.join(map(self.key, axes))}."
+                yield Problem(self.key(name), "unused", f"{self.key(name)}={value} has no effect by itself. {way_out}")
 
     def pruned_architecture(self, arch: Architecture) -> Architecture:
         """What `arch` becomes at the given sizes, if it keeps its first layers. Refuses sizes that it can't have."""

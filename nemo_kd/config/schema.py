@@ -16,7 +16,7 @@ from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.on_policy import OnPolicyConfig
 from nemo_kd.config.optim import OptimConfig
 from nemo_kd.config.section import Ranks, Section, Size
-from nemo_kd.errors import Problem, invalid, missing, unused
+from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
 
@@ -83,11 +83,13 @@ class ParallelConfig(Section):
 
     def problems(self) -> Iterator[Problem]:
         if self.sp and self.tp == 1:
-            yield invalid("parallel.sp", "true", "needs parallel.tp above 1. Raise that, or remove this.")
+            yield Problem(
+                "parallel.sp", "unused", "parallel.sp=true needs parallel.tp above 1. Raise that, or remove this."
+            )
         if self.interleaved and self.pp == 1:
-            yield self.invalid("parallel.vpp", "needs parallel.pp above 1. Raise that, or remove this.")
+            yield self.unused("parallel.vpp", "needs parallel.pp above 1. Raise that, or remove this.")
         if self.bucket_size and not self.overlap_grad_reduce:
-            yield self.invalid("parallel.bucket_size", "needs parallel.overlap_grad_reduce=true.")
+            yield self.unused("parallel.bucket_size", "needs parallel.overlap_grad_reduce=true.")
 
 
 class TrainerConfig(Section):
@@ -186,6 +188,9 @@ class RunConfig(ObjectiveConfig):
             owner[name] = items if isinstance(owner[name], list) else items[0]
         return self.model_validate(values)
 
+    def with_data(self, **changes: Any) -> "RunConfig":
+        return self.model_copy(update={"data": self.data.model_copy(update=changes)})
+
     def with_absolute_paths(self) -> "RunConfig":
         """The same run, from any working folder."""
         return self.with_paths(_absolute)
@@ -226,7 +231,10 @@ class RunConfig(ObjectiveConfig):
             yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:
             yield missing("data.path", "Name the training data.")
-        if self.data.seq_length % (parts := self.parallel.sequence_parts):
+        yield from self.length_problems()
+
+    def length_problems(self) -> Iterator[Problem]:
+        if (self.data.length or 0) % (parts := self.parallel.sequence_parts):
             yield self.invalid("data.seq_length", f"must divide by {parts}, for parallel.cp and parallel.sp.")
 
     def training_problems(self) -> Iterator[Problem]:

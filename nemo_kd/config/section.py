@@ -37,3 +37,7 @@ class Section(BaseModel):
         """For a key of this section or of one below it, given in full."""
         path = key if hasattr(self, key.partition(".")[0]) else key.rpartition(".")[2]
         return invalid(key, operator.attrgetter(path)(self), reason)
+
+    def unused(self, key: str, reason: str) -> Problem:
+        """As `invalid`, for a value that is sound and that the other keys leave no effect."""
+        return self.invalid(key, reason)._replace(kind="unused")

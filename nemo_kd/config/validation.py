@@ -86,6 +86,8 @@ def unknown(key: str, value: Any, known: dict[str, FieldInfo]) -> Problem:
 
 
 def _invalid(key: str, value: Any, reason: str, known: dict[str, FieldInfo]) -> Problem:
+    if key == "executor.env":  # its values are never shown
+        value = "..."
     if key not in known:
         reason = f"{key} is a group of keys, such as {next(name for name in known if name.startswith(f'{key}.'))}"
     return invalid(key, "null" if value is None else value, f"is not valid: {reason[0].lower()}{reason[1:]}.")

@@ -48,8 +48,30 @@ def choose_tokenizer(
             return other, folders[1]
         return tokenizer, folder
     tokenizer.chat_template = _template(config.chat_template, models, cache)
+    return tokenizer, _saved(tokenizer, cache)
+
+
+def with_template_defaults(folder: Path, variables: Mapping[str, Any], cache: Path) -> Path:
+    """The tokenizer, with a template that gives the trained prompt to a caller who sets none of these variables."""
+    tokenizer = load_tokenizer(folder) if variables else None
+    if not tokenizer or not tokenizer.chat_template:
+        return folder
+    # Python's literals are Jinja's too. A template's first line break after a tag is not printed.
+    lines = "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in variables.items()
+        if name.isidentifier()
+    )
+    given = tokenizer.chat_template
+    named = given if isinstance(given, dict) else {"": given}
+    changed = {name: lines + text.removeprefix(lines) for name, text in named.items()}
+    tokenizer.chat_template = changed if isinstance(given, dict) else changed[""]
+    return _saved(tokenizer, cache)
+
+
+def _saved(tokenizer: "PreTrainedTokenizerFast", cache: Path) -> Path:
     key = digest(VERSION, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template)
-    return tokenizer, cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
+    return cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
 
 
 def _folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:

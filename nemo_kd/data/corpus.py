@@ -26,7 +26,7 @@ PROMPT_ALONE = -200
 """As a row's first label, which never counts, this marks a prompt that awaits its answer."""
 PREFIX = -300
 """In the teacher's corpus, this first label marks a row that only goes before the student's."""
-_ARRAYS = ("tokens", "labels", "offsets", "numbers")
+_ARRAYS = ("tokens", "labels", "offsets", "numbers", "keys")
 _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
 
@@ -75,7 +75,10 @@ class Manifest:
 
 
 class Corpus:
-    """Row `i` is `tokens[offsets[i]:offsets[i + 1]]`. `labels` are unshifted, and exist for examples only."""
+    """Row `i` is `tokens[offsets[i]:offsets[i + 1]]`. `labels` are unshifted, and exist for examples only.
+
+    `keys` has a hash of the source's row that each comes from, which is the same for any tokenizer and template.
+    """
 
     def __init__(self, folder: Path, tokens_file: Path | None = None) -> None:
         self.manifest = Manifest(**json.loads((folder / "manifest.json").read_bytes()))
@@ -83,6 +86,7 @@ class Corpus:
         self.labels = MappedArray(folder / "labels", "int32")
         self.offsets = MappedArray(folder / "offsets", "int64")
         self.numbers = MappedArray(folder / "numbers", "int64")
+        self.keys = MappedArray(folder / "keys", "uint64")
 
     def place(self, row: int) -> str:
         """Where the user finds a row."""
@@ -104,6 +108,14 @@ class Corpus:
     @property
     def size(self) -> int:
         return int(self.offsets.values[-1])
+
+
+def key_of_ids(ids: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(ids, np.int32).data)
+
+
+def array_hash(values: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(values).tobytes())
 
 
 @dataclass
@@ -161,7 +173,9 @@ class CorpusWriter:
         self._files[name].write(values.data)
         self._hashes[name].update(values.data)
 
-    def add(self, place: str, ids: np.ndarray, labels: np.ndarray | None = None, *, ends_row: bool = True) -> None:
+    def add(
+        self, place: str, ids: np.ndarray, labels: np.ndarray | None = None, *, key: int = 0, ends_row: bool = True
+    ) -> None:
         self._write("tokens", ids)
         highest = int(ids.max(initial=-1))
         if labels is not None:
@@ -177,6 +191,7 @@ class CorpusWriter:
                 self.manifest.places.append((self._rows, start))
             self._write("offsets", np.array([self._size], np.int64))
             self._write("numbers", np.array([int(number)], np.int64))
+            self._write("keys", np.array([key], np.uint64))
             self._rows += 1
 
     def finish(self) -> None:

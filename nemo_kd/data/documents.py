@@ -1,11 +1,13 @@
 """Samples of plain text: the documents run on, end to end, and are cut every `seq_length` tokens."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.corpus import Corpus
+from nemo_kd.data.corpus import Corpus, MappedArray, array_hash
 from nemo_kd.data.samples import UNCOUNTED, Frame, Prompt, Sample, make_sample, prompt_of_text
+from nemo_kd.files.cache import cached_folder
 
 
 class DocumentSamples:
@@ -15,11 +17,16 @@ class DocumentSamples:
     """
 
     def __init__(
-        self, corpus: Corpus, runs: np.ndarray, seq_length: int, pack: bool, max_tokens: int | None = None
+        self, corpus: Corpus, runs: np.ndarray, seq_length: int, pack: bool, cache: Path, max_tokens: int | None = None
     ) -> None:
         self._corpus, self._seq_length, self._pack = corpus, seq_length, pack
-        self._starts = runs[:, 0].copy()
-        self._edges = np.concatenate([[0], np.cumsum(runs[:, 1] - runs[:, 0])])
+
+        def build(folder: Path) -> None:
+            runs[:, 0].tofile(folder / "starts")
+            np.append(0, np.cumsum(runs[:, 1] - runs[:, 0])).tofile(folder / "edges")
+
+        folder = cached_folder(cache / f"runs-{array_hash(runs)}", build)  # there may be too many to send to the ranks
+        self._runs = MappedArray(folder / "starts", "int64"), MappedArray(folder / "edges", "int64")
         self.tokens = int(self._edges[-1])
         self._width = min(seq_length, max_tokens or seq_length)
         self._count = self._windows = -(-max(self.tokens - 1, 0) // self._width)
@@ -29,6 +36,16 @@ class DocumentSamples:
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def _starts(self) -> np.ndarray:
+        """Of each run, in the corpus."""
+        return self._runs[0].values
+
+    @property
+    def _edges(self) -> np.ndarray:
+        """Between the runs, laid end to end."""
+        return self._runs[1].values
 
     def places(self, index: int) -> list[str]:
         ends = (np.searchsorted(self._corpus.offsets.values, [at + 1, at + size]) for at, size in self._parts(index))

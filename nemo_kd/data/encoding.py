@@ -1,6 +1,7 @@
 """Tokenizing records into a corpus, on every core and in bounded memory."""
 
 import itertools
+import json
 import os
 import re
 import time
@@ -11,16 +12,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
-from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, CorpusWriter, Position
+from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, CorpusWriter, Position, key_of_ids
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.notices import Notice, add_to_tally
 from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized, is_prompt_alone, without_blank_answer
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError, missing
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.privacy import EVERYONE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -48,6 +51,8 @@ class _Piece:
     tokenized: tuple[np.ndarray, np.ndarray] | None = None
     alone: bool = False
     """It is a prompt that awaits its answer."""
+    key: int = 0
+    """Of its row, which is known once the row has been read to its last piece."""
 
     def marked(self, labels: np.ndarray) -> np.ndarray:
         if self.alone and PREFIX not in labels[:1]:
@@ -55,8 +60,25 @@ class _Piece:
         return labels
 
 
+def _unspaced(text: str) -> bytes:
+    return text.encode(errors="surrogatepass").translate(None, b" \t\r\n")
+
+
+def _key_of_turns(conversation: Conversation) -> int:
+    """Rows that differ only in their white space, their reasoning or their flags are copies of each other."""
+    parts = (
+        f"{turn['role']}\0{turn['content']}\0" + (json.dumps(calls, sort_keys=True, default=str) if calls else "")
+        for turn in conversation.messages
+        for calls in [turn.get("tool_calls")]
+    )
+    return xxhash.xxh3_64_intdigest(_unspaced("".join(parts)))
+
+
 class Encoder:
     """A tokenizer, with the way that it frames a document and a conversation."""
+
+    mode = EVERYONE
+    """The most permissions that what it adds to a row allows."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig) -> None:
         from tokenizers import Tokenizer
@@ -79,6 +101,13 @@ class Encoder:
     def ids(self, text: str) -> list[int]:
         return list(self._backend.encode(text).ids)
 
+    @property
+    def fingerprint(self) -> str:
+        """Of how it splits text, whatever files it came from."""
+        definition = json.loads(self._backend.to_str())
+        rules = [definition[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        return digest(rules, self.start, self.end)
+
     def as_read(self, record: Record) -> Record:
         """The teacher's encoder adds what only the teacher sees."""
         return record
@@ -91,8 +120,9 @@ class Encoder:
         return PlainFormat(self.tokenizer, self._config, start, end)
 
     def document_pieces(self, place: str, document: Document) -> Iterator[_Piece]:
-        text, first = "", True
+        text, first, content = "", True, xxhash.xxh3_64()
         for block in document.blocks:
+            content.update(_unspaced(block))
             text, at = text + block, 0
             while len(text) - at > 2 * _PIECE:
                 window = (text, at + _PIECE, at + 2 * _PIECE)
@@ -102,7 +132,7 @@ class Encoder:
                 at, first = gap.end() if gap and self._adds_space else cut, False
             text = text[at:]
         if text:
-            yield _Piece(place, text, first)
+            yield _Piece(place, text, first, key=content.intdigest())
 
     def prompt(self, place: str, conversation: Conversation, notices: set[Notice]) -> list[int]:
         """The ids up to where the next answer begins. Empty for a conversation with no turns."""
@@ -123,8 +153,9 @@ class Encoder:
             raise UserError(f"{place}: the row is nested too deeply. Mend or remove it.") from None
         if not all(is_unicode(example.text) for example in examples):
             raise UserError(f"{place}: the row holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
+        key = _key_of_turns(conversation)
         return [
-            _Piece(place, each.text, answers=each.answers, alone=as_prompt and each is examples[-1])
+            _Piece(place, each.text, answers=each.answers, alone=as_prompt and each is examples[-1], key=key)
             for each in examples
         ]
 
@@ -146,7 +177,7 @@ class Encoder:
         ids = encoding.ids
         if piece.answers is None:
             ids = self.framed(piece, ids)
-            writer.add(piece.place, np.fromiter(ids, np.int32, len(ids)), ends_row=piece.last)
+            writer.add(piece.place, np.fromiter(ids, np.int32, len(ids)), key=piece.key, ends_row=piece.last)
             return
         tokens = np.fromiter(ids, np.int32, len(ids))
         labels = np.full_like(tokens, UNCOUNTED)
@@ -154,7 +185,7 @@ class Encoder:
         for start, end in piece.answers:
             inside = (ends > start) & (starts < end) & (start < end)
             labels[inside] = tokens[inside]
-        writer.add(piece.place, tokens, piece.marked(labels))
+        writer.add(piece.place, tokens, piece.marked(labels), key=piece.key)
 
 
 def encode_records(
@@ -166,7 +197,7 @@ def encode_records(
         for piece, encoding in zip(batch, encodings, strict=True):
             if piece.tokenized:
                 ids, labels = piece.tokenized
-                writer.add(piece.place, ids, piece.marked(labels))
+                writer.add(piece.place, ids, piece.marked(labels), key=key_of_ids(ids))
             else:
                 assert encoder
                 encoder.write(piece, encoding, writer)

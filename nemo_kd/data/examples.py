@@ -5,12 +5,12 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, VERSION, Corpus, MappedArray
-from nemo_kd.data.holdout import held_out_runs
+from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, VERSION, Corpus, MappedArray, array_hash
 from nemo_kd.data.samples import UNCOUNTED, Frame, Prompt, Sample, counted_runs, make_sample, prompt_of_text
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
@@ -20,15 +20,22 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Selection:
-    """Which rows of a corpus become samples, and how."""
+    """How rows become samples."""
 
     seq_length: int
     pack: bool
-    fraction: float = 0
-    """The share that is held out."""
-    held_out: bool = False
-    """Take that share, rather than the rest."""
+    answer_room: int = 0
     max_tokens: int | None = None
+
+
+class Fit:
+    """How a corpus's examples fit a length: which of them can become samples, and what the others lose."""
+
+    def __init__(self, corpus: Corpus, selection: Selection, cache: Path) -> None:
+        name = f"fit-{digest(VERSION, corpus.manifest.fingerprint, selection.seq_length, selection.answer_room)}"
+        folder = cached_folder(cache / name, partial(_measure, corpus, selection))
+        self.rows, self.counted = MappedArray(folder / "rows", "int64"), MappedArray(folder / "counted", "int64")
+        self.counts: dict[str, int] = json.loads((folder / "counts.json").read_bytes())
 
 
 class ExampleSamples:
@@ -38,12 +45,12 @@ class ExampleSamples:
     """
 
     def __init__(
-        self, corpus: Corpus, selection: Selection, answer_room: int, cache: Path, teachers: Corpus | None = None
+        self, corpus: Corpus, fit: Fit, rows: np.ndarray, selection: Selection, cache: Path, teachers: Corpus | None
     ) -> None:
-        """`teachers` has the same rows as the teacher reads them."""
+        """`rows` are some of those that `fit`. `teachers` has the same rows as the teacher reads them."""
         self._corpus, self._teachers, self._seq_length = corpus, teachers, selection.seq_length
-        name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection), answer_room)}"
-        folder = cached_folder(cache / name, lambda staged: _plan(corpus, selection, answer_room, staged))
+        name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection), array_hash(rows))}"
+        folder = cached_folder(cache / name, partial(_plan, corpus, fit, rows, selection))
         self._rows, self._bounds = MappedArray(folder / "rows", "int64"), MappedArray(folder / "bounds", "int64")
         self.counts: dict[str, int] = json.loads((folder / "counts.json").read_bytes())
         self.tokens = self.counts["tokens"]
@@ -117,18 +124,29 @@ class ExampleSamples:
         return make_sample(self._seq_length, np.concatenate(tokens), np.concatenate(labels), restarts)
 
 
-def _plan(corpus: Corpus, selection: Selection, answer_room: int, folder: Path) -> None:
-    lengths = np.diff(corpus.offsets.values)
+def _measure(corpus: Corpus, selection: Selection, folder: Path) -> None:
+    lengths, first_labels = np.diff(corpus.offsets.values), corpus.first_labels()
     counted, counted_if_whole = _counted_tokens(corpus, selection.seq_length)
-    first_labels = corpus.first_labels()
     alone = first_labels == PROMPT_ALONE
     kept = np.where(alone, lengths < selection.seq_length, counted > 0)
-    rows = np.flatnonzero(kept)
-    held_out = np.zeros(len(rows), bool)
-    for start, end in held_out_runs(len(rows), selection.fraction):
-        held_out[start:end] = True
-    rows = rows[held_out == selection.held_out]
-    sizes = np.minimum(lengths + alone * min(answer_room, selection.seq_length), selection.seq_length)
+    np.flatnonzero(kept).tofile(folder / "rows")
+    counted.tofile(folder / "counted")
+    is_too_long = np.where(alone, ~kept, counted < counted_if_whole)
+    counts = {
+        "examples": (alone | (counted_if_whole > 0)).sum(),
+        "longest": (lengths + alone * selection.answer_room)[is_too_long].max(initial=0),
+        "truncated": (kept & is_too_long).sum(),
+        "answer_cut_off": (~kept & ~alone & is_too_long).sum(),
+        "no_room": (~kept & alone).sum(),
+        "no_answer": (~alone & (counted_if_whole == 0)).sum(),
+        "all_counted": (kept & (first_labels >= 0) & (counted_if_whole == lengths - 1)).sum(),
+    }
+    _write_counts(folder, counts)
+
+
+def _plan(corpus: Corpus, fit: Fit, rows: np.ndarray, selection: Selection, folder: Path) -> None:
+    lengths, alone = np.diff(corpus.offsets.values), corpus.first_labels() == PROMPT_ALONE
+    sizes = np.minimum(lengths + alone * min(selection.answer_room, selection.seq_length), selection.seq_length)
     if selection.max_tokens is not None:
         rows = rows[_within(sizes[rows], selection.max_tokens)]
     samples = best_fit(sizes[rows], selection.seq_length) if selection.pack else np.arange(len(rows))
@@ -136,20 +154,17 @@ def _plan(corpus: Corpus, selection: Selection, answer_room: int, folder: Path) 
     bounds = np.concatenate([[0], np.cumsum(np.bincount(samples))])
     bounds.tofile(folder / "bounds")
     counts = {
-        "version": VERSION,
         "samples": len(bounds) - 1,
         "rows": len(rows),
         "tokens": sizes[rows].sum(),
-        "counted": counted[rows].sum(),
+        "counted": fit.counted.values[rows].sum(),
         "prompts": alone[rows].sum(),
         "room": (sizes - lengths)[rows][alone[rows]].sum(),
-        # The rest are of the whole corpus.
-        "truncated": (kept & (lengths > selection.seq_length + 1)).sum(),
-        "answer_cut_off": (~kept & ~alone & (counted_if_whole > 0)).sum(),
-        "no_answer": (~alone & (counted_if_whole == 0)).sum(),
-        "no_room": (~kept & alone).sum(),
-        "all_counted": (kept & (first_labels >= 0) & (counted_if_whole == lengths - 1)).sum(),
     }
+    _write_counts(folder, counts)
+
+
+def _write_counts(folder: Path, counts: dict[str, int]) -> None:
     (folder / "counts.json").write_text(json.dumps({name: int(count) for name, count in counts.items()}))
 
 

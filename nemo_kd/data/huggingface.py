@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import UserError, first_line
-from nemo_kd.files.hub import HubId
+from nemo_kd.files.hub import COMMIT, HubId
 from nemo_kd.files.text import read_object
 from nemo_kd.portable.importing import import_datasets
 
@@ -23,14 +23,23 @@ class HubDataset:
     @cached_property
     def dataset(self) -> Any:
         """Downloaded once into the `datasets` cache, which also serves it offline."""
-        datasets = import_datasets()
+        datasets, revision = import_datasets(), self.id.dataset_revision
         try:  # before release 4, `datasets` would otherwise offer to run a dataset's script
-            return datasets.load_dataset(self.id.repository, self.id.subset, split=self.split, trust_remote_code=False)
+            dataset = datasets.load_dataset(
+                self.id.repository, self.id.subset, split=self.split, revision=revision, trust_remote_code=False
+            )
         except Exception as error:  # its errors share no base class
             raise UserError(
                 f"{self.name} is no file or folder, and doesn't load as a Hugging Face dataset: {first_line(error)} "
-                "Check the path, or name the dataset as owner/name:subset@split."
+                "Check the path, or name the dataset as owner/name:subset@split#revision."
             ) from error
+        # Where the Hub can't be asked, the library takes the commit that it used last, whichever was asked for.
+        found = {Path(file["filename"]).parent.name for file in dataset.cache_files}
+        if revision and COMMIT.fullmatch(revision) and any(map(COMMIT.fullmatch, found - {revision})):
+            raise UserError(
+                f"{self.name}: the Hub can't be reached, and the cache gives another commit. Try again later."
+            )
+        return dataset
 
     @property
     def paths(self) -> tuple[Path, ...]:

@@ -1,12 +1,13 @@
 """Megatron's `.bin`/`.idx` pairs. The tokens stay where they are; the cache holds only where documents start."""
 
+import itertools
 import struct
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from nemo_kd.data.corpus import Manifest
+from nemo_kd.data.corpus import Manifest, MappedArray, key_of_ids
 from nemo_kd.data.decoding import OnBytes
 from nemo_kd.data.sources import IndexedPair
 from nemo_kd.errors import UserError
@@ -15,7 +16,7 @@ _BLOCK = 1 << 22
 
 
 def index_pair(pair: IndexedPair, folder: Path, progress: OnBytes) -> None:
-    """Check the pair, reading every id once."""
+    """Check every id of the pair, and hash each document."""
     offsets, dtype = _document_offsets(pair)
     tokens_file = pair.paths[0]
     manifest = Manifest(dtype=dtype.name, shapes={"Megatron documents": len(offsets) - 1})
@@ -35,6 +36,9 @@ def index_pair(pair: IndexedPair, folder: Path, progress: OnBytes) -> None:
                 manifest.highest_id, manifest.highest_id_place = int(ids[highest]), high
     manifest.fingerprint = content.hexdigest()
     offsets.tofile(folder / "offsets")
+    tokens = MappedArray(tokens_file, dtype.name).values
+    keys = (key_of_ids(tokens[start:end]) for start, end in itertools.pairwise(offsets))
+    np.fromiter(keys, np.uint64, len(offsets) - 1).tofile(folder / "keys")
     manifest.save(folder)
 
 

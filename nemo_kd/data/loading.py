@@ -19,12 +19,13 @@ from nemo_kd.data.readers import read_rows
 from nemo_kd.data.rows import Record, RowShapes
 from nemo_kd.data.sources import IndexedPair, Source
 from nemo_kd.errors import UserError
-from nemo_kd.files.cache import cached_folder
-from nemo_kd.files.hashing import digest
+from nemo_kd.files.cache import HASHES, cached_folder
+from nemo_kd.files.hashing import digest, file_hashes
+from nemo_kd.files.privacy import EVERYONE, allowed_mode
 
 log = logging.getLogger(__name__)
 
-READING = 4
+READING = 5
 """Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 
@@ -56,7 +57,7 @@ def load_corpus(source: Source, shapes: RowShapes, encoder: Encoder | None, cach
 
 
 def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Path, keep_prompts: bool) -> Corpus:
-    files = file_states(source)
+    files = file_states(source, cache)
 
     def build(folder: Path) -> None:
         size = sum(size for _, size, _ in files)
@@ -70,7 +71,7 @@ def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Pat
                         log.info("Tokenizing %s goes on where it was interrupted.", source.name)
                     bar.update(sum(size for _, size, _ in files[: writer.position.file]))
                     encode_records(_readers(source, shapes, bar.update), encoder, writer, keep_prompts)
-        if file_states(source) != files:
+        if file_states(source, cache) != files:
             raise UserError(f"{source.name} changed while it was read. Run again once it is complete.")
 
     settings: list[object] = []
@@ -86,7 +87,8 @@ def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Pat
     if isinstance(source, HubDataset):
         settings.append(source.split)
     try:
-        folder = cached_folder(cache / f"rows-{digest(VERSION, files, settings)}", build, resumable=True)
+        mode = allowed_mode(source.paths, cache) & (encoder.mode if encoder else EVERYONE)
+        folder = cached_folder(cache / f"rows-{digest(VERSION, files, settings)}", build, resumable=True, mode=mode)
     except OSError as error:
         raise UserError(
             f"Can't prepare {source.name} in {cache}: {error}. Check the free space and rights, or set cache_dir."
@@ -94,5 +96,10 @@ def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Pat
     return Corpus(folder, source.paths[0] if isinstance(source, IndexedPair) else None)
 
 
-def file_states(source: Source) -> list[tuple[str, int, int]]:
-    return [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in source.paths]
+def file_states(source: Source, cache: Path) -> list[tuple[str, int, str]]:
+    """Each file's path, size and hash. An entry of the cache depends on the paths too, as its messages name them."""
+    try:
+        hashes = file_hashes(source.paths, cache.parent / HASHES)
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename or source.name}: {error.strerror}.") from error
+    return [(str(path.resolve()), path.stat().st_size, each) for path, each in zip(source.paths, hashes, strict=True)]

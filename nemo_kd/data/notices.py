@@ -9,11 +9,14 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from nemo_kd.config.data import plain_name
+from nemo_kd.config.data import UNDECIDED, plain_name
 from nemo_kd.errors import listed
 
 Tally = dict[str, list[Any]]
 """For each notice, joined by tabs: how many rows have it, and the place of the first. It is stored as JSON."""
+
+MOST_LOST = 0.01
+"""The share of a source's rows that may lose something vital before the run stops."""
 
 _MOST_NOTICES = 200  # rows can have ever new columns
 _METADATA = re.compile(
@@ -64,7 +67,7 @@ class _Words(NamedTuple):
     what: str
     advice: str
     vital: str = ""
-    """If it is lost from most rows, the run stops unless `data.accept_lost` lists this."""
+    """If it is lost from over `MOST_LOST` of the rows, the run stops unless `data.accept_lost` lists this."""
 
 
 _ANOTHER = "Set data.chat_template to one that shows it."
@@ -91,7 +94,7 @@ _KINDS = {
         "with {name} outside the chat template's {{% generation %}} tags, where it doesn't count",
         "Switch it on with data.chat_template_kwargs, or set data.chat_template to one with other tags or none.",
     ),
-    "template": _Words("lost {name} to the chat template", _ANOTHER),
+    "template": _Words("lost {name} to the chat template", _ANOTHER, "tools"),
     "changed": _Words("lost a part of {name} to the chat template", "Set data.chat_template to one that copies it."),
     "setting": _Words(
         "with `{name}` in chat_template_kwargs, which the chat template doesn't read",
@@ -112,8 +115,9 @@ _KINDS = {
         "A turn is left out with `weight`: 0, and a token with the label -100. " + _LEAVE_OUT,
     ),
     "zero_label": _Words(
-        "with `{name}` 0, which are trained on like the others",
-        "If 0 marks a bad answer, data.rename.{key}=kto_tag leaves those rows out. " + _LEAVE_OUT,
+        "with `{name}` 0, which may mark a bad answer or be a class",
+        "data.rename.{key}=kto_tag leaves those rows out, and data.rename.{key}=null trains on them.",
+        UNDECIDED,
     ),
     "other_prompt": _Words(
         "lost a prompt that differs from the one in the answer's own turns, which is used",
@@ -127,7 +131,7 @@ _KINDS = {
         "lost the second text of a turn that has two of `value`, `content`, `text` and `parts`",
         "Leave one out, as with data.rename.value=null, or join them, as with data.rename.value=content.",
     ),
-    "media": _Words("lost the images or sound in the column `{name}`, as only text is trained on", _LEAVE_OUT),
+    "media": _Words("lost the images or sound in the column `{name}`, as only text is trained on", _LEAVE_OUT, "media"),
     "flag": _Words(
         "with a `{name}` that would count a turn other than the assistant's, which never counts",
         "To count every token, give the rows as plain text.",
@@ -185,9 +189,10 @@ def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Fin
         message = f"{summary} (first: {place}). {words.advice.format(name=notice.name, key=key, reading=reading)}"
         # One row's reasoning may be in one field, and the next one's in another.
         lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)
-        stops = bool(words.vital) and words.vital not in accepted and 2 * lost > rows
-        if stops:
-            message += f" That is most rows; to go on all the same, set data.accept_lost={words.vital}."
+        is_undecided = words.vital == UNDECIDED
+        stops = bool(words.vital) and words.vital not in accepted and (is_undecided or lost > MOST_LOST * rows)
+        if stops and not is_undecided:
+            message += f" That is over {MOST_LOST:.0%} of the rows; to go on so, set data.accept_lost={words.vital}."
         yield Finding(summary, message, stops)
 
 

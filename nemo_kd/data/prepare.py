@@ -1,24 +1,24 @@
 """From the `data.*` keys to training and validation samples."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.data.choice import choose_tokenizer
-from nemo_kd.data.corpus import VERSION, Corpus
+from nemo_kd.data.corpus import VERSION, Corpus, array_hash
 from nemo_kd.data.documents import DocumentSamples
 from nemo_kd.data.encoding import Encoder, stop_token_ids
-from nemo_kd.data.examples import ExampleSamples, Selection
-from nemo_kd.data.holdout import complement, held_out_tokens
+from nemo_kd.data.examples import ExampleSamples, Fit, Selection
+from nemo_kd.data.holdout import Division, Rows, Split
 from nemo_kd.data.loading import load_corpus, read_records
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.rows import Conversation, RowShapes
 from nemo_kd.data.sources import Source, find_sources, source_problems
-from nemo_kd.data.summary import Cut, describe_source, total, totals, warn_of_small_validation
+from nemo_kd.data.summary import Cut, check_length, describe_source, total, totals, warn_of_small_validation
 from nemo_kd.data.teacher.preparing import (
     Reader,
     describe_side,
@@ -29,7 +29,7 @@ from nemo_kd.data.teacher.preparing import (
 )
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.errors import Problem, UserError, listed, refuse
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.paths import user_path
 
@@ -50,26 +50,34 @@ def prepare_data(
     vocab_size: int,
     cache_dir: Path,
     seed: int,
-    held_out: float = 0,
+    begun: Split | None = None,
+    is_default_length: bool = False,
+    optional: Collection[str] = (),
     answer_room: int = 0,
     teacher: Reader | None = None,
 ) -> PreparedData:
     """Tokenize what isn't cached yet. Any number of jobs may call this at once.
 
-    `held_out` is the share that a resumed run has left out so far. It stays out even if validation no longer reads it.
+    `begun` is the split of a run or a recording that has begun on this data. What that lost then stops nothing now.
+    The `optional` keys need not have an effect on it.
     `answer_room` is the most tokens that the student may write. With 0, rows that have no answer are dropped.
     Without a `teacher`, nothing is prepared that only a teacher would read.
     """
     if config.path is None:
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
     refuse([*config.problems(), *source_problems(config)])
+    config = config.accepting_all_losses() if begun else config
+
+    def refuse_unused(problems: Iterator[Problem]) -> None:
+        refuse(each for each in problems if not each.key.startswith(tuple(optional)))
+
     cache = user_path(cache_dir).absolute() / "data"
     training, validation = _groups("data.path", config), _groups("data.val_path", config)
     sources = list(dict.fromkeys(source for group in training + validation for source in group.sources))
 
     shapes = RowShapes(config)
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
-    refuse(unused_columns(shapes, firsts))
+    refuse_unused(unused_columns(shapes, firsts))
     chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
     other = (
         load_tokenizer(teacher_tokenizer) if teacher and teacher.config.cross_tokenizer and teacher_tokenizer else None
@@ -77,10 +85,10 @@ def prepare_data(
     models = {"teacher": None if other else teacher_tokenizer, "student": student_tokenizer}
     tokenizer, tokenizer_dir = choose_tokenizer(config, models, bool(chats), cache)
     encoder = Encoder(tokenizer, config) if tokenizer is not None else None
-    refuse(unused_chat_keys(config, [each and each.chat_template for each in (tokenizer, other)], bool(chats)))
+    refuse_unused(unused_chat_keys(config, [each and each.chat_template for each in (tokenizer, other)], bool(chats)))
     corpora = {source: load_corpus(source, shapes, encoder, cache, answer_room > 0) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
-    refuse(unused_renames(shapes, corpora.values()))
+    refuse_unused(unused_renames(shapes, corpora.values()))
 
     their_encoder = teacher_encoder(teacher, other or tokenizer, corpora, config)
     theirs = {
@@ -89,32 +97,57 @@ def prepare_data(
         if their_encoder and corpus.manifest.has_labels
     }
 
-    def cut(source: Source, selection: Selection) -> Cut:
-        return _cut(corpora[source], theirs.get(source), selection, answer_room, cache)
-
-    fraction = 0 if validation else config.val_fraction
-    whole = Selection(config.seq_length, config.pack)
-    rest = Selection(config.seq_length, config.pack, fraction or held_out)
-    train = [[cut(source, rest) for source in group.sources] for group in training]
+    selection = Selection(config.seq_length, config.pack, answer_room)
+    fits = {source: Fit(corpus, selection, cache) for source, corpus in corpora.items() if corpus.manifest.has_labels}
     report, described = [], set()
-    for groups, selection in ((training, rest), (validation, whole)):
-        weight = sum(group.weight for group in groups)
+    for groups in (training, validation):
         for group in groups:
-            for source in group.sources:
-                share = f" (weight {group.weight / weight:.3g})" if len(groups) > 1 else ""
-                if source not in described:
-                    described.add(source)
-                    report += describe_source(
-                        source, share, corpora[source], cut(source, selection), config, answer_room > 0
-                    )
-    val = _validation(validation or training, corpora, config, fraction, cut)
-    if validation and not any(map(len, val)):
+            share = f" (weight {group.weight / sum(each.weight for each in groups):.3g})" if groups[1:] else ""
+            for source in (source for source in dict.fromkeys(group.sources) if source not in described):
+                described.add(source)
+                counts = fits[source].counts if source in fits else {}
+                report += describe_source(source, share, corpora[source], counts, config, answer_room > 0)
+                check_length(source, counts, config, is_default_length or config.length is None)
+
+    def rows_of(groups: list[_Group]) -> dict[Source, Rows]:
+        named = (source for group in groups for source in group.sources)
+        return {
+            source: Rows(corpora[source], fits[source].rows.values if source in fits else _all_rows(corpora[source]))
+            for source in named
+        }
+
+    def cut(source: Source, part: np.ndarray, max_tokens: int | None = None) -> Cut:
+        if source not in fits:
+            return DocumentSamples(corpora[source], part, config.seq_length, config.pack, cache, max_tokens)
+        limited = replace(selection, max_tokens=max_tokens)
+        return ExampleSamples(corpora[source], fits[source], part, limited, cache, theirs.get(source))
+
+    split = begun or Split(config.held_out_share)
+    division = Division(rows_of(training), rows_of(validation), split)
+    train = [[cut(source, division.trained[source]) for source in group.sources] for group in training]
+    for group in (group for group, cuts in zip(training, train, strict=True) if not any(map(len, cuts))):
+        raise UserError(
+            f"Every row of {listed([source.name for source in group.sources])} is a validation row, so none is left "
+            "to train on. Take it out of data.path, or validate on other rows."
+        )
+    parts = division.validated if validation else division.held_out if config.val_fraction and split.fraction else {}
+    budgets = _budgets(validation or training, corpora, config.val_max_tokens) if parts else []
+    val = [cut(source, parts[source], budget) for source, budget in budgets]
+    if validation and any(map(len, parts.values())) and not any(map(len, val)):
         raise UserError(f"data.val_max_tokens={config.val_max_tokens} is less than any validation example. Raise it.")
-    if training != validation:
+    other_side = (
+        "validation rows too, and are not trained on" if split.avoids_val_path else "trained on, and not scored"
+    )
+    report += (
+        f"{source.name}: {count:,} row(s) are {other_side}" for source, count in division.shared.items() if count
+    )
+    if parts and not division.is_one_set:
         warn_of_small_validation(val, config)
+
     trained = [each for cuts in train for each in cuts]
     report.append(totals("Training", trained, config))
-    report.append(totals("Validation" if validation else "Held out for validation", val, config))
+    title = "Validation, on the training data itself" if division.is_one_set else "Validation"
+    report.append(totals(title if validation else "Held out for validation", val, config))
     if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
@@ -140,24 +173,32 @@ def prepare_data(
         has_prompts = any(corpora[source].manifest.prompts for group in groups for source in group.sources)
         return [answer_room] if answer_room and has_prompts else []
 
-    packing = room(training) if config.pack else []
-    train_fingerprint = digest(VERSION, contents(training), vars(rest), *packing)
+    def trained_on(fraction: float, *weights: list[float]) -> str:
+        cutting = {"seq_length": config.seq_length, "pack": config.pack, "held_out": False, "max_tokens": None}
+        chosen = [list(map(array_hash, division.trained.values()))] if split.by_content else []
+        packing = room(training) if config.pack else []
+        return digest(VERSION, contents(training), *weights, cutting | {"fraction": fraction or 0}, *packing, *chosen)
+
     is_answering = answer_room > 0 and any(corpus.manifest.has_labels for corpus in corpora.values())
     weights = [[group.weight for group in groups] for groups in (training, validation)]
+    limits = [config.val_max_tokens, *room(validation or training)]
+    validated = [(content(source), array_hash(parts[source]), budget) for source, budget in budgets]
     return PreparedData(
         train=TrainingSamples([Chain(cuts) for cuts in train], weights[0], seed),
         val=Chain(val),
-        fingerprint=digest(
-            train_fingerprint, contents(validation), weights, config.val_max_tokens, *room(validation or training)
-        ),
-        training_fingerprint=digest(VERSION, contents(training), weights[0], vars(whole), *packing),
-        held_out=rest.fraction,
+        fingerprint=digest(trained_on(split.fraction), contents(validation), weights, *limits),
+        training_fingerprint=trained_on(0, weights[0]),
+        validation_fingerprint=digest(validated, config.seq_length, config.pack),
+        split=replace(split, avoids_val_path=split.avoids_val_path and any(division.shared.values())),
+        validates_on_training_data=division.is_one_set,
+        files=tuple(path for source in sources for path in source.paths),
         tokenizer_dir=tokenizer_dir,
         stop_token_ids=stop_token_ids(encoder, chats, is_answering or config.chat_template is not None),
         report=tuple(report),
         has_answers=total(trained, "counted") > 0 or any(isinstance(each, DocumentSamples) for each in trained),
         prompts_alone=total(trained + val, "prompts") > 0,
         teacher_side=side,
+        teacher_tokenizer=their_encoder.fingerprint if their_encoder and other else None,
     )
 
 
@@ -180,29 +221,15 @@ def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterato
         yield f"{source.name} is empty: it has no text to train on. Fill it, or leave it out."
 
 
-def _cut(corpus: Corpus, teachers: Corpus | None, selection: Selection, answer_room: int, cache: Path) -> Cut:
-    if corpus.manifest.has_labels:
-        return ExampleSamples(corpus, selection, answer_room, cache, teachers)
-    runs = held_out_tokens(corpus.offsets.values, selection.fraction)
-    runs = runs if selection.held_out else complement(runs, corpus.size)
-    return DocumentSamples(corpus, runs, selection.seq_length, selection.pack, selection.max_tokens)
+def _all_rows(corpus: Corpus) -> np.ndarray:
+    return np.arange(len(corpus.offsets.values) - 1)
 
 
-def _validation(
-    groups: list[_Group],
-    corpora: dict[Source, Corpus],
-    config: DataConfig,
-    fraction: float,
-    cut: Callable[[Source, Selection], Cut],
-) -> list[Cut]:
-    """Groups share `val_max_tokens` by weight, and the sources of a group by size."""
-    if config.val_path is None and not fraction:
-        return []
-    cuts, weight = [], sum(group.weight for group in groups)
+def _budgets(groups: list[_Group], corpora: dict[Source, Corpus], tokens: int) -> list[tuple[Source, int]]:
+    """Groups share the validation tokens by weight, and the sources of a group by size."""
+    budgets, weight = [], sum(group.weight for group in groups)
     for group in groups:
         sizes = np.array([corpora[source].size for source in group.sources])
-        budgets = config.val_max_tokens * (group.weight / weight) * (sizes / sizes.sum())
-        for source, budget in zip(group.sources, budgets, strict=True):
-            selection = Selection(config.seq_length, config.pack, fraction, bool(fraction), int(budget))
-            cuts.append(cut(source, selection))
-    return cuts
+        shares = tokens * (group.weight / weight) * (sizes / sizes.sum())
+        budgets += [(source, int(share)) for source, share in zip(group.sources, shares, strict=True)]
+    return budgets

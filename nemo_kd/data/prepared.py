@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_kd.data.holdout import Split
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.data.tokenizer import load_tokenizer
@@ -22,9 +23,11 @@ class PreparedData:
     fingerprint: str
     """Of the tokens and the settings that shape the samples. The seed, batch sizes and file names have no part."""
     training_fingerprint: str
-    """The same, of the training data before anything is held out of it."""
-    held_out: float
-    """The share of it that is not trained on."""
+    """The same, of what is trained on."""
+    validation_fingerprint: str
+    split: Split
+    validates_on_training_data: bool
+    files: tuple[Path, ...]
     tokenizer_dir: Path | None
     """The tokenizer, with the template that training uses."""
     stop_token_ids: tuple[int, ...]
@@ -35,6 +38,8 @@ class PreparedData:
     """Whether any training or validation row is a prompt that awaits its answer."""
     teacher_side: TeacherSide | None = None
     """If the teacher reads other tokens than the student."""
+    teacher_tokenizer: str | None = None
+    """Across tokenizers, the fingerprint of the teacher's."""
 
     @cached_property
     def sequences(self) -> Chain:

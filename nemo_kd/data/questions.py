@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from nemo_kd.config.data import DataConfig, weighted_paths
+from nemo_kd.config.data import UNDECIDED, DataConfig, weighted_paths
 from nemo_kd.data.choice import choose_tokenizer
 from nemo_kd.data.corpus import VERSION, Corpus, write_corpus
 from nemo_kd.data.encoding import Encoder, stop_token_ids
@@ -35,6 +35,7 @@ from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
 from nemo_kd.errors import UserError, listed, missing, refuse
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import checksums_of, digest
+from nemo_kd.files.privacy import EVERYONE, allowed_mode
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +120,8 @@ def read_questions(
     system_prompt: str | None = None,
 ) -> Questions:
     """From the cache, if these files have been read before. Logs what of the rows did not reach a prompt."""
-    cache, shapes, files = cache_dir / "data", RowShapes(config), list(map(file_states, sources))
+    cache, shapes = cache_dir / "data", RowShapes(config)
+    files = [file_states(source, cache) for source in sources]
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse(unused_columns(shapes, firsts))
     chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
@@ -129,14 +131,15 @@ def read_questions(
     def build(folder: Path) -> None:
         records = itertools.chain.from_iterable(read_records(source, shapes) for source in sources)
         _write(tqdm(records, desc="Reading", unit=" rows", delay=5, mininterval=5), encoder, folder)
-        if list(map(file_states, sources)) != files:
+        if [file_states(source, cache) for source in sources] != files:
             raise UserError("data.path changed while it was read. Run again once it is complete.")
 
     columns = {key: shape.columns for key, shape in shapes.named.items()}
     names = [source.name for source in sources]
     key = digest(VERSION, READING, names, files, columns, shapes.renames, encoder and encoder.key)
     try:
-        folder = cached_folder(cache / f"questions-{key}", build)
+        mode = allowed_mode([path for source in sources for path in source.paths], cache)
+        folder = cached_folder(cache / f"questions-{key}", build, mode=mode & (encoder.mode if encoder else EVERYONE))
     except OSError as error:
         raise UserError(
             f"Can't prepare the prompts in {cache}: {error}. Check the free space and rights, or set cache_dir."
@@ -250,7 +253,7 @@ def _last_answer(messages: list[dict[str, Any]]) -> int:
 
 def _tell_losses(questions: Questions, config: DataConfig) -> None:
     manifest = questions.corpus.manifest
-    accepted = config.accepted_losses
+    accepted = [*config.accepted_losses, UNDECIDED]  # the answer that a label rates is replaced
     found = list(findings(manifest.notices, sum(manifest.shapes.values()) - manifest.empty_rows, accepted))
     refuse(finding.message for finding in found if finding.stops)
     for finding in found:

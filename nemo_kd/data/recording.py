@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,16 +12,19 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from nemo_kd.config.data import DataConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.data.holdout import Split
 from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.samples import Sample
 from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import write_bytes
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.owned import RECORDING_MARKER
 from nemo_kd.files.paths import user_path
 
-FORMAT = 1
-MANIFEST, TOKENIZER = "recording.json", "tokenizer"
+FORMAT = 2
+MANIFEST, TOKENIZER = RECORDING_MARKER, "tokenizer"
 _SCORES = 3  # the entropy, the label's log-probability and the likeliest id
 
 
@@ -39,13 +42,15 @@ class Recording:
     seed: int
     data: str  # fingerprints
     teacher: str
+    format: int = FORMAT
+    seq_length: int | None = None  # from format 2 on
 
     @classmethod
     def open(cls, folder: Path) -> "Recording":
         folder = user_path(folder).absolute()
         try:
             values = json.loads((folder / MANIFEST).read_bytes())
-            if (version := values.pop("format")) == FORMAT:
+            if (version := values["format"]) in (1, FORMAT):
                 return cls(folder=folder, **values)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise UserError(f"{folder} holds no recording. Make one with `nemo-kd record`.") from error
@@ -55,7 +60,10 @@ class Recording:
 
     @property
     def manifest(self) -> dict[str, object]:
-        return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if key != "folder"}
+        return {key: value for key, value in asdict(self).items() if key != "folder" and value is not None}
+
+    def split(self, config: DataConfig) -> Split:
+        return Split(config.held_out_share, by_content=self.format > 1)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -100,10 +108,10 @@ class Recording:
 
     def changes_from(self, other: "Recording") -> list[str]:
         """Apart from the teacher, which an earlier release may have stored in another form."""
-        theirs = replace(other, seed=self.seed, teacher=self.teacher).manifest
-        return [key for key, value in self.manifest.items() if theirs[key] != value]
+        keys = ("kind", "k", "temperature", "vocab_size", "samples", "shard_size", "data")
+        return [key for key in keys if getattr(self, key) != getattr(other, key)]
 
-    def write_shard(self, index: int, predictions: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    def write_shard(self, index: int, predictions: Sequence[tuple[np.ndarray, np.ndarray]], mode: int) -> None:
         """For each sample's counted tokens: rising ids [tokens, k], and values as `attach` gives them."""
         blobs = [_encode(*prediction) for prediction in predictions]
         checksums = [self._checksum(number, blob) for number, blob in zip(self.numbers_in(index), blobs, strict=True)]
@@ -112,7 +120,7 @@ class Recording:
             "checksums": np.array(checksums, np.uint64),
             "data": np.frombuffer(b"".join(blobs), np.uint8),
         }
-        write_bytes(self.shard(index), save(tensors))
+        write_bytes(self.shard(index), save(tensors), mode)
 
     def attach(self, sample: Sample, number: int | None) -> Sample:
         """Add `recorded_ids` and `recorded_values`: three scores and, for `top_k`, k + 1 log-probabilities.

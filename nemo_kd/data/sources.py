@@ -12,6 +12,7 @@ from nemo_kd.data.huggingface import HubDataset, is_saved_dataset, saved_dataset
 from nemo_kd.data.readers import READERS, data_suffix
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean
 from nemo_kd.files.hub import hub_id
+from nemo_kd.files.owned import is_output
 
 _INDEXED = (".bin", ".idx")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
@@ -97,14 +98,16 @@ def _matches(pattern: Path) -> list[Path]:
     # Leading folders that exist are taken literally, brackets and all.
     root = next(parent for parent in pattern.parents if parent.is_dir()) if pattern.parents else pattern
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted(root / match for match in found)
+    paths = {match: [Path(match), *Path(match).parents][:-1] for match in found}
+    outputs = {inner for inner in set().union(*paths.values()) if is_output(root / inner)}
+    return sorted(root / match for match in found if outputs.isdisjoint(paths[match]))
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link that leads back up
         return
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__", "~$")) or _NOT_DATA.fullmatch(path.name):
+        if path.name.startswith((".", "__", "~$")) or _NOT_DATA.fullmatch(path.name) or is_output(path):
             continue
         if is_saved_dataset(path):
             yield from saved_dataset_files(path)

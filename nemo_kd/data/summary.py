@@ -6,7 +6,7 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus import Corpus
 from nemo_kd.data.documents import DocumentSamples
 from nemo_kd.data.examples import ExampleSamples
-from nemo_kd.data.notices import findings, metadata_line, names_of, plural
+from nemo_kd.data.notices import MOST_LOST, findings, metadata_line, names_of, plural
 from nemo_kd.data.sources import Files, Source
 from nemo_kd.errors import Problem, UserError, listed, refuse
 
@@ -17,11 +17,10 @@ FEW_VALIDATION_TOKENS = 1000
 
 
 def describe_source(
-    source: Source, share: str, corpus: Corpus, cut: Cut, config: DataConfig, on_policy: bool
+    source: Source, share: str, corpus: Corpus, counts: dict[str, int], config: DataConfig, on_policy: bool
 ) -> list[str]:
-    """A source's lines in the summary. What was lost is logged too, and losing too much is an error."""
+    """Its lines in the summary, with the `counts` of its `Fit`. What was lost is logged, and too much is an error."""
     rows = ", ".join(f"{plural(count, 'row')} of {shape}" for shape, count in corpus.manifest.shapes.items())
-    counts = cut.counts if isinstance(cut, ExampleSamples) else {}
     limit = f"data.seq_length={config.seq_length}"
     losses = {
         f"truncated to {limit}": counts.get("truncated"),
@@ -38,9 +37,8 @@ def describe_source(
     refuse(f"{source.name}: {finding.message}" for finding in found if finding.stops)
     for finding in found:
         logger.warning("%s: %s", source.name, finding.message)
-    if not len(cut):
-        is_too_long = counts.get("answer_cut_off") or counts.get("no_room")
-        way_out = "Raise data.seq_length." if is_too_long else _way_to_answers(corpus)
+    if counts and counts["examples"] == (is_too_long := counts["answer_cut_off"] + counts["no_room"]):
+        way_out = f"Raise data.seq_length: {_fitting_length(counts)}" if is_too_long else _way_to_answers(corpus)
         text = f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}"
         raise UserError(Problem("data.seq_length" if is_too_long else "", "invalid", text))
     if notes:
@@ -52,6 +50,20 @@ def describe_source(
         )
     notes += [finding.summary for finding in found] + metadata_line(tally)
     return [f"{source.name}{share}: {rows}, {corpus.size:,} tokens", *(f"  {note}" for note in notes)]
+
+
+def check_length(source: Source, counts: dict[str, int], config: DataConfig, is_default: bool) -> None:
+    lost = sum(counts.get(kind, 0) for kind in ("truncated", "answer_cut_off", "no_room"))
+    if "length" not in config.accept_lost and lost > (MOST_LOST if is_default else 0.5) * counts.get("examples", 0):
+        length = f"{'the default ' * is_default}data.seq_length={config.seq_length}"
+        ways = f"Set data.seq_length: {_fitting_length(counts)} To train on what fits, set data.accept_lost=length."
+        text = f"{source.name}: {length} cuts tokens off {lost:,} of {plural(counts['examples'], 'example')}. {ways}"
+        raise UserError(Problem("data.seq_length", "invalid", text))
+
+
+def _fitting_length(counts: dict[str, int]) -> str:
+    longest = counts["longest"]
+    return f"the longest needs {longest:,} tokens, and data.seq_length={-(-longest // 16) * 16} fits them all."
 
 
 def _way_to_answers(corpus: Corpus) -> str:
@@ -96,7 +108,7 @@ def totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
 def warn_of_small_validation(cuts: list[Cut], config: DataConfig) -> None:
     tokens = sum(cut.counts["counted"] if isinstance(cut, ExampleSamples) else cut.tokens for cut in cuts)
     tokens += total(cuts, "room")
-    if cuts and tokens < FEW_VALIDATION_TOKENS:
+    if tokens < FEW_VALIDATION_TOKENS:
         key = "Add to data.val_path" if config.val_path else "Raise data.val_fraction, or set data.val_path"
         key = "Raise data.val_max_tokens" if config.val_max_tokens < FEW_VALIDATION_TOKENS else key
         logger.warning(

@@ -10,11 +10,13 @@ from nemo_kd.data.rows import Record, RowShapes
 from nemo_kd.errors import Problem, unused
 
 
-def unused_columns(shapes: RowShapes, firsts: list[Record]) -> Iterator[str]:
+def unused_columns(shapes: RowShapes, firsts: list[Record]) -> Iterator[Problem]:
     for key, shape in shapes.named.items():
         if (name := "/".join(shape.columns)) not in {record.shape for record in firsts}:
             found = f": {firsts[0].place} reads as {firsts[0].shape}" if firsts else ""
-            yield f"{key}={name} applies to none of the data{found}. Correct the key or remove it."
+            yield Problem(
+                key, "unused", f"{key}={name} applies to none of the data{found}. Correct the key or remove it."
+            )
 
 
 def unused_chat_keys(config: DataConfig, template: object, chat: bool) -> Iterator[Problem]:

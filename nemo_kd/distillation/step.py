@@ -28,7 +28,7 @@ class DistillationStep(MegatronStep):
     adjust_tensor_shapes_fn = None  # NeMo's knows only its own payload
 
     def __call__(self) -> list[dict[str, Tensor]]:
-        tracker, step = self.pl_module.tracker, self
+        tracker, step = self.pl_module.tracker, self._within_the_data()
         if not self.forward_only and tracker.needs_priming:
             batches = list(itertools.islice(self.data, 1 if self.has_global_batch_sampler else self.num_microbatches))
             with torch.no_grad():
@@ -42,6 +42,17 @@ class DistillationStep(MegatronStep):
         # NeMo logs this, from the last stage. As in NeMo's own distillation, `val_loss` is the language-model loss.
         mean = (sums.lm if self.forward_only else sums.loss) / sums.tokens.clamp(min=1)
         return [{"mean": mean.float()}] if is_last_stage else []
+
+    def _within_the_data(self) -> "DistillationStep":
+        """Lightning's limits count micro-batches. Past one, the first stage would stop while the others wait for it."""
+        length = None if self.has_global_batch_sampler else getattr(self.data, "length", None)
+        if length is None or (left := length - self.data.fetched) >= self.num_microbatches:
+            return self
+        if parallel_state.get_virtual_pipeline_model_parallel_world_size():
+            left -= left % parallel_state.get_pipeline_model_parallel_world_size()
+        if not (left and self.forward_only):
+            raise StopIteration
+        return dataclasses.replace(self, num_microbatches=left)
 
     def _run(self) -> bool:
         """Leave the global sums in the tracker, on every rank. Returns whether this rank computed the loss."""

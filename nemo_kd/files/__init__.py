@@ -1,1 +1,1 @@
-"""Files on any file system: reading text, hashing, locking, writing in one step, the cache, and the Hub."""
+"""Files on any file system: reading text, hashing, locking, ownership, privacy, the cache, and the Hub."""

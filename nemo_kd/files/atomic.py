@@ -1,8 +1,8 @@
 """Writing so that an interruption never leaves something that looks whole."""
 
 import contextlib
+import errno
 import os
-import re
 import shutil
 import threading
 import time
@@ -12,24 +12,27 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nemo_kd.errors import UserError
-from nemo_kd.files.lease import Lease, is_abandoned
+from nemo_kd.files.lease import HeldError, Lease, is_abandoned, is_lease
+from nemo_kd.files.privacy import EVERYONE
 
-_LEFTOVER = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.(partial|replaced|lease)")
 _FLUSH_SECONDS = 0.5
 
 
-def _beside(path: Path, suffix: str) -> Path:
+def beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
 
 
-def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+def write_text(path: Path, text: str, mode: int = EVERYONE) -> None:
+    write_bytes(path, text.encode(), mode)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Replace a file in one step."""
-    staged = _beside(path, f"{uuid.uuid4().hex[:8]}.partial")
+def write_bytes(path: Path, content: bytes, mode: int = EVERYONE) -> None:
+    """Replace a file in one step. It gets no permission that `mode`, or the file before it, lacks."""
+    staged = beside(path, f"{uuid.uuid4().hex[:8]}.partial")
+    with contextlib.suppress(FileNotFoundError):
+        mode &= path.stat().st_mode
     try:
+        staged.touch(mode & 0o666 | 0o600)
         with staged.open("wb") as file:
             file.write(content)
             file.flush()
@@ -48,27 +51,48 @@ def clear_partial_files(folder: Path, older_than_seconds: float = 0) -> None:
 
 
 @contextlib.contextmanager
-def sole_writer(destination: Path, way_out: str = "Choose another folder.") -> Iterator[Lease]:
-    """Wait until no other process, on any machine, writes `destination`."""
+def sole_writer(destination: Path, way_out: str, *, wait: bool = True) -> Iterator[Lease]:
+    """No other process, on any machine, writes `destination` meanwhile. Without `wait`, it may raise `HeldError`."""
     with contextlib.ExitStack() as stack:
         try:
             destination.parent.mkdir(parents=True, exist_ok=True)
-            lease = stack.enter_context(Lease(_beside(destination, "lease")))
+            lease = stack.enter_context(Lease(beside(destination, "lease"), wait=wait))
         except OSError as error:
-            raise UserError(f"Can't write {destination}: {error.strerror}. {way_out}") from error
+            raise UserError(f"Can't write in {destination.parent}: {error.strerror}. {way_out}") from error
         yield lease
 
 
 @contextlib.contextmanager
-def staged_folder(destination: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `destination` if the block succeeds, and vanishes if it doesn't."""
-    clear_leftovers(destination.parent)
-    with sole_writer(destination) as lease, staging(destination, lease) as staged, _flushed(staged):
+def staging(destination: Path, lease: Lease, *, resumable: bool = False) -> Iterator[Path]:
+    """A folder for the `sole_writer` to fill, and to rename when it is whole. It vanishes if the block fails.
+
+    If `resumable`, it holds what an interrupted writer left.
+    """
+    staged = beside(destination, "partial")
+    if not resumable:
+        shutil.rmtree(staged, ignore_errors=True)
+    staged.mkdir(exist_ok=True)
+    try:
         yield staged
+    except BaseException as error:
+        if lease.is_ours and (not resumable or isinstance(error, UserError)):
+            shutil.rmtree(staged, ignore_errors=True)
+        raise
+
+
+def check_still_ours(destination: Path, lease: Lease) -> None:
+    if not lease.is_ours:
+        raise UserError(f"Another process took over writing {destination} while this one was suspended. Run it again.")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries in Rust and C++ raise their own classes, with the system's words in them or in an earlier error."""
+    is_named = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+    return is_named or bool(error.__context__ and is_disk_full(error.__context__))
 
 
 @contextlib.contextmanager
-def _flushed(folder: Path) -> Iterator[None]:
+def flushed(folder: Path) -> Iterator[None]:
     """The folder's files are on disk when the block ends. They are flushed as they grow, so little is left by then."""
     finished = threading.Event()
 
@@ -93,56 +117,10 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-@contextlib.contextmanager
-def staging(destination: Path, lease: Lease, *, resumable: bool = False) -> Iterator[Path]:
-    """`staged_folder` for the `sole_writer`. If `resumable`, the folder holds what an interrupted writer left."""
-    staged, replaced = _beside(destination, "partial"), _beside(destination, "replaced")
-    _settle_replaced(replaced, destination)
-    if not resumable:
-        shutil.rmtree(staged, ignore_errors=True)
-    staged.mkdir(exist_ok=True)
-    try:
-        yield staged
-    except BaseException as error:
-        if lease.is_ours and (not resumable or isinstance(error, UserError)):
-            shutil.rmtree(staged, ignore_errors=True)
-        raise
-    if not lease.is_ours:
-        raise UserError(f"Another process took over writing {destination} while this one was suspended. Run it again.")
-    if destination.exists():
-        destination.rename(replaced)
-    staged.rename(destination)
-    _settle_replaced(replaced, destination)
-
-
-def remove_folder(folder: Path) -> None:
-    """It vanishes in one step. What a killed command leaves of it is a leftover like any other."""
-    with sole_writer(folder):
-        shutil.rmtree(_beside(folder, "partial"), ignore_errors=True)
-        shutil.rmtree(folder.rename(_beside(folder, "partial")))
-
-
-def _settle_replaced(replaced: Path, destination: Path) -> None:
-    """A writer that was killed between its two renames leaves only the old folder, under this name."""
-    if replaced.exists() and not destination.exists():
-        replaced.rename(destination)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
 def clear_leftovers(folder: Path) -> None:
     """Remove the unfinished folders that killed commands have left in `folder`. Those of running ones stay."""
-    for path in sorted(folder.glob(".*")) if folder.is_dir() else ():
-        if not (match := _LEFTOVER.fullmatch(path.name)):
-            continue
-        with contextlib.suppress(OSError):  # another user's, perhaps
-            destination = folder / (match[1] + (match[2] or ""))
-            if not _beside(destination, "lease").exists():
-                if not (match[2] and path.is_dir()):
-                    continue
-                destination = folder / match[1]  # release 0.1.0 took no lease, and added a random part to the name
-            if is_abandoned(file := _beside(destination, "lease")):
-                with Lease(file):
-                    for leftover in {path, _beside(destination, "partial"), _beside(destination, "replaced")} - {file}:
-                        if leftover.suffix == ".replaced":
-                            _settle_replaced(leftover, destination)
-                        shutil.rmtree(leftover, ignore_errors=True)
+    for file in sorted(folder.glob(".*.lease")):
+        with contextlib.suppress(OSError, HeldError):  # another user's, perhaps
+            if is_lease(file) and is_abandoned(file):
+                with Lease(file, wait=False):
+                    shutil.rmtree(file.with_suffix(".partial"), ignore_errors=True)

@@ -1,18 +1,21 @@
 """Knowing files by their content."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-SAMPLE_BYTES = 2**30
-"""`sampled_hash` reads this much at most, and so all of anything smaller."""
-_SAMPLE_BLOCK, _READ_BLOCK = 2**16, 2**20
+from nemo_kd.files.atomic import write_text
+
+_BLOCK = 2**20
 _READERS = 16  # a cluster's file system answers slowly, but many at once
+_SETTLED_SECONDS = 2  # within one tick of a file system's clock, a second write leaves the same times
 
 Checksums = Mapping[str, str]
 """Each file's XXH3-128, by its path within the folder."""
@@ -33,46 +36,67 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
-def _file_hashes(files: Sequence[Path]) -> list[str]:
+def checksum(stretches: Iterable[Stretch]) -> str:
+    """Of their bytes, end to end."""
+    content, buffer = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK))
+    for path, start, left in stretches:
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while size := file.readinto(buffer[:left]):
+                content.update(buffer[:size])
+                left -= size
+    return content.hexdigest()
+
+
+def _checksums(stretches: Iterable[Stretch]) -> list[str]:
     with ThreadPoolExecutor(_READERS) as pool:
-        return list(pool.map(lambda file: _hash(Stretch.of(file), 1), files))
+        return list(pool.map(checksum, ([stretch] for stretch in stretches)))
+
+
+def checksums_for(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Of those of the files that exist."""
+    present = [name for name in names if (folder / name).is_file()]
+    return dict(zip(present, _checksums(Stretch.of(folder / name) for name in present), strict=True))
 
 
 def checksums_of(folder: Path, pattern: str = "**/*", *, known: Collection[str] = ()) -> dict[str, str]:
-    names = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(pattern)) if path.is_file())
-    new = [name for name in names if name not in known]
-    return dict(zip(new, _file_hashes([folder / name for name in new]), strict=True))
+    names = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(pattern)))
+    return checksums_for(folder, (name for name in names if name not in known))
 
 
 def mismatch(folder: Path, checksums: Checksums) -> str | None:
     """What is wrong with the folder, if anything is. An `OSError` says nothing of its files, and is left to rise."""
     if missing := [name for name in checksums if not (folder / name).is_file()]:
         return f"{missing[0]} is missing"
-    found = _file_hashes([folder / name for name in checksums])
-    wrong = [name for name, checksum in zip(checksums, found, strict=True) if checksums[name] != checksum]
+    wrong = [name for name, found in checksums_for(folder, checksums).items() if checksums[name] != found]
     return f"{wrong[0]} fails its checksum" if wrong else None
 
 
-def is_read_whole(stretches: Sequence[Stretch]) -> bool:
-    return sum(stretch.size for stretch in stretches) <= SAMPLE_BYTES
+def content_hash(stretches: Sequence[Stretch], memory: Path | None = None) -> str:
+    """One hash of all their bytes. It is remembered in the folder `memory` until one of the files is written to."""
+    states = _states(stretches)
+    note = memory / digest(stretches, states) if memory and stretches else None
+    with contextlib.suppress(OSError, ValueError):
+        if note:
+            known, check = note.read_text(encoding="ascii").split()
+            if check == digest(note.name, known):
+                return known
+    is_settled = all(time.time() - changed / 1e9 > _SETTLED_SECONDS for *_, changed in states)
+    found = xxhash.xxh3_128_hexdigest("".join(_checksums(stretches)).encode())
+    with contextlib.suppress(OSError):  # a cache may be read-only
+        if note and is_settled:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_text(note, f"{found} {digest(note.name, found)}\n")
+    return found
 
 
-def sampled_hash(stretches: Sequence[Stretch]) -> str:
-    """One hash of them all. Above `SAMPLE_BYTES`, it takes evenly spaced blocks of each, from its start to its end."""
-    share = SAMPLE_BYTES / max(sum(stretch.size for stretch in stretches), 1)
+def file_hashes(files: Sequence[Path], memory: Path) -> list[str]:
+    """Each is remembered by itself, so a new file among many costs one read."""
     with ThreadPoolExecutor(_READERS) as pool:
-        return xxhash.xxh3_128_hexdigest("".join(pool.map(lambda stretch: _hash(stretch, share), stretches)).encode())
+        return list(pool.map(lambda file: content_hash([Stretch.of(file.resolve())], memory), files))
 
 
-def _hash(stretch: Stretch, share: float) -> str:
-    size, count = stretch.size, max(int(stretch.size * share) // _SAMPLE_BLOCK, 2)
-    if share >= 1 or count * _SAMPLE_BLOCK >= size:
-        blocks = [(at, min(_READ_BLOCK, size - at)) for at in range(0, size, _READ_BLOCK)]
-    else:
-        blocks = [((size - _SAMPLE_BLOCK) * index // (count - 1), _SAMPLE_BLOCK) for index in range(count)]
-    content = xxhash.xxh3_128()
-    with stretch.path.open("rb") as file:
-        for offset, length in blocks:
-            file.seek(stretch.start + offset)
-            content.update(file.read(length))
-    return content.hexdigest()
+def _states(stretches: Sequence[Stretch]) -> list[tuple[int, int, int, int]]:
+    """Unlike the time of modification, that of the last change can't be set back."""
+    files = (path.stat() for path in dict.fromkeys(stretch.path for stretch in stretches))
+    return [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]

@@ -8,6 +8,7 @@ lease is a file. Its holder keeps rewriting it, and a lease that has fallen sile
 import contextlib
 import itertools
 import os
+import re
 import socket
 import threading
 import time
@@ -87,6 +88,12 @@ class Lease:
                 if now is not None and not self._wait:
                     raise HeldError
                 seen, since = now, time.monotonic()
+
+
+def is_lease(file: Path) -> bool:
+    """Whether a `Lease` wrote it."""
+    with file.open("rb") as stream:
+        return bool(re.match(rb"\S+ \d+ [0-9a-f]{32}\n", stream.read(512)))
 
 
 def is_abandoned(file: Path) -> bool:

@@ -10,10 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from nemo_kd.checkpoints import is_same_model
 from nemo_kd.data.answered import answer_text, answered_row
 from nemo_kd.data.notices import plural
 from nemo_kd.data.questions import Questions, one_question, question_sources, read_questions
 from nemo_kd.errors import UserError, refuse
+from nemo_kd.files.privacy import OWNER, allowed_mode
 from nemo_kd.files.text import visible
 from nemo_kd.jobs.starting import ranks_for, run_job
 from nemo_kd.planning.spec import RunSpec
@@ -29,12 +31,14 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
     config, sources = spec.config, question_sources(spec.config.data)
     if out.exists() and any(out.samefile(path) for source in sources for path in source.paths):
         raise UserError(f"--out {out} is also read as data.path. Choose a file that is not among the prompts.")
-    with AnswerFile.locked(out) as file:
-        questions = read_questions(
-            config.data, sources, spec.student_source.tokenizer_dir, config.cache, config.teacher.system_prompt
-        )
+    mode = allowed_mode([path for source in sources for path in source.paths], out)
+    with AnswerFile.locked(out, OWNER if config.teacher.system_prompt else mode) as file:
+        earlier = file.earlier_settings()
+        data = config.data.accepting_all_losses() if earlier else config.data  # a job that has begun can be finished
+        tokenizer = spec.student_source.tokenizer_dir
+        questions = read_questions(data, sources, tokenizer, config.cache, config.teacher.system_prompt)
         refuse(questions.problems(config.data.seq_length, spec.vocab_size))
-        file.begin(_settings(spec, questions))
+        file.begin(_settings(spec, questions, earlier))
         total = len(questions.prompts)
         if file.finished:
             print(f"{out} is finished already, with {plural(total, 'row')}. Nothing was generated.")
@@ -103,11 +107,12 @@ def _stop_tokens(spec: RunSpec, questions: Questions) -> list[int]:
     return sorted({*spec.stop_tokens, *questions.stop_tokens})
 
 
-def _settings(spec: RunSpec, questions: Questions) -> dict[str, Any]:
+def _settings(spec: RunSpec, questions: Questions, earlier: dict[str, Any]) -> dict[str, Any]:
     """All that decides the answers. The layout and the batch size don't."""
-    config = spec.config
+    config, model, stored = spec.config, spec.student_source, earlier.get("model", [None])[0]
+    fingerprint = stored if stored and is_same_model(model, stored, config.cache) else model.identity.fingerprint
     return {
-        "model": [spec.student_source.identity.fingerprint, _stop_tokens(spec, questions)],
+        "model": [fingerprint, _stop_tokens(spec, questions)],
         "input": questions.fingerprint,
         **{f"on_policy.{key}": getattr(config.on_policy, key) for key in ("max_new_tokens", "temperature", "top_p")},
         "seed": config.seed,

@@ -1,6 +1,5 @@
 """Storing a teacher's predictions for all of some data."""
 
-import contextlib
 import json
 import logging
 
@@ -9,8 +8,10 @@ from tqdm import tqdm
 from nemo_kd.data.recording import MANIFEST, TOKENIZER, Recording
 from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.files.atomic import clear_partial_files, staged_folder, write_text
+from nemo_kd.files.atomic import clear_partial_files, write_text
+from nemo_kd.files.owned import incoming, is_empty
 from nemo_kd.files.paths import user_path
+from nemo_kd.files.privacy import restrict
 from nemo_kd.jobs.starting import ranks_for, run_job
 from nemo_kd.planning.planner import recorded_teacher_problems
 from nemo_kd.planning.spec import RunSpec
@@ -47,6 +48,7 @@ def _describe(spec: RunSpec) -> Recording:
         samples=len(data.sequences),
         shard_size=config.record.shard_size,
         seed=config.seed,
+        seq_length=config.data.seq_length,
         data=data.fingerprint,
         teacher=spec.teacher_source.identity.fingerprint if spec.teacher_source else "",
     )
@@ -55,16 +57,17 @@ def _describe(spec: RunSpec) -> Recording:
 def _begin(wanted: Recording, spec: RunSpec) -> Recording:
     folder = wanted.folder
     if not (folder / MANIFEST).exists():
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"teacher.logits={folder} exists, and is no recording. Choose another folder.")
-        # An empty folder is filled in place, as it may be a mount point or a link.
-        with contextlib.nullcontext(folder) if folder.exists() else staged_folder(folder) as target:
+        with incoming(folder) as new:
+            if not is_empty(folder):
+                raise UserError(f"teacher.logits={folder} exists, and is no recording. Choose another folder.")
             if spec.teacher_tokenizer:
-                copy_tokenizer(spec.teacher_tokenizer, target / TOKENIZER)
-            write_text(target / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")  # last: it marks a recording
+                copy_tokenizer(spec.teacher_tokenizer, new.folder / TOKENIZER)
+            write_text(new.folder / MANIFEST, json.dumps(wanted.manifest, indent=2) + "\n")
     found = Recording.open(folder)
     clear_partial_files(folder, older_than_seconds=600)  # a newer one may be another job's
     if changes := wanted.changes_from(found):
         raise UserError(f"teacher.logits={folder} was begun with another {', '.join(changes)}. Choose another folder.")
     refuse(recorded_teacher_problems(found, spec.teacher_source, spec.config))
+    for shard in folder.glob("shard_*.safetensors"):
+        restrict(shard, spec.mode)
     return found

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def ranks_for(spec: RunSpec, placement: Placement, team: Team | None) -> Ranks:
 
 def run_job(ranks: Ranks, spec: RunSpec, *more: Any, on_message: Callable[[Any], object] = print) -> Any:
     """Rank 0's result. A node with a cache of its own makes the spec anew."""
-    remake = functools.partial(_arguments, spec.job, spec.config, *more)
+    remake = functools.partial(_arguments, spec.job, spec.config, spec.inherited, *more)
     warn_once = functools.cache(log.warning)  # for all the ranks
 
     def hear(message: Any) -> object:
@@ -82,5 +83,5 @@ def _relay_slow_paths(rank: Rank) -> None:
     warnings.simplefilter("default", SlowPathWarning)
 
 
-def _arguments(job: Job, config: RunConfig, *more: Any) -> tuple[Any, ...]:
-    return make_spec(job, config), *more
+def _arguments(job: Job, config: RunConfig, inherited: tuple[str, ...], *more: Any) -> tuple[Any, ...]:
+    return replace(make_spec(job, config), inherited=inherited), *more

@@ -16,10 +16,12 @@ from nemo_kd import checkpoints
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.data.choice import with_template_defaults
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.files.atomic import write_text
-from nemo_kd.files.hub import hub_id
+from nemo_kd.files.hub import source_of
 from nemo_kd.files.lease import Lease
+from nemo_kd.files.privacy import EVERYONE, OWNER, restrict
 from nemo_kd.jobs.starting import PRELOAD, ranks_for, run_job
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.memory import memory_warning
@@ -51,17 +53,20 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None, cal
     """`callbacks` is a pickled list of the user's own, for Lightning."""
     config, folder = spec.config, spec.folder
     with folder.locked() as lease:
+        refuse(folder.problems(has_adapters=bool(config.student.lora.rank)))  # it may have changed since the checks
         folder.clear_unfinished()
         if spec.saved.step < spec.max_steps:
             warm_up(uses_gpu(config), PRELOAD)
-        spec = replace(spec, saved=_last_good_checkpoint(folder))
+        if (saved := _last_good_checkpoint(folder)) != spec.saved:
+            spec = replace(spec, saved=saved)
         start = spec.start
-        if start.step >= start.max_steps:
+        if start.step >= start.max_steps or (saved.is_last and start.max_steps <= saved.max_steps):
             key = "trainer.max_epochs" if config.trainer.max_epochs else "trainer.max_steps"
             log.info("The run in %s has finished its %d steps. Raise %s to go on.", folder.path, start.step, key)
+            folder.claim("metrics.jsonl")
             folder.forget_metrics_after(start.step)
             _before_exporting_again(folder, config)
-            export(folder, start.step, config.export)
+            export(folder, start.step, config, spec.mode)
             return Ending(finished=True)
 
         try:
@@ -77,7 +82,7 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None, cal
         if fitted.stopped_by_callback:
             log.info("A callback has ended the run at step %d.", step)
         if is_finished:
-            export(folder, step, config.export)
+            export(folder, step, config, spec.mode)
         else:
             log.info("Saved step %d and stopped. Run the same command again to go on.", step)
         return Ending(is_finished, next(iter(signals), None), fitted.callbacks)
@@ -108,8 +113,7 @@ def _train(
     with contextlib.ExitStack() as stack:
         context = Path(stack.enter_context(tempfile.TemporaryDirectory()), "context")
         checkpoints.write_nemo_context(_as_trained(spec), context)
-        _begin(folder, config, start, spec.first_student.kept)
-        folder.note(sizes=spec.sizes(spec.built_student), **({} if start.step else _adapter_base(spec)))
+        _begin(spec)
         log.info("Starting %d rank(s). Their logs are in %s", placement.world_size, ranks.log_dir)
 
         def stop(number: signal.Signals) -> None:
@@ -125,9 +129,9 @@ def _train(
                 console(message)
 
         signals = stack.enter_context(handling_signals(stop))
-        keeps_best = config.export.step == "best"
-        retention = stack.enter_context(contextlib.closing(Retention(folder, config.checkpoint, keeps_best=keeps_best)))
-        console = stack.enter_context(contextlib.closing(Console(start.step, start.max_steps)))
+        retention = stack.enter_context(contextlib.closing(Retention(folder, config)))
+        console = Console(start.step, start.max_steps, is_private=spec.mode != EVERYONE)
+        stack.callback(console.close)
         try:
             return run_job(ranks, spec, context, _deadline(config), callbacks, on_message=hear), signals
         except HangError as error:
@@ -139,40 +143,51 @@ def _train(
 
 def _as_trained(spec: RunSpec) -> checkpoints.Model:
     """The student with the type, tokenizer, template and stop tokens that training uses."""
-    student, data = spec.first_student.model, spec.data
+    student, data, config = spec.first_student.model, spec.data, spec.config
+    tokenizer = data.tokenizer_dir or student.tokenizer_dir
     known = student.generation_config.get("eos_token_id")
     known = [known] if isinstance(known, int) else known or []
-    taught = spec.stop_tokens if spec.config.on_policy.fraction else data.stop_token_ids
+    taught = spec.stop_tokens if config.on_policy.fraction else data.stop_token_ids
     stops = list(dict.fromkeys([*taught, *known]))
     changed = {} if set(stops) == set(known) else {"eos_token_id": stops if len(stops) > 1 else stops[0]}
     return replace(
         student,
         dtype=spec.dtype,
-        tokenizer_dir=data.tokenizer_dir or student.tokenizer_dir,
+        tokenizer_dir=tokenizer and with_template_defaults(tokenizer, config.data.chat_template_kwargs, config.cache),
         generation_config=student.generation_config | changed,
     )
 
 
-def _begin(folder: RunFolder, config: RunConfig, start: Progress, kept: object) -> None:
-    earlier = folder.state.get("origins", {}) if start.step else {}
-    folder.note(origins=origins_of(config, earlier), best_step=None)
-    folder.forget_metrics_after(start.step)
-    _write_config(folder, config)
+def _begin(spec: RunSpec) -> None:
+    folder, config, step, kept = spec.folder, spec.config, spec.start.step, spec.first_student.kept
+    has_samples = bool(config.log.samples and len(spec.data.val))
+    always = ("config.yaml", "metrics.jsonl", "checkpoints", "logs/rank_0.log")
+    folder.claim(*always, *["samples.jsonl"] * has_samples, *["pruning.json"] * bool(kept))
+    teacher = spec.recording.teacher if spec.recording else spec.start.settings["teacher.path"]
+    folder.note(
+        origins=origins_of(config, folder.state.get("origins", {}) if step else {}),
+        best_step=None,
+        sizes=spec.sizes(spec.built_student),
+        contents={"teacher": teacher, "validation": spec.data.validation_fingerprint},
+        validates_on_training_data=spec.data.validates_on_training_data,
+        **({} if step else {"adapter_base": _adapter_base(spec)}),
+    )
+    folder.forget_metrics_after(step)
+    restrict(folder.samples, spec.mode)
+    is_held_out = config.data.held_out_share
+    _write_config(folder, config.with_data(val_fraction=spec.data.split.fraction) if is_held_out else config)
     if kept:
         write_text(folder.path / "pruning.json", json.dumps(kept))
-    elif not start.step:
+    elif not step:
         (folder.path / "pruning.json").unlink(missing_ok=True)
 
 
-def _adapter_base(spec: RunSpec) -> dict[str, str | None]:
-    """The name under which `transformers` loads a LoRA student's frozen weights, if there is one."""
-    if not spec.config.student.lora.rank:
-        return {}
-    student, source = spec.config.with_absolute_paths().student, spec.student_source
-    is_plain = source.format == "hf" and not source.skipped and not student.prune.requested
-    named = hub_id(student.path or "")
-    name = named.repository if named and not named.revision else str(source.path)  # peft keeps no revision in a name
-    return {"adapter_base": name if is_plain else None}
+def _adapter_base(spec: RunSpec) -> dict[str, str] | None:
+    """Where the Hub has a LoRA student's frozen weights, if it does. A local folder might move or change."""
+    source = spec.student_source
+    is_plain = source.format == "hf" and not source.skipped and not spec.config.student.prune.requested
+    found = source_of(source.path) if is_plain and source.path else None
+    return {"name": found[0], "revision": found[1]} if found else None
 
 
 def _before_exporting_again(folder: RunFolder, config: RunConfig) -> None:
@@ -180,6 +195,7 @@ def _before_exporting_again(folder: RunFolder, config: RunConfig) -> None:
     try:
         trained = read_run(folder.path).config
     except UserError:
+        folder.claim("config.yaml")
         _write_config(folder, config)
     else:
         if ExportConfig().model_dump() | trained.get("export", {}) != (chosen := config.export.model_dump()):
@@ -190,7 +206,8 @@ def _before_exporting_again(folder: RunFolder, config: RunConfig) -> None:
 
 
 def _write_config(folder: RunFolder, config: RunConfig) -> None:
-    write_text(folder.path / "config.yaml", to_yaml(config.with_absolute_paths()))
+    mode = OWNER if config.teacher.system_prompt else EVERYONE
+    write_text(folder.path / "config.yaml", to_yaml(config.with_absolute_paths()), mode)
 
 
 def _deadline(config: RunConfig) -> float | None:

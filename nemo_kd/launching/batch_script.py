@@ -8,23 +8,25 @@ from nemo_kd.portable.versions import installed
 MOST_REQUEUES = 20
 _SIGUSR1_STATUS = 138
 
-# A job that can't succeed leaves a file, which its successors obey even if they were submitted too late to cancel.
+# A job that ends the chain leaves a file, with the status for any successor that was submitted too late to cancel.
 _CHAIN = """\
 chain={chain}
 job=$chain/{name}
 log={logs}/{name}_$SLURM_JOB_ID.log
 mkdir -p {logs} && ln -sfn "$log" "$job/log-{job_name}_${{SLURM_JOB_ID}}_${{SLURM_RESTART_COUNT:-0}}.out"
 has_ended() {{ compgen -G "$chain/*/code/{end_chain}" >/dev/null; }}
+last_status() {{ cat "$chain"/*/code/{end_chain} | head -n 1; }}
 finish() {{
     status=$?
     if has_ended; then
-        echo "The chain ends here, as its next job would fail in the same way." >>"$log"
+        if [ "$(last_status)" = 0 ]; then reason="the run is finished"; else reason="its next job would fail too"; fi
+        echo "The chain ends here, as $reason." >>"$log"
         squeue --noheader --user "$SLURM_JOB_USER" --states PENDING --format '%i %o' |
             awk -v chain="$chain/" 'index($2, chain) == 1 {{ print $1 }}' | xargs -r scancel{requeue}
     fi
 }}
 trap finish EXIT
-if has_ended; then exit 1; fi"""
+if has_ended; then exit "$(last_status)"; fi"""
 
 # Slurm before 23.02 doesn't set these, and a container has no squeue to ask.
 _TIME_LIMIT = """

@@ -10,35 +10,44 @@ from pathlib import Path
 import nemo_kd
 from nemo_kd.cli import END_CHAIN
 from nemo_kd.config.command_line import to_yaml
-from nemo_kd.config.executor import ExecutorConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.files.atomic import write_text
+from nemo_kd.files.privacy import OWNER
+from nemo_kd.launching.checks import Launch
 
-END_CHAIN_FILE = "end_chain"
+END_CHAIN_FILE, _PRIVATE = "end_chain", "variables.sh"
 
 
-def write_bundle(folder: Path, config: RunConfig, executor: ExecutorConfig, variables: dict[str, str]) -> None:
+def write_bundle(folder: Path, config: RunConfig, launch: Launch) -> None:
     """Not from a git archive, which would drop uncommitted edits."""
     _copy(Path(nemo_kd.__file__).parent, folder)
     if config.loss.target and (module := _users_module(config.loss.target)):
         _copy(module, folder)
-    (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    write_text(folder / "config.yaml", to_yaml(config), OWNER)
+    write_text(folder / _PRIVATE, "".join(f"{line}\n" for line in _exports(launch.private)), OWNER)
     for command in ("prepare", "train"):
-        (folder / f"{command}.sh").write_text(script(command, executor, variables), encoding="utf-8")
+        (folder / f"{command}.sh").write_text(script(command, launch), encoding="utf-8")
 
 
-def script(command: str, executor: ExecutorConfig, variables: dict[str, str]) -> str:
+def script(command: str, launch: Launch) -> str:
     """It runs inside the container, so its variables beat the image's."""
+    executor, variables = launch.executor, launch.variables
     python = executor.python or ("python" if executor.container_image or executor.ssh_host else sys.executable)
-    may_lack_home = "HF_HOME" in variables and "HF_HOME" not in executor.env and not executor.container_image
+    may_lack_home = "HF_HOME" in variables and not executor.container_image
     lines = [
         'cd "$(dirname "$0")" || exit',
-        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        *_exports(variables),
+        f". ./{_PRIVATE} || exit",
         *['[ -d "$HF_HOME" ] || export HF_HOME="$NEMO_KD_CACHE/huggingface"'] * may_lack_home,
         *[f'export {END_CHAIN}="$PWD/{END_CHAIN_FILE}"'] * (executor.name == "slurm"),
         'export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"',
         f"exec {shlex.quote(python)} -m nemo_kd.{command} --config-name config.yaml",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _exports(variables: dict[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
 
 
 def _users_module(target: str) -> Path | None:

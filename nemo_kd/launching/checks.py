@@ -31,6 +31,7 @@ class Launch:
     placement: Placement
     spec: "RunSpec | None" = None  # if its files can be seen from here
     variables: dict[str, str]  # written into the job's script
+    private: dict[str, str]  # written into a file that only its user can read
     secrets: dict[str, str]  # passed through the environment alone
 
 
@@ -57,11 +58,12 @@ def checked(launch: LaunchConfig, mistakes: list[Problem]) -> Launch:
         cache = {"HF_HUB_CACHE": executor.on_host(hub)} if hub and not problems else {}
         with mock.patch.dict(os.environ, cache | secrets):
             config, spec = _with_files_checked(config, executor, placement.world_size, mistakes, problems)
+    private = executor.variables(secret=False)
+    if variables.keys() & private.keys():  # the others follow from the one that is given
+        variables, private = {}, variables | private
     variables |= {"NEMO_KD_CACHE": config.cache_dir} if config.cache_dir else {}
-    variables |= executor.variables(secret=False)
-    return Launch(
-        config=config, executor=executor, placement=placement, spec=spec, variables=variables, secrets=secrets
-    )
+    passed = {"variables": variables, "private": private, "secrets": secrets}
+    return Launch(config=config, executor=executor, placement=placement, spec=spec, **passed)
 
 
 def _with_files_checked(

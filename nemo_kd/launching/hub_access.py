@@ -3,11 +3,15 @@
 import os
 from pathlib import Path
 
+from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.executor import ExecutorConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.data.huggingface import HubDataset
+from nemo_kd.data.sources import find_sources
 from nemo_kd.files import hub
 
 _MODEL_KEYS = ("teacher.path", "student.path", "teacher.tokenizer", "student.tokenizer")
+_TOKENIZER_KEYS, _DATA_KEYS = ("data.tokenizer", "data.chat_template"), ("data.path", "data.val_path")
 _CACHES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
 
 
@@ -38,9 +42,28 @@ def hub_token(executor: ExecutorConfig) -> dict[str, str]:
 def with_fixed_revisions(config: RunConfig) -> RunConfig:
     """Each Hub id with its commit of today, so that all of a chain's jobs get the same files."""
 
+    datasets = {
+        source.name
+        for key, paths in config.data.named_paths().items()
+        for _, name in weighted_paths(key, paths)
+        if hub.hub_id(name)
+        for source in find_sources(key, name)
+        if isinstance(source, HubDataset)
+    }
+
     def fixed(key: str, name: str) -> str:
-        if key not in _MODEL_KEYS or not hub.hub_id(name.removeprefix("hf://")):
+        if key in _DATA_KEYS:
+            return _fixed_dataset(name) if name in datasets else name
+        is_named = key in _MODEL_KEYS or (key in _TOKENIZER_KEYS and name.lower() not in ("teacher", "student", "none"))
+        if not is_named or not hub.hub_id(name.removeprefix("hf://")):
             return name
         return hub.at_revision_of(name, hub.download(name, ["config.json", "tokenizer_config.json"], key))
 
     return config.with_paths(fixed)
+
+
+def _fixed_dataset(name: str) -> str:
+    try:
+        return hub.with_dataset_commit(name)
+    except OSError:  # with no Hub to ask, the jobs read the cache, which stays as it is
+        return name

@@ -18,6 +18,7 @@ from nemo_run.config import get_nemorun_home
 
 from nemo_kd.config.executor import PLAIN, ExecutorConfig, PrepareConfig
 from nemo_kd.errors import RunError, UserError
+from nemo_kd.files.privacy import OWNER, restrict
 from nemo_kd.launching.batch_script import setup_lines
 from nemo_kd.launching.bundle import script, write_bundle
 from nemo_kd.launching.checks import Launch
@@ -30,6 +31,14 @@ _TITLE, _PREPARE = "nemo_kd", "prepare"
 
 class _FirstJobRefusedError(UserError):
     pass
+
+
+class _PrivatePackager(run.PatternPackager):
+    def package(self, path: Path, job_dir: str, name: str) -> str:
+        """The bundle holds the config and the variables, so the experiment's folder is closed before it arrives."""
+        restrict(Path(job_dir).parent, OWNER)
+        restrict(Path(archive := super().package(path, job_dir, name)), OWNER)
+        return archive
 
 
 def submit(launch: Launch) -> None:
@@ -49,14 +58,14 @@ def submit(launch: Launch) -> None:
     )
 
     with tempfile.TemporaryDirectory() as bundle:
-        write_bundle(Path(bundle), config, executor, launch.variables)
+        write_bundle(Path(bundle), config, launch)
         if requests:
             _queue_chain(launch, requests, bundle)
         elif not dry_run:
             _run_here(executor, bundle)
     if dry_run:
         for command in [_PREPARE] * (bool(requests) and executor.prepare.enabled) + ["train"]:
-            print(f"# {command}.sh\n{script(command, executor, launch.variables)}")
+            print(f"# {command}.sh\n{script(command, launch)}")
         print("Nothing was submitted.")
 
 
@@ -142,10 +151,12 @@ def _send(experiment: Any, logs: str) -> None:
     except OSError as error:
         raise UserError(f"The job was not submitted, through {first.executor.tunnel.key}: {error}") from error
     finally:
-        for job in (job for job in experiment.jobs if job.launched):
-            number = job.handle.partition("://")[2].split("/")[1]
-            kind = "the preparing job" if job.id == _PREPARE else "job"
-            print(f"Submitted {kind} {number}. Its log is {logs}/{job.id}_{number}.log")
+        numbers = {job.id: job.handle.partition("://")[2].split("/")[1] for job in experiment.jobs if job.launched}
+        for name, number in numbers.items():
+            kind = "the preparing job" if name == _PREPARE else "job"
+            print(f"Submitted {kind} {number}. Its log is {logs}/{name}_{number}.log")
+        if numbers:  # from the last, so that none starts when the one before it ends
+            print(f"To stop the chain: scancel {' '.join(reversed(numbers.values()))}")
 
 
 def _slurm(launch: Launch, request: Request, bundle: str, prepares: bool) -> Any:
@@ -177,7 +188,7 @@ def _slurm(launch: Launch, request: Request, bundle: str, prepares: bool) -> Any
         # The first task may outlast the others by over a minute. Some releases of srun don't inherit the CPUs.
         srun_args=["--wait=0", *[f"--cpus-per-task={cpus}"] * bool(cpus)],
         dependency_type="afterany",  # a job that was pre-empted or timed out is continued too
-        packager=run.PatternPackager(include_pattern=f"{bundle}/*", relative_path=bundle),
+        packager=_PrivatePackager(include_pattern=f"{bundle}/*", relative_path=bundle),
         tunnel=_tunnel(executor),
         **dict.fromkeys(polling, False),
     )

@@ -75,12 +75,25 @@ class Adapter(nn.Module):
         super().__init__()
         self.a, self.b = nn.Parameter(a.contiguous()), nn.Parameter(a.new_zeros(outputs, len(a)))
         self.scale, self.axis, self._config = scale, axis, config
+        self._merged: tuple[Tensor, Tensor, Tensor] | None = None  # with the `a` and `b` that it is from
         split, whole = (self.a, self.b) if axis else (self.b, self.a)
         tensor_parallel.set_tensor_model_parallel_attributes(split, True, axis, 1)
         # It then sees only this rank's tokens, and Megatron adds up the ranks' gradients.
         whole.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
+    @torch.no_grad()
+    def merged_into(self, weight: Tensor) -> Tensor:
+        """On the host, as the device was not planned for a second copy of the model. A save asks several times."""
+        if not (self._merged and self._merged[1].equal(self.a) and self._merged[2].equal(self.b)):
+            merged = weight.float().addmm(self.b.float(), self.a.float(), alpha=self.scale)
+            self._merged = (merged.to("cpu", weight.dtype), self.a.clone(), self.b.clone())
+        return self._merged[0]
+
+    def forget_merged(self) -> None:
+        self._merged = None
+
     def forward(self, x: Tensor) -> Tensor:
+        self.forget_merged()
         if self._config.sequence_parallel:
             exchanges = (
                 tensor_parallel.gather_from_sequence_parallel_region,
@@ -126,9 +139,7 @@ def _sharded(
     metadata: Any = None,
 ) -> dict[str, Any]:
     adapter = linear.lora
-    with torch.no_grad():  # on the host, as the device was not planned for a second copy of the model
-        merged = linear.weight.float().addmm(adapter.b.float(), adapter.a.float(), alpha=adapter.scale)
-        merged = merged.to("cpu", linear.weight.dtype)
+    merged = adapter.merged_into(linear.weight)
     tensors = {"weight": merged, "lora.base": linear.weight, "lora.a": adapter.a, "lora.b": adapter.b}
     axes = dict.fromkeys(("weight", "lora.base", "lora.a" if adapter.axis else "lora.b"), adapter.axis)
     shards = make_sharded_tensors_for_checkpoint(tensors, prefix, axes, sharded_offsets)
@@ -138,6 +149,7 @@ def _sharded(
     return usual(prefix, sharded_offsets, metadata) | shards
 
 
-def _unmerged(linear: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _unmerged(linear: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    linear.lora.forget_merged()
     if f"{prefix}lora.base" in state:
         state[f"{prefix}weight"] = state.pop(f"{prefix}lora.base")

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_kd.config.command_line import Request
 from nemo_kd.config.layout import layout_problems, rank_problems
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.errors import Problem, collecting, refuse
+from nemo_kd.errors import Problem, collecting, invalid, refuse
 from nemo_kd.files.hub import hub_id
+from nemo_kd.files.owned import lies_in
 from nemo_kd.files.paths import user_path
 from nemo_kd.portable.versions import check_versions
 from nemo_kd.processes.placement import Placement, find_placement
@@ -61,7 +63,19 @@ def run_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
     yield from config.training_problems()
     yield from layout_problems(config, world_size)
     if config.out_dir:
-        yield from RunFolder(config.out_dir).problems(has_adapters=bool(config.student.lora.rank))
+        folder, has_adapters = RunFolder(config.out_dir), bool(config.student.lora.rank)
+        overlaps = list(_overlaps(config, folder.path, folder.outputs(has_adapters=has_adapters)))
+        yield from overlaps or folder.problems(has_adapters=has_adapters)
+
+
+def _overlaps(config: RunConfig, out_dir: Path, outputs: list[Path]) -> Iterator[Problem]:
+    """An input may lie in `out_dir`, beside what the run writes. A search for data passes over that."""
+    for key, name in config.with_absolute_paths().paths():
+        if key == "out_dir" or not (path := Path(name)).is_absolute():
+            continue
+        is_the_folder = key.startswith(("teacher.", "student.")) and path.resolve() == out_dir.resolve()
+        if is_the_folder or any(lies_in(path, output) for output in outputs):
+            yield invalid("out_dir", config.out_dir, f"would be written over {key}={name}. Choose another folder.")
 
 
 def missing_files(config: RunConfig) -> Iterator[Problem]:

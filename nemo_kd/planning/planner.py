@@ -2,21 +2,25 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.outline import Outline
 from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.budget import candidate_cuts
+from nemo_kd.config.data import USUAL_LENGTH
 from nemo_kd.config.models import StudentConfig
+from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.section import LARGEST_SIZE
 from nemo_kd.data import check_same_vocabulary, source_problems
 from nemo_kd.data.demo_text import with_demo_text
-from nemo_kd.data.recording import Recording
+from nemo_kd.data.recording import MANIFEST, Recording
 from nemo_kd.errors import Problem, UserError, collecting, invalid, missing, refuse
+from nemo_kd.files.paths import user_path
 from nemo_kd.planning.models import open_frozen, open_language_model
 from nemo_kd.planning.quantizing import quantizing_problems
 from nemo_kd.planning.shapes import (
@@ -45,18 +49,20 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
     with collecting(problems):
         saved = folder.progress() if folder else saved
 
-    student = teacher = recording = None
+    student = teacher = recording = begun = None
     unless_resuming: list[Problem] = []  # of what only gives the student's first weights
     with collecting(unless_resuming, "student.path"):
         if wanted.path:
             student = _open_student(job, wanted.path, config)
     with collecting(unless_resuming if logits else problems, "teacher.path"):
         if config.teacher.path:
-            teacher = _as_before(_open_teacher(job, config.teacher.path, config, student), saved)
+            teacher = _open_teacher(job, config.teacher.path, config)
     with collecting(problems, "teacher.logits"):
         if logits:
-            recording = Recording.open(Path(logits))
+            recording = begun = Recording.open(Path(logits))
             problems += [*recording.problems(config), *recorded_teacher_problems(recording, teacher, config)]
+        elif config.teacher.logits and (user_path(config.teacher.logits) / MANIFEST).exists():
+            begun = Recording.open(Path(config.teacher.logits))
     tokenizer = recording.tokenizer_dir if recording else teacher.tokenizer_dir if teacher else None
     source = student if wanted.path else teacher
     if wanted.from_scratch:
@@ -77,11 +83,15 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         problems.append(config.invalid("teacher.logits", f"has {recording.vocab_size} tokens, more than the student."))
 
     shapes = {"teacher": teacher.architecture} if teacher else {}
-    cuts = [wanted.prune]
+    cuts = [PruneConfig() if checkpoint else wanted.prune]
     with collecting(problems):
         if source:
-            cuts = candidate_cuts(wanted.prune, source.architecture, partial(suits_the_run, config))
+            cuts = candidate_cuts(cuts[0], source.architecture, partial(suits_the_run, config))
             shapes["student"] = cuts[0].pruned_architecture(source.architecture)
+    if has_default_length := config.data.length is None:
+        stored = (begun.seq_length or USUAL_LENGTH) if begun else saved.settings.get("data.seq_length")
+        config = config.with_data(length=stored or _default_length(job, config, list(shapes.values())))
+        problems += config.length_problems() if stored else ()
     problems += shape_problems(config, shapes)
     problems += whole_model_problems(config.parallel, shapes.get("teacher" if job == "record" else "student"))
     if job == "train" and "student" in shapes:
@@ -117,8 +127,16 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         teacher_source=teacher,
         recording=recording,
         saved=saved,
+        recorded_split=begun.split(config.data) if begun else None,
+        has_default_length=has_default_length,
         source_is_checkpoint=bool(checkpoint),
     )
+
+
+def _default_length(job: Job, config: RunConfig, models: list[Architecture]) -> int:
+    """For `generate` it is only a limit, and costs nothing."""
+    most, parts = (LARGEST_SIZE, 1) if job == "generate" else (USUAL_LENGTH, config.parallel.sequence_parts)
+    return max(min([most, *(model.short_length for model in models)]) // parts, 1) * parts
 
 
 def _open_student(job: Job, name: str, config: RunConfig) -> Model:
@@ -126,26 +144,17 @@ def _open_student(job: Job, name: str, config: RunConfig) -> Model:
     if job == "train":
         return open_language_model(name, config.student.tokenizer, cache_dir=config.cache)
     backend = config.teacher.backend if job == "generate" else "auto"
-    return open_frozen(name, backend, config.student.tokenizer, cache_dir=config.cache)
+    return open_frozen(name, backend, config.student.tokenizer, config.cache)
 
 
-def _open_teacher(job: Job, name: str, config: RunConfig, student: Model | None) -> Model:
-    like = None if student and isinstance(student.architecture, Outline) else student
-    teacher = open_frozen(name, config.teacher.backend, config.teacher.tokenizer, like, cache_dir=config.cache)
+def _open_teacher(job: Job, name: str, config: RunConfig) -> Model:
+    teacher = open_frozen(name, config.teacher.backend, config.teacher.tokenizer, config.cache)
     if job == "train" and not config.student.path and isinstance(teacher.architecture, Outline):
         raise UserError(
             "A student can't be cut from a teacher that transformers runs, nor take its settings. Name one with "
             "student.path."
         )
     return teacher
-
-
-def _as_before(teacher: Model, saved: Progress) -> Model:
-    """A run that meets a new copy of its teacher keeps the weights that it has converted."""
-    if (key := saved.settings.get("teacher_cache_key")) is None:
-        return teacher
-    is_same = saved.settings["teacher.path"] == teacher.identity.fingerprint
-    return replace(teacher, identity=teacher.identity.cached_as(key)) if is_same else teacher
 
 
 def _saved_student(folder: RunFolder) -> Model | None:

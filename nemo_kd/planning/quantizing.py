@@ -13,11 +13,11 @@ from nemo_kd.checkpoints.quantizers import quantize_config
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, UserError, did_you_mean, unused
 from nemo_kd.runs.quantized.packing import obstacle
-from nemo_kd.runs.quantized.scheme import FC2, LINEAR_LAYERS, block_sizes, scheme_of
+from nemo_kd.runs.quantized.scheme import FC2, INT8_PER_TOKEN, LINEAR_LAYERS, block_sizes, modelopt_config, scheme_of
 from nemo_kd.runs.quantized.smoothing import row_factors
 
 log = logging.getLogger(__name__)
-_SHORT_NAMES = {"int8": "INT8_DEFAULT_CFG", "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}
+_SHORT_NAMES = {"int8": INT8_PER_TOKEN, "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}
 
 
 def quantization_config(name: str) -> dict[str, Any]:
@@ -25,11 +25,11 @@ def quantization_config(name: str) -> dict[str, Any]:
 
     full = _SHORT_NAMES.get(name.lower(), name.upper())
     full = full if full.endswith("_CFG") else f"{full}_CFG"
-    known = sorted(choice for choice in mtq.config.choices if "KV" not in choice)
+    known = sorted(choice for choice in (*mtq.config.choices, INT8_PER_TOKEN) if "KV" not in choice)
     if full not in known:
         hint = did_you_mean(full, known)
         raise UserError(f"student.quantize={name} is unknown.{hint} Choose from {', '.join([*_SHORT_NAMES, *known])}.")
-    return getattr(mtq, full)
+    return modelopt_config(full)
 
 
 def quantizing_problems(config: RunConfig, student: Architecture, quantized: list[str]) -> Iterator[Problem | str]:
@@ -45,7 +45,7 @@ def quantizing_problems(config: RunConfig, student: Architecture, quantized: lis
     elif name:
         _warn_of_packing(quantization_config(name), student)
         yield from block_problems(config, student)
-    elif "student" in quantized and (kept := quantize_config(open_model(config.student.path or "", fallback=student))):
+    elif "student" in quantized and (kept := quantize_config(open_model(config.student.path or ""))):
         _warn_of_packing(kept, student)
 
 

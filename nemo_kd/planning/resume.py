@@ -13,11 +13,13 @@ from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.checkpoints import is_same_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.config.budget import LEAST_SHARE
-from nemo_kd.config.prune import AXES
+from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import values_of
 from nemo_kd.errors import UserError
+from nemo_kd.files.hashing import digest
 from nemo_kd.runs.folder import Progress
+from nemo_kd.runs.retention import retention_of
 
 if TYPE_CHECKING:
     from nemo_kd.planning.spec import RunSpec
@@ -41,7 +43,7 @@ _BY_THEIR_RESULT = (
     *("record.*", "student.architecture", "student.architecture_file"),
 )
 _CONTENTS = ("teacher.path", "teacher.logits", "student.path")
-_NOTES = ("projections", "held_out", "teacher_cache_key")  # stored beside the settings, and not compared
+_BY_A_HASH = ("teacher.tokenizer", "teacher.system_prompt")
 
 
 def fixed_settings(config: RunConfig) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def fixed_settings(config: RunConfig) -> dict[str, Any]:
 
 def _run_settings(spec: RunSpec) -> dict[str, Any]:
     """Inputs count by their content, wherever they lie."""
-    teacher = spec.teacher_source
+    teacher, prompt = spec.teacher_source, spec.config.teacher.system_prompt
     return fixed_settings(spec.config) | {
         "teacher.path": teacher and teacher.identity.fingerprint,
         "teacher.logits": spec.recording and spec.recording.fingerprint,
@@ -59,13 +61,13 @@ def _run_settings(spec: RunSpec) -> dict[str, Any]:
         "data.path": spec.data.training_fingerprint,
         "trainer.precision": str(spec.dtype).removeprefix("torch."),
         "projections": _projections(spec),
-        "held_out": spec.data.held_out,
-        "teacher_cache_key": teacher and teacher.identity.cache_key,
+        "teacher.tokenizer": spec.data.teacher_tokenizer,
+        "teacher.system_prompt": prompt and digest(prompt),  # a checkpoint may be published
     }
 
 
 def _in_todays_terms(saved: dict[str, Any], settings: dict[str, Any], spec: RunSpec) -> dict[str, Any]:
-    """Release 0.1.0 stored stamps for the models, and one fingerprint of the training and validation data together."""
+    """Release 0.1.0 had other fingerprints for models and data, and none for the teacher's tokenizer."""
     models = {"teacher.path": spec.teacher_source, "student.path": spec.student_source}
     same = [
         key
@@ -73,6 +75,7 @@ def _in_todays_terms(saved: dict[str, Any], settings: dict[str, Any], spec: RunS
         if model and saved[key] and is_same_model(model, saved[key], spec.config.cache)
     ]
     same += ["data.path"] if saved["data.path"] == spec.data.fingerprint else []
+    same += [] if saved.get("teacher.tokenizer") else ["teacher.tokenizer"]
     return saved | {key: settings[key] for key in same}
 
 
@@ -88,13 +91,18 @@ def continue_from(spec: RunSpec) -> Progress:
     config, saved, data, settings = spec.config, spec.saved, spec.data, _run_settings(spec)
     if spec.source_is_checkpoint:
         settings["student.path"] = saved.settings["student.path"]
-    start = dataclasses.replace(saved, settings=settings, max_steps=spec.max_steps)
+    rules = {
+        "split": dataclasses.asdict(data.split),
+        "retention": retention_of(config),
+        "source_dtype": spec.source_dtype,
+    }
+    start = dataclasses.replace(saved, settings=settings, max_steps=spec.max_steps, is_last=False, **rules)  # type: ignore[arg-type]
     if not saved.step:
         return start
 
     # A key that the checkpoint doesn't know is newer than it, and so had its default.
     before = fixed_settings(RunConfig()) | _in_todays_terms(saved.settings, settings, spec)
-    changed = [key for key, value in settings.items() if key not in _NOTES and before[key] != value]
+    changed = [key for key, value in settings.items() if key != "projections" and before[key] != value]
     changes = [_describe(key, before[key], settings[key]) for key in changed]
     where = f"out_dir={config.out_dir} holds step {saved.step} of a run with other settings"
     if changes and not config.resume.allow_changes:
@@ -127,17 +135,15 @@ def continue_from(spec: RunSpec) -> Progress:
             "The new data is read from its start: the position of %d sequences is reset.", saved.consumed_samples
         )
         return dataclasses.replace(start, consumed_samples=0)
-    if before.get("held_out", data.held_out) != data.held_out:
-        log.warning(
-            f"The share that is held out went from {before['held_out']:g} to {data.held_out:g}. The run keeps its "
-            "position, but the training rows are shuffled anew, and validation may now read rows that were trained on."
-        )
+    if config.data.held_out_share not in (0, kept := data.split.fraction):
+        log.info("The run keeps the split that it began with, so data.val_fraction is %g.", kept)
     return start
 
 
 def check_same_student(spec: RunSpec, saved: Architecture) -> None:
     # Which layers have a window, or no rotary positions, is known only once they have been chosen.
-    prune, budget = spec.config.student.prune, spec.config.student.prune.parameters
+    prune = PruneConfig() if spec.source_is_checkpoint else spec.config.student.prune
+    budget = prune.budget(spec.student_source.architecture)
     chosen = [*BY_LAYER, "sliding_window", "local_rotary_base"] if prune.num_layers or budget else []
     chosen += [axis for axis in AXES if budget and not getattr(prune, axis)]
     is_in_budget = not budget or LEAST_SHARE * budget <= parameter_count(saved) <= budget
@@ -158,4 +164,6 @@ def _describe(key: str, old: Any, new: Any) -> str:
         return "the data (data.path, or how it is tokenized and cut) has changed"
     if key in _CONTENTS:
         return f"the {key.partition('.')[0]} ({key}) has changed"
+    if key in _BY_A_HASH:
+        return f"{key} has changed"
     return f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"

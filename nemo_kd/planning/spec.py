@@ -5,7 +5,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,11 +22,15 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
+from nemo_kd.data.demo_text import NAME as DEMO_TEXT
 from nemo_kd.data.demo_text import with_demo_text
+from nemo_kd.data.holdout import Split
 from nemo_kd.data.recording import Recording
 from nemo_kd.data.teacher.preparing import Reader
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import UserError, invalid, refuse
+from nemo_kd.files.paths import user_path
+from nemo_kd.files.privacy import OWNER, allowed_mode
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype, uses_gpu
 from nemo_kd.planning.resume import check_same_student, continue_from
@@ -41,7 +45,7 @@ from nemo_kd.runs.folder import Progress, RunFolder
 log = logging.getLogger(__name__)
 Job = Literal["train", "evaluate", "record", "generate"]
 _FOR_RANKS = (
-    *("dtype", "vocab_size", "data", "student", "objective", "start", "stop_tokens"),
+    *("dtype", "vocab_size", "data", "student", "objective", "start", "stop_tokens", "mode"),
     *("student_weights", "built_student", "teacher", "teacher_weights"),
 )
 _WITH_TENSORS = ("student_source", "teacher_source", "first_student")
@@ -59,6 +63,9 @@ class RunSpec:
     recording: Recording | None  # in the teacher's place
     saved: Progress = field(default_factory=Progress)  # of the run that this job resumes
     source_is_checkpoint: bool = False  # the run's own stands in for a `student_source` that is gone
+    recorded_split: Split | None = None  # that of the recording that this job reads or completes
+    has_default_length: bool = False
+    inherited: tuple[str, ...] = ()  # keys that were another job's, and need not have an effect here
 
     def prepare(self, inputs: Sequence[str] = _FOR_RANKS) -> None:
         """Make these now. By default, they are all that ranks read, so that no rank has to make one."""
@@ -104,17 +111,31 @@ class RunSpec:
         return run_dtype(self.config)
 
     def sizes(self, student: Architecture) -> Sizes:
-        models = (
-            {"teacher": (self.teacher_source.architecture, self.teacher_source.dtype)} if self.teacher_source else {}
-        )
+        dtype = self.source_dtype or str(self.dtype).removeprefix("torch.")
+        models = {"teacher": self.teacher, "student": student}
+        length = self.config.data.seq_length
         return {
-            role: {
-                "parameters": parameter_count(arch),
-                "flops": forward_flops(arch, self.config.data.seq_length),
-                "dtype": str(dtype).removeprefix("torch."),
-            }
-            for role, (arch, dtype) in (models | {"student": (student, self.dtype)}).items()
+            role: {"parameters": parameter_count(arch), "flops": forward_flops(arch, length), "dtype": dtype}
+            for role, arch in models.items()
+            if arch
         }
+
+    @property
+    def source_dtype(self) -> str | None:
+        """The type of the model that the student came from, which its export has by default."""
+        source = self.teacher_source if self.config.student.from_scratch else self.student_source
+        if self.saved.source_dtype or self.source_is_checkpoint or not source or source.dtype.itemsize < 2:
+            return self.saved.source_dtype
+        return str(source.dtype).removeprefix("torch.")
+
+    @cached_property
+    def mode(self) -> int:
+        """The most permissions for those of the job's outputs that hold the user's text or its tokens."""
+        config = self.config
+        destination = {"train": config.out_dir, "record": config.teacher.logits}.get(self.job)
+        if config.teacher.system_prompt or not destination:
+            return OWNER
+        return allowed_mode(() if config.data.path == DEMO_TEXT else self.data.files, user_path(destination))
 
     @cached_property
     def vocab_size(self) -> int:
@@ -127,7 +148,7 @@ class RunSpec:
 
     @cached_property
     def data(self) -> PreparedData:
-        config, saved = self.config, self.saved.settings
+        config, saved = self.config, self.saved
         prepare = partial(
             prepare_data,
             with_demo_text(config.data, config.cache),
@@ -138,13 +159,18 @@ class RunSpec:
             seed=config.seed,
             answer_room=config.on_policy.max_new_tokens if config.on_policy.fraction else 0,
             teacher=self._reader(),
+            is_default_length=self.has_default_length,
+            optional=self.inherited,
         )
-        data = prepare()
-        refuse(own_sequence_problems(config, self.teacher, data.teacher_side))
+        stored = replace(Split(config.data.held_out_share), **saved.split) if saved.step else None
+        data = prepare(begun=self.recorded_split or stored)
         if self.recording:
             self.recording.check_data(data)
-        elif not data.held_out and saved.get("held_out") and saved["data.path"] == data.training_fingerprint:
-            data = prepare(held_out=saved["held_out"])  # only validation has changed, so training keeps its rows
+        elif stored and saved.settings["data.path"] not in (data.training_fingerprint, data.fingerprint):
+            data = prepare()  # this is other data, if the user accepts that
+        refuse(own_sequence_problems(config, self.teacher, data.teacher_side))
+        if config.data.val_path and not len(data.val):
+            raise UserError("The run has been training on every row of data.val_path. Validate on other rows.")
         if config.on_policy.fraction and config.on_policy.has_ordinary_steps and not data.has_answers:
             raise UserError(
                 "data.path holds prompts alone, so the steps that are not on-policy would have nothing to train on. "
@@ -217,7 +243,9 @@ class RunSpec:
         if uses_gpu(config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
             log.info("Pruning on the first GPU.")
             logs = Path(tempfile.mkdtemp(prefix="nemo_kd_prune_"))
-            Ranks(Placement.alone(1), logs, on_gpu=True).run(_prune_into_the_cache, *arguments, "cuda")
+            Ranks(Placement.alone(1), logs, on_gpu=True).run(
+                _prune_into_the_cache, *arguments, "cuda", on_message=log.info
+            )
             shutil.rmtree(logs)  # after a failure, the message points to them
         return pruned_student(*arguments)
 
@@ -243,4 +271,10 @@ class RunSpec:
 
 
 def _prune_into_the_cache(rank: Rank, *arguments: Any) -> None:
+    class ToTheSupervisor(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            rank.report(record.getMessage())
+
+    logging.getLogger("nemo_kd.pruning").setLevel(logging.INFO)
+    logging.getLogger("nemo_kd.pruning").addHandler(ToTheSupervisor())
     pruned_student(*arguments)

@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from nemo_kd.errors import LateUserError, RunError, UserError
+from nemo_kd.portable.collectives import seal_objects
 from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.secret import Secret
 from nemo_kd.processes.signals import deaf_children
 from nemo_kd.processes.tuning import keep_freed_memory, use_threads
 from nemo_kd.processes.watchdog import Pulse, pulse_interval
@@ -39,6 +41,7 @@ class Order:
     variables: dict[str, str]
     store: Callable[[], Any]  # opens the `torch.distributed.Store` in which the ranks meet
     call: bytes  # the function and its arguments. Unpickling imports, so it waits until the output is redirected.
+    secret: Secret
 
     def log(self, rank: int) -> Path:
         return self.log_dir / f"rank_{rank}.log"
@@ -206,6 +209,7 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
         use_threads(int(environment["OMP_NUM_THREADS"]))
         if not order.on_gpu:
             keep_freed_memory()
+        seal_objects(order.secret.seal, order.secret.open)
         function, args = pickle.loads(order.call)  # made by this job in `Ranks.run`, and never read from a file
         outcome = ("result", function(rank, *args))
     except BaseException as error:

@@ -5,8 +5,7 @@ import functools
 import pickle
 import tempfile
 import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from typing import Any
 from nemo_kd.errors import HangError, RunError
 from nemo_kd.processes.children import Children, Failure, Order
 from nemo_kd.processes.placement import Placement
-from nemo_kd.processes.team import Start, Team
+from nemo_kd.processes.secret import Secret
+from nemo_kd.processes.team import Team
 from nemo_kd.processes.watchdog import Watchdog
 
 
@@ -58,11 +58,11 @@ class Ranks:
                 variables=self.variables,
                 store=self.team.store_for_ranks() if self.team else functools.partial(_file_store, file),
                 call=pickle.dumps((function, args)),
+                secret=self.team.secret if self.team else Secret(),
             )
             stack.callback(self._children.end)  # after the other tasks are told, as it may take a while
             if self.team:
-                probe = stack.enter_context(_probe(self.cache)) if self.cache else None
-                stack.enter_context(self.team.running(Start(order, probe, functools.partial(_call, function, remake))))
+                stack.enter_context(self.team.running(order, self.cache, functools.partial(_call, function, remake)))
             self._children.start(order)
             return self._watch(order, on_message)
 
@@ -103,17 +103,3 @@ def _file_store(file: str) -> Any:
 
 def _call(function: Callable[..., Any], arguments: Callable[[], tuple[Any, ...]]) -> bytes:
     return pickle.dumps((function, arguments()))
-
-
-@contextlib.contextmanager
-def _probe(cache: Path) -> Iterator[Path | None]:
-    file = cache / f".job_{uuid.uuid4().hex}"
-    try:
-        file.touch()
-    except OSError:  # a cache that can only be read was filled beforehand, for every node
-        yield None
-        return
-    try:
-        yield file
-    finally:
-        file.unlink(missing_ok=True)

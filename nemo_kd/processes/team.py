@@ -2,14 +2,18 @@
 
 The first task does all that a lone process would: it checks, prepares, watches and exports. The others only start
 their ranks when it says so, and pass on what those report. They talk through the store that the ranks meet in.
+That store has no password, so each message is JSON, or a pickle that is sealed with the job's secret.
 """
 
 import contextlib
 import functools
+import json
 import logging
 import os
 import pickle
+import secrets
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +23,10 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import RunError
+from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.processes.children import Children, Event, Failure, Order
 from nemo_kd.processes.placement import LOOPBACK, Task, find_task
+from nemo_kd.processes.secret import VARIABLE, Secret
 from nemo_kd.processes.signals import handling_signals
 from nemo_kd.processes.watchdog import AwakeTime
 
@@ -28,6 +34,10 @@ log = logging.getLogger(__name__)
 _JOIN_SECONDS = 900  # a node may still be pulling its container
 _POLL_SECONDS, _BEAT_SECONDS = 0.25, 2
 SILENT_SECONDS = 120
+_NO_SECRET = (
+    "The job's tasks share no folder through which to pass its secret, or can't open the first task's messages. Put "
+    f"cache_dir on a disk that all nodes see, or give every task the same random text in {VARIABLE}."
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,8 @@ class Team:
         self._server = None if _launcher_has_a_store() else _serve(task)
         self._store, self._prefix = _join(task)
         self._orders = self._events = 0
+        self._salt = secrets.token_hex(16)
+        self.secret = Secret.from_variable(self._salt) or Secret()
         self._time, self._looked = AwakeTime(), 0.0
         self._beats = dict.fromkeys(range(1, task.count), (0, 0.0))  # each one's count, and when it last rose
 
@@ -68,12 +80,21 @@ class Team:
         return functools.partial(_connect, self._task, f"{self._prefix}/ranks_{self._orders}")
 
     @contextlib.contextmanager
-    def running(self, start: Start) -> Iterator[None]:
-        self._tell(start)
+    def running(self, order: Order, cache: Path | None, remake: Callable[[], bytes]) -> Iterator[None]:
+        order.log_dir.mkdir(parents=True, exist_ok=True)
+        folders = filter(None, (cache, order.log_dir, default_cache_dir(), Path(tempfile.gettempdir())))
         try:
-            while self._store.add(f"ready/{self._orders}", 0) < self._task.count - 1:
-                self._check_alive()
-                time.sleep(_POLL_SECONDS)
+            with self.secret.left_in(folders) as files:
+                # A cache that can only be read was filled beforehand, for every node.
+                start = Start(order, next((file for file in files if file.parent == cache), None), remake)
+                label = f"starts/{self._orders + 1}"
+                self._store.set(label, self.secret.seal(pickle.dumps(start), label))
+                self._tell({"files": list(map(str, files)), "salt": self._salt})
+                while self._store.add(f"ready/{self._orders}", 0) < self._task.count - 1:
+                    self._check_alive()
+                    time.sleep(_POLL_SECONDS)
+            if self._store.add("without_secret", 0):
+                raise RunError(_NO_SECRET)
             yield
         finally:
             self._tell(None)
@@ -82,7 +103,7 @@ class Team:
         """Those of the other tasks' ranks, since the last `running` began."""
         self._check_alive()
         while self._store.check([key := f"events/{self._events + 1}"]):
-            orders, events = pickle.loads(self._store.get(key))  # from this job's other tasks
+            orders, events = pickle.loads(self.secret.open(self._store.get(key), key))
             self._store.delete_key(key)
             self._events += 1
             yield from events if orders == self._orders else ()
@@ -107,10 +128,10 @@ class Team:
                     f"Task {index} has {'stopped answering' if count else 'not joined'}, so the job was ended."
                 )
 
-    def _tell(self, order: Start | int | None) -> None:
-        """`None` ends the ranks, and a number ends the tasks with that status."""
+    def _tell(self, order: dict[str, Any] | int | None) -> None:
+        """A mapping says where the secret is, and starts the ranks. `None` ends them, and a status the tasks."""
         self._orders += 1
-        self._store.set(f"orders/{self._orders}", pickle.dumps(order))
+        self._store.set(f"orders/{self._orders}", json.dumps(order))
 
 
 def _follow(task: Task) -> int:
@@ -156,29 +177,45 @@ def _beating(task: Task, prefix: str) -> Iterator[None]:
 
 def _obey(task: Task, store: Any, children: Children) -> int:
     def post(events: list[Event]) -> None:
-        store.set(f"events/{store.add('events', 1)}", pickle.dumps((orders, events)))
+        assert secret
+        key = f"events/{store.add('events', 1)}"
+        store.set(key, secret.seal(pickle.dumps((orders, events)), key))
 
-    orders, waiting = 0, None
+    orders, waiting, secret = 0, None, None
     while True:
         if events := list(children.events(_POLL_SECONDS)):
             post(events)
         if store.check([f"orders/{orders + 1}"]):
             orders, waiting = orders + 1, None
-            told = pickle.loads(store.get(f"orders/{orders}"))  # from this job's first task
+            told = json.loads(store.get(f"orders/{orders}"))
             children.end()
             if isinstance(told, int):
                 return told
-            if told:
+            if told and (start := _opened_start(store, orders, told)):
+                secret = start.order.secret
                 try:
-                    waiting = _own_order(task, told)
+                    waiting = _own_order(task, start)
                 except Exception as error:
-                    rank = task.ranks(told.order.placement.world_size)[0]
+                    rank = task.ranks(start.order.placement.world_size)[0]
                     post([Event(rank, "failure", Failure.of(error, rank))])
+            if told:
                 store.add(f"ready/{orders}", 1)
         # All start together, so that no rank's time runs out while another node prepares.
         if waiting and store.add(f"ready/{orders}", 0) == task.count - 1:
             children.start(waiting)
             waiting = None
+
+
+def _opened_start(store: Any, number: int, told: dict[str, Any]) -> Start | None:
+    label, secret = (
+        f"starts/{number}",
+        Secret.from_files(map(Path, told["files"])) or Secret.from_variable(told["salt"]),
+    )
+    with contextlib.suppress(RunError):
+        if secret:
+            return pickle.loads(secret.open(store.get(label), label))
+    store.add("without_secret", 1)
+    return None
 
 
 def _own_order(task: Task, start: Start) -> Order:

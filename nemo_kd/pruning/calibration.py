@@ -51,6 +51,15 @@ def calibration_batches(samples: Iterable[Sample], tokens: int, device: str, win
     ]
 
 
+def last_tokens(batches: list[Documents], tokens: int) -> Documents:
+    """As one batch, the fewest documents at their end that hold this many tokens."""
+    lengths = [length for batch in batches for length in batch.lengths]
+    lengths = lengths[-1 - int(np.searchsorted(np.cumsum(lengths[::-1]), min(tokens, sum(lengths)))) :]
+    columns = (torch.cat([getattr(batch, name) for batch in batches]) for name in ("tokens", "positions", "counted"))
+    ids, positions, counted = (column[-sum(lengths) :] for column in columns)
+    return Documents(ids, positions, counted, lengths)
+
+
 def _documents(samples: Iterable[Sample]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for sample in samples:
         starts = np.flatnonzero(sample["position_ids"] == 0)

@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Sample, calibration_batches
 from nemo_kd.pruning.forward import Piece, capped, likeliest_rows, require_finite
 from nemo_kd.pruning.plan import Removal
+from nemo_kd.pruning.progress import counted
 
 _CANDIDATES = 4  # after the first round, only the layers that were cheapest when last tried are tried again
 _VOCABULARY = 4096  # predictions are compared on this many of the likeliest entries
@@ -23,7 +23,7 @@ def choose_removals(model: Model, count: int, samples: Iterable[Sample], tokens:
     arch, trial = model.architecture, _Trial(model, samples, tokens, device)
     costs = dict.fromkeys(range(arch.num_layers), 0.0)  # by remaining layer: the KL that its removal last added
     removals: list[Removal] = []
-    for _ in tqdm(range(count), desc="Choosing layers", unit="layer", disable=None, leave=False):
+    for _ in counted(range(count), "Choosing layers", "layer"):
         candidates = sorted(costs, key=costs.__getitem__)[: _CANDIDATES if removals else None]
         kl = trial.kl_without_each(candidates, layers=list(costs))
         reached = removals[-1].kl if removals else 0.0
@@ -70,8 +70,8 @@ class _Trial:
         return [piece.layer(layer, state, batch) for state, batch in zip(states, self._batches, strict=True)]
 
     def _final(self, states: list[Tensor]) -> Tensor:
-        counted = [state[batch.counted] for state, batch in zip(states, self._batches, strict=True)]
-        return self._new_piece().final_norm(torch.cat(counted))
+        kept = [state[batch.counted] for state, batch in zip(states, self._batches, strict=True)]
+        return self._new_piece().final_norm(torch.cat(kept))
 
     def _logits(self, final: Tensor, weight: Tensor) -> Tensor:
         return capped(F.linear(final, weight), self._cap)

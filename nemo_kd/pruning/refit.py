@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Documents
 from nemo_kd.pruning.cut import cut_model, kept_indices
 from nemo_kd.pruning.forward import FINAL_NORM, Block, Piece, capped, likeliest_rows, require_finite
 from nemo_kd.pruning.plan import Plan, Width
+from nemo_kd.pruning.progress import counted
 from nemo_kd.pruning.ridge import Ridge
 
 Weights = dict[str, Tensor]
@@ -26,7 +26,7 @@ def refit(source: Model, plan: Plan, batches: list[Documents], device: str) -> I
     fit, layers = _Refit(source, cut_model(source, plan), plan.width, batches, device), plan.layers
     fit.advance_source(range(layers[0]))
     ends = [*layers[1:], source.architecture.num_layers]
-    for index, (layer, end) in enumerate(zip(tqdm(layers, "Refitting", disable=None, leave=False), ends, strict=True)):
+    for index, (layer, end) in enumerate(zip(counted(layers, "Refitting", "layer"), ends, strict=True)):
         yield fit.layer(index, layer, dropped=range(layer + 1, end))
     yield fit.output()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_kd.checkpoints import Model
 from nemo_kd.config.prune import WIDTH_AXES, PruneConfig
 from nemo_kd.data import Sample
-from nemo_kd.pruning.calibration import Documents, calibration_batches
+from nemo_kd.pruning.calibration import Documents, calibration_batches, last_tokens
 from nemo_kd.pruning.cut import cut_model, with_weights
 from nemo_kd.pruning.depth import choose_removals
 from nemo_kd.pruning.forward import Piece, capped
@@ -50,7 +50,7 @@ class Search:
     def best(self) -> tuple[PruneConfig, list[Candidate]]:
         """Each cut is made in full, on fewer tokens, and scored on the next tokens of the corpus."""
         tokens = min(max(self.refit_tokens // _TRIAL_SHARE, _FEWEST_TRIAL_TOKENS), self.refit_tokens)
-        scored = self._corpus(tokens + _SCORED_TOKENS)[-1]
+        scored = last_tokens(self._corpus(tokens + _SCORED_TOKENS), _SCORED_TOKENS)
         target, candidates = _final_states(self._model, scored, self._device), []
         batches = [batch for part in self.refit_text(tokens) for batch in part] if self._cuts[0].refit else []
         logger.info("Comparing %d shapes by their KL from the source, after a short calibration:", len(self._cuts))

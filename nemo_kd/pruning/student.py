@@ -21,8 +21,10 @@ from nemo_kd.files.hashing import digest
 from nemo_kd.portable.speed import fastest_products
 from nemo_kd.pruning.cut import cut_model, with_weights
 from nemo_kd.pruning.plan import VERSION, Plan, Refit, describe_cut
+from nemo_kd.pruning.progress import lines_in_a_log
 from nemo_kd.pruning.refit import Weights, refit
 from nemo_kd.pruning.search import Search
+from nemo_kd.pruning.writing import Answered
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +51,11 @@ def pruned_student(
         def keep(weights: Weights) -> None:
             write_safetensors(folder / f"{next(iter(weights))}.safetensors", weights)
 
-        (folder / "plan.json").write_text(_measure(model, cuts, data.train, device, keep).model_dump_json())
+        samples: Reversible[Sample] = data.train if data.has_answers else Answered(model, data, device)
+        (folder / "plan.json").write_text(_measure(model, cuts, samples, device, keep).model_dump_json())
 
     order = [data.train.sample_id(position) for position in range(64)]  # the fingerprint leaves out the seed
-    key = digest(VERSION, model.identity.cache_key, [cut.model_dump() for cut in cuts], data.fingerprint, order)
+    key = digest(VERSION, model.identity.fingerprint, [cut.model_dump() for cut in cuts], data.fingerprint, order)
     folder = cached_folder(cache_dir / "pruning" / key, build)
     files = (read_safetensors(Span.of(file)) for file in folder.glob("*.safetensors"))
     fitted = {name: stored.load for file in files for name, stored in file.items()}
@@ -61,6 +64,7 @@ def pruned_student(
 
 @torch.no_grad()
 @fastest_products()
+@lines_in_a_log()
 def _measure(
     model: Model, cuts: Sequence[PruneConfig], samples: Reversible[Sample], device: str, keep: Callable[[Weights], None]
 ) -> Plan:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Sample, calibration_batches
 from nemo_kd.pruning.forward import Piece, require_finite
 from nemo_kd.pruning.plan import Width
+from nemo_kd.pruning.progress import counted
 
 
 def choose_width(
@@ -21,7 +21,7 @@ def choose_width(
     arch, importance = model.architecture, _Importance(model.architecture)
     batches = calibration_batches(samples, tokens, device, arch.short_length)
     states = list(map(Piece(model, device).embed, batches))
-    for layer in tqdm(layers, desc="Measuring width", unit="layer", disable=None, leave=False):
+    for layer in counted(layers, "Measuring width", "layer"):
         piece = Piece(model, device, importance.observe)
         for index, batch in enumerate(batches):
             states[index] = piece.layer(layer, states[index], batch)

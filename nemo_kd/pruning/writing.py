@@ -1,21 +1,24 @@
-"""Calibration text that the source writes itself. It reaches the domains that the corpus lacks."""
+"""Calibration text that the source writes itself: in the domains that the corpus lacks, and for prompts alone."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from nemo_kd.architecture import tensor_shapes
 from nemo_kd.checkpoints import Model
-from nemo_kd.data import Sample
+from nemo_kd.data import PreparedData, Sample
 from nemo_kd.pruning.calibration import Documents
 from nemo_kd.pruning.forward import Piece, capped, require_finite
+from nemo_kd.pruning.progress import counted
 
 _LENGTH = 128
 _ROWS = 256  # passages written together
+_LONGEST_PROMPT, _FIRST_PROMPTS = 384, 8
 _HOST_BYTES = 2 * 2**30  # of weights that stay in a CPU's memory from one token to the next
 
 
@@ -24,16 +27,57 @@ def written_samples(model: Model, tokens: int, device: str) -> list[Sample]:
     length, generator = min(_LENGTH, model.architecture.short_length), torch.Generator().manual_seed(0)
     count = math.ceil(tokens / length)
     draws = torch.rand(count, length, generator=generator).to(device)
-    passages = torch.cat([_write(model, some, device) for some in draws.split(_ROWS)]).cpu().numpy()
+    given = torch.full(draws.shape, -1, device=device)
+    given[:, 0] = _first_tokens(model, draws[:, 0])
+    batches = zip(given.split(_ROWS), draws.split(_ROWS), strict=True)
+    passages = torch.cat([_write(model, *batch, device) for batch in batches]).cpu().numpy()
     return [{"tokens": ids, "position_ids": np.arange(length), "loss_mask": np.ones(length)} for ids in passages]
 
 
-def _write(model: Model, draws: Tensor, device: str) -> Tensor:
+class Answered:
+    """Prompts with the source's answers, sampled at temperature 1. It writes only as many as are read."""
+
+    def __init__(self, model: Model, data: PreparedData, device: str) -> None:
+        self._model, self._device, self._stops = model, device, [*model.stop_tokens, *data.stop_token_ids]
+        self._room = min(_LENGTH, model.architecture.short_length // 2)
+        longest, train = min(_LONGEST_PROMPT, model.architecture.short_length - self._room), data.train
+        in_order = (train.by_id.prompts(train.sample_id(position)) for position in range(len(train.by_id)))
+        self._prompts = (prompt.tokens[-longest:] for prompts in in_order for prompt in prompts)
+        self._samples, self._generator = list[Sample](), torch.Generator().manual_seed(0)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for index in itertools.count():
+            if index == len(self._samples) and not self._answer_more():
+                return
+            yield self._samples[index]
+
+    __reversed__ = __iter__  # training reads none of these answers, so no end of them is better
+
+    def _answer_more(self) -> bool:
+        most = _ROWS * _LENGTH // (_LONGEST_PROMPT + _LENGTH)
+        if not (prompts := list(itertools.islice(self._prompts, min(len(self._samples) + _FIRST_PROMPTS, most)))):
+            return False
+        given = torch.full((len(prompts), max(map(len, prompts)) + self._room), -1)
+        for row, prompt in zip(given, prompts, strict=True):
+            row[: len(prompt)] = torch.from_numpy(prompt)
+        draws = torch.rand(given.shape, generator=self._generator).to(self._device)
+        written = _write(self._model, given.to(self._device), draws, self._device).cpu().numpy()
+        for ids, start in zip(written, map(len, prompts), strict=True):
+            end = start + min(np.flatnonzero(np.isin(ids[start:], self._stops)), default=self._room - 1)
+            positions = np.arange(min(end, start + self._room - 1))
+            self._samples.append(
+                {"tokens": ids[positions], "position_ids": positions, "loss_mask": positions >= start - 1}
+            )
+        return True
+
+
+def _write(model: Model, given: Tensor, draws: Tensor, device: str) -> Tensor:
+    """Fills in the tokens that are `given` as -1."""
     arch, (rows, length) = model.architecture, draws.shape
     ends, layers = Piece(model, device), [_Remembering(model, device, rows, length) for _ in range(arch.num_layers)]
     resident = _layers_that_fit(model, device)
-    written = [_first_tokens(model, draws[:, 0])]
-    for position in tqdm(range(1, length), desc="Writing calibration text", unit="token", disable=None, leave=False):
+    written = [given[:, 0]]
+    for position in counted(range(1, length), "Writing calibration text", "token"):
         positions = torch.full_like(written[-1], position - 1)
         batch = Documents(written[-1], positions, counted=positions >= 0, lengths=[1] * rows)
         state = ends.embed(batch)
@@ -45,7 +89,8 @@ def _write(model: Model, draws: Tensor, device: str) -> Tensor:
             F.linear(require_finite(ends.final_norm(state)), ends.output_weight()), arch.final_logit_softcapping
         )
         below = logits.softmax(-1).cumsum(-1)
-        written.append(torch.searchsorted(below, draws[:, position, None] * below[:, -1:])[:, 0])
+        drawn = torch.searchsorted(below, draws[:, position, None] * below[:, -1:])[:, 0]
+        written.append(drawn.where(given[:, position] < 0, given[:, position]))
     return torch.stack(written, 1)
 
 

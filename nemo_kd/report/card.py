@@ -21,7 +21,7 @@ _UNSAFE = re.compile(r"[^\w .,:+=@/*'()\[\]-]|(?<=\])\(")
 
 
 def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, Any]]], **weights: Any) -> None:
-    """`weights` says how `folder` stores them: `dtype`, `is_quantized`, and `packed`, if they are."""
+    """`weights` says how `folder` stores them: `dtype`, `is_quantized`, `rounds_inputs`, `packed` and `adapter`."""
     run = read_run(out_dir)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nemo_kd.report"), trim_blocks=True, keep_trailing_newline=True
@@ -30,7 +30,7 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
     consumed = run.train.get("consumed_tokens", {})
     tokens = {step: count for step, count in consumed.items() if step <= (run.best_step or step)}
     card = environment.get_template("card.md").render(
-        front_matter=_front_matter(origins),
+        front_matter=_front_matter(origins, "peft" if weights.get("adapter") else "transformers"),
         run=run,
         objective=_objective(run),
         pruning=_changed(run, values_of(PruneConfig()), "student.prune."),
@@ -46,10 +46,10 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
     write_text(folder / CARD, card)
 
 
-def _front_matter(origins: dict[str, list[dict[str, Any]]]) -> str:
+def _front_matter(origins: dict[str, list[dict[str, Any]]], library: str) -> str:
     """The Hub takes only its own ids here. The student's licence is for its publisher to choose."""
     base, data = ([each["name"] for each in origins[role] if each["on_hub"]] for role in ("base", "data"))
-    values = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["nemo-kd"]}
+    values = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["nemo-kd"]}
     named = {"base_model": next(iter(base), None), "datasets": data}
     return yaml.safe_dump(values | {key: value for key, value in named.items() if value}, sort_keys=False)
 

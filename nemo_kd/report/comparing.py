@@ -1,5 +1,6 @@
 """Several runs, as one table and one page."""
 
+import itertools
 import logging
 import math
 import os
@@ -10,9 +11,10 @@ from typing import Any
 
 from nemo_kd.config.overrides import as_text
 from nemo_kd.errors import UserError, listed, refuse
+from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import visible
 from nemo_kd.report import charts
-from nemo_kd.report.html import write_page
+from nemo_kd.report.html import is_free_or_ours, write_page
 from nemo_kd.report.run import PLACES, Run, read_run
 from nemo_kd.report.summary import aligned
 
@@ -35,10 +37,18 @@ _CURVES = {
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
 }
-_DECIDE_THE_MEASURE = (
-    *("teacher.path", "teacher.logits", "teacher.system_prompt", "data.path", "data.val_path", "data.seq_length"),
-    *("data.val_fraction", "data.val_max_tokens", "data.chat_template", "data.pack"),
-)
+_DECIDE_THE_MEASURE = ("teacher.logits", "teacher.system_prompt")
+_NAME_THE_CONTENTS = ("teacher.path", "data.path", "data.val_path", "data.val_fraction", "data.seq_length")
+_CONTENTS = {
+    "teacher": "These runs had different teachers",
+    "validation": "These runs were validated on different tokens",
+}
+
+
+def free_page(folder: Path) -> Path:
+    """`PAGE`, under another name if a file of the user's has that."""
+    names = itertools.chain([PAGE], (f"compare_{number}.html" for number in itertools.count(2)))
+    return next(filter(is_free_or_ours, map(folder.joinpath, names)))
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -107,8 +117,11 @@ class Runs:
 
     def write_page(self, file: Path) -> Path:
         values = {"rows": self._rows(), "labels": 1 + len(self._keys), "notes": list(self._notes())}
+        if not is_free_or_ours(file):
+            raise UserError(f"{file} exists, and is no page of nemo_kd's. Name another with --out.")
         try:
-            return write_page(file, "compare.html", name=self._root.name, charts=list(self._charts()), **values)
+            mode = allowed_mode([entry.folder / "config.yaml" for entry in self._entries], file)  # it shows settings
+            return write_page(file, "compare.html", mode, name=self._root.name, charts=list(self._charts()), **values)
         except OSError as error:
             raise UserError(f"{file} can't be written: {error.strerror}. Name another with --out.") from error
 
@@ -126,12 +139,21 @@ class Runs:
         counts = {entry.results.get("val_tokens") for entry in self._entries} - {None}
         if any("val_answer_length" in entry.results for entry in self._entries):
             yield "Runs on prompts alone are validated on their own answers, so their figures rest on different text."
-        elif keys := [key for key in self._keys if key in _DECIDE_THE_MEASURE]:
-            yield f"These runs differ in {listed(keys)}, so their figures may not measure the same thing."
-        elif len(counts) > 1:
-            yield "These runs were validated on different tokens, so their figures may not measure the same thing."
+        elif differences := list(self._differences(len(counts) > 1)):
+            yield f"{differences[0]}, so their figures may not measure the same thing."
         if behind := [entry.name for entry in self._entries if not entry.run.is_exported]:
             yield f"These runs have not finished, and show their latest validation: {visible(listed(behind))}."
+
+    def _differences(self, has_other_counts: bool) -> Iterator[str]:
+        """Inputs are compared by their content, as a path may come to hold another."""
+        for name, words in _CONTENTS.items():
+            known = {entry.run.contents[name] for entry in self._entries if name in entry.run.contents}
+            if len(known) > 1 or (name == "validation" and has_other_counts):
+                yield words
+        is_known = all(entry.run.contents for entry in self._entries)  # release 0.1.0 noted only their names
+        deciding = _DECIDE_THE_MEASURE if is_known else (*_DECIDE_THE_MEASURE, *_NAME_THE_CONTENTS)
+        if keys := [key for key in self._keys if key in deciding]:
+            yield f"These runs differ in {listed(keys)}"
 
     def _charts(self) -> Iterator[charts.Chart]:
         last_step = max(entry.run.last_step for entry in self._entries)

@@ -9,6 +9,7 @@ from typing import Any
 
 from nemo_kd.config.overrides import as_text
 from nemo_kd.errors import UserError
+from nemo_kd.files.privacy import EVERYONE
 from nemo_kd.files.text import read_object
 from nemo_kd.report import charts
 from nemo_kd.report.html import write_page
@@ -20,12 +21,13 @@ _PLAN_VERSION = 1
 _NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_second", "share_of_limit", "tokens"}
 
 
-def write_report(out_dir: Path) -> Path:
+def write_report(out_dir: Path, mode: int = EVERYONE) -> Path:
     """Write `report.html` from `config.yaml` and `metrics.jsonl`, and any `samples.jsonl` or `pruning.json`."""
     run, folder = read_run(out_dir), out_dir.resolve()
     return write_page(
         out_dir / "report.html",
         "report.html",
+        mode,
         name=f"{folder.parent.name}/{folder.name}" if folder.name.isdecimal() else folder.name,  # a sweep's job
         run=run,
         settings={key: as_text(value) for key, value in run.changed_settings.items()},

@@ -28,6 +28,8 @@ class Run:
     sizes: Sizes = field(default_factory=dict)  # release 0.1.0 noted none
     best_step: int | None = None  # under `export.step=best`, once it is chosen
     exported_step: int | None = None
+    contents: dict[str, str | None] = field(default_factory=dict)  # fingerprints of its teacher and validation data
+    validates_on_training_data: bool = False
 
     @property
     def last_step(self) -> int:
@@ -83,11 +85,20 @@ def read_run(out_dir: Path) -> Run:
     config, rows = out_dir / "config.yaml", read_rows(out_dir / "metrics.jsonl")
     val = {val_name(name): series for name, series in _columns(rows["val"]).items()}
     state = read_object(out_dir / "run.json") or {}
-    noted = {name: state[name] for name in ("sizes", "best_step", "exported_step") if name in state}
+    names = ("sizes", "best_step", "exported_step", "contents", "validates_on_training_data")
+    noted = {name: state[name] for name in names if name in state}
+    noted["contents"] = noted.get("contents") or _contents_in_checkpoint(out_dir)
     run = Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, **noted)
     if run.trains_on_kl and "val_kd_logits" in val:  # release 0.1.0 logged no `val_kl`
         val["val_kl"] = val["val_kd_logits"] | val.get("val_kl", {})
     return run
+
+
+def _contents_in_checkpoint(out_dir: Path) -> dict[str, Any]:
+    """Release 0.1.0 noted them only there."""
+    newest = max(out_dir.glob("checkpoints/step_*/progress.json"), default=None)
+    settings = (read_object(newest) or {}).get("settings", {}) if newest else {}
+    return {"teacher": settings["teacher.path"]} if settings.get("teacher.path") else {}
 
 
 def val_name(name: str) -> str:

@@ -7,16 +7,16 @@ from nemo_kd.config.export import TORCH_NAMES
 Sizes = dict[str, dict[str, Any]]
 """By role: `parameters`, `flops` and the `dtype` of the stored weights, as torch names it."""
 
-_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}  # any other type is one of 8 bits
+_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _SHORT_NAMES = {long: short for short, long in TORCH_NAMES.items()}
 
 
 def size_rows(sizes: Sizes, export_dtype: str | None) -> list[list[str]]:
-    """The header, a row for each model, and the student's share of the teacher."""
+    """The header, a row for each model, and the student's share of the teacher. Both count in the export's type."""
     rows, figures = [["", "parameters", "file size", "FLOPs a token"]], []
     for role, size in sizes.items():
-        dtype = TORCH_NAMES[export_dtype] if role == "student" and export_dtype else size["dtype"]
-        figures.append((size["parameters"], size["parameters"] * _BYTES.get(dtype, 1), size["flops"]))
+        dtype = TORCH_NAMES[export_dtype] if export_dtype else sizes["student"]["dtype"]
+        figures.append((size["parameters"], size["parameters"] * _BYTES[dtype], size["flops"]))
         parameters, stored, flops = figures[-1]
         file = f"{_scaled(stored, ' kB', ' MB', ' GB', ' TB')} in {_SHORT_NAMES.get(dtype, dtype)}"
         rows.append([role, _scaled(parameters, *"kMBT"), file, _scaled(flops, " k", " M", " G", " T")])

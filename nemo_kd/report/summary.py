@@ -25,7 +25,8 @@ def summary_notes(run: Run) -> list[str]:
     count = f"{tokens[step]:,.0f}" if step in tokens else "the"
     best = f", the best that was kept of {run.last_step:,}" if run.best_step else ""
     after = f" The student after is that of step {step:,}{best}." if step else ""
-    notes = [f"These are means over {count} held-out tokens.{after}"]
+    kind = "tokens of the training data itself" if run.validates_on_training_data else "held-out tokens"
+    notes = [f"These are means over {count} {kind}.{after}"]
     if "val_kd_logits" in run.val and not run.trains_on_kl:
         notes.append("The divergence is the one that the run's loss keys define.")
     return [*notes, *on_policy_notes(run)]

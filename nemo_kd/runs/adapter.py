@@ -10,7 +10,9 @@ from nemo_kd.checkpoints.formats.hf import for_hf_modules
 from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
 from nemo_kd.checkpoints.storage.stored import Files, Stored
 from nemo_kd.checkpoints.storage.text import write_json
+from nemo_kd.files.owned import lies_in
 from nemo_kd.pruning.cut import with_weights
+from nemo_kd.runs.folder import RunFolder
 
 
 class Adapters:
@@ -29,21 +31,34 @@ class Adapters:
         frozen = {f"{module}.weight": parts["base"].load for module, parts in self._parts.items()}
         return replace(with_weights(self._student, frozen), path=None)
 
-    def write(self, folder: Path, alpha: float | None, base: str) -> None:
+    def write(self, folder: Path, alpha: float | None, name: str, revision: str | None) -> None:
         """Layers that Megatron fuses each get the whole first matrix, and their rows of the second."""
         student, tensors, targets, rank = self._student, {}, set(), 0
         is_transposed = nearest_family(student.architecture, student.hf_settings.get("model_type")).transposed
         for module, parts in self._parts.items():
             first = parts["a"].load()
-            for name, second in for_hf_modules(student, module, parts["b"].load(), by_row=True).items():
-                tensors[f"base_model.model.{name}.lora_A.weight"] = first.clone()
-                tensors[f"base_model.model.{name}.lora_B.weight"] = (second.T if is_transposed else second).clone()
-                targets.add(".".join(name.split(".")[-2:]))
+            for layer, second in for_hf_modules(student, module, parts["b"].load(), by_row=True).items():
+                tensors[f"base_model.model.{layer}.lora_A.weight"] = first.clone()
+                tensors[f"base_model.model.{layer}.lora_B.weight"] = (second.T if is_transposed else second).clone()
+                targets.add(".".join(layer.split(".")[-2:]))
             rank = len(first)
         write_safetensors(folder / "adapter_model.safetensors", tensors)
-        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": rank}
-        config |= {"lora_alpha": alpha or rank, "target_modules": sorted(targets), "fan_in_fan_out": is_transposed}
+        config: dict[str, object] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": name,
+            "revision": revision,
+        }
+        config |= {"r": rank, "lora_alpha": alpha or rank, "target_modules": sorted(targets)}
+        config |= {"fan_in_fan_out": is_transposed}
         write_json(folder / "adapter_config.json", config | {"bias": "none", "inference_mode": True})
+
+
+def base_name(run: RunFolder) -> str:
+    """`peft` reads a path from the working folder. One from the root would tell whoever gets the adapter of ours."""
+    here = Path.cwd().resolve()
+    is_below = lies_in(run.base, here) and here.parent != here
+    return f"./{run.base.resolve().relative_to(here).as_posix() if is_below else run.base.name}"
 
 
 def _is_of_an_adapter(key: str) -> bool:

@@ -11,12 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from nemo_kd.errors import RunError, UserError
 from nemo_kd.files.atomic import write_bytes
-from nemo_kd.files.hashing import digest
+from nemo_kd.files.hashing import Stretch, checksum, digest
 from nemo_kd.files.lease import HeldError, Lease
+from nemo_kd.files.privacy import EVERYONE, restrict
 
 VERSION = 1
 Saved = tuple[list[int], bool]
@@ -28,23 +27,20 @@ def _line(values: dict[str, Any]) -> bytes:
 
 
 def _checksum(file: Path) -> str:
-    content = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while block := stream.read(2**20):
-            content.update(block)
-    return content.hexdigest()
+    return checksum([Stretch.of(file)])
 
 
 class AnswerFile:
-    def __init__(self, path: Path, lease: Lease) -> None:
-        self.path, self._lease = path, lease
+    def __init__(self, path: Path, lease: Lease, mode: int) -> None:
+        """`mode` bounds who may read the answers."""
+        self.path, self._lease, self._mode = path, lease, mode
         self._journal, self._staged = (path.with_name(f".{path.name}.{end}") for end in ("journal", "partial"))
         self.count, self.finished = 0, False
         self._header = b""
 
     @classmethod
     @contextlib.contextmanager
-    def locked(cls, path: Path) -> Iterator["AnswerFile"]:
+    def locked(cls, path: Path, mode: int = EVERYONE) -> Iterator["AnswerFile"]:
         with contextlib.ExitStack() as stack:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,15 +49,19 @@ class AnswerFile:
                 raise UserError(f"Another job is writing {path}. Wait for it, or choose another --out.") from None
             except OSError as error:
                 raise UserError(f"Can't write {path}: {error.strerror}. Choose another --out.") from error
-            yield cls(path, lease)
+            yield cls(path, lease, mode)
+
+    def earlier_settings(self) -> dict[str, Any]:
+        """Empty if no job has begun."""
+        return next((values.get("settings", {}) for values, _ in self._lines()), {})
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Take up the answers of an earlier job with these settings. Their names are as the user knows them."""
-        header, checksum, size = dict[str, Any](), None, 0
+        header, last, size = dict[str, Any](), None, 0
         for values, end in self._lines():
-            header, checksum = header or values, values.get("checksum")
+            header, last = header or values, values.get("checksum")
             self.count += len(values.get("answers", ()))
-            size = size if checksum else end
+            size = size if last else end
         if header.get("version", VERSION) != VERSION:
             raise UserError(f"{self._journal} is from a newer release. Use that release, or choose another --out.")
         earlier = header.get("settings", {})
@@ -71,7 +71,7 @@ class AnswerFile:
             if earlier.get(name) != value
         )
         if self._is_taken():
-            is_ours = checksum and self.path.is_file() and checksum == _checksum(self.path)
+            is_ours = last and self.path.is_file() and last == _checksum(self.path)
             if changes or not is_ours:
                 cause = f"was written with {changes}" if is_ours else "exists already"
                 raise UserError(f"{self.path} {cause}. Remove it, or choose another --out.")
@@ -86,8 +86,9 @@ class AnswerFile:
         with self._writing():
             if self.count:
                 os.truncate(self._journal, size)
+                restrict(self._journal, self._mode)
             else:
-                write_bytes(self._journal, self._header)
+                write_bytes(self._journal, self._header, self._mode)
 
     def add(self, answers: list[Saved]) -> None:
         self._append(_line({"answers": answers}))
@@ -99,6 +100,7 @@ class AnswerFile:
     def finish(self, rows: Iterable[dict[str, Any]]) -> None:
         with self._writing():
             try:
+                write_bytes(self._staged, b"", self._mode)
                 with self._staged.open("w", encoding="utf-8", errors="backslashreplace") as file:
                     file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
                     file.flush()

@@ -1,4 +1,4 @@
-"""The student in the type that `export.dtype` names."""
+"""The student in the export's type."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,13 +7,12 @@ import torch
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors
-from nemo_kd.config.export import TORCH_NAMES
 from nemo_kd.errors import UserError
 
 
 def in_dtype(student: Model, name: str | None) -> Model:
-    """With no name, it stays as it is."""
-    cast, tensors = replace(student, dtype=getattr(torch, TORCH_NAMES[name])) if name else student, LazyTensors()
+    """`name` is torch's. With none, it stays as it is."""
+    cast, tensors = replace(student, dtype=getattr(torch, name)) if name else student, LazyTensors()
     for key in student.shapes:
         tensors[key] = partial(lambda key: narrowed(key, student.tensors[key], cast.dtype_of(key)), key)
     return replace(cast, tensors=tensors)
@@ -24,7 +23,7 @@ def narrowed(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tenso
     cast = tensor.to(dtype)
     if cast is not tensor and cast.isinf().any():
         raise UserError(
-            f"export.dtype can't hold {name}, which reaches {tensor.abs().max():.3g}: {dtype} ends at "
+            f"The export's type can't hold {name}, which reaches {tensor.abs().max():.3g}: {dtype} ends at "
             f"{torch.finfo(dtype).max:g}. Run the command again with export.dtype=bf16 or fp32. No training is lost."
         )
     return cast

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from nemo_kd.files.privacy import is_on_screen
 from nemo_kd.report.samples import Comparison
 from nemo_kd.report.terminal import side_by_side
 
@@ -35,13 +36,15 @@ Message = Phase | dict[str, Any] | list[Comparison]
 class Console:
     """Keeps one line of status up to date. In a log file, it writes that line once a minute."""
 
-    def __init__(self, first_step: int, max_steps: int) -> None:
+    def __init__(self, first_step: int, max_steps: int, *, is_private: bool = False) -> None:
+        """The text of data that `is_private` is shown on a screen, and kept out of a log."""
         self._step, self._max_steps = first_step, max_steps
         self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._phase: Phase | None = Phase("Starting the ranks")
         self._since = self._last_line = time.monotonic()
         self._figures = ""
-        is_live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+        is_live = is_on_screen()
+        self._shows_text = is_live or not is_private
         self._line = tqdm(bar_format="{desc}", dynamic_ncols=True, leave=False, disable=not is_live)
         self._closed, self._drawing = threading.Event(), threading.RLock()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -54,7 +57,7 @@ class Console:
                     self._since = time.monotonic()
                 self._phase = message
             elif isinstance(message, list):
-                for comparison in message:
+                for comparison in message if self._shows_text else ():
                     self._write(side_by_side(comparison, shutil.get_terminal_size().columns))
             elif message["split"] == "train":
                 self._after_step(message)

@@ -1,44 +1,60 @@
 """The end of a run: the student for `transformers` and for servers, and the report."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nemo_kd import checkpoints
 from nemo_kd.checkpoints import Model
+from nemo_kd.checkpoints.formats.hf import write_for_generating
 from nemo_kd.checkpoints.quantizers import quantize_config
-from nemo_kd.config.export import ExportConfig
+from nemo_kd.config.export import TORCH_NAMES
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.data.choice import with_template_defaults
 from nemo_kd.errors import RunError
-from nemo_kd.files.atomic import remove_folder, staged_folder
-from nemo_kd.files.hashing import checksums_of, mismatch
-from nemo_kd.files.hub import CARD
 from nemo_kd.files.text import read_object
 from nemo_kd.report import summary_table, write_card, write_report
-from nemo_kd.runs.adapter import Adapters
+from nemo_kd.report.run import read_run
+from nemo_kd.runs.adapter import Adapters, base_name
 from nemo_kd.runs.best import best_step
 from nemo_kd.runs.casting import in_dtype
+from nemo_kd.runs.export_folder import ExportFolder
 from nemo_kd.runs.folder import RunFolder, set_aside
 from nemo_kd.runs.quantized.packing import PackedStudent, obstacle
-from nemo_kd.runs.quantized.with_modelopt import add_quantizers
+from nemo_kd.runs.quantized.scheme import rounds_inputs
 
 log = logging.getLogger(__name__)
-_WEIGHTS = "*.safetensors"
 
 
-def export(folder: RunFolder, last_step: int, config: ExportConfig) -> None:
-    """Export the chosen checkpoint, as far as that is not done, and show the result."""
-    best = _best_checkpoint(folder) if config.step == "best" else None
-    step = best or last_step
-    if best != folder.state.get("best_step"):
-        folder.note(best_step=best, exported_step=None)
-    student = checkpoints.open_model(folder.checkpoint(step))
+def export(folder: RunFolder, last_step: int, config: RunConfig, mode: int) -> None:
+    """Export the chosen checkpoint, as far as that is not done, and show the result. `mode` is the report's."""
+    best = _best_checkpoint(folder) if config.export.step == "best" else None
+    step, dtype = best or last_step, TORCH_NAMES.get(config.export.dtype or "", folder.progress().source_dtype)
+    state, student = folder.state, checkpoints.open_model(folder.checkpoint(step), cache_dir=config.cache)
+    is_stale = (state.get("exported_step"), state.get("exported_dtype"), state.get("best_step")) != (step, dtype, best)
+    if state.get("export_is_outdated"):
+        is_stale, variables = True, read_run(folder.path).setting("data.chat_template_kwargs") or {}
+        tokenizer = student.tokenizer_dir and with_template_defaults(student.tokenizer_dir, variables, config.cache)
+        student = replace(student, tokenizer_dir=tokenizer)
     try:
-        _export(folder, student, step, config.dtype)
+        if is_stale:
+            folder.note(best_step=best, exported_step=None)
+        for target, fill in _exports(folder, student, dtype):
+            if not target.is_whole() or is_stale:
+                with target.replacing() as staged:
+                    fill(staged)
+        if is_stale:
+            _report(folder, mode)
+            folder.note(exported_step=step, exported_dtype=dtype, export_is_outdated=False)
     except OSError as error:
         raise RunError(f"Step {step} is saved, but exporting it failed: {error}. Run the command again.") from error
     print(summary_table(folder.path))
     where = folder.hf if folder.hf.is_dir() else f"{folder.checkpoint(step)} (no Hugging Face class fits it)"
     packed = f", and packed for servers in {folder.hf_quantized}" * folder.hf_quantized.is_dir()
-    adapters = f", and its adapters alone in {folder.adapter}" * folder.adapter.is_dir()
+    adapters = f", and its adapters alone in {folder.adapter}" * ("adapter" in folder.state["written"])
     print(f"\nThe student is in {where}{packed}{adapters}\nThe report is {folder.path / 'report.html'}")
 
 
@@ -50,71 +66,51 @@ def _best_checkpoint(folder: RunFolder) -> int | None:
     return kept
 
 
-def _export(folder: RunFolder, student: Model, step: int, dtype: str | None) -> None:
-    state, cast = folder.state, in_dtype(student, dtype)
-    _set_aside_if_damaged(folder.hf, state.get("exported_weights"))
-    _set_aside_if_damaged(folder.hf_quantized, state.get("packed_weights"))
-    is_stale = (state.get("exported_step"), state.get("exported_dtype")) != (step, dtype)
+def _exports(folder: RunFolder, student: Model, dtype: str | None) -> list[tuple[ExportFolder, Callable[[Path], None]]]:
+    """Each with what fills it."""
+    cast, is_quantized = in_dtype(student, dtype), checkpoints.is_quantized(student)
 
-    if checkpoints.has_hf_class(student.architecture) and (is_stale or not folder.hf.is_dir()):
-        is_stale = True
-        with staged_folder(folder.hf) as staged:
-            checkpoints.write_hf(cast, staged)
-            if checkpoints.is_quantized(student):
-                add_quantizers(student, staged)
-            _write_card(folder, staged, cast)
-            folder.note(exported_step=None, exported_weights={})  # they are about to change
-        folder.note(exported_weights=checksums_of(folder.hf, _WEIGHTS))
-    elif folder.hf.is_dir() and not (folder.hf / CARD).exists():  # release 0.1.0 wrote none
-        _write_card(folder, folder.hf, cast)
+    def card(into: Path, **kind: Any) -> None:
+        stored = str(cast.dtype).removeprefix("torch.")
+        write_card(folder.path, into, folder.state["origins"], dtype=stored, is_quantized=is_quantized, **kind)
 
-    if folder.hf.is_dir() and folder.progress().settings.get("student.lora.rank"):
-        _export_adapters(folder, student, dtype, is_stale)
+    def plain(into: Path) -> None:
+        checkpoints.write_hf(cast, into)
+        card(into, rounds_inputs=is_quantized and rounds_inputs(quantize_config(student), student.architecture))
 
-    if is_stale:
-        if (pruning := folder.path / "pruning.json").exists() and read_object(pruning) is None:
-            log.warning("What pruning kept is left out of the report. Its file is kept as %s", set_aside(pruning))
-        write_report(folder.path)
-        if folder.hf_quantized.is_dir():  # even if no new one can be written
-            remove_folder(folder.hf_quantized)
-        folder.note(exported_step=step, exported_dtype=dtype, packed_weights={})
-    if checkpoints.is_quantized(student) and not folder.hf_quantized.is_dir():
-        _pack(folder, student, cast)
+    def packed(into: Path) -> None:
+        if reason := obstacle(quantize_config(student), student.architecture):
+            log.warning("No hf_quantized/ is written: %s", reason)
+            return
+        packer = PackedStudent(student, cast.dtype)
+        if packer.unpacked:
+            log.warning("In hf_quantized/, the rounded weights of %s can't be packed.", ", ".join(packer.unpacked))
+        packer.write(into)
+        card(into, packed=packer)
 
+    def adapter(adapters: Adapters, base: dict[str, Any], into: Path) -> None:
+        adapters.write(into, folder.progress().settings["student.lora.alpha"], **base)
+        write_for_generating(student, into)
+        card(into, adapter=base)
 
-def _export_adapters(folder: RunFolder, student: Model, dtype: str | None, is_stale: bool) -> None:
-    """A student that `transformers` couldn't load before training, such as a pruned one, gets a `base/` too."""
-    _set_aside_if_damaged(folder.adapter, folder.state.get("adapter_weights"), "adapter_config.json")
-    adapters, base = Adapters(student), folder.state.get("adapter_base")
-    if not base and (is_stale or not folder.base.is_dir()):
-        checkpoints.write_hf(in_dtype(adapters.base(), dtype), folder.base)
-    if is_stale or not folder.adapter.is_dir():
-        with staged_folder(folder.adapter) as staged:
-            adapters.write(staged, folder.progress().settings["student.lora.alpha"], base or str(folder.base))
-            folder.note(adapter_weights={})
-        folder.note(adapter_weights=checksums_of(folder.adapter, _WEIGHTS))
+    exports: list[tuple[ExportFolder, Callable[[Path], None]]] = []
+    if checkpoints.has_hf_class(student.architecture):
+        exports.append((ExportFolder(folder, folder.hf), plain))
+    if exports and folder.progress().settings.get("student.lora.rank"):
+        adapters = Adapters(student)
+        if not (base := folder.state.get("adapter_base")):
+            base = {"name": base_name(folder), "revision": None}
+            exports.append(
+                (ExportFolder(folder, folder.base), partial(checkpoints.write_hf, in_dtype(adapters.base(), dtype)))
+            )
+        exports.append((ExportFolder(folder, folder.adapter, "adapter_config.json"), partial(adapter, adapters, base)))
+    if is_quantized:
+        exports.append((ExportFolder(folder, folder.hf_quantized), packed))
+    return exports
 
 
-def _pack(folder: RunFolder, student: Model, cast: Model) -> None:
-    if reason := obstacle(quantize_config(student), student.architecture):
-        log.warning("No hf_quantized/ is written: %s", reason)
-        return
-    packed = PackedStudent(student, cast.dtype)
-    if packed.unpacked:
-        log.warning("In hf_quantized/, the rounded weights of %s can't be packed.", ", ".join(packed.unpacked))
-    with staged_folder(folder.hf_quantized) as staged:
-        packed.write(staged, folder.hf)
-        _write_card(folder, staged, cast, packed)
-        folder.note(packed_weights=checksums_of(staged, _WEIGHTS))
-
-
-def _write_card(folder: RunFolder, into: Path, student: Model, packed: PackedStudent | None = None) -> None:
-    dtype, is_quantized = str(student.dtype).removeprefix("torch."), checkpoints.is_quantized(student)
-    write_card(folder.path, into, folder.state["origins"], dtype=dtype, is_quantized=is_quantized, packed=packed)
-
-
-def _set_aside_if_damaged(exported: Path, checksums: dict[str, str] | None, config: str = "config.json") -> None:
-    if exported.is_dir():
-        damage = mismatch(exported, checksums or {}) if read_object(exported / config) else f"{config} is lost"
-        if damage:
-            log.warning("The export is not as it was written: %s. It is kept as %s", damage, set_aside(exported))
+def _report(folder: RunFolder, mode: int) -> None:
+    if (pruning := folder.path / "pruning.json").exists() and read_object(pruning) is None:
+        log.warning("What pruning kept is left out of the report. Its file is kept as %s", set_aside(pruning))
+    folder.claim("report.html")
+    write_report(folder.path, mode)

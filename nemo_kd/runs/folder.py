@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,25 +18,17 @@ from typing import Any
 
 from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import clear_leftovers, clear_partial_files, write_bytes, write_text
-from nemo_kd.files.hashing import Checksums, checksums_of, mismatch
+from nemo_kd.files.hashing import Checksums, checksums_of, digest, mismatch
 from nemo_kd.files.lease import HeldError, Lease
+from nemo_kd.files.owned import LORA_OUTPUTS, RUN_MARKER, RUN_OUTPUTS, files_in, is_run
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.text import read_object
 from nemo_kd.report.samples import read_samples
+from nemo_kd.runs import migrate
 
 log = logging.getLogger(__name__)
-FORMAT = 1
 _PROGRESS, _CHECKSUMS = "progress.json", "checksums.json"
-_OUTPUTS = (
-    "config.yaml",
-    "metrics.jsonl",
-    "samples.jsonl",
-    "checkpoints",
-    "hf",
-    "hf_quantized",
-    "report.html",
-    "pruning.json",
-)
+_FORMATS = {RUN_MARKER: 2, _PROGRESS: 2, _CHECKSUMS: 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +40,10 @@ class Progress:
     consumed_tokens: int = 0
     max_steps: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
+    split: dict[str, Any] = field(default_factory=dict)  # the fields of the data's `Split`
+    retention: dict[str, Any] = field(default_factory=dict)
+    source_dtype: str | None = None  # that of the student's first weights, as torch names it
+    is_last: bool = False  # a callback has ended the run here
 
 
 @dataclass(frozen=True)
@@ -58,23 +55,27 @@ class Fitted:
     callbacks: list[dict[str, bytes | None]]  # the attributes of the user's own, pickled
 
 
-def _read(file: Path) -> dict[str, Any] | None:
-    """`None` if the file is missing or damaged."""
-    values = read_object(file) or {}
+def _read(file: Path) -> tuple[int | None, dict[str, Any]]:
+    """Its format, or `None` if it is missing or damaged, and its values."""
+    values, latest = read_object(file) or {}, _FORMATS[file.name]
     version = values.pop("format", None)
-    if isinstance(version, int) and version > FORMAT:
-        raise UserError(f"{file} has format {version}, and this release reads format {FORMAT}. Upgrade nemo_kd.")
-    return values if version == FORMAT else None
+    if isinstance(version, int) and version > latest:
+        raise UserError(f"{file} has format {version}, and this release reads format {latest}. Upgrade nemo_kd.")
+    return (version, values) if version in range(1, latest + 1) else (None, {})
 
 
 def _write(file: Path, values: dict[str, Any]) -> None:
-    write_text(file, json.dumps({"format": FORMAT} | values, indent=2) + "\n")
+    write_text(file, json.dumps({"format": _FORMATS[file.name]} | values, indent=2) + "\n")
+
+
+def free_name(path: Path, prefix: str) -> Path:
+    names = (f"{prefix}_{path.name}{f'_{number}' if number > 1 else ''}" for number in itertools.count(1))
+    return next(aside for aside in map(path.with_name, names) if not os.path.lexists(aside))
 
 
 def set_aside(path: Path) -> Path:
     """Rename something damaged, so that no run reads it, and none deletes it."""
-    names = (f"damaged_{path.name}{f'_{number}' if number > 1 else ''}" for number in itertools.count(1))
-    return path.rename(next(aside for aside in map(path.with_name, names) if not aside.exists()))
+    return path.rename(free_name(path, "damaged"))
 
 
 class RunFolder:
@@ -84,20 +85,23 @@ class RunFolder:
         self.path = user_path(path).absolute()
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.tensorboard = self.path / "tensorboard"
         self.hf = self.path / "hf"
         self.hf_quantized = self.path / "hf_quantized"
         self.adapter, self.base = self.path / "adapter", self.path / "base"
         self._checkpoints = self.path / "checkpoints"
-        self._marker = self.path / "run.json"
+        self._marker = self.path / RUN_MARKER
+
+    def outputs(self, *, has_adapters: bool) -> list[Path]:
+        return [self.path / name for name in (RUN_MARKER, *RUN_OUTPUTS, *LORA_OUTPUTS * has_adapters)]
 
     def problems(self, *, has_adapters: bool = False) -> Iterator[Problem]:
-        outputs = [*_OUTPUTS, *(self.adapter.name, self.base.name) * has_adapters]
         existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         unfit = functools.partial(invalid, "out_dir", self.path)
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             yield unfit(f"can't be written: {existing} is not a writable folder. Choose another.")
-        elif not self._marker.exists() and (taken := [name for name in outputs if (self.path / name).exists()]):
-            yield unfit(f"holds {taken[0]}, which no run wrote. Choose another, or move that away.")
+        elif taken := next(filter(self._is_anothers, self.outputs(has_adapters=has_adapters)), None):
+            yield unfit(f"holds {taken.relative_to(self.path)}, which no run wrote. Choose another, or move that away.")
         elif not self.steps() and self._has_results():
             way_on = f"; student.path={self.hf} starts from its student" if self.hf.exists() else ""
             yield unfit(
@@ -105,10 +109,25 @@ class RunFolder:
                 f"Put them back, or choose another out_dir{way_on}."
             )
 
+    def _is_anothers(self, output: Path) -> bool:
+        if not os.path.lexists(output):
+            return False
+        ours = [RUN_MARKER, *self.state["written"]] if is_run(self.path) else []
+        # An empty folder may be a mount point.
+        is_waiting = output.is_dir() and not any(output.iterdir())
+        return output.relative_to(self.path).as_posix() not in ours and not is_waiting
+
+    def claim(self, *names: str) -> None:
+        """Call it before writing these for the first time."""
+        for name in (name for name in names if self._is_anothers(self.path / name)):
+            raise UserError(f"{self.path / name} has appeared, and no run wrote it. Move it away, and run again.")
+        if not set(names) <= set(written := self.state["written"]):
+            self.note(written=sorted({*written, *names}))
+
     def _has_results(self) -> bool:
         """An unfinished run whose checkpoints were all found damaged may start over: nothing of it is deleted."""
         lost_them = self.state.get("has_saved") and not any(self._checkpoints.glob("damaged_*"))
-        return bool(self.hf.exists() or self.state.get("exported_step") or lost_them)
+        return bool((self.hf / "config.json").exists() or self.state.get("exported_step") or lost_them)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[Lease]:
@@ -127,11 +146,17 @@ class RunFolder:
 
     @property
     def state(self) -> dict[str, Any]:
-        """`run.json`. All that it holds can be done without, so a damaged one counts as empty."""
-        return _read(self._marker) or {}
+        """`run.json`. All that it holds can be done without, or found out again if it is damaged."""
+        if not self._marker.exists():
+            return {"id": uuid.uuid4().hex, "written": []}
+        version, values = _read(self._marker)
+        if version == _FORMATS[RUN_MARKER] and values.pop("check", None) == digest(values):
+            return values
+        return migrate.run_state(self.path, values if version == 1 else {})
 
     def note(self, **changes: Any) -> None:
-        _write(self._marker, {"exported_step": None} | self.state | changes)
+        values = {"exported_step": None} | self.state | changes
+        _write(self._marker, values | {"check": digest(values)})
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", folder.name) for folder in self._checkpoints.glob("step_*"))
@@ -149,14 +174,25 @@ class RunFolder:
 
     def _progress(self, step: int) -> Progress | None:
         folder = self.checkpoint(step)
-        values, checksums = _read(folder / _PROGRESS), self._checksums(step) or {}
-        if values is None or (_PROGRESS in checksums and mismatch(folder, {_PROGRESS: checksums[_PROGRESS]})):
+        (version, values), checksums = _read(folder / _PROGRESS), self._checksums(step) or {}
+        if not version or (_PROGRESS in checksums and mismatch(folder, {_PROGRESS: checksums[_PROGRESS]})):
             return None
+        values = migrate.progress(values, self.state) if version == 1 else values
         return Progress(**values) if set(values) == set(vars(Progress())) else None
 
     def _checksums(self, step: int) -> Checksums | None:
-        files = (_read(self.checkpoint(step) / _CHECKSUMS) or {}).get("files")
+        files = _read(self.checkpoint(step) / _CHECKSUMS)[1].get("files")
         return files if isinstance(files, dict) else None
+
+    def retention(self, step: int) -> dict[str, Any]:
+        return (self._progress(step) or Progress()).retention
+
+    def holds_other_files(self, step: int) -> bool:
+        """Than the ones that it was saved with."""
+        found, saved = files_in(self.checkpoint(step)), self._checksums(step)
+        if saved is None:
+            return not all(name.startswith(("weights/", "context/")) or name in _FORMATS for name in found)
+        return not set(found) <= {*saved, _CHECKSUMS}
 
     def damage(self, step: int) -> str | None:
         """Read a whole checkpoint back, and say what is wrong with it, if anything is."""
@@ -168,7 +204,7 @@ class RunFolder:
         if (folder / _CHECKSUMS).exists():
             checksums = self._checksums(step)
             return mismatch(folder, checksums) if checksums else f"{_CHECKSUMS} is damaged"
-        try:  # release 0.1.0 took no checksums, but each of torch's chunks has a CRC
+        try:  # the first release took no checksums, but each of torch's chunks has a CRC
             checkpoints.open_model(folder)
             checkpoints.check_tensors(folder / "weights")
         except checkpoints.DamagedError as error:

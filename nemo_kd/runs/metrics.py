@@ -6,36 +6,46 @@ from collections.abc import Iterable
 from typing import Any
 
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.files.hashing import digest
+from nemo_kd.files.privacy import EVERYONE, restrict
 from nemo_kd.report.board import board_table
 from nemo_kd.report.run import val_name
 from nemo_kd.report.samples import Comparison
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.origins import public_settings
 from nemo_kd.runs.samples import SampleLog, Written
+
+# Weights & Biases would also take the command line, the working folder, the host's name and all that a rank prints.
+_NOTHING_OF_THE_MACHINE: dict[str, Any] = {
+    **dict.fromkeys(("x_disable_meta", "disable_git", "disable_code"), True),
+    **{"console": "off", "save_code": False, "x_save_requirements": False, "host": "", "program": "nemo-kd"},
+}
 
 
 class Metrics:
     """On rank 0: `metrics.jsonl` and `samples.jsonl`, and TensorBoard and Weights & Biases as the config asks."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig, first_step: int) -> None:
-        self._samples = SampleLog(folder.samples)
+    def __init__(self, folder: RunFolder, config: RunConfig, first_step: int, mode: int) -> None:
+        """`mode` bounds who may read the samples."""
+        self._samples = SampleLog(folder.samples, mode)
         self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
         self._board: Any = None
         self._wandb: Any = None
         if config.log.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(folder.path / "tensorboard", purge_step=first_step + bool(first_step))
+            self._board = SummaryWriter(folder.tensorboard, purge_step=first_step + bool(first_step))
+            restrict(folder.tensorboard, mode if config.log.samples else EVERYONE)
         if config.log.wandb_project:
             import wandb
 
             self._wandb = wandb.init(
                 project=config.log.wandb_project,
                 name=folder.path.name,
-                id=digest(folder.path),
+                id=folder.state["id"],
                 resume="allow",
                 dir=folder.path,
-                config=config.model_dump(mode="json"),
+                config=public_settings(config, folder.state["origins"]),
+                settings=wandb.Settings(**_NOTHING_OF_THE_MACHINE),
             )
             self._wandb.define_metric("*", step_metric="step")
 

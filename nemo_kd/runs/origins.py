@@ -1,13 +1,15 @@
 """What a student was made from, in words that may be published: no path, and no licence that its owner didn't state."""
 
+import functools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.validation import keys_of, values_of
 from nemo_kd.data import demo_text
 from nemo_kd.errors import UserError
 from nemo_kd.files import hub
@@ -16,7 +18,7 @@ from nemo_kd.files.text import read_text
 Origin = dict[str, Any]  # `name`, `on_hub`, and for a model `licence`
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _LONGEST_FRONT_MATTER = 2**16
-_SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/[^/]+$")
+_ON_THE_CARD = ("student.quantize", "student.prune.parameters", "pairs.layers", "loss.layers", "loss._target_")
 
 
 def origins_of(config: RunConfig, earlier: dict[str, list[Origin]]) -> dict[str, list[Origin]]:
@@ -32,6 +34,27 @@ def origins_of(config: RunConfig, earlier: dict[str, list[Origin]]) -> dict[str,
     return {role: _first_of_each_name([*earlier.get(role, []), *found]) for role, found in new.items()}
 
 
+def public_settings(config: RunConfig, origins: dict[str, list[Origin]]) -> dict[str, Any]:
+    """The config without any free text, and with the models and the data as the card names them."""
+    known = keys_of(RunConfig)
+    values = {
+        key: value
+        for key, value in values_of(config).items()
+        if key in _ON_THE_CARD or not _takes_text(known[key].annotation)
+    }
+    for key, role in {"teacher.path": "teachers", "student.path": "base", "data.path": "data"}.items():
+        values[key] = ", ".join(origin["name"] for origin in origins[role]) or None
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        functools.reduce(lambda inner, section: inner.setdefault(section, {}), sections, nested)[name] = value
+    return nested
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation in (str, Any) or any(map(_takes_text, get_args(annotation)))
+
+
 def _first_of_each_name(origins: list[Origin]) -> list[Origin]:
     first: dict[str, Origin] = {}
     for origin in origins:
@@ -41,8 +64,8 @@ def _first_of_each_name(origins: list[Origin]) -> list[Origin]:
 
 def _model(name: str) -> Origin:
     folder = hub.downloaded(name) or Path(name.removeprefix("hf://"))
-    snapshot = _SNAPSHOT.search(folder.as_posix())
-    public = snapshot[1].replace("--", "/") if snapshot else folder.name
+    snapshot = hub.source_of(folder)
+    public = snapshot[0] if snapshot else folder.name
     return {"name": public, "on_hub": bool(snapshot), "licence": _licence(folder / hub.CARD)}
 
 

@@ -63,8 +63,7 @@ def own_tokenizer(student: str | os.PathLike[str], teacher: str | os.PathLike[st
 
 
 def _open(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> tuple[Model, Model]:
-    opened = open_language_model(os.fspath(student))
-    return opened, open_language_model(os.fspath(teacher), like=opened)
+    return open_language_model(os.fspath(student)), open_language_model(os.fspath(teacher))
 
 
 def _tokenizer_folder(student: Model, teacher: Model) -> Path:

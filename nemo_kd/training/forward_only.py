@@ -113,7 +113,7 @@ def record(rank: Rank, spec: RunSpec, recording: Recording, shards: list[int]) -
         predictions = [each for batch in run(*batches, partial(_predictions, spec, recording)) for each in batch]
         if predictions and numbers and writes:
             try:
-                recording.write_shard(together[replica], predictions[: len(numbers)])
+                recording.write_shard(together[replica], predictions[: len(numbers)], spec.mode)
             except OSError as error:
                 raise RunError(f"Can't write to {recording.folder}: {error.strerror}. Run again to go on.") from error
         if rank.index == 0:

@@ -64,7 +64,7 @@ class Loop(pl.Callback):
     def __init__(self, rank: Rank, spec: RunSpec, context: Path, deadline: float | None, users: UsersCallbacks) -> None:
         self.rank, self.spec, self.config = rank, spec, spec.config
         self.progress, self.deadline = spec.start, deadline
-        self.metrics = Metrics(spec.folder, spec.config, spec.start.step) if rank.index == 0 else None
+        self.metrics = Metrics(spec.folder, spec.config, spec.start.step, spec.mode) if rank.index == 0 else None
         self.saver = Saver(rank, spec, context)
         self._users, self.stopped_by_callback = users, False
 
@@ -145,7 +145,7 @@ class Loop(pl.Callback):
             self.announce(Phase("Saving"))
             if self.metrics:
                 self.metrics.flush()
-            self.saver.save(trainer, progress)
+            self.saver.save(trainer, dataclasses.replace(progress, is_last=self.stopped_by_callback))
         self.saver.wait(trainer, blocking=stop or last)
         if stop or last:
             torch.distributed.barrier()  # no task ends before the checkpoint has its name
@@ -193,7 +193,7 @@ class Loop(pl.Callback):
             batches, count, of_answers = self._policy.for_validation()
         else:
             (batches, count), of_answers = trainer.datamodule.validation_batches(), {}
-        sizes = self.config.data.model_dump(include={"seq_length", "micro_batch_size"})
+        sizes = {"seq_length": self.config.data.seq_length, "micro_batch_size": self.config.data.micro_batch_size}
         with torch.no_grad():
             self._pipeline.eval().validation_step(self._announced(batches, count), num_microbatches=count, **sizes)
         self._pipeline.train()

@@ -71,8 +71,7 @@ def make_teacher(spec: RunSpec) -> Teacher:
         return RecordedTeacher(spec.recording)
     if spec.teacher and spec.teacher_weights:
         side, length = spec.data.teacher_side, spec.config.data.seq_length
-        added = side.longest_prompt if side else 0
-        model = frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER, length + added)
+        model = frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER, side.longest_example if side else 0)
         return OwnTokensTeacher(model, spec.data, length, spec.config.parallel.sequence_parts) if side else model
     return NoTeacher()
 

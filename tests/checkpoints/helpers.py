@@ -52,6 +52,17 @@ def hf_logits(folder, tokens=TOKENS, auto_class=transformers.AutoModelForCausalL
         return model(tokens).logits
 
 
+@torch.no_grad()
+def packed_logits(folder, tokens=TOKENS, before_each_linear=None):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    assert not any(loading.values()), loading
+    model(tokens)  # the first pass unpacks the weights, and later ones take another path
+    for name, layer in model.named_modules():
+        if before_each_linear and name.endswith("_proj"):
+            layer.register_forward_pre_hook(before_each_linear)
+    return model(tokens).logits.float()
+
+
 def run_convert(*arguments):
     return convert.main([str(argument) for argument in arguments])
 

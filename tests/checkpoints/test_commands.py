@@ -11,6 +11,7 @@ import transformers
 from nemo_kd import describe
 from nemo_kd.checkpoints import Layout, open_model, write_hf, write_megatron, write_nemo
 from nemo_kd.errors import UserError
+from nemo_kd.files.owned import files_in, incoming
 from tests.checkpoints.helpers import assert_same, load_rank, random_model, run_convert, small_architecture
 
 
@@ -98,6 +99,27 @@ def test_the_destination_is_protected(llama, tmp_path, capsys):
     assert_same(open_model(out), open_model(llama))
 
 
+def test_a_folder_of_source_code_with_a_config_json_is_no_checkpoint(llama, tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"port": 8080}')
+    (tmp_path / "main.py").write_text("print()")
+    assert run_convert(llama, tmp_path, "--overwrite") == 2
+    assert "is no checkpoint" in capsys.readouterr().err and files_in(tmp_path) == ["config.json", "main.py"]
+
+
+@pytest.mark.parametrize("old", ["hf", "nemo", "megatron"])
+@pytest.mark.parametrize("new", ["hf", "nemo", "megatron"])
+def test_overwriting_replaces_the_checkpoints_files_and_no_others(llama, tmp_path, old, new):
+    out, own = tmp_path / "out", ["LICENSE", "checkpoints/mine.pt", "context/notes.md", "weights/notes.md"]
+    assert run_convert(llama, out, "--to", old) == run_convert(llama, tmp_path / "clean", "--to", new) == 0
+    for name in own:
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text(name)
+    assert run_convert(llama, out, "--to", new, "--overwrite") == 0
+    assert files_in(out) == sorted(own + files_in(tmp_path / "clean"))
+    assert [(out / name).read_text() for name in own] == own
+    assert_same(open_model(out), open_model(llama))
+
+
 @pytest.mark.parametrize("write", [write_hf, write_nemo, lambda model, path: write_megatron(model, path, Layout(tp=2))])
 def test_an_interruption_leaves_what_was_there(tmp_path, write):
     class Interrupted(dict):
@@ -108,8 +130,8 @@ def test_an_interruption_leaves_what_was_there(tmp_path, write):
 
     model = random_model()
     write(model, tmp_path / "out")
-    with pytest.raises(KeyboardInterrupt):
-        write(dataclasses.replace(model, tensors=Interrupted(random_model(seed=1).tensors)), tmp_path / "out")
+    with pytest.raises(KeyboardInterrupt), incoming(tmp_path / "out") as new:
+        write(dataclasses.replace(model, tensors=Interrupted(random_model(seed=1).tensors)), new.folder)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert_same(open_model(tmp_path / "out"), model)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -9,8 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nemo_kd.checkpoints import open_model, sharded_weights
+from nemo_kd.checkpoints import identity, open_model, sharded_weights
 from nemo_kd.files import hashing
+from tests.checkpoints.helpers import random_model
 from tests.tiny import tiny_hf
 
 
@@ -31,48 +33,62 @@ def model(tmp_path_factory):
     return tiny_hf(tmp_path_factory.mktemp("model"), num_hidden_layers=1, hidden_size=512, intermediate_size=8192)
 
 
-@pytest.fixture(params=["small", "large"])
-def size(request, monkeypatch):
-    if request.param == "large":
-        monkeypatch.setattr(hashing, "SAMPLE_BYTES", 2**21)
-    return request.param
-
-
-def test_a_copy_is_the_same_model_in_any_number_of_files(model, size, tmp_path):
+def test_a_copy_is_the_same_model_in_any_number_of_files(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy", copy_function=shutil.copyfile)
     transformers.AutoModelForCausalLM.from_pretrained(model).save_pretrained(tmp_path / "shards", max_shard_size="20MB")
     assert fingerprint(copy) == fingerprint(tmp_path / "shards") == fingerprint(model)
 
 
-def test_a_change_to_any_one_tensor_makes_another_model(model, size, tmp_path):
+def test_a_change_to_any_one_tensor_makes_another_model(model, tmp_path):
     names = list(load_file(model / "model.safetensors"))
     others = {fingerprint(edited(model, tmp_path / name, name, lambda weight: weight.mul_(1.001))) for name in names}
     assert len(others - {fingerprint(model)}) == len(names) == 12
 
 
-@pytest.mark.parametrize("size", ["large"], indirect=True)
-def test_a_large_model_is_not_read_whole(model, size):
-    identity, process = open_model(model).identity, psutil.Process()
-    before = process.io_counters().read_chars
-    assert identity.fingerprint
-    assert process.io_counters().read_chars - before < (model / "model.safetensors").stat().st_size / 10
+def bytes_read_by(call):
+    before = psutil.Process().io_counters().read_chars
+    call()
+    return psutil.Process().io_counters().read_chars - before
 
 
-def test_one_edited_weight_is_never_served_from_the_cache(model, size, tmp_path):
+def test_a_model_is_read_whole_once_and_again_only_after_a_write(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(hashing, "_SETTLED_SECONDS", 0)
+    file = shutil.copytree(model, tmp_path / "copy") / "model.safetensors"
+    first, before = [], file.stat()
+    assert bytes_read_by(lambda: first.append(fingerprint(file.parent))) == pytest.approx(before.st_size, rel=0.02)
+    assert bytes_read_by(lambda: first.append(fingerprint(file.parent))) < before.st_size / 50
+    with file.open("r+b") as weights:
+        weights.seek(before.st_size // 2)
+        weights.write(b"other")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert first[0] == first[1] != fingerprint(file.parent)
+
+
+def test_one_weight_between_the_blocks_that_release_0_1_0_sampled_makes_another_model(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 2**21)
     name = "model.layers.0.mlp.down_proj.weight"
-    other = edited(model, tmp_path / "other", name, lambda weight: weight[200, 7].fill_(9))
-    assert (fingerprint(other) == fingerprint(model)) == (size == "large")  # the sample misses it
-    sharded_weights(open_model(model), tmp_path / "cache")
-    converted = open_model(sharded_weights(open_model(other), tmp_path / "cache"))
+    one, other = open_model(model), open_model(edited(model, tmp_path / "other", name, lambda w: w[200, 7].fill_(9)))
+    assert other.identity.sampled_fingerprint == one.identity.sampled_fingerprint
+    assert one.identity.matches(one.identity.sampled_fingerprint)
+    assert not other.identity.matches(one.identity.fingerprint)
+    sharded_weights(one, tmp_path / "cache")
+    converted = open_model(sharded_weights(other, tmp_path / "cache"))
     assert converted.tensors["decoder.layers.0.mlp.linear_fc2.weight"][200, 7] == torch.tensor(9)
 
 
-def test_a_model_that_is_downloaded_again_is_not_converted_again(model, size, tmp_path):
-    keys = set()
+def test_architectures_that_print_alike_share_no_entry_of_the_cache(tmp_path):
+    one = random_model()
+    other = replace(one, architecture=replace(one.architecture, final_logit_softcapping=2.0))
+    assert repr(one.architecture) == repr(other.architecture)
+    assert sharded_weights(one, tmp_path) != sharded_weights(other, tmp_path)
+
+
+def test_a_model_that_is_downloaded_again_is_not_converted_again(model, tmp_path):
+    entries = set()
     for home in (tmp_path / "one", tmp_path / "two"):  # as the Hub's cache lays it out
         snapshot = shutil.copytree(model, home / "snapshots/commit")
         os.renames(snapshot / "model.safetensors", home / "blobs/sha256")
         (snapshot / "model.safetensors").symlink_to("../../blobs/sha256")
         (home / "blobs/sha256").touch()
-        keys.add(open_model(snapshot).identity.cache_key)
-    assert len(keys) == 1
+        entries.add(sharded_weights(open_model(snapshot), tmp_path / "cache"))
+    assert len(entries) == 1

@@ -177,18 +177,18 @@ def test_a_legacy_model_ignores_the_rope_base_in_its_args(tmp_path):
     assert open_model(tmp_path / "legacy").architecture.rotary_base == 10000
 
 
-def test_model_config_stands_in_for_args(saved, caplog):
+def test_model_config_stands_in_for_args_and_nothing_is_guessed(saved):
     model, folder = saved
     edit_ranks(folder, lambda content: content.pop("args"))
     with pytest.raises(UserError, match=r"Put a model_config\.yaml"):
         open_model(folder)
     sizes = {"num_layers": 4, "hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4}
-    (folder / "model_config.yaml").write_text(json.dumps(sizes | {"layernorm_epsilon": 1e-6}))
-    student = small_architecture(rotary_base=123.0, num_query_groups=4, share_embeddings_and_output_weights=True)
-
-    opened = open_model(folder, fallback=student)
-
-    # The file gives the epsilon, the tensors give the groups and the tying, and only the rest is the student's.
-    assert opened.architecture == replace(model.architecture, layernorm_epsilon=1e-6, rotary_base=123.0)
-    assert re.search("taken from the student: .*activation=silu.*rotary_base=123.0.*max_positions=32", caplog.text)
-    assert "layernorm_epsilon" not in caplog.text
+    (folder / "model_config.yaml").write_text(json.dumps(sizes))
+    with pytest.raises(
+        UserError, match=r"Add to its model_config\.yaml.*layernorm_epsilon .*activation .*rotary_base "
+    ):
+        open_model(folder)
+    stated = {"layernorm_epsilon": 1e-6, "rotary_base": 123.0}
+    more = {"activation": "swiglu", "max_position_embeddings": 32}
+    (folder / "model_config.yaml").write_text(json.dumps(sizes | stated | more))
+    assert open_model(folder).architecture == replace(model.architecture, **stated)  # the tensors give the rest

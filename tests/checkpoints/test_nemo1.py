@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-from dataclasses import replace
 
 import pytest
 import sentencepiece
@@ -98,10 +97,9 @@ def test_distributed_weights(upstream, tmp_path, backend):
     assert_same(open_model(packed(tmp_path / "model")), open_model(source))
 
 
-def test_a_config_that_nemo_saved_takes_nothing_from_the_student(upstream, tmp_path, caplog):
+def test_a_config_that_nemo_saved_needs_no_more_keys(upstream, tmp_path, caplog):
     model = open_model(upstream / "megatron_core_llama_tp2_pp2")
-    student = replace(model.architecture, rotary_base=5e5, sliding_window=3)
-    assert_same(open_model(unpacked(model.path, tmp_path / "model"), fallback=student), model)
+    assert_same(open_model(unpacked(model.path, tmp_path / "model")), model)
     assert not caplog.text
 
 

@@ -14,7 +14,8 @@ from safetensors.torch import save
 from nemo_kd.checkpoints import Layout, open_model, write_hf, write_megatron, write_nemo
 from nemo_kd.checkpoints.storage.safetensors_file import stream_safetensors
 from nemo_kd.checkpoints.storage.stored import allocate
-from nemo_kd.files.atomic import staged_folder
+from nemo_kd.errors import UserError
+from nemo_kd.files.owned import incoming
 from tests.checkpoints.helpers import assert_same, random_model, small_architecture
 
 WRITERS = [write_hf, write_nemo, lambda model, folder: write_megatron(model, folder, Layout(tp=2, pp=2))]
@@ -71,7 +72,8 @@ def test_every_file_is_flushed_whole_before_the_folder_appears(tmp_path, monkeyp
             flushed.add((os.fstat(descriptor).st_ino, os.fstat(descriptor).st_size))
 
     monkeypatch.setattr(os, "fsync", note)
-    write(random_model(), tmp_path / "out")
+    with incoming(tmp_path / "out") as new:
+        write(random_model(), new.folder)
     files = [file.stat() for file in (tmp_path / "out").rglob("*") if file.is_file()]
     assert files and {(file.st_ino, file.st_size) for file in files} <= flushed
 
@@ -85,7 +87,7 @@ def test_a_failure_that_only_an_early_flush_sees_leaves_nothing(tmp_path, monkey
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fail_once)
-    with pytest.raises(OSError, match="No space"), staged_folder(tmp_path / "out") as staged:
-        (staged / "weights").write_bytes(b"values")
+    with pytest.raises(UserError, match="is full"), incoming(tmp_path / "out") as new:
+        (new.folder / "weights").write_bytes(b"values")
         assert failed.wait(60)
     assert not list(tmp_path.iterdir())

@@ -12,6 +12,7 @@ import yaml
 from nemo_kd import record, train
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.errors import UserError
 
 OWN = ["teacher.path=a/b", "student.path=a/c", "data.path=x.txt"]
 
@@ -28,6 +29,21 @@ def read(*argv):
 
 def mistakes(*argv):
     return " ".join(problem.text for problem in requests(*argv)[0].mistakes)
+
+
+def test_a_key_in_a_file_may_go_idle_through_an_override_and_a_typed_one_may_not(tmp_path):
+    (file := tmp_path / "kd.yaml").write_text("on_policy: {max_new_tokens: 7}\ntrainer: {max_steps: 1}")
+    idling = ["--config-name", file, *OWN, "balancer.alpha=0", "log.samples=0"]
+    assert read(*idling[:-2]).on_policy.max_new_tokens == 7
+    assert read(*idling).on_policy == RunConfig().on_policy
+    (request,) = requests(*idling, "on_policy.max_new_tokens=7")
+    assert "on_policy.*" in {each.key for each in (*request.mistakes, *request.config.training_problems())}
+
+
+def test_the_escape_that_a_failed_interpolation_names_gives_the_text():
+    with pytest.raises(UserError, match=re.escape("write `\\${`")):
+        read(*OWN, "teacher.system_prompt=Greet ${name}")
+    assert read(*OWN, "teacher.system_prompt=Greet \\${name}").teacher.system_prompt == "Greet ${name}"
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def tokenizer(tokenizer_dir):
 @pytest.fixture
 def prepare(tokenizer_dir, tmp_path):
     def prepare(path, *, teacher=tokenizer_dir, student=None, vocab_size=200_000, seed=0, answer_room=0, **keys):
-        keys = {"seq_length": 64, "val_fraction": 0} | keys | {"path": path}
+        begun, keys = keys.pop("begun", None), {"seq_length": 64, "val_fraction": 0} | keys | {"path": path}
         for key in keys.keys() & {"path", "val_path"}:
             value = keys[key]
             is_list = isinstance(value, list)
@@ -36,6 +36,7 @@ def prepare(tokenizer_dir, tmp_path):
             vocab_size=vocab_size,
             cache_dir=tmp_path / ".cache",
             seed=seed,
+            begun=begun,
             answer_room=answer_room,
         )
 

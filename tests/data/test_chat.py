@@ -150,7 +150,8 @@ def test_tool_calls_count_and_their_results_do_not(prepare, tokenizer, tmp_path)
 
 
 def test_a_call_that_the_template_drops_does_not_count(sample, tokenizer):
-    assert answers(sample({"messages": TOOL_CHAT}), tokenizer) == ["One<|im_end|>", "Two<|im_end|>"]
+    counted = answers(sample({"messages": TOOL_CHAT}, accept_lost="tools"), tokenizer)
+    assert counted == ["One<|im_end|>", "Two<|im_end|>"]
 
 
 def test_a_template_may_drop_earlier_reasoning(sample, tokenizer):

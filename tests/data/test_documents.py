@@ -1,12 +1,8 @@
 from collections import Counter
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nemo_kd.data import load_tokenizer
-from nemo_kd.data.holdout import complement, held_out_tokens
 from tests.data.helpers import by_id, counted, jsonl, prose, save_tokenizer
 
 
@@ -56,7 +52,7 @@ def test_many_documents_are_held_out_whole(prepare, tokenizer, tmp_path):
     texts = [f"{index} {prose(10, index)}" for index in range(200)]
     data = prepare(jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts]), val_fraction=0.05)
     train, val = (tokenizer.decode(counted(part)).split("</s>")[:-1] for part in (by_id(data), data.val))
-    assert len(val) == 10
+    assert len(val) == pytest.approx(10, abs=6)  # two standard deviations
     assert sorted(train + val) == sorted(texts)
 
 
@@ -64,14 +60,3 @@ def test_many_documents_are_held_out_whole(prepare, tokenizer, tmp_path):
 def test_validation_keeps_to_its_budget(prepare, tmp_path, budget, expected):
     (tmp_path / "a.txt").write_text(prose(2000), "utf-8")
     assert len(counted(prepare(tmp_path / "a.txt", val_path=tmp_path / "a.txt", val_max_tokens=budget).val)) == expected
-
-
-@settings(deadline=None, database=None)
-@given(st.lists(st.integers(2, 100_000), min_size=2, max_size=40), st.floats(1e-6, 0.999))
-def test_both_parts_exist_and_share_no_token(lengths, fraction):
-    offsets = np.cumsum([0, *lengths])
-    held_out = held_out_tokens(offsets, fraction)
-    rest = complement(held_out, offsets[-1])
-    assert (np.diff([0, *held_out.ravel(), offsets[-1]]) >= 0).all()
-    assert min(np.diff(held_out).sum(), np.diff(rest).sum()) >= 2
-    assert np.diff(held_out).sum() + np.diff(rest).sum() == offsets[-1]

@@ -50,13 +50,28 @@ def test_rows_that_lose_their_answer_are_dropped_and_counted(prepare, tmp_path, 
     monkeypatch.setattr("nemo_kd.data.summary.logger.handlers", [caplog.handler])
     rows = [{"input_ids": list(range(10)), "labels": [-100] * start + list(range(start, 10))} for start in (4, 5, 9)]
     path = jsonl(tmp_path / "a.jsonl", rows)
-    data = prepare(path, teacher=None, seq_length=4)
+    data = prepare(path, teacher=None, seq_length=4, accept_lost="length")
     assert counted(by_id(data)) == [4]
     for message in (data.summary(), caplog.text):
         assert "1 row truncated" in message
         assert "2 rows dropped, because data.seq_length=4 cuts off the whole answer" in message
     with pytest.raises(UserError, match=r"No row .* 3 rows dropped.* Raise data\.seq_length"):
         prepare(path, teacher=None, seq_length=3)
+
+
+@pytest.mark.parametrize(("length", "allowed"), [(None, 2), (2048, 100)], ids=["default", "given"])
+@pytest.mark.parametrize("answer_starts", [1, 2060], ids=["truncated", "dropped"])
+def test_too_many_long_examples_stop_the_run(prepare, tmp_path, length, allowed, answer_starts):
+    def prepared(long, **keys):
+        ids = [7] * 2100
+        row = {"input_ids": ids, "labels": [-100] * answer_starts + ids[answer_starts:]}
+        path = jsonl(tmp_path / f"{long}.jsonl", [row] * long + numbered([5] * (200 - long)))
+        return prepare(path, teacher=None, seq_length=length, **keys)
+
+    assert len(prepared(allowed).train.by_id) >= 200 - allowed
+    with pytest.raises(UserError, match=rf"off {allowed + 1} of 200 examples.* data\.seq_length=2112 fits them all"):
+        prepared(allowed + 1)
+    assert f"{allowed + 1} rows" in prepared(allowed + 1, accept_lost="length").summary()
 
 
 def contexts(samples):
@@ -81,5 +96,5 @@ def test_packed_examples_see_and_count_what_they_do_alone(prepare, tmp_path):
 def test_each_token_counts_once_in_training_or_validation(prepare, tmp_path):
     rows = numbered(LENGTHS)
     data = prepare(jsonl(tmp_path / "a.jsonl", rows), teacher=None, val_fraction=0.1)
-    assert len(data.val) == 20
+    assert len(data.val) == pytest.approx(20, abs=8)  # two standard deviations
     assert sorted(counted(by_id(data)) + counted(data.val)) == [token for row in rows for token in row["input_ids"][1:]]

@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from nemo_kd.data import loading
 from nemo_kd.data.order import shuffled
 from nemo_kd.errors import UserError
 from tests.data.helpers import CHATML, by_id, counted, jsonl, numbered, prose, save_tokenizer
+from tests.permissions import umask
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -89,6 +91,26 @@ def test_the_fingerprint_follows_content_and_settings(prepare, tmp_path):
     others = [prepare(path, **change).fingerprint for change in changes]
     others.append(prepare(jsonl(path, rows[:3])).fingerprint)
     assert len({first, *others}) == 1 + len(others)
+
+
+def test_a_file_that_is_edited_with_its_size_and_time_kept_is_read_again(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr("nemo_kd.files.hashing._SETTLED_SECONDS", 0)  # so that its hash is remembered
+    path = jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3]}])
+    before = path.stat()
+    assert counted(by_id(prepare(path))) == [2, 3]
+    with path.open("r+") as file:
+        file.write('{"input_ids": [1, 8, 9]}')
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert counted(by_id(prepare(path))) == [8, 9]
+
+
+@pytest.mark.parametrize(("mode", "others"), [(0o600, 0o000), (0o640, 0o050), (0o644, 0o055)])
+def test_the_cache_is_no_more_readable_than_the_data(prepare, tmp_path, mode, others):
+    path = jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": str(index)} for index in range(20)])
+    path.chmod(mode)
+    with umask(0o022):
+        prepare(path, pack=True, val_fraction=0.2)
+    assert {file.parent.stat().st_mode & 0o077 for file in tmp_path.glob(".cache/data/*/tokens")} == {others}
 
 
 def test_prepared_data_pickles_small(prepare, tmp_path):

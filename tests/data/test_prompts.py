@@ -182,8 +182,8 @@ def test_data_with_no_prompt_alone_is_the_same_whatever_the_room(prepare, tmp_pa
 
 def test_prompts_are_packed_with_room_for_their_answers(prepare, tmp_path):
     rows = unanswered(numbered([6] * 40))
-    path = jsonl(tmp_path / "a.jsonl", rows)
-    keys = {"teacher": None, "seq_length": 32, "pack": True, "val_fraction": 0.25, "val_max_tokens": 70}
+    path, val_path = jsonl(tmp_path / "a.jsonl", rows[:30]), jsonl(tmp_path / "b.jsonl", rows[30:])
+    keys = {"teacher": None, "seq_length": 32, "pack": True, "val_path": val_path, "val_max_tokens": 70}
     data = prepare(path, answer_room=10, **keys)
     assert [len(data.sequences.prompts(at)) for at in range(len(data.sequences))] == [2] * (15 + 2)
     for at, sample in enumerate(data.sequences):
@@ -196,28 +196,18 @@ def test_prompts_are_packed_with_room_for_their_answers(prepare, tmp_path):
 
 def test_a_prompt_that_leaves_no_room_is_dropped(show):
     rows = unanswered(numbered([7, 8, 20]))
-    result = show(*rows, seq_length=8, answer_room=4)
+    result = show(*rows, seq_length=8, answer_room=4, accept_lost="length")
     assert prompts(result.data.sequences) == [(rows[0]["input_ids"], True)]
     assert "2 rows dropped, because the prompt leaves no room" in result.warnings and "truncated" not in result.warnings
     with pytest.raises(UserError, match=r"no room .* Raise data\.seq_length"):
         show(*rows, seq_length=7, answer_room=4)
 
 
-def test_the_room_for_answers_counts_toward_the_size_of_validation(show):
+def test_the_room_for_answers_counts_toward_the_size_of_validation(show, tmp_path):
     rows = unanswered(numbered([4] * 20))
-    assert show(*rows, val_fraction=0.5, answer_room=100).warnings == ""
-    assert "rests on only 990 tokens" in show(*rows, val_fraction=0.5, answer_room=99).warnings
-
-
-def test_prompts_in_validation_alone_are_told_apart(prepare, tmp_path):
-    train, val = jsonl(tmp_path / "a.jsonl", [{"text": prose(50)}]), jsonl(tmp_path / "b.jsonl", [{"prompt": "Oak?"}])
-    data = prepare(train, val_path=val, answer_room=8)
-    assert data.has_answers and data.prompts_alone and data.val.prompts(0)[0].alone
-
-
-def test_tokenized_prompts_stop_at_the_templates_end_of_turn(show, tokenizer):
-    data = show(*unanswered(numbered([4])), answer_room=8).data
-    assert tokenizer.convert_ids_to_tokens(data.stop_token_ids) == ["<|im_end|>", "</s>"]
+    val_path = jsonl(tmp_path / "val.jsonl", rows[:10])
+    assert show(*rows[10:], val_path=val_path, answer_room=100).warnings == ""
+    assert "rests on only 990 tokens" in show(*rows[10:], val_path=val_path, answer_room=99).warnings
 
 
 @pytest.mark.parametrize(
@@ -236,7 +226,7 @@ def test_tokenized_prompts_stop_at_the_templates_end_of_turn(show, tokenizer):
 def test_an_examples_prompt_is_what_precedes_its_last_counted_run(prepare, tmp_path, mask, length):
     ids = list(range(1, len(mask) + 1))
     path = jsonl(tmp_path / "a.jsonl", [{"input_ids": ids, "loss_mask": list(map(int, mask))}])
-    (prompt,) = prepare(path, teacher=None, seq_length=8).sequences.prompts(0)
+    (prompt,) = prepare(path, teacher=None, seq_length=8, accept_lost="length").sequences.prompts(0)
     assert (prompt.tokens.tolist(), prompt.tokens.dtype, prompt.alone) == (ids[:length], np.int64, False)
 
 

@@ -54,8 +54,11 @@ def test_a_template_that_knows_no_reasoning_stops_and_each_key_that_it_names_wor
         assert (result.texts, result.warnings) == (accepted.texts, "")
 
 
-def test_a_loss_from_few_rows_only_warns(show):
-    result = show(answered(), answered(thinking="Hm."), answered())
+def test_a_loss_from_one_row_in_a_hundred_only_warns(show):
+    rows = [answered(), answered(thinking="Hm."), *[answered()] * 98]
+    with pytest.raises(UserError, match=r"over 1% of the rows"):
+        show(*rows[:99])
+    result = show(*rows)
     assert "1 row lost reasoning (`thinking`)" in result.warnings and "line 2" in result.warnings
     assert "1 row lost reasoning (`thinking`)" in result.summary
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nemo_kd.errors import UserError
-from tests.data.helpers import CHATML, by_id, jsonl, turns
+from tests.data.helpers import CHATML, by_id, jsonl, numbered, turns
 
 ASK, GOOD, BAD = turns(("user", "A tree?"), ("assistant", "Oak"), ("assistant", "Granite"))
 RULE = {"role": "system", "content": "Be brief"}
@@ -42,6 +42,22 @@ def test_an_answer_that_is_labelled_bad_is_not_trained_on(show):
     result = show(*rows)
     assert result.texts == [EXCHANGE] and "1 row not trained on, for having `label` false" in result.warnings
     assert len(show(*rows, rename={"label": None}).texts) == 2
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+def test_one_label_of_0_stops_the_run_until_a_key_says_what_it_means(show, suffix):
+    rows = [{"prompt": [ASK], "completion": [turn], "label": int(turn is GOOD)} for turn in [GOOD] * 200 + [BAD]]
+    with pytest.raises(UserError, match=r"1 row with `label` 0.* data\.rename\.label=kto_tag leaves those rows out"):
+        show(*rows, suffix=suffix)
+    assert show(*rows, suffix=suffix, rename={"label": "kto_tag"}).texts == [EXCHANGE] * 200
+    assert len(show(*rows, suffix=suffix, rename={"label": None}).texts) == 201
+
+
+def test_rows_that_lose_their_images_stop_the_run(show):
+    row = {"messages": [ASK, GOOD], "images": ["a.png"]}
+    with pytest.raises(UserError, match=r"1 row lost the images or sound in the column `images`.*accept_lost=media"):
+        show(row)
+    assert show(row, accept_lost="media").texts == [EXCHANGE]
 
 
 @pytest.mark.parametrize(
@@ -108,14 +124,12 @@ def test_a_column_of_text_is_named_with_the_key_that_reads_it(show, row, use):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [ASK, GOOD], "images": ["a.png"]}, "1 row lost the images or sound in the column `images`"),
         ({"messages": [ASK, GOOD | {"critique": "It could be longer."}]}, "text in a turn's `critique`"),
         ({"messages": [ASK, GOOD | {"value": "Elm"}]}, "1 row lost the second text of a turn"),
         ({"messages": [ASK | {"train": True}, GOOD]}, "a `train` that would count a turn other than"),
         ({"prompt": "", "completion": "Oak"}, "1 row with an empty prompt"),
         ({"prompt": "[INST] A tree? [/INST]", "completion": "Oak"}, "data.chat_template=none"),
         ({"messages": [ASK, GOOD], "loss_mask": [0, 1]}, "1 row with numbers in the column `loss_mask`"),
-        ({"prompt": "a", "completion": "b", "label": 0}, "data.rename.label=kto_tag"),
         ({"prompt": "Translate.", "completion": "b", "source": "The cat sat."}, "text in the column `source`"),
         ({"question": "Which?", "answer": "1", "choices": [3, 4]}, "`choices`, which is unused"),
         ({"question": "Who?", "answer": "He", "context": {"a": ["The porter."]}}, "write it into a turn"),
@@ -219,8 +233,9 @@ def test_a_row_that_was_packed_elsewhere_gives_its_examples_apart(prepare, tmp_p
 
 
 def test_a_tiny_held_out_set_is_warned_of(show):
-    assert "Validation rests on only 3 tokens" in show(*[{"input_ids": [1, 2, 3, 4]}] * 9, val_fraction=0.1).warnings
-    assert not show(*[{"input_ids": [1] * 1020}] * 9, val_fraction=0.1).warnings
+    assert "Validation rests on only 3 tokens" in show(*numbered([4] * 9), val_fraction=0.001).warnings
+    assert "Validation rests on only 0 tokens" in show(*numbered([4]) * 9, val_fraction=0.1).warnings
+    assert not show(*numbered([1020] * 9), val_fraction=0.1).warnings
 
 
 @pytest.mark.parametrize("context", [[128, 882], "train_42"])

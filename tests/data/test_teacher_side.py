@@ -127,7 +127,7 @@ def test_every_packed_document_gets_the_prompt(prepared):
 
 def test_on_policy_the_teacher_reads_its_own_prompt_of_the_answer_that_the_student_reaches(prepared):
     turns = [{"role": role, "content": text} for text in ("x", "y", "z" * 40) for role in ("user", "assistant")]
-    sides = prepared([{"messages": turns}], told="Rule", seq_length=32)
+    sides = prepared([{"messages": turns}], told="Rule", seq_length=32, accept_lost="length")
     (prompt,) = sides.data.sequences.prompts(0)
     assert sides.ours.decode(prompt.tokens).endswith("y<done>\n<turn>a\n")
     assert sides.theirs.decode(sides.side.prompt(prompt)) == "<turn>s\nRule<done>\n" + sides.ours.decode(prompt.tokens)
@@ -136,7 +136,8 @@ def test_on_policy_the_teacher_reads_its_own_prompt_of_the_answer_that_the_stude
 @pytest.mark.parametrize("seq_length", [128, 13], ids=["whole", "truncated"])
 def test_an_answer_aligns_past_what_only_the_teachers_template_writes(prepared, seq_length):
     plain, thinking = (
-        prepared([ROW], teacher="pieces", template=each, seq_length=seq_length, length=99) for each in (None, THINKS)
+        prepared([ROW], teacher="pieces", template=each, seq_length=seq_length, length=99, accept_lost="length")
+        for each in (None, THINKS)
     )
     assert "</think>" in thinking.read()
     assert thinking.next_tokens() == plain.next_tokens()

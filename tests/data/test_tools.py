@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from nemo_kd.errors import UserError
 from tests.data.helpers import AGENT, CHATML, call, turns
 
 LOCK = {"name": "lock", "arguments": {"door": "shed"}}
@@ -69,7 +70,9 @@ def test_a_call_turn_that_cannot_become_a_call_is_trained_on_as_text(show):
 
 
 def test_what_a_template_drops_of_tools_is_named(show):
-    warnings = show(SPELLINGS["object"] | {"tools": [TOOL]}).warnings
+    with pytest.raises(UserError, match=r"data\.accept_lost=tools"):
+        show(SPELLINGS["object"] | {"tools": [TOOL]})
+    warnings = show(SPELLINGS["object"] | {"tools": [TOOL]}, accept_lost="tools").warnings
     assert "1 row lost a tool call" in warnings and "1 row lost the definitions in `tools`" in warnings
     row = openai(tool_calls=[call("wait", hours=7)])
     names_only = AGENT.replace(" {{ c.function.arguments | tojson }}", "")

@@ -12,7 +12,9 @@ import yaml
 
 from nemo_kd import launch, prepare, train
 from nemo_kd.cli import END_CHAIN
+from nemo_kd.files.hub import hub_id
 from nemo_kd.launching import bundle
+from tests.launching.loopback_hub import NAME, TOKEN
 from tests.training_runs import arguments, succeed
 
 
@@ -169,6 +171,22 @@ def test_the_preparing_job_leaves_a_long_calibration_to_the_gpus(job, tmp_path, 
     keys["student.prune.refit"] = refit
     assert prepare.main(arguments(job, keys, {"cache_dir": tmp_path, "pairs": None})) == 0
     assert (tmp_path / "pruning").exists() == pruned and (tmp_path / "weights").exists()
+
+
+def test_a_dataset_a_tokenizer_and_a_template_are_pinned_as_models_are(job, hub, tmp_path):
+    commit = hub.push(job["student.path"])
+    script = """if True:
+        import sys
+        from nemo_kd.config.schema import RunConfig
+        from nemo_kd.launching.hub_access import with_fixed_revisions
+        data = {"path": sys.argv[1] + ":en@train", "tokenizer": sys.argv[1], "chat_template": sys.argv[1] + "@main"}
+        data = with_fixed_revisions(RunConfig(data=data)).data
+        print(data.path, data.tokenizer, data.chat_template)
+    """
+    environment = os.environ | hub.variables | {"HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path)}
+    pinned = succeed([sys.executable, "-c", script, NAME], env=environment).split()
+    assert pinned == [f"{NAME}:en@train#{commit}", f"{NAME}@{commit}", f"{NAME}@{commit}"]
+    assert hub_id(pinned[0]) == (NAME, "en", "train", commit)
 
 
 def test_a_folder_named_teacher_reaches_the_job_as_a_path(dry, job, tmp_path, monkeypatch):

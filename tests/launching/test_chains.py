@@ -133,6 +133,18 @@ def test_a_sweeps_runs_wait_for_none_of_the_others(job, slurm, tmp_path, monkeyp
     assert f"nemo-kd compare '{tmp_path}/my sweep'" in printed.out and "/1: loss=tvd" in printed.err
 
 
+def test_the_printed_command_stops_a_chain_whose_first_job_runs(launch_here, slurm, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\necho >> {tmp_path}/started; exec sleep 300")
+    python.chmod(0o755)
+    keys = {"executor.jobs": 3, "executor.prepare.enabled": False, "executor.python": python}
+    command = re.search(r"To stop the chain: (.*)", launch_here(keys | {"trainer.accelerator": "cpu"}).out)[1].split()
+    wait_for((tmp_path / "started").exists)
+    succeed(command, env=slurm)
+    assert states(slurm, [(number, None) for number in command[1:]]) == ["CANCELLED"] * 3
+    assert (tmp_path / "started").read_text() == "\n"
+
+
 def test_a_site_that_refuses_the_preparing_job_still_gets_the_chain(launch_here, slurm, tmp_path, monkeypatch):
     sbatch = tmp_path / "bin/sbatch"
     sbatch.parent.mkdir()

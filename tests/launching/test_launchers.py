@@ -43,9 +43,9 @@ def test_a_slurm_job_that_is_signalled_and_submitted_again_equals_the_local_run(
     assert "Saved step" in Path(log).read_text()
     assert RunFolder(run).steps() == [len(rows(run))] and len(rows(run)) < 80
 
-    _, (_, second_log) = submit({"executor.jobs": 2})
+    (_, log), (_, unneeded) = submit({"executor.jobs": 2})
     wait_for(lambda: not queue())
-    assert "has finished its 80 steps" in Path(second_log).read_text()
+    assert "The chain ends here, as the run is finished" in Path(log).read_text() and not Path(unneeded).exists()
     assert_same_run(run, run_train(tmp_path / "local", keys))
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hf_very_secret" in file.read_bytes()]
     assert not list(tmp_path.rglob("hacked"))

@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from nemo_kd import train
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.checkpoints import open_model
@@ -12,9 +14,10 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.validation import validate
 from nemo_kd.errors import UserError
 from nemo_kd.prune import main
-from tests.pruning.helpers import TOKENS, hf_logits
+from nemo_kd.pruning.calibration import calibration_batches, last_tokens
+from tests.pruning.helpers import CPU, SAMPLES, TOKENS, hf_logits
 from tests.tiny import tiny_hf
-from tests.training_runs import run_train, tiny_job
+from tests.training_runs import arguments, run_train, tiny_job
 
 LLAMA_8B = Architecture(
     num_layers=32,
@@ -39,10 +42,29 @@ def test_a_budget_as_users_type_it(typed):
     assert PruneConfig(parameters=typed).parameters == 1_500_000_000
 
 
-@pytest.mark.parametrize("typed", ["1,5B", "1,500M", "4GB", "50%", "-1M", "0B", "half", 0.5])
+@pytest.mark.parametrize("typed", ["1,5B", "1,500M", "4GB", "150%", "0%", "-1M", "0B", "half", 0.5])
 def test_an_unclear_budget_is_refused(typed):
     (problem,) = validate(PruneConfig, {"parameters": typed})[1]
     assert problem.key == "parameters"
+
+
+@pytest.mark.parametrize("typed", ["45%", " 45 %", "45.0%"])
+def test_a_budget_may_be_a_share_of_the_source(typed):
+    assert shapes(parameters=typed) == shapes(parameters=int(0.45 * parameter_count(LLAMA_8B)))
+
+
+def test_a_wrong_budget_is_the_only_error(job, tmp_path, capsys):
+    keys = {"student.path": None, "student.prune.parameters": "half", "out_dir": tmp_path}
+    assert train.main(arguments(job, keys)) == 2
+    assert re.fullmatch(r"error: student\.prune\.parameters=.*\n", capsys.readouterr().err)
+
+
+def test_the_search_scores_all_of_its_tokens_where_the_last_batch_is_partial():
+    batches = calibration_batches(SAMPLES * 171, 171 * 96, CPU)
+    assert len(batches) > 1 and len(batches[-1].tokens) < 1000
+    scored = last_tokens(batches, 2048)
+    assert 2048 <= len(scored.tokens) == sum(scored.lengths) < 2048 + 24
+    assert scored.tokens.tolist() == (TOKENS.flatten().tolist() * 171)[-len(scored.tokens) :]
 
 
 def test_the_shapes_meet_the_budget_in_different_ways():

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_kd.checkpoints import open_model
+from nemo_kd.files.owned import incoming
 from nemo_kd.prune import main
+from tests.data.helpers import jsonl
 from tests.tiny import tiny_hf
 
 
@@ -83,6 +86,32 @@ def test_nothing_is_overwritten(source, capsys):
     assert main([source, source, "--num-layers", "2"]) == 2
     assert "already exists" in capsys.readouterr().err
     assert open_model(source).architecture.num_layers == 4
+
+
+def test_a_second_command_is_refused_the_destination_and_a_file_put_there_stays(source, tmp_path, capsys):
+    out = tmp_path / "out"
+    with incoming(out) as first:
+        assert main([source, str(out), "--num-layers", "2"]) == 2
+        assert "Another command is writing" in capsys.readouterr().err
+        out.mkdir()
+        (out / "notes").write_text("mine")
+        assert main([source, str(out), "--num-layers", "2"]) == 2
+        (first.folder / "result").write_text("first")
+    assert {file.name: file.read_text() for file in out.iterdir()} == {"notes": "mine", "result": "first"}
+
+
+def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
+    prompts = jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"what is {number}"} for number in range(20)])
+    sizes = ["--num-layers", "2", "--hidden-size", "24", "--depth-tokens", "256", "--width-tokens", "256"]
+    assert main([source, str(tmp_path / "out"), *sizes, "--refit-tokens", "512", "--data", str(prompts)]) == 0
+    assert open_model(tmp_path / "out").architecture.num_layers == 2
+
+
+def test_a_log_gets_a_line_at_each_interval(source, text, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("nemo_kd.pruning.progress.SECONDS_BETWEEN_LINES", 0.001)
+    assert main([source, str(tmp_path / "out"), "--num-layers", "1", "--data", text]) == 0
+    printed = capsys.readouterr().err
+    assert re.search(r"^Pruning: .* \d+ of \d+ \(00:\d\d\)$", printed, re.M) and "\r" not in printed
 
 
 def test_a_bad_size_is_refused_without_importing_torch():

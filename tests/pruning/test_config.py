@@ -3,10 +3,10 @@ from dataclasses import dataclass, replace
 import pytest
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.compose import Composer
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.validation import validate
 from nemo_kd.errors import UserError
 
 ARCH = Architecture(
@@ -74,10 +74,8 @@ def test_a_setting_that_pruning_has_not_heard_of_is_refused():
         PruneConfig(num_layers=2).pruned_architecture(Later(**vars(ARCH), logit_cap=30))
 
 
-@pytest.mark.parametrize(
-    "keys", [{"student.prune.refit": False}, {"student.prune.num_layers": None, "student.path": "a"}]
-)
+@pytest.mark.parametrize("keys", ["student.prune.refit=false", "student.prune.num_layers=null student.path=a"])
 def test_the_demos_short_refit_stands_in_nobodys_way(keys):
-    values, _ = Composer(RunConfig).compose({"recipe": "demo"} | keys)
-    assert validate(RunConfig, values)[1] == []
+    (request,) = read_command_line(["recipe=demo", *keys.split()], "train", "", RunConfig)
+    assert request.mistakes == []
     assert Composer(RunConfig).compose({})[0]["student"]["prune"]["refit_tokens"] == 4096

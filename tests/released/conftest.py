@@ -7,9 +7,7 @@ from pathlib import Path
 
 import pytest
 
-RELEASES = [
-    "06febca",
-]
+RELEASES = ["06febca", "d5843d1"]
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,15 +22,18 @@ def run_with(code, script, *arguments):
     return result.stdout
 
 
-@pytest.fixture(scope="session", params=RELEASES)
-def release(request, tmp_path_factory):
-    """A folder with that release's package."""
+def package_of(commit, tmp_path_factory):
+    """A folder with that release's package, which is named after the commit."""
     try:
-        archive = subprocess.run(
-            ["git", "archive", request.param, "nemo_kd"], cwd=ROOT, capture_output=True, check=True
-        )
+        archive = subprocess.run(["git", "archive", commit, "nemo_kd"], cwd=ROOT, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs the git history, with the release {request.param}")
-    folder = tmp_path_factory.mktemp("release")
+        pytest.skip(f"needs the git history, with the release {commit}")
+    folder = tmp_path_factory.mktemp("release") / commit
+    folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request, tmp_path_factory):
+    return package_of(request.param, tmp_path_factory)

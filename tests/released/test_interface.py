@@ -7,6 +7,7 @@ import pytest
 from tests.released.conftest import ROOT, run_with
 
 pytestmark = pytest.mark.stack
+IN_THE_CHANGELOG = {"data.seq_length=2048"}
 
 
 def interface(code):
@@ -24,5 +25,5 @@ def test_commands_flags_keys_and_signatures_stay(release, today):
     released = interface(release)
     samples = ["convert --to hf", "train optim.lr=0.0001", "launch executor=slurm", "nemo_kd.distill(trainer at 3)"]
     assert set(samples) <= released
-    assert sorted(line for line in released - today if " requires " not in line) == []
+    assert {line.rpartition(" ")[2] for line in released - today if " requires " not in line} <= IN_THE_CHANGELOG
     assert sorted(line for line in today - released if " requires " in line and line.split()[0] in released) == []

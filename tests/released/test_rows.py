@@ -2,6 +2,7 @@
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import prepare_data
+from nemo_kd.data.holdout import Split
 from tests.data.helpers import AGENT, call, jsonl, save_tokenizer, turns
 from tests.released.conftest import run_with
 
@@ -25,12 +26,15 @@ READ_WRONGLY = [
 def test_rows_give_the_tokens_of_the_release_unaided_or_with_the_keys_in_the_manual(release, tmp_path):
     cases = [(row, {}) for row in READ_RIGHTLY] + READ_WRONGLY
     tokenizer = save_tokenizer(tmp_path / "tokenizer", chat_template=AGENT)
+    if release.name != "06febca":
+        cases = [(row, {}) for row, _ in cases]
     files = [str(jsonl(tmp_path / f"{number}.jsonl", [row] * 3)) for number, (row, _) in enumerate(cases)]
     stored = run_with(release, "print_fingerprints.py", str(tokenizer), str(tmp_path / "cache"), *files).split()
 
     def fingerprint(file, keys):
         inputs = {"teacher_tokenizer": tokenizer, "student_tokenizer": None, "vocab_size": 1000, "seed": 0}
-        return prepare_data(DataConfig(path=file, **keys), cache_dir=tmp_path / "cache", **inputs).fingerprint
+        config, begun = DataConfig(path=file, **keys), Split(0.01, by_content=False)
+        return prepare_data(config, cache_dir=tmp_path / "cache", begun=begun, **inputs).fingerprint
 
     for file, (row, keys), expected in zip(files, cases, stored, strict=True):
         assert fingerprint(file, keys) == expected, row

@@ -99,6 +99,11 @@ def test_a_users_text_stays_text(card, tmp_path):
     assert "7*7" in written.text and "hf_secret" not in written.text
 
 
+def test_the_note_under_the_results_is_no_row_of_their_table(card, tmp_path):
+    page = MarkdownIt("commonmark").enable("table").render(card(teacher=model(tmp_path / "teacher")).text)
+    assert page.count("<tr>") == 4 and "</table>\n<p>These are means" in page
+
+
 def test_a_resumed_run_keeps_its_base_and_names_every_teacher(card, tmp_path):
     first, second = (model(tmp_path / name, f"---\nlicense: {name}-1.0\n---") for name in ("first", "second"))
     earlier = origins_of(RunConfig.model_validate({"teacher": first, "data": {"path": "pydoc://topics"}}), {})

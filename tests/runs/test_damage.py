@@ -8,9 +8,10 @@ import pytest
 from nemo_kd import convert
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files
-from nemo_kd.config.schema import CheckpointConfig
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.retention import Retention
+from tests.checkpoints.helpers import edit_json
 from tests.training_runs import OUT_OF_TIME, assert_same_run, rows, run_train
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
@@ -78,9 +79,12 @@ def test_with_no_good_checkpoint_an_unfinished_run_starts_over_and_keeps_all(job
 def test_no_good_checkpoint_is_deleted_in_favour_of_a_bad_one(run, damaged, keep, left):
     folder = RunFolder(run)
     shutil.copytree(folder.checkpoint(6), folder.checkpoint(9))
+    for step in folder.steps():  # as if saved with none to be kept
+        edit_json(folder.checkpoint(step) / "progress.json", retention={})
+        (folder.checkpoint(step) / "checksums.json").unlink()
     if damaged:
         flip_a_weight(folder.checkpoint(damaged))
-    retention = Retention(folder, CheckpointConfig(keep=keep))
+    retention = Retention(folder, RunConfig(checkpoint={"keep": keep}))
     retention.after_save()
     retention.close()
     assert folder.steps() == left
@@ -125,6 +129,6 @@ def test_a_cut_off_export_is_made_again(job, finished, run):
 
 
 def test_a_checkpoint_of_a_later_release_is_left_alone(job, run, capsys):
-    (RunFolder(run).checkpoint(6) / "progress.json").write_text('{"format": 2}')
+    (RunFolder(run).checkpoint(6) / "progress.json").write_text('{"format": 3}')
     assert RunFolder(run_train(run, job, status=2)).steps() == [3, 6]
     assert "Upgrade nemo_kd" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -98,6 +100,29 @@ def test_a_run_is_measured_in_its_own_chat_template(job, measure, tmp_path):
     assert abs(measure(run, *options, "data.chat_template=teacher")["kl"] - rows(run, "val")[-1]["val_kl"]) > 1e-3
 
 
-def test_a_key_with_no_effect_is_refused(job, capsys):
-    assert evaluate.main([str(job["student.path"]), "optim.lr=1", "--data", str(job["data.path"])]) == 2
-    assert "optim.lr has no effect" in capsys.readouterr().err
+def test_a_run_is_measured_on_data_as_it_read_it(job, measure, tmp_path):
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    turns[-1]["reasoning_content"] = "hm"
+    (tmp_path / "chats.jsonl").write_text((json.dumps({"dialogue": turns, "messages": "none"}) + "\n") * 4)
+    template = "{{ opening }}{% for m in messages %}{{ m.role[0] }}.{{ m.content }}</s>{% endfor %}"
+    (tmp_path / "own.jinja").write_text(template + "{{ 'a.' * add_generation_prompt }}")
+    keys = {"data.path": tmp_path / "chats.jsonl", "data.val_path": tmp_path / "chats.jsonl", "data.val_fraction": 0}
+    keys |= {"data.chat_template": tmp_path / "own.jinja", "data.chat_template_kwargs.opening": "well"}
+    keys |= {"data.reasoning": "inline", "data.split_turns": True, "data.seq_length": 64, "pairs": None}
+    keys |= {"data.rename.messages": "null", "data.rename.dialogue": "messages", "teacher.system_prompt": "be brief"}
+    run = run_train(tmp_path / "run", job, keys, {"trainer.max_steps": 1})
+    last = rows(run, "val")[-1]
+    result = measure(run, "--data", tmp_path / "chats.jsonl", "--teacher", job["teacher.path"])
+    assert (result["tokens"], result["loss"], result["kl"]) == pytest.approx(
+        (last["val_tokens"], last["val_lm"], last["val_kl"]), abs=1e-5
+    )
+    served = transformers.AutoTokenizer.from_pretrained(run / "hf").apply_chat_template
+    assert served(turns[:1], tokenize=False) == "wellu.a</s>"
+    assert served(turns[:1], tokenize=False, opening="so") == "sou.a</s>"
+
+
+def test_a_key_with_no_effect_is_refused_before_a_model_is_opened(job):
+    script = "import sys; from nemo_kd import evaluate; print(evaluate.main(sys.argv[1:]), 'torch' in sys.modules)"
+    command = [sys.executable, "-c", script, job["student.path"], "optim.lr=1", "--data", job["data.path"]]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout == "2 False\n" and "optim.lr has no effect" in result.stderr

@@ -54,7 +54,10 @@ def test_early_stopping_ends_every_rank_and_exports(job, tmp_path):
     keys = on_this_machine(job, {"out_dir": tmp_path / "run", "trainer.val_check_interval": 2, "parallel.pp": 2})
     result = nemo_kd.run(*keys, callbacks=[early])
     assert (result.step, result.metrics["step"], result.model.name, early.wait_count) == (4, 4, "hf", 2)
-    assert nemo_kd.run(*keys).step == 6
+    exported = (result.model / "model.safetensors").read_bytes()
+    assert nemo_kd.run(*keys, callbacks=[early]) == result
+    assert (result.model / "model.safetensors").read_bytes() == exported
+    assert nemo_kd.run(*keys, "trainer.max_steps=7").step == 7
     at_once = pl.callbacks.EarlyStopping("val_kl", stopping_threshold=100)
     assert nemo_kd.run(*on_this_machine(job, {"out_dir": tmp_path / "other"}), callbacks=[at_once]).step == 1
 

@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import time
 
 import pytest
@@ -92,7 +91,7 @@ def test_a_sweep_stops_at_the_time_limit(job, tmp_path, monkeypatch):
     for name, value in OUT_OF_TIME.items():
         monkeypatch.setenv(name, value)
     assert train.main(["--multirun", *on_this_machine(job, {"seed": "1,2", "out_dir": tmp_path})]) == 0
-    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["0"]
 
 
 def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
@@ -180,16 +179,6 @@ def test_a_loss_that_is_not_finite_spoils_no_checkpoint(job, finished, tmp_path,
     run = run_train(shutil.copytree(finished, tmp_path / "run"), job, keys, {"trainer.max_steps": 9}, status=1)
     assert "At step 7, loss is nan" in capsys.readouterr().err
     assert_same_run(run, finished)
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("needs the right to mount a small tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.mark.parametrize("in_background", [False, True])

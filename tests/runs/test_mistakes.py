@@ -10,6 +10,7 @@ import pytest
 
 from nemo_kd import train
 from nemo_kd.portable import versions
+from nemo_kd.verification.inputs import write_rows
 from tests.training_runs import arguments
 
 
@@ -69,6 +70,18 @@ def test_an_unsupported_release(refused, monkeypatch):
     message = refused({})
     assert f"megatron-core {metadata.version('megatron-core')}" in message
     assert "megatron-core>=9.1,<9.2" in message
+
+
+def test_the_default_length_is_within_the_models_positions_and_cuts_few_rows(job, tmp_path, capsys):
+    assert train.main(arguments(job, {"data.seq_length": None, "dry_run": True, "out_dir": tmp_path / "run"})) == 0
+    assert " sequences of 128 " in capsys.readouterr().out
+    write_rows(tmp_path / "long.jsonl", [140] * 2 + [9] * 98, seed=0)
+    keys = {"data.seq_length": None, "data.path": tmp_path / "long.jsonl", "out_dir": tmp_path / "run"}
+    assert train.main(arguments(job, keys)) == 2
+    message = capsys.readouterr().err
+    assert (
+        "the default data.seq_length=128 cuts tokens off 2 of 100" in message and "data.seq_length=144 fits" in message
+    )
 
 
 def test_a_folder_with_other_files_is_left_alone(job, tmp_path, capsys):

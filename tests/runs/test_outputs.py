@@ -32,12 +32,20 @@ def test_metrics_and_tensorboard(finished):
     assert [event.value for event in board.Scalars("loss")] == pytest.approx([row["loss"] for row in rows(finished)])
 
 
-def test_weights_and_biases_on_request(job, tmp_path, monkeypatch):
+def test_a_new_run_in_the_path_of_a_deleted_one_has_curves_of_its_own(job, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    run = run_train(tmp_path / "run", job, {"log.wandb_project": "tests", "trainer.max_steps": 1})
-    (record,) = run.glob("wandb/offline-run-*/*.wandb")
-    assert b"val_kd_logits" in record.read_bytes()
+
+    def ids(steps):
+        run = run_train(tmp_path / "run", job, {"log.wandb_project": "tests", "trainer.max_steps": steps})
+        records = list(run.glob("wandb/offline-run-*/*.wandb"))
+        assert all(b"val_kd_logits" in record.read_bytes() for record in records)
+        return {record.name for record in records}
+
+    first = ids(1)
+    assert ids(2) == first
+    shutil.rmtree(tmp_path / "run")
+    assert len(first | ids(1)) == 2
 
 
 def test_the_saved_config_repeats_the_run(finished, tmp_path):
@@ -73,6 +81,15 @@ def test_a_finished_run_exports_again_in_another_type(job, finished, tmp_path, c
         assert transformers.AutoConfig.from_pretrained(run / "hf").dtype == dtype
         assert f"weights are {str(dtype).removeprefix('torch.')}." in (run / "hf/README.md").read_text()
         assert ("dtype: null" in (run / "config.yaml").read_text()) == (name is None)
+
+
+def test_a_bf16_model_that_trains_in_fp32_is_exported_in_bf16(job, tmp_path, capsys):
+    assert convert.main([str(job["teacher.path"]), str(tmp_path / "teacher"), "--dtype", "bf16"]) == 0
+    keys = {"teacher.path": tmp_path / "teacher", "student.path": None, "student.prune.num_layers": 2}
+    run = run_train(tmp_path / "run", job, keys, {"student.prune.refit": False, "trainer.max_steps": 1})
+    assert (open_model(run).dtype, open_model(run / "hf").dtype) == (torch.float32, torch.bfloat16)
+    parameters, size = re.search(r"student / teacher +(\d+)% +(\d+)%", capsys.readouterr().out).groups()
+    assert parameters == size
 
 
 def test_an_export_without_a_card_gets_one_and_is_otherwise_left_alone(job, finished, tmp_path):

@@ -26,6 +26,13 @@ def draws(job, tmp_path_factory):
     return run_record(tmp_path_factory.mktemp("draws") / "logits", job, PLAIN, {"record.shard_size": 8})
 
 
+@pytest.mark.parametrize("key", ["student.lora.rank=2", "student.quantize=int8", "student.prune.num_layers=1"])
+def test_a_key_for_the_student_is_refused(job, tmp_path, capsys, key):
+    keys = [f"{name}={job[name]}" for name in ("teacher.path", "data.path")]
+    assert record.main([*keys, f"teacher.logits={tmp_path}", key]) == 2
+    assert f"{key.partition('=')[0]} has no effect on `record`" in capsys.readouterr().err
+
+
 def test_the_mean_of_sampled_gradients_converges_to_the_full_one():
     generator = torch.Generator().manual_seed(0)
     teacher, student = 2 * torch.randn(2, 1, 50, generator=generator)

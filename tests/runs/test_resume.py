@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.files import hashing
 from nemo_kd.planning.resume import fixed_settings
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
@@ -105,9 +104,7 @@ def test_an_accepted_change_has_its_effect(job, finished, tmp_path):
     assert after.equal(saved_state(run)["module.output_layer.weight"])
 
 
-@pytest.mark.parametrize("sample_bytes", [hashing.SAMPLE_BYTES, 1000], ids=["small", "large"])
-def test_another_copy_of_the_teacher_is_the_same_teacher(job, finished, tmp_path, monkeypatch, sample_bytes):
-    monkeypatch.setattr(hashing, "SAMPLE_BYTES", sample_bytes)
+def test_another_copy_of_the_teacher_is_the_same_teacher(job, finished, tmp_path):
     keys = {"cache_dir": tmp_path / "cache", "checkpoint.keep_every": 3}
     run = halfway(run_train(tmp_path / "whole", job, keys), tmp_path / "run")
     copies = {f"{role}.path": shutil.copytree(job[f"{role}.path"], tmp_path / role) for role in ("teacher", "student")}
@@ -137,10 +134,12 @@ def test_other_validation_data_leaves_training_as_it_was(job, finished, tmp_path
     assert rows(run, "val")[-1] != rows(finished, "val")[-1]
 
 
-def test_what_moves_the_position_or_the_split_is_announced(job, finished, tmp_path, capsys):
-    run = run_train(halfway(finished, tmp_path / "split"), job, {"data.val_fraction": 0.2})
-    assert "held out went from 0.1 to 0.2" in capsys.readouterr().err
-    assert RunFolder(run).progress().consumed_samples == 24
+def test_a_run_keeps_the_split_that_it_began_with(job, finished, tmp_path, capsys):
+    assert_same_run(run_train(halfway(finished, tmp_path / "run"), job, {"data.val_fraction": 0.4}), finished)
+    assert "data.val_fraction" in capsys.readouterr().err
+
+
+def test_what_moves_the_position_is_announced(job, finished, tmp_path, capsys):
     run = run_train(halfway(finished, tmp_path / "data"), job, {"data.seq_length": 12, "resume.allow_changes": True})
     assert "the position of 12 sequences is reset" in capsys.readouterr().err
     assert RunFolder(run).progress().consumed_samples == 12

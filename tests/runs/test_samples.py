@@ -14,6 +14,7 @@ from tensorboard.plugins.text.text_plugin import text_array_to_html
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import UserError
+from nemo_kd.files.privacy import EVERYONE
 from nemo_kd.runs.console import Console, Phase
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.metrics import Metrics
@@ -27,7 +28,7 @@ def begin(path, step=0, **log):
     path.mkdir(exist_ok=True)
     folder.forget_metrics_after(step)
     config = RunConfig.model_validate({"log": {"tensorboard": False} | log})
-    return contextlib.closing(Metrics(folder, config, step))
+    return contextlib.closing(Metrics(folder, config, step, EVERYONE))
 
 
 def validate(path, steps, resumed=0):
@@ -153,6 +154,7 @@ def test_tensorboard_renders_the_text_literally(tmp_path, markdown):
 
 def test_wandb_gets_no_samples_and_validation_has_curves_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    RunFolder(tmp_path).note(origins={"teachers": [], "base": [], "data": []})
     with begin(tmp_path, wandb_project="project") as metrics:
         metrics.write({"split": "train", "step": 1, "answer_length": 3.0})
         metrics.write({"split": "val", "step": 1, "val_lm": 1.0, "answer_length": 4.0})

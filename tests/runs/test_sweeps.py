@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from nemo_kd import compare, train
 from nemo_kd.checkpoints import open_model
 from nemo_kd.runs.folder import RunFolder
+from tests.tiny import tiny_hf
 from tests.training_runs import arguments, assert_same_run, rows, run_train
 
 pytestmark = pytest.mark.stack
@@ -32,6 +33,29 @@ def test_a_sweep_has_one_measure_and_ends_with_its_table(job, tmp_path, capsys):
     assert table in printed.out and header[:5] == ["run", "loss.name", "loss.temperature", "step", "val_kl"]
     assert [int(line[0]) for line in lines] == sorted(range(4), key=lambda job: last[job]["val_kl"])
     assert [line[4] for line in lines] == [f"{value:.4f}" for value in sorted(row["val_kl"] for row in last)]
+
+
+def test_a_sweep_that_is_widened_runs_the_new_job_alone(job, tmp_path, capsys):
+    for steps in ("2,4", "1,2,4"):
+        keys = {"out_dir": tmp_path, "trainer.max_steps": steps, "log.samples": 0}
+        capsys.readouterr()
+        assert train.main([*arguments(job, keys), "--multirun"]) == 0
+    assert [RunFolder(tmp_path / name).steps()[-1] for name in "012"] == [2, 4, 1]
+    assert capsys.readouterr().err.count("has finished its") == 2
+
+
+def test_runs_whose_teacher_was_replaced_under_one_path_are_told_apart(job, tmp_path, capsys):
+    for seed in (1, 2):
+        teacher = tiny_hf(tmp_path / "teacher", seed=seed, hidden_size=40, num_hidden_layers=3)
+        run_train(tmp_path / f"runs/{seed}", job, {"teacher.path": teacher, "trainer.max_steps": 1})
+    assert compare.main([str(tmp_path / "runs")]) == 0
+    assert "These runs had different teachers" in capsys.readouterr().out
+
+
+def test_epochs_prepare_the_data_once(job, tmp_path, capsys):
+    keys = {"trainer.max_steps": None, "trainer.max_epochs": 1, "dry_run": True, "out_dir": tmp_path}
+    assert train.main(arguments(job, keys)) == 0
+    assert capsys.readouterr().err.count("Validation rests on only") == 1
 
 
 def test_epochs_are_rounded_up_to_steps_and_may_be_raised(job, finished, tmp_path, capsys):

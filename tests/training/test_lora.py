@@ -6,16 +6,23 @@ import shutil
 import peft
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+import nemo_kd
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files
 from tests.tiny import tiny_hf
-from tests.training_runs import run_train, tiny_job
+from tests.training_runs import on_this_machine, run_train, tiny_job
 
 LORA = {"student.lora.rank": 2, "student.lora.alpha": 6, "trainer.max_steps": 3, "pairs": None, "log.samples": 0}
 TOKENS = torch.arange(3, 19)[None]
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @torch.no_grad()
@@ -38,15 +45,44 @@ def check_with_peft(run):
 def test_hf_is_the_base_model_with_the_adapter(family, keys, tmp_path):
     student = tiny_hf(tmp_path / family, family)
     run = run_train(tmp_path / "run", tiny_job(tmp_path), LORA, {"student.path": student}, keys)
-    assert check_with_peft(run)["base_model_name_or_path"] == str(student)
+    shutil.rmtree(student)
+    assert check_with_peft(run)["base_model_name_or_path"] == "./run/base"
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        assert (run / "adapter" / name).read_bytes() == (run / "hf" / name).read_bytes()
+    assert ModelCard.load(run / "adapter/README.md").data.library_name == "peft"
+
+
+@pytest.mark.stack
+def test_a_base_from_the_hub_is_named_by_its_id_and_commit(tmp_path, monkeypatch):
+    commit = "0123456789" * 4
+    snapshot = tiny_hf(tmp_path / f"hub/models--lab--small/snapshots/{commit}")
+    run = run_train(tmp_path / "run", tiny_job(tmp_path), LORA, {"student.path": snapshot})
+    config = json.loads((run / "adapter/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("lab/small", commit)
     assert not (run / "base").exists()
+    assert not [file for file in (run / "adapter").iterdir() if str(tmp_path).encode() in file.read_bytes()]
+
+
+@pytest.mark.stack
+def test_a_save_merges_each_weight_once(tmp_path):
+    import lightning.pytorch as pl
+
+    class Merged(pl.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            saved = [model.core_module.sharded_state_dict() for _ in range(2)]
+            weights = [each["decoder.layers.0.mlp.linear_fc2.weight"].data for each in saved]
+            self.steps = [*getattr(self, "steps", []), (weights[0] is weights[1], float(weights[0].sum()))]
+
+    nemo_kd.run(*on_this_machine(tiny_job(tmp_path), LORA, {"out_dir": "run"}), callbacks=[merged := Merged()])
+    are_same, sums = zip(*merged.steps, strict=True)
+    assert all(are_same) and len(set(sums)) == 3
 
 
 @pytest.mark.stack
 def test_a_pruned_student_comes_with_its_base_and_only_adapters_have_optimizer_state(tmp_path, capsys):
     job = tiny_job(tmp_path) | LORA | {"student.path": None, "student.prune.num_layers": 2}
     run = run_train(tmp_path / "run", job)
-    assert check_with_peft(run)["base_model_name_or_path"] == str(run / "base")
+    assert check_with_peft(run)["base_model_name_or_path"] == "./run/base"
     tensors, _ = read_chunked(Files.of(run / "checkpoints/step_00000003/weights"))
     states = [key for key in tensors if key.startswith("optimizer.")]
     assert states and all(key.endswith(("lora.a", "lora.b")) for key in states)

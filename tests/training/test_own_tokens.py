@@ -13,6 +13,7 @@ from nemo_kd.verification.cases import STUDENT, TEACHER
 from nemo_kd.verification.inputs import write_model
 from nemo_kd.verification.texts import TRAINING, make_tokenizer
 from tests.generation.helpers import greedy, load, read_rows, run_generate, write_rows
+from tests.tiny import LONG_ROPE, tiny_hf
 from tests.training_runs import arguments, rows, run_train, saved_state
 
 ACROSS = {"teacher.cross_tokenizer": True}
@@ -121,7 +122,7 @@ def test_a_recording_at_pp_2_holds_what_the_teacher_was_told(chat, tmp_path, cap
     run_train(tmp_path / "untold", chat, recorded, status=2)
     assert "teacher.system_prompt" in capsys.readouterr().err
     run_train(live, chat, {"teacher.system_prompt": "Be long", "trainer.max_steps": 3}, status=2)
-    assert 'teacher.system_prompt was "Be brief"' in capsys.readouterr().err
+    assert "teacher.system_prompt has changed" in capsys.readouterr().err
 
 
 @pytest.mark.stack
@@ -136,6 +137,33 @@ def test_generate_answers_after_the_teachers_prompts_and_leaves_them_out_of_the_
         assert row["messages"] == [{"role": "user", "content": question}, {"role": "assistant", "content": text}]
         assert row.get("teacher_context", "") == context
         assert row.get("input_ids") in (None, asked(tokenizer, question) + answer)
+
+
+@pytest.mark.stack
+def test_on_plain_text_a_run_is_refused_a_teacher_whose_tokenizer_has_changed(chat, models, tmp_path, capsys):
+    teacher, text = shutil.copytree(models["other"], tmp_path / "teacher"), tmp_path / "a.txt"
+    text.write_text("the quick brown fox jumps over the lazy dog. " * 20)
+    keys = chat | ACROSS | {"teacher.path": teacher, "data.path": text, "data.val_path": None, "log.samples": 0}
+    run = run_train(tmp_path / "run", keys)
+    definition = json.loads((teacher / "tokenizer.json").read_text())
+    definition["model"]["merges"] = definition["model"]["merges"][:5]
+    (teacher / "tokenizer.json").write_text(json.dumps(definition))
+    run_train(run, keys, {"trainer.max_steps": 3}, status=2)
+    assert "teacher.tokenizer has changed" in capsys.readouterr().err
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(("length", "takes_long_factors"), [(32, False), (48, True)])
+def test_a_longrope_teacher_takes_its_factors_by_its_own_length(chat, tmp_path, length, takes_long_factors):
+    """They change above 40 positions, and the student has 64."""
+    data, results = write_rows(tmp_path / "rows.jsonl", [{"text": "the lazy dog"}]), set()
+    for name in ("short_factor", "long_factor"):
+        sizes = {"original_max_position_embeddings": 40, "rope_scaling": LONG_ROPE | {"long_factor": LONG_ROPE[name]}}
+        make_tokenizer("pieces").save_pretrained(tiny_hf(tmp_path / name, "phi3", tokens=320, **sizes))
+        keys = {"teacher.path": tmp_path / name, "teacher.seq_length": length, "data.path": data, "data.val_path": data}
+        run = run_train(tmp_path / f"run_{name}", chat, ACROSS, keys, {"log.samples": 0})
+        results.add(rows(run, "val")[0]["val_teacher_bits_per_byte"])
+    assert len(results) == 1 + takes_long_factors
 
 
 def test_the_dry_run_shows_the_share_that_aligns(chat, models, tmp_path, capsys):

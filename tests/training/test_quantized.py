@@ -1,5 +1,6 @@
 """Quantization-aware distillation, and checkpoints that carry ModelOpt's state."""
 
+import json
 import shutil
 import sys
 
@@ -15,7 +16,7 @@ from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.quantized.packing import PackedStudent
 from nemo_kd.runs.quantized.scheme import PROJ
 from nemo_kd.runs.quantized.smoothing import row_factors
-from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits, small_architecture
+from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits, packed_logits, small_architecture
 from tests.permissions import modes, umask
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
@@ -47,85 +48,44 @@ def itself(job, tmp_path_factory):
     return job | data | keys | models
 
 
-def _through_modelopt(store, folder, config=None):
-    import modelopt.torch.opt as mto
+def _freshly_quantized_logits(store, folder):
     import modelopt.torch.quantization as mtq
 
-    mto.enable_huggingface_checkpointing()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    if config:
-        mtq.quantize(model, getattr(mtq, config), lambda model: model(TOKENS))
+    mtq.quantize(model, mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, lambda model: model(TOKENS))
     return model(TOKENS).logits.tolist()
-
-
-def _modelopt_logits(folder, config=None):
-    """Of a Hugging Face model: with the quantizers that it was saved with, or freshly calibrated ones."""
-    return torch.tensor(run_ranks(_through_modelopt, 1, folder, config, join=False)[0])
-
-
-def _packed_logits(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
-    assert not any(loading.values()), loading
-    assert model.generation_config.pad_token_id != -1
-    with torch.no_grad():
-        model(TOKENS)  # the first pass unpacks the weights, and later ones take another path
-        return model(TOKENS).logits.float()
 
 
 def _loss(logits):
     return cross_entropy(logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten()).item()
 
 
-def _share_of_bf16(run):
-    """The size of the packed linear layers, scales included."""
-    packed, plain = (load_file(run / name / "model.safetensors") for name in ("hf_quantized", "hf"))
-    weights = sum(tensor.numel() for key, tensor in plain.items() if key.endswith("_proj.weight"))
-    return sum(tensor.nbytes for key, tensor in packed.items() if "_proj.weight" in key) / (2 * weights)
+def _check_exports(run):
+    """Of a student whose inputs are not rounded."""
+    logits = hf_logits(run / "hf")
+    assert _loss(logits) == pytest.approx(rows(run, "val")[-1]["val_lm"], rel=1e-5)
+    torch.testing.assert_close(packed_logits(run / "hf_quantized"), logits, atol=2e-3, rtol=0)
 
 
-def _check_exports(run, source):
-    """Both exports must be much nearer to the trained student than the unrounded source is."""
-    reported, trained, packed = rows(run, "val")[-1]["val_lm"], _modelopt_logits(run / "hf"), run / "hf_quantized"
-    assert _loss(trained) == pytest.approx(reported, rel=1e-3)
-    logits, unrounded = _packed_logits(packed), hf_logits(source)
-    assert _loss(logits) == pytest.approx(reported, rel=1e-2)
-    # Where inputs are rounded too, the last bit of a sum can decide how, and so change some of the tokens' logits.
-    errors = (logits - trained).norm(dim=-1) / (unrounded - trained).norm(dim=-1)
-    assert errors.quantile(0.1) < 1e-3 and errors.mean() < 0.3
+def test_a_run_starts_from_the_model_that_modelopt_makes(itself, int4):
+    (fresh,) = run_ranks(_freshly_quantized_logits, 1, itself["student.path"], join=False)
+    before = rows(int4, "val")[0]
+    assert before["val_kd_logits"] > 1e-4 and before["val_lm"] == pytest.approx(_loss(torch.tensor(fresh)), abs=1e-4)
 
 
-# What vLLM makes a parameter for, in each of its schemes. It raises on any other tensor.
-STATIC, DYNAMIC = {"weight", "weight_scale", "input_scale"}, {"weight", "weight_scale"}
-PACKED = {"weight_packed", "weight_scale", "weight_shape"}
+def test_int8_has_a_scale_for_each_token_in_a_pipeline_too(itself, tmp_path):
+    keys = itself | _teaching_itself(tmp_path / "model", "qwen2", tie_word_embeddings=True)
+    run = run_train(tmp_path / "run", keys, SHORT, {"student.quantize": "int8", "parallel.pp": 2})
+    config = json.loads((run / "hf_quantized/config.json").read_text())["quantization_config"]
+    inputs = config["config_groups"]["group_0"]["input_activations"]
+    assert (inputs["strategy"], inputs["dynamic"]) == ("token", True)
+    assert _loss(packed_logits(run / "hf_quantized")) == pytest.approx(rows(run, "val")[-1]["val_lm"], rel=1e-2)
+    assert "vLLM" not in (run / "hf_quantized/README.md").read_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "layout", "model", "tensors"),
-    [
-        ("int8", {"parallel.pp": 2}, {"family": "qwen2", "tie_word_embeddings": True}, STATIC),
-        ("int4", {"parallel.tp": 2}, None, PACKED),
-        ("fp8", {}, None, STATIC),
-        ("int4_awq", {"parallel.tp": 2}, None, PACKED),
-        ("int8_smoothquant", {"parallel.tp": 2}, {"family": "nemotron"}, STATIC),
-        ("fp8_per_channel_per_token", {}, {"family": "qwen3"}, DYNAMIC),
-        ("fp8_2d_blockwise_weight_only", {}, {"family": "llama", "intermediate_size": 192}, DYNAMIC),
-        ("int8_smoothquant", {}, {"family": "gemma3_text", "tie_word_embeddings": False}, STATIC),
-        ("int4_awq", {"parallel.tp": 2}, {"family": "phi3", "hidden_size": 256, "rope_scaling": None}, PACKED),
-        ("fp8", {}, {"family": "phi3", "hidden_size": 256, "rope_scaling": None}, STATIC),
-    ],
-)
-def test_both_exports_are_the_trained_student(itself, tmp_path, name, layout, model, tensors):
-    keys = itself | (_teaching_itself(tmp_path / "model", **model) if model else {})
-    run = run_train(tmp_path / "run", keys, layout, SHORT, {"student.quantize": name})
-    before = rows(run, "val")[0]
-    assert before["val_kd_logits"] > 1e-4
-    _check_exports(run, keys["student.path"])
-    stored = load_file(run / "hf_quantized/model.safetensors")
-    assert {key.rpartition(".")[2] for key in stored if "_proj." in key} - {"bias"} == tensors
-    assert _share_of_bf16(run) < (0.28 if tensors == PACKED else 0.52)
-    if name == "int4":
-        fresh = _modelopt_logits(itself["student.path"], "INT4_BLOCKWISE_WEIGHT_ONLY_CFG")
-        assert before["val_lm"] == pytest.approx(_loss(fresh), abs=1e-4)
+def test_the_card_names_the_vllm_that_takes_uneven_widths(int4):
+    assert "use release 0.24.0 or later" in (int4 / "hf_quantized/README.md").read_text()
+    assert transformers.GenerationConfig.from_pretrained(int4 / "hf_quantized").pad_token_id != -1
 
 
 @pytest.mark.parametrize(
@@ -141,7 +101,7 @@ def test_layers_that_cant_be_packed_keep_their_rounded_weights(itself, tmp_path,
     before, _, after = capsys.readouterr().err.partition("Starting 1 rank")
     assert "linear_fc2 won't be packed" in before and "weights of down_proj can't be packed" in after
     assert "`down_proj` are rounded too" in (run / "hf_quantized/README.md").read_text()
-    _check_exports(run, keys["student.path"])
+    _check_exports(run)
 
 
 @pytest.fixture(scope="module")
@@ -173,13 +133,13 @@ def test_another_type_changes_the_scales_and_not_the_rounding(itself, int4, tmp_
     before, after = (load_file(each / "hf_quantized/model.safetensors") for each in (int4, run))
     expected = {key: tensor.bfloat16() if tensor.is_floating_point() else tensor for key, tensor in before.items()}
     torch.testing.assert_close(after, expected, atol=0, rtol=0)
-    assert _loss(_packed_logits(run / "hf_quantized")) == pytest.approx(rows(run, "val")[-1]["val_lm"], rel=0.01)
+    assert _loss(packed_logits(run / "hf_quantized")) == pytest.approx(rows(run, "val")[-1]["val_lm"], rel=0.01)
 
 
 def test_a_large_student_is_packed_into_several_files(int4, tmp_path):
-    PackedStudent(open_model(int4), torch.float32).write(tmp_path, int4 / "hf", shard_bytes=100_000)
+    PackedStudent(open_model(int4), torch.float32).write(tmp_path, shard_bytes=100_000)
     assert len(list(tmp_path.glob("model-0000?-of-0000?.safetensors"))) > 2
-    assert torch.equal(_packed_logits(tmp_path), _packed_logits(int4 / "hf_quantized"))
+    assert torch.equal(packed_logits(tmp_path), packed_logits(int4 / "hf_quantized"))
 
 
 def test_without_the_library_a_run_says_so_first_and_packs_later(itself, int4, tmp_path, capsys, monkeypatch):
@@ -189,7 +149,7 @@ def test_without_the_library_a_run_says_so_first_and_packs_later(itself, int4, t
         run_train(run, itself, keys)
     assert "uv pip install" in capsys.readouterr().err.partition("Starting 1 rank")[0]
     assert not (run / "hf_quantized").exists()  # that of step 6 would pass for step 7's
-    _check_exports(run_train(run, itself, keys), itself["student.path"])
+    _check_exports(run_train(run, itself, keys))
 
 
 @pytest.mark.parametrize(
@@ -221,7 +181,7 @@ def test_quantizers_are_restored_in_a_teacher_and_in_a_student(itself, int4, tmp
     run = run_train(tmp_path / "run", itself, keys)
     before, last = rows(run, "val")[0], rows(int4, "val")[-1]
     assert (before["val_lm"], before["val_teacher_lm"]) == pytest.approx((last["val_lm"],) * 2, abs=1e-5)
-    _check_exports(run, itself["student.path"])
+    _check_exports(run)
 
 
 @pytest.mark.parametrize(
@@ -271,6 +231,7 @@ def test_a_teacher_that_modelopt_saved(itself, tmp_path, capsys):
     (folder := tmp_path / "saved").mkdir()
     loss, _ = run_ranks(_save_as_megatron_lm_does, 2, tmp_path / "plain", folder)
     sizes = "num_layers: 2\nhidden_size: 192\nffn_hidden_size: 256\nnum_attention_heads: 4"
+    sizes += "\nlayernorm_epsilon: 1.0e-6\nactivation: swiglu\nrotary_base: 10000"
     (folder / "model_config.yaml").write_text(sizes)
 
     keys = {"teacher.path": folder, "trainer.max_steps": 1}

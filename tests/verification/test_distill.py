@@ -73,7 +73,8 @@ def _distil(store, config, folder):
 
     class Watch(pl.Callback):
         def on_train_start(self, trainer, model):
-            """Lightning's own sanity check counts micro-batches, and so would stop within the first step."""
+            """Lightning's sanity check has only read the first micro-batch."""
+            assert model.tracker.sums.any() != parallel.interleaved  # where the stages need one each
             rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
             with torch.no_grad():
                 trainer.strategy.megatron_parallel.eval().validation_step(iter(DataLoader(val[rank::ranks], 2)))
@@ -93,7 +94,7 @@ def _distil(store, config, folder):
         pipeline_dtype=torch.float32,
         ckpt_async_save=False,
     )
-    options = {"max_steps": 1, "num_sanity_val_steps": 0, "limit_val_batches": 0, "use_distributed_sampler": False}
+    options = {"max_steps": 1, "num_sanity_val_steps": 1, "limit_val_batches": 1, "use_distributed_sampler": False}
     trainer = nl.Trainer(accelerator="auto", devices=parallel.fewest_ranks, strategy=strategy, **options)
     trainer.callbacks.append(Watch())
     trainer.strategy.store = store
@@ -118,7 +119,7 @@ def through_distill(spec, placement):
     write_hf(open_model(shutil.copytree(last, spec.folder.checkpoint(1))), spec.folder.hf)
     if spec.config.student.lora.rank:
         spec.folder.adapter.mkdir()
-        Adapters(open_model(last)).write(spec.folder.adapter, spec.config.student.lora.alpha, "")
+        Adapters(open_model(last)).write(spec.folder.adapter, spec.config.student.lora.alpha, "", None)
     spec.folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in logged))
 
 

@@ -34,10 +34,14 @@ from nemo_kd.checkpoints.writing import stream
 from nemo_kd.data import tokenizer
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files import hub
-from nemo_kd.files.atomic import staged_folder
 
 logger = logging.getLogger(__name__)
 
+FILES = (
+    *("config.json", "generation_config.json", "modelopt_state.pth", *tokenizer.FILES),
+    *(f"model{part}.safetensors{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
+    *(f"pytorch_model{part}.bin{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
+)
 _CLASSIFIER = "ForSequenceClassification"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type", "chunk_size")
@@ -171,7 +175,7 @@ def _as_not_native() -> Iterator[None]:
 
 
 def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> None:
-    """Write a folder for `transformers`, replacing any that is there."""
+    """Fill a folder for `transformers`."""
     arch, shapes = model.architecture, model.shapes
     family = _family_for(model)
     if model.kind == "reward":
@@ -190,23 +194,26 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
             yield from zip(fusions[name].shapes, fusions[name].split(tensor), strict=True)
             del tensor  # before the next is read
 
-    with staged_folder(Path(folder)) as staged:
-        index: dict[str, str] = {}
-        for file, names in shards.items():
-            parts = {
-                part: (model.dtype_of(name), shape) for name in names for part, shape in fusions[name].shapes.items()
-            }
-            stream_safetensors(staged / file, parts, unfused(len(names)))
-            index |= dict.fromkeys(parts, file)
-        next(tensors, None)  # completes the progress bar
-        if len(shards) > 1:
-            content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
-            write_json(staged / "model.safetensors.index.json", content)
-        write_json(staged / "config.json", _config(model, family))
-        if model.generation_config:
-            write_json(staged / "generation_config.json", _with_valid_ids(model.generation_config, model))
-        if model.tokenizer_dir:
-            export_tokenizer(model.tokenizer_dir, staged, family.model_type)
+    folder.mkdir(parents=True, exist_ok=True)
+    index: dict[str, str] = {}
+    for file, names in shards.items():
+        parts = {part: (model.dtype_of(name), shape) for name in names for part, shape in fusions[name].shapes.items()}
+        stream_safetensors(folder / file, parts, unfused(len(names)))
+        index |= dict.fromkeys(parts, file)
+    next(tensors, None)  # completes the progress bar
+    if len(shards) > 1:
+        content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
+        write_json(folder / "model.safetensors.index.json", content)
+    write_json(folder / "config.json", hf_config(model))
+    write_for_generating(model, folder)
+
+
+def write_for_generating(model: Model, folder: Path) -> None:
+    """Its tokenizer, its chat template and its stop tokens."""
+    if model.generation_config:
+        write_json(folder / "generation_config.json", _with_valid_ids(model.generation_config, model))
+    if model.tokenizer_dir:
+        export_tokenizer(model.tokenizer_dir, folder, _family_for(model).model_type)
 
 
 def for_hf_modules(model: Model, module: str, values: torch.Tensor, *, by_row: bool) -> dict[str, torch.Tensor]:
@@ -238,8 +245,8 @@ def _family_for(model: Model) -> Family:
     return family
 
 
-def _config(model: Model, family: Family) -> dict[str, object]:
-    dtype = str(model.dtype).removeprefix("torch.")
+def hf_config(model: Model) -> dict[str, object]:
+    family, dtype = _family_for(model), str(model.dtype).removeprefix("torch.")
     # Without these a family's default ids would apply, which belong to another tokenizer.
     config = {key: model.generation_config.get(key) for key in _TOKEN_IDS} | model.hf_settings
     suffix = family.language_model_suffix

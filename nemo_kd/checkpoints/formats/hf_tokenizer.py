@@ -14,7 +14,6 @@ logger = logging.getLogger(__name__)
 
 
 def export_tokenizer(source: Path, folder: Path, model_type: str) -> None:
-    """Copy it into a folder that has its `config.json`."""
     copy_tokenizer(source, folder)
     settings, definition = read_object(folder / SETTINGS) or {}, read_object(folder / "tokenizer.json")
     # Whether transformers mends Mistral's regex depends on the source's config. The export gets the result.

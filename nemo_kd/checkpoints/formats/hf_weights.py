@@ -7,6 +7,7 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import Family
 from nemo_kd.checkpoints.formats.hf_fp8 import Block, dequantized
 from nemo_kd.checkpoints.formats.hf_tower import text_name
+from nemo_kd.checkpoints.quantizers import with_input_factors
 from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors
 from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
 from nemo_kd.checkpoints.storage.text import read_json
@@ -86,5 +87,5 @@ def read_files(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
         content = read_safetensors(file) if file.path.suffix == ".safetensors" else read_torch_file(file)
         if not isinstance(content, dict) or not all(isinstance(tensor, Stored) for tensor in content.values()):
             raise damaged(file, "it holds more than tensors")
-        tensors |= {name: tensor for name, tensor in content.items() if not _BUFFERS.search(name)}
-    return tensors, files
+        tensors |= content
+    return {name: tensor for name, tensor in with_input_factors(tensors).items() if not _BUFFERS.search(name)}, files

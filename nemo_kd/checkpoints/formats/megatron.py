@@ -12,6 +12,7 @@ from nemo_kd.architecture.dialects.megatron import read_args
 from nemo_kd.architecture.resolve import DEFAULTS
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.checkpoints.assemble import Found
+from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.model import Layout
@@ -20,11 +21,17 @@ from nemo_kd.checkpoints.storage.pickles import Placeholder
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import read_notes
+from nemo_kd.data.tokenizer import FILES as TOKENIZER_FILES
 from nemo_kd.data.tokenizer import has_tokenizer
 from nemo_kd.errors import UserError
 from nemo_kd.files.text import read_text
 
 TRACKER, RANK_FILE, TOKENIZER = "latest_checkpointed_iteration.txt", "model_optim_rng.pt", "tokenizer"
+FILES = (
+    *(TRACKER, f"mp_rank_*/{RANK_FILE}", "mp_rank_*/distrib_optim.pt", "model_config.yaml", "nemo_kd.json"),
+    *DISTRIBUTED_FILES,
+    *(f"{TOKENIZER}/{name}" for name in TOKENIZER_FILES),
+)
 
 
 def iteration_folder(iteration: int | Literal["release"]) -> str:

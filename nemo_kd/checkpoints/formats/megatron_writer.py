@@ -23,7 +23,7 @@ from nemo_kd.checkpoints.storage.torch_file import TorchFileWriter, WrittenTenso
 from nemo_kd.checkpoints.writing import stream, write_notes
 from nemo_kd.data.tokenizer import copy_tokenizer
 from nemo_kd.errors import refuse
-from nemo_kd.files.atomic import staged_folder
+from nemo_kd.files.owned import final_place
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\b(linear_(qkv|proj|fc1|fc2)|in_proj|out_proj|output_layer))\.weight$")
 _OF_THE_OLD_LAYOUT = (
@@ -36,26 +36,25 @@ _OF_THE_OLD_LAYOUT = (
 
 
 def write_megatron(model: Model, folder: Path, layout: Layout | None = None) -> None:
-    """Write a checkpoint for Megatron-LM's `--load`, replacing any that is there. Each tensor is read once."""
+    """Write a checkpoint for Megatron-LM's `--load`. Each tensor is read once."""
     layout = layout or model.layout or Layout()
     refuse(_problems(model, layout))
-    args = _args(model, layout, Path(folder))
+    args = _args(model, layout, final_place(folder))
     homes: dict[int, list[str]] = {stage: [] for stage in range(layout.pp)}
     for name in model.shapes:
         homes[_home(model.architecture, layout, name)[0]].append(name)
     if model.architecture.share_embeddings_and_output_weights and layout.pp > 1:
         homes[layout.pp - 1].append(EMBEDDING)  # the last stage keeps a copy, as its output layer
 
-    with staged_folder(Path(folder)) as staged:
-        iteration = staged / iteration_folder(layout.iteration)
-        tensors = stream(model, [name for names in homes.values() for name in names])
-        for stage, names in homes.items():
-            _write_stage(model, layout, stage, itertools.islice(tensors, len(names)), args, iteration)
-        next(tensors, None)  # completes the progress bar
-        write_notes(model, iteration)
-        if model.tokenizer_dir:
-            copy_tokenizer(model.tokenizer_dir, staged / TOKENIZER)
-        (staged / TRACKER).write_text(str(layout.iteration))
+    iteration = folder / iteration_folder(layout.iteration)
+    tensors = stream(model, [name for names in homes.values() for name in names])
+    for stage, names in homes.items():
+        _write_stage(model, layout, stage, itertools.islice(tensors, len(names)), args, iteration)
+    next(tensors, None)  # completes the progress bar
+    write_notes(model, iteration)
+    if model.tokenizer_dir:
+        copy_tokenizer(model.tokenizer_dir, folder / TOKENIZER)
+    (folder / TRACKER).write_text(str(layout.iteration))
 
 
 def _problems(model: Model, layout: Layout) -> Iterator[str]:

@@ -20,10 +20,11 @@ _DEEPEST = 32  # OmegaConf takes a dozen frames of the stack for each level
 _TOKENIZER_KEYS = ("model", "tokenizer_model", "vocab_file")
 _TOKENIZER_PATHS = [(*block, "tokenizer", key) for block in ((), ("model",)) for key in _TOKENIZER_KEYS]
 
-# NeMo built the model of a file that it saved itself with these at their defaults, whatever a student has.
+# NeMo built the model of a file that it saved itself with these at their defaults, and with GELU.
 _NEMO_DEFAULTS = (
     *("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor", "rope_scaling"),
-    *("sliding_window", "layernorm_zero_centered_gamma", "moe_router_pre_softmax"),
+    *("sliding_window", "layernorm_zero_centered_gamma", "moe_router_pre_softmax", "moe_router_topk"),
+    "layernorm_epsilon",
 )
 
 
@@ -53,7 +54,7 @@ def apply_model_config(found: Found, *folders: Path) -> None:
         return
     with open_model_config(file) as config:
         if "nemo_version" in config:
-            found.settings = {name: DEFAULTS[name] for name in _NEMO_DEFAULTS} | found.settings
+            found.settings = {name: DEFAULTS[name] for name in _NEMO_DEFAULTS} | {"activation": "gelu"} | found.settings
         found.settings |= nemo1.read_config(config)
         found.tokenizer = found.tokenizer or _tokenizer(config.section("tokenizer"), file.parent)
 

@@ -7,16 +7,22 @@ import tarfile
 from pathlib import Path, PurePosixPath
 
 from nemo_kd.checkpoints.assemble import Found
+from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.model import Layout
 from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
+from nemo_kd.checkpoints.quantizers import INPUT_FACTORS
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError
-from nemo_kd.files.cache import cached_folder
-from nemo_kd.files.hashing import digest
+from nemo_kd.files.cache import HASHES, cached_folder
+from nemo_kd.files.hashing import file_hashes
 
+FILES = (
+    *("model_config.yaml", "model_weights.ckpt", "[mt]p_rank_*/model_weights.ckpt"),
+    *(f"model_weights/{name}" for name in DISTRIBUTED_FILES),
+)
 _RANK_FILE = re.compile(r"(?:(?:mp|tp)_rank_(\d+)(?:_pp_rank_(\d+))?/)?model_weights\.ckpt")
 
 
@@ -32,6 +38,8 @@ def read(path: Path, cache_dir: Path) -> Found:
     found = Found(format="nemo1", path=path, tensors={}, settings={}, files=[*files.values()])
     if distributed := files.under("model_weights"):
         found.tensors, found.skipped = read_distributed(distributed)
+        if read_distributed(distributed, lambda key: key.endswith(INPUT_FACTORS))[0]:
+            raise UserError(f"{path} was smoothed by ModelOpt, which isn't read from NeMo 1's files. Use its source.")
     else:
         _read_ranks(files, found)
     apply_model_config(found, folder)
@@ -70,7 +78,7 @@ def _open_archive(path: Path, cache_dir: Path) -> tuple[Files, Path]:
                     with (folder / name).open("wb") as target:
                         shutil.copyfileobj(source, target)
 
-    key = digest(path.resolve(), whole.size, path.stat().st_mtime_ns)
+    (key,) = file_hashes([path], cache_dir / HASHES)
     try:
         folder = cached_folder(cache_dir / "archives" / key, unpack)
         if compressed:

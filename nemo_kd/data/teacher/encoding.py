@@ -13,6 +13,7 @@ from nemo_kd.data.encoding import Encoder
 from nemo_kd.data.rows import BadRow, Conversation, Record, Tokenized
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.files.hashing import digest
+from nemo_kd.files.privacy import EVERYONE, OWNER
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -26,6 +27,7 @@ class TeacherEncoder(Encoder):
         super().__init__(tokenizer, config)
         self._system_prompt = system_prompt or ""
         self.key = digest(self.key, "teacher", self._system_prompt)
+        self.mode = OWNER if system_prompt else EVERYONE
 
     def as_read(self, record: Record) -> Record:
         """Of a row that came tokenized, it stores only what goes in front."""

@@ -124,9 +124,10 @@ def teacher_side(
 ) -> TeacherSide:
     prefix = np.array(encoders[1].prefix(), np.int64)
     in_example, in_sequence = np.max([cut.added_for_teacher(len(prefix)) for cut in cuts], axis=0).tolist()
-    usual = config.seq_length * (2 if translation else 1) + in_sequence
+    text = config.seq_length * (2 if translation else 1)
     return TeacherSide(
-        length=reader.config.seq_length or usual,
+        length=reader.config.seq_length or text + in_sequence,
+        longest_example=reader.config.seq_length or text + in_example,
         longest_prompt=in_example,
         positions=reader.positions,
         start=tuple(encoders[0].start),

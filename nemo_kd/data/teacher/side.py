@@ -30,6 +30,8 @@ class _Example(NamedTuple):
 class TeacherSide:
     length: int
     """Of its sequences. Across tokenizers, what goes beyond it has no prediction of the teacher's."""
+    longest_example: int
+    """The most tokens that it may read of one example."""
     longest_prompt: int
     """The most tokens that its prompts add to one example."""
     positions: int | None

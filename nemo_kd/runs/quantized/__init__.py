@@ -1,1 +1,1 @@
-"""The two exports of a quantized student: `hf/` with ModelOpt's quantizers, and the packed `hf_quantized/`."""
+"""A quantized student's `hf_quantized/`, whose weights are packed."""

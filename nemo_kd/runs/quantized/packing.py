@@ -1,7 +1,7 @@
 """`hf_quantized/`: the student's rounded weights, in the compressed-tensors format."""
 
 import re
-import shutil
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,15 @@ import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.checkpoints import Model, has_hf_class
-from nemo_kd.checkpoints.formats.hf import for_hf_modules
-from nemo_kd.checkpoints.quantizers import quantize_config, quantizer_tensors, ranges_by_row, weights_of
-from nemo_kd.checkpoints.storage.text import read_json, write_json
-from nemo_kd.data.tokenizer import copy_tokenizer
+from nemo_kd.checkpoints.formats.hf import for_hf_modules, hf_config, write_for_generating
+from nemo_kd.checkpoints.quantizers import INPUT_FACTORS, quantize_config, quantizer_tensors, ranges_by_row, weights_of
+from nemo_kd.checkpoints.storage.text import write_json
 from nemo_kd.runs.casting import narrowed
 from nemo_kd.runs.quantized.scheme import LINEAR_LAYERS, Scheme, scheme_of
 from nemo_kd.runs.quantized.shards import Tensors, write_shards
 from nemo_kd.runs.quantized.smoothing import SOURCES, row_factors
 
 _LAYER = re.compile(r"^decoder\.layers\.\d+\.")
-_FACTORS = ".input_quantizer._pre_quant_scale"
 _TINY = 2.0**-24  # the least that fp16 holds; ModelOpt rounds a block of a smaller range to zeros
 
 
@@ -58,7 +56,7 @@ class PackedStudent:
 
     def _move_input_factors(self, layer: str) -> None:
         """Where they can't move, the layer takes them into its own columns, and so stays unpacked."""
-        arch, end = self._student.architecture, f"{layer}{_FACTORS}"
+        arch, end = self._student.architecture, layer + INPUT_FACTORS
         keys = [key for key in self._quantizers if key.endswith(end)]
         for key in keys:
             factors = row_factors(arch, layer, self._quantizers[key].float())
@@ -73,14 +71,21 @@ class PackedStudent:
         """Hugging Face's names for the kinds of linear layer whose rounded weights are stored in `dtype`."""
         return [name for layer in LINEAR_LAYERS if layer not in self._packed for name in self._hf_names(layer)]
 
-    def write(self, folder: Path, hf: Path, *, shard_bytes: int = 2 * 10**9) -> None:
-        """`hf` is the plain export, which has the config and the tokenizer."""
+    @property
+    def vllm_release(self) -> str | None:
+        """The earliest that serves it, where older ones don't.
+
+        Weights that are rounded alone run on vLLM's Marlin kernel, which pads a matrix to its tiles from 0.24.0 on.
+        """
+        shapes = (self._student.shapes[f"decoder.layers.0.{layer}.weight"] for layer in self._packed)
+        is_uneven = any(size % 128 for shape in shapes for size in shape)
+        return "0.24.0" if not self.scheme.inputs and (is_uneven or self.scheme.type == "float") else None
+
+    def write(self, folder: Path, *, shard_bytes: int = 2 * 10**9) -> None:
         write_shards(folder, map(self._hf_tensors, self._student.shapes), shard_bytes)
-        config = dict(read_json(hf / "config.json").values)
+        config = hf_config(replace(self._student, dtype=self._dtype))
         write_json(folder / "config.json", config | {"quantization_config": self._quantization_config()})
-        if self._student.generation_config:
-            shutil.copyfile(hf / "generation_config.json", folder / "generation_config.json")
-        copy_tokenizer(hf, folder)
+        write_for_generating(self._student, folder)
 
     def _quantization_config(self) -> dict[str, Any]:
         targets: dict[Scheme, list[str]] = {}
@@ -106,7 +111,7 @@ class PackedStudent:
 
     def _hf_tensors(self, name: str) -> Tensors:
         module, _, leaf = name.rpartition(".")
-        tensor, factors = self._student.tensors[name], self._row_factors.get(module)
+        tensor, factors = self._student.unquantized[name], self._row_factors.get(module)
         if leaf == "weight" and _LAYER.sub("", module) in LINEAR_LAYERS:
             return self._linear(module, tensor.float(), 1.0 if factors is None else factors[:, None])
         if factors is not None:
@@ -132,7 +137,7 @@ class PackedStudent:
         scales = ranges / trained.largest * factors  # [rows, blocks of columns]
 
         if not (scheme := self._packed.get(_LAYER.sub("", module))):
-            weight = rounded.float() * spread(scales) * self._quantizers.get(module + _FACTORS, 1)
+            weight = rounded.float() * spread(scales) * self._quantizers.get(module + INPUT_FACTORS, 1)
             return self._split(module, "weight", narrowed(f"{module}.weight", weight, self._dtype))
         scales_of = self._split(module, "", spread(scales, scheme.columns or columns))
         tensors: Tensors = {}

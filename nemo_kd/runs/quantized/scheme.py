@@ -81,8 +81,11 @@ def block_height(arch: Architecture, rows: int) -> int:
     return math.gcd(rows, arch.kv_channels, arch.ffn_hidden_size, arch.hidden_size)
 
 
+INT8_PER_TOKEN = "INT8_PER_CHANNEL_PER_TOKEN_CFG"
+
 # SmoothQuant's and AWQ's configs differ from these only in how they calibrate.
 _SCHEMES = {
+    INT8_PER_TOKEN: Scheme("int", 8, inputs="token"),
     "INT8_DEFAULT_CFG": Scheme("int", 8, inputs="tensor"),
     "INT4_BLOCKWISE_WEIGHT_ONLY_CFG": Scheme("int", 4, columns=128),
     "FP8_DEFAULT_CFG": Scheme("float", 8, rows=None, inputs="tensor"),
@@ -91,25 +94,34 @@ _SCHEMES = {
 }
 
 
-def scheme_of(config: dict[str, Any], arch: Architecture) -> Scheme | None:
-    """`None` for FP4 and MX numbers, weights that are rounded twice, a quantized cache, or only some of the layers."""
+def modelopt_config(name: str) -> dict[str, Any]:
+    """One of ModelOpt's, or the W8A8 that servers expect, for which it has none."""
     import modelopt.torch.quantization as mtq
 
+    if name != INT8_PER_TOKEN:
+        return getattr(mtq, name)
+    by_token = {"num_bits": 8, "type": "dynamic", "block_sizes": {-1: None}}
+    return mtq.INT8_DEFAULT_CFG | {"quant_cfg": mtq.INT8_DEFAULT_CFG["quant_cfg"] | {"*input_quantizer": by_token}}
+
+
+def scheme_of(config: dict[str, Any], arch: Architecture) -> Scheme | None:
+    """`None` for FP4 and MX numbers, weights that are rounded twice, a quantized cache, or only some of the layers."""
     wanted = _quantizers(config, arch)
-    return next((scheme for name, scheme in _SCHEMES.items() if _quantizers(getattr(mtq, name), arch) == wanted), None)
+    return next((each for name, each in _SCHEMES.items() if _quantizers(modelopt_config(name), arch) == wanted), None)
 
 
-def _quantizers(config: dict[str, Any], arch: Architecture) -> list[Any]:
+def rounds_inputs(config: dict[str, Any], arch: Architecture) -> bool:
+    return any(rounding for name, rounding in _quantizers(config, arch).items() if ".weight_" not in name)
+
+
+def _quantizers(config: dict[str, Any], arch: Architecture) -> dict[str, Any]:
     """How each quantizer of the model rounds. As in ModelOpt, the last pattern that matches its name decides."""
     names = [f"{layer}.{side}_quantizer" for layer in LINEAR_LAYERS for side in ("weight", "input", "output")]
     names += [f"self_attention.core_attention.{side}_bmm_quantizer" for side in "qkv"]
     patterns = config.get("quant_cfg", {})
     rules = [*reversed(patterns.items()), ("*", patterns.get("default", {}))]
-    return [
-        _rounding(next(rule for pattern, rule in rules if fnmatchcase(f"decoder.layers.{index}.{name}", pattern)))
-        for index in range(arch.num_layers)
-        for name in names
-    ]
+    names = [f"decoder.layers.{index}.{name}" for index in range(arch.num_layers) for name in names]
+    return {name: _rounding(next(rule for pattern, rule in rules if fnmatchcase(name, pattern))) for name in names}
 
 
 def _rounding(rule: dict[str, Any] | list[dict[str, Any]]) -> Any:
