@@ -221,8 +221,8 @@ def outputs(references, folder):
     berts = {layout: folder / f"bert-{layout}" for layout in ("tp1", "tp4", "tp2_pp2")}
     model = random_model(BERT, kind="bert", head=head)
     for layout, target in berts.items():
-        write_megatron(model, folder / "bert-legacy", replace(LAYOUTS[layout], names="legacy"))
-        write_megatron(open_model(folder / "bert-legacy"), target, LAYOUTS[layout])
+        write_megatron(model, legacy := folder / f"legacy-{layout}", replace(LAYOUTS[layout], names="legacy"))
+        write_megatron(open_model(legacy), target, LAYOUTS[layout])
         model = open_model(target)
     return run_ranks(_run_all, RANKS, jobs, berts)
 
