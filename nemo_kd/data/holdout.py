@@ -1,12 +1,13 @@
 """Dividing the data between training and validation. Rows are known by their content, so equal ones stay together."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from nemo_kd.data.corpus import Corpus
+from nemo_kd.data.corpus import Corpus, key_of_ids
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -39,6 +40,14 @@ class Rows(NamedTuple):
     def keys(self) -> np.ndarray:
         return self.corpus.keys.values[self.usable]
 
+    def ids(self, row: int) -> np.ndarray:
+        offsets = self.corpus.offsets.values
+        return self.corpus.tokens.values[offsets[row] : offsets[row + 1]]
+
+    @property
+    def came_tokenized(self) -> bool:
+        return any(self.corpus.keys.values[row] == key_of_ids(self.ids(row)) for row in self.usable[:1])
+
     def part(self, chosen: np.ndarray) -> np.ndarray:
         """Of examples, the numbers of those rows. Of documents, [runs, 2] starts and ends among the tokens."""
         rows, offsets = self.usable[chosen], self.corpus.offsets.values
@@ -63,9 +72,10 @@ class Division(Generic[Name]):
         """Both sides are the same rows, which is a request to measure the fit to the training data."""
         if not validation:
             return
-        wanted = _union([rows.keys for rows in validation.values()])
-        common = {name: _among(rows.keys, wanted) for name, rows in training.items()}
-        found = _union([rows.keys[common[name]] for name, rows in training.items()])
+        ours, theirs = _comparable_keys(training, validation), _comparable_keys(validation, training)
+        wanted = _union(list(theirs.values()))
+        common = {name: _among(keys, wanted) for name, keys in ours.items()}
+        found = _union([keys[common[name]] for name, keys in ours.items()])
         self.is_one_set = not split.fraction and len(found) == len(wanted) and all(map(np.all, common.values()))
         if self.is_one_set or not split.by_content:
             return
@@ -74,10 +84,23 @@ class Division(Generic[Name]):
                 self.trained[name] = rows.without(rows.part(common[name]))
                 self.shared[name] = int(common[name].sum())
             return
-        seen = _union([rows.keys[common[name] & _touched(rows, self.trained[name])] for name, rows in training.items()])
+        seen = _union(
+            [ours[name][common[name] & _touched(rows, self.trained[name])] for name, rows in training.items()]
+        )
         for name, rows in validation.items():
-            self.validated[name] = rows.part(~(is_seen := _among(rows.keys, seen)))
+            self.validated[name] = rows.part(~(is_seen := _among(theirs[name], seen)))
             self.shared[name] = int(is_seen.sum())
+
+
+def _comparable_keys(side: Mapping[Name, Rows], other: Mapping[Name, Rows]) -> dict[Name, np.ndarray]:
+    """A row of text takes the key of its tokens if the other side has those, with or without a start and an end."""
+    keys = {name: rows.keys for name, rows in side.items()}
+    texts = [name for name, rows in side.items() if not rows.came_tokenized]
+    if texts and len(known := _union([rows.keys for rows in other.values() if rows.came_tokenized])):
+        for name, cut in itertools.product(texts, [slice(start, end) for start in (0, 1) for end in (None, -1)]):
+            found = np.fromiter((key_of_ids(side[name].ids(row)[cut]) for row in side[name].usable), np.uint64)
+            keys[name] = np.where(_among(found, known), found, keys[name])
+    return keys
 
 
 def _held_out(training: Mapping[Name, Rows], split: Split) -> dict[Name, np.ndarray]:

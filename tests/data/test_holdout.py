@@ -35,6 +35,19 @@ def test_a_validation_row_is_known_in_another_file_and_format(prepare, tokenizer
     assert [n for n in range(40) if f"<{n}>" not in trained] == list(range(10, 20))
 
 
+@pytest.mark.parametrize("text_is", ["path", "val_path"])
+@pytest.mark.parametrize(("start", "end"), [([], []), ([0], []), ([], [1]), ([0], [1])])
+def test_a_validation_row_is_known_as_text_and_as_tokens(prepare, tokenizer, tmp_path, text_is, start, end):
+    def file(key, count):
+        texts = [f"the <{number}>" for number in range(count)]
+        ids = (start + tokenizer.encode(text, add_special_tokens=False) + end for text in texts)
+        rows = [{"text": text} for text in texts] if key == text_is else [{"input_ids": each} for each in ids]
+        return jsonl(tmp_path / f"{key}.jsonl", rows)
+
+    trained = tokenizer.decode(counted(by_id(prepare(file("path", 30), val_path=file("val_path", 5)))))
+    assert [number for number in range(30) if f"<{number}>" not in trained] == [0, 1, 2, 3, 4]
+
+
 def test_a_source_of_validation_rows_alone_is_refused(prepare, tmp_path):
     with pytest.raises(UserError, match=r"Every row of .*a\.jsonl is a validation row"):
         prepare(jsonl(tmp_path / "a.jsonl", ROWS[:5]), val_path=jsonl(tmp_path / "b.jsonl", ROWS))
