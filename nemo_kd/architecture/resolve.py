@@ -19,9 +19,11 @@ _USUAL_LENGTH = 4096
 # No tensor shows these, and no value is so usual that leaving one out could mean it. Each with an example.
 _TO_BE_STATED = {
     "layernorm_epsilon": "1.0e-5",
+    "normalization": "layernorm or layernorm1p",
     "activation": "swiglu, gelu or squared-relu",
     "position_embedding_type": "rope or none",
     "rotary_base": "10000",
+    "rotary_percent": "1.0 or 0.5",
     "moe_router_topk": "2",
 }
 
@@ -32,17 +34,22 @@ def resolve(stated: Fields, shapes: Mapping[str, Shape], where: object) -> Archi
         raise UserError(f"{where} lacks the tensor {EMBEDDING}. Is it a whole checkpoint of a language model?")
     known = _shown_by_tensors(stated, shapes) | stated
     arch = build({"max_positions": _USUAL_LENGTH} | known, where)
+    has_layer_norm, has_rope = arch.normalization == "LayerNorm", arch.position_embedding_type == "rope"
     has_effect = {
+        "normalization": has_layer_norm,
         "activation": arch.has(MLP),
         "position_embedding_type": arch.has(MAMBA) and arch.has(ATTENTION),
-        "rotary_base": arch.position_embedding_type == "rope",
+        "rotary_base": has_rope,
+        "rotary_percent": has_rope and has_layer_norm,  # as Nemotron and GPT-NeoX rotate only a part of each head
         "moe_router_topk": arch.num_moe_experts,
     }
-    if lacking := [name for name in _TO_BE_STATED if name not in known and has_effect.get(name, True)]:
+    # The tensors show a LayerNorm, but not whether its gains are stored less one.
+    given = set(known) - ({"normalization"} if "layernorm_zero_centered_gamma" not in known else set())
+    if lacking := [name for name in _TO_BE_STATED if name not in given and has_effect.get(name, True)]:
         keys = ", ".join(f"{name} (such as {_TO_BE_STATED[name]})" for name in lacking)
         raise UserError(
             f"{where} doesn't say all that it computes. Add to its model_config.yaml, with the values that it was "
-            f"trained with: {keys}."
+            f"trained with: {keys}. If it has RoPE scaling, partial rotation or a sliding window, add those too."
         )
     return arch
 

@@ -20,6 +20,7 @@ from tests.checkpoints.helpers import (
     run_convert,
     small_architecture,
 )
+from tests.tiny import tiny_hf
 
 
 @pytest.fixture
@@ -175,6 +176,21 @@ def test_a_legacy_model_ignores_the_rope_base_in_its_args(tmp_path):
     write_megatron(random_model(), tmp_path / "legacy", Layout(names="legacy"))
     edit_ranks(tmp_path / "legacy", lambda content: vars(content["args"]).update(rotary_base=500000))
     assert open_model(tmp_path / "legacy").architecture.rotary_base == 10000
+
+
+def test_the_keys_that_the_error_names_describe_a_nemotron(tmp_path):
+    model = open_model(tiny_hf(tmp_path / "hf", "nemotron"))
+    write_megatron(model, folder := tmp_path / "ranks", Layout())
+    edit_ranks(folder, lambda content: content.pop("args"))
+    stated = {"num_layers": 4, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4}
+    (folder / "model_config.yaml").write_text(json.dumps(stated := stated | {"max_position_embeddings": 128}))
+    with pytest.raises(UserError) as error:
+        open_model(folder)
+    values = {"layernorm_epsilon": 1e-5, "normalization": "layernorm1p", "activation": "squared-relu"}
+    values |= {"rotary_base": 10000, "rotary_percent": 0.5}
+    assert re.findall(r"(\w+) \(such as", str(error.value)) == list(values)
+    (folder / "model_config.yaml").write_text(json.dumps(stated | values))
+    assert open_model(folder).architecture == model.architecture
 
 
 def test_model_config_stands_in_for_args_and_nothing_is_guessed(saved):
