@@ -87,8 +87,9 @@ def _convert(source: str, destination: Path, staged: Path, options: argparse.Nam
     from nemo_kd import checkpoints
 
     model = checkpoints.open_model(source, tokenizer=options.tokenizer, vocab_size=options.true_vocab_size)
-    files = {stretch.path for stretch in model.identity.weights}
-    if any(lies_in(path, destination) for path in (model.path, model.tokenizer_dir, *files) if path):
+    folders = [path for path in (model.path, model.tokenizer_dir) if path]
+    files = {stretch.path for stretch in model.identity.weights}.union(*(each.glob("*") for each in folders))
+    if any(lies_in(path, destination) for path in (*folders, *filter(Path.is_file, files))):  # a file may be a link
         raise UserError(f"{destination} holds the source or its tokenizer. Choose another destination.")
     model = _with_chosen_head(model, options)
     if options.dtype:

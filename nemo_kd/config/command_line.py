@@ -17,7 +17,7 @@ import yaml
 
 from nemo_kd.config.compose import Composer
 from nemo_kd.config.groups import INFO, Files, group_options
-from nemo_kd.config.overrides import as_override, parse_override
+from nemo_kd.config.overrides import as_override, as_printed, parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
 from nemo_kd.config.sweep import numbered
@@ -68,7 +68,7 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         named = ",".join(as_override(key, chosen[key]) for key in sorted(chosen) if "${" not in str(chosen[key]))
         values, found = composer.compose(chosen, num=index, override_dirname=named)
         config, invalid = _without_idled_keys(schema, values, composer, chosen, num=index, override_dirname=named)
-        swept = " ".join(as_override(key, value) for key, value in chosen.items() if settings[key][1:])
+        swept = " ".join(as_override(key, as_printed(key, chosen[key])) for key in chosen if settings[key][1:])
         requests.append(Request(config, problems + found + invalid, list(chosen), swept if options.multirun else None))
         if config.loss.target and config_dir and str(config_dir) not in sys.path:
             sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML

@@ -12,6 +12,8 @@ from hydra.errors import HydraException
 from pydantic.fields import FieldInfo
 
 from nemo_kd.errors import UserError
+from nemo_kd.files.hashing import digest
+from nemo_kd.files.privacy import is_on_screen
 from nemo_kd.files.text import MOST_LEVELS
 
 _TEXT_MAPPINGS = (
@@ -56,6 +58,11 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
     if not sweeps or not parsed.is_discrete_sweep():
         raise UserError(f"{argument} has several values. Choose one, or list them and add --multirun.")
     return Override(key, [_plain(choice) for choice in parsed.sweep_string_iterator()])
+
+
+def as_printed(key: str, value: Any) -> Any:
+    """A log gets only a hash of the teacher's prompt."""
+    return f"({digest(value)[:8]})" if key == "teacher.system_prompt" and value and not is_on_screen() else value
 
 
 def as_override(key: str, value: Any) -> str:

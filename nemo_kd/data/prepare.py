@@ -69,7 +69,8 @@ def prepare_data(
     config = config.accepting_all_losses() if begun else config
 
     def refuse_unused(problems: Iterator[Problem]) -> None:
-        refuse(each for each in problems if not each.key.startswith(tuple(optional)))
+        groups = {key.rpartition(".")[0] for key in optional if key.count(".") > 1}  # a mapping is refused as a whole
+        refuse(each for each in problems if not each.key.startswith(tuple(optional)) and each.key not in groups)
 
     cache = user_path(cache_dir).absolute() / "data"
     training, validation = _groups("data.path", config), _groups("data.val_path", config)

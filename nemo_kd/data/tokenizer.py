@@ -34,11 +34,19 @@ def copy_tokenizer(source: Path, destination: Path) -> None:
         target = destination / file.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
-    settings = read_object(source / SETTINGS) or {}
+    given = read_object(source / SETTINGS) or {}
+    settings = {key: value for key, value in given.items() if not _is_a_local_path(key, value)}
+    if settings != given:
+        write_settings(destination, settings)
     if "tokenizer_class" not in settings and (source / "config.json").is_file():  # which tells it, and stays behind
         with contextlib.suppress(UserError):  # whoever opens the copy is told
             name = type(load_tokenizer(source, for_encoding=False)).__name__
             write_settings(destination, settings | {"tokenizer_class": name})
+
+
+def _is_a_local_path(key: str, value: object) -> bool:
+    """Older releases of `transformers` noted where they had read the files."""
+    return key.endswith(("name_or_path", "_file")) and isinstance(value, str) and Path(value).is_absolute()
 
 
 def tokenizer_folder(name: str | Path, cache_dir: Path | None = None) -> Path:

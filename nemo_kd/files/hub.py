@@ -72,7 +72,9 @@ def download(name: str, patterns: Sequence[str], what: str) -> Path:
         lacking, is_busy = repository.lacking(folder), _status(error) == _TOO_MANY_REQUESTS
         if not folder.is_dir() or lacking or (lacking is None and is_busy):
             is_absent = type(error) in (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
-            state = f"lacks {lacking[0]}" if lacking and folder.is_dir() else "doesn't exist"
+            state = (
+                "doesn't exist" if not folder.is_dir() else f"lacks {lacking[0]}" if lacking else "may be incomplete"
+            )
             way_out = "Check the spelling. A gated or private model needs `hf auth login`."
             raise (UserError if is_absent else UnreachableError)(
                 f"The {what} {name} {state} here, and Hugging Face didn't give it: {first_line(error)} "

@@ -18,6 +18,7 @@ RUN_OUTPUTS = (
     *("checkpoints", "hf", "hf_quantized"),
 )
 LORA_OUTPUTS = ("adapter", "base")
+_SET_ASIDE = ("damaged_", "earlier_hf", "earlier_adapter", "earlier_base")
 
 _WITHIN, _NEW, _OLD = "nemo_kd.files", ".nemo_kd.new", ".nemo_kd.old"  # in a folder, while its files are exchanged
 # A reader takes a folder for whole if it has one of these, so they come last and go first.
@@ -38,10 +39,12 @@ def is_run(folder: Path) -> bool:
 
 def is_output(path: Path) -> bool:
     """Whether it is a part of a run, a recording or an entry of the cache, which a search for data passes over."""
-    if path.name in (RUN_MARKER, "tensorboard", "wandb", "logs", *RUN_OUTPUTS, *LORA_OUTPUTS) or path.match(
-        "damaged_*"
-    ):
+    if path.match("logs/*.log"):
+        return is_run(path.parents[1])
+    if path.name in (RUN_MARKER, "tensorboard", "wandb", *RUN_OUTPUTS) or path.name.startswith(_SET_ASIDE):
         return is_run(path.parent)
+    if path.name in LORA_OUTPUTS:
+        return is_run(path.parent) and any(path.glob("*.safetensors"))
     if (path / RECORDING_MARKER).is_file():
         return "shard_size" in (read_object(path / RECORDING_MARKER) or {})
     return (path / CACHE_MARKER).is_file()
@@ -88,7 +91,7 @@ def incoming(destination: Path) -> Iterator[Incoming]:
     name = destination / _WITHIN if is_within else destination
     try:
         with sole_writer(name, "Choose another destination.", wait=False) as lease, staging(name, lease) as staged:
-            _settle(destination)
+            settle(destination)
             with flushed(staged):
                 yield (new := Incoming(staged))
             check_still_ours(destination, lease)
@@ -126,10 +129,10 @@ def _move_in(new: Incoming, destination: Path) -> None:
         _move(reversed(_telling_last(new.replaces)), destination, destination / _OLD)
         new.folder.rename(destination / _NEW)
     finally:
-        _settle(destination)
+        settle(destination)
 
 
-def _settle(destination: Path) -> None:
+def settle(destination: Path) -> None:
     """End an exchange, also one that was killed. It goes ahead once the old files are all out, and is undone before."""
     new, old = destination / _NEW, destination / _OLD
     if new.is_dir():

@@ -21,7 +21,7 @@ from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import source_of
 from nemo_kd.files.lease import Lease
-from nemo_kd.files.privacy import EVERYONE, OWNER, restrict
+from nemo_kd.files.privacy import EVERYONE, OWNER
 from nemo_kd.jobs.starting import PRELOAD, ranks_for, run_job
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.memory import memory_warning
@@ -60,6 +60,7 @@ def supervise(spec: RunSpec, placement: Placement, team: Team | None = None, cal
         if (saved := _last_good_checkpoint(folder)) != spec.saved:
             spec = replace(spec, saved=saved)
         start = spec.start
+        folder.restrict_samples(spec.mode)
         if start.step >= start.max_steps or (saved.is_last and start.max_steps <= saved.max_steps):
             key = "trainer.max_epochs" if config.trainer.max_epochs else "trainer.max_steps"
             log.info("The run in %s has finished its %d steps. Raise %s to go on.", folder.path, start.step, key)
@@ -130,7 +131,7 @@ def _train(
 
         signals = stack.enter_context(handling_signals(stop))
         retention = stack.enter_context(contextlib.closing(Retention(folder, config)))
-        console = Console(start.step, start.max_steps, is_private=spec.mode != EVERYONE)
+        console = Console(start.step, start.max_steps, is_private=not spec.is_public)
         stack.callback(console.close)
         try:
             return run_job(ranks, spec, context, _deadline(config), callbacks, on_message=hear), signals
@@ -173,7 +174,6 @@ def _begin(spec: RunSpec) -> None:
         **({} if step else {"adapter_base": _adapter_base(spec)}),
     )
     folder.forget_metrics_after(step)
-    restrict(folder.samples, spec.mode)
     is_held_out = config.data.held_out_share
     _write_config(folder, config.with_data(val_fraction=spec.data.split.fraction) if is_held_out else config)
     if kept:

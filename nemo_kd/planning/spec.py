@@ -30,7 +30,7 @@ from nemo_kd.data.teacher.preparing import Reader
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import UserError, invalid, refuse
 from nemo_kd.files.paths import user_path
-from nemo_kd.files.privacy import OWNER, allowed_mode
+from nemo_kd.files.privacy import EVERYONE, OWNER, allowed_mode
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype, uses_gpu
 from nemo_kd.planning.resume import check_same_student, continue_from
@@ -133,9 +133,17 @@ class RunSpec:
         """The most permissions for those of the job's outputs that hold the user's text or its tokens."""
         config = self.config
         destination = {"train": config.out_dir, "record": config.teacher.logits}.get(self.job)
-        if config.teacher.system_prompt or not destination:
+        return self._mode_at(user_path(destination)) if destination else OWNER
+
+    @property
+    def is_public(self) -> bool:
+        """Whether its text may go into a log, which could lie anywhere."""
+        return self._mode_at(Path("/")) == EVERYONE
+
+    def _mode_at(self, place: Path) -> int:
+        if self.config.teacher.system_prompt:
             return OWNER
-        return allowed_mode(() if config.data.path == DEMO_TEXT else self.data.files, user_path(destination))
+        return allowed_mode(() if self.config.data.path == DEMO_TEXT else self.data.files, place)
 
     @cached_property
     def vocab_size(self) -> int:

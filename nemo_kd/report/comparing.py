@@ -4,12 +4,12 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.config.overrides import as_text
+from nemo_kd.config.overrides import as_printed, as_text
 from nemo_kd.errors import UserError, listed, refuse
 from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import visible
@@ -100,7 +100,7 @@ class Runs:
         self._keys = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 
     def table(self) -> str:
-        rows = [[visible(cell) for cell in row] for row in self._rows()]
+        rows = [[visible(cell) for cell in row] for row in self._rows(as_printed)]
         return "\n".join([aligned(rows, labels=1 + len(self._keys)), *self._notes()])
 
     def as_json(self) -> dict[str, Any]:
@@ -125,13 +125,13 @@ class Runs:
         except OSError as error:
             raise UserError(f"{file} can't be written: {error.strerror}. Name another with --out.") from error
 
-    def _rows(self) -> list[list[str]]:
+    def _rows(self, shown: Callable[[str, Any], Any] = lambda _, value: value) -> list[list[str]]:
         measured = [name for name in _RESULTS if any(name in entry.results for entry in self._entries)]
         rows = [["run", *self._keys, "step", *measured]]
         for entry in self._entries:
             settings, results = entry.run.settings, entry.results
             figures = [_RESULTS[name].format(results[name]) if name in results else "-" for name in measured]
-            differing = [as_text(settings.get(key)) for key in self._keys]
+            differing = [as_text(shown(key, settings.get(key))) for key in self._keys]
             rows.append([entry.name, *differing, f"{entry.run.result_step:,}", *figures])
         return rows
 

@@ -1,5 +1,7 @@
 """A LoRA run's `adapter/`, in the format of `peft`, and the model that it applies to."""
 
+import contextlib
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,6 @@ from nemo_kd.checkpoints.formats.hf import for_hf_modules
 from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
 from nemo_kd.checkpoints.storage.stored import Files, Stored
 from nemo_kd.checkpoints.storage.text import write_json
-from nemo_kd.files.owned import lies_in
 from nemo_kd.pruning.cut import with_weights
 from nemo_kd.runs.folder import RunFolder
 
@@ -55,10 +56,15 @@ class Adapters:
 
 
 def base_name(run: RunFolder) -> str:
-    """`peft` reads a path from the working folder. One from the root would tell whoever gets the adapter of ours."""
-    here = Path.cwd().resolve()
-    is_below = lies_in(run.base, here) and here.parent != here
-    return f"./{run.base.resolve().relative_to(here).as_posix() if is_below else run.base.name}"
+    """`peft` reads a path from the working folder. One from the root would tell whoever gets the adapter of ours.
+
+    It ends in a link with the run's id, so that it finds nothing in another run that has taken this one's place.
+    """
+    link, here = run.path.resolve() / f".base_{run.state['id'][:8]}", Path.cwd().resolve()
+    with contextlib.suppress(OSError):  # it is there already, or the file system has no links
+        link.symlink_to(run.base.name)
+    base = link if os.path.lexists(link) else link.with_name(run.base.name)
+    return f"./{base.relative_to(here).as_posix() if base.is_relative_to(here) and here.parent != here else base.name}"
 
 
 def _is_of_an_adapter(key: str) -> bool:

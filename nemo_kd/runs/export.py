@@ -14,7 +14,9 @@ from nemo_kd.checkpoints.quantizers import quantize_config
 from nemo_kd.config.export import TORCH_NAMES
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.choice import with_template_defaults
-from nemo_kd.errors import RunError
+from nemo_kd.errors import RunError, UserError
+from nemo_kd.files.atomic import is_disk_full
+from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import read_object
 from nemo_kd.report import summary_table, write_card, write_report
 from nemo_kd.report.run import read_run
@@ -34,7 +36,9 @@ def export(folder: RunFolder, last_step: int, config: RunConfig, mode: int) -> N
     best = _best_checkpoint(folder) if config.export.step == "best" else None
     step, dtype = best or last_step, TORCH_NAMES.get(config.export.dtype or "", folder.progress().source_dtype)
     state, student = folder.state, checkpoints.open_model(folder.checkpoint(step), cache_dir=config.cache)
-    is_stale = (state.get("exported_step"), state.get("exported_dtype"), state.get("best_step")) != (step, dtype, best)
+    base = _base(folder)
+    wanted = {"exported_step": step, "exported_dtype": dtype, "best_step": best, "exported_base": base}
+    is_stale = any(state.get(key) != value for key, value in wanted.items())
     if state.get("export_is_outdated"):
         is_stale, variables = True, read_run(folder.path).setting("data.chat_template_kwargs") or {}
         tokenizer = student.tokenizer_dir and with_template_defaults(student.tokenizer_dir, variables, config.cache)
@@ -42,15 +46,18 @@ def export(folder: RunFolder, last_step: int, config: RunConfig, mode: int) -> N
     try:
         if is_stale:
             folder.note(best_step=best, exported_step=None)
-        for target, fill in _exports(folder, student, dtype):
+        for target, fill in _exports(folder, student, dtype, base):
             if not target.is_whole() or is_stale:
                 with target.replacing() as staged:
                     fill(staged)
         if is_stale:
             _report(folder, mode)
-            folder.note(exported_step=step, exported_dtype=dtype, export_is_outdated=False)
-    except OSError as error:
-        raise RunError(f"Step {step} is saved, but exporting it failed: {error}. Run the command again.") from error
+            folder.note(**wanted, export_is_outdated=False)
+    except (OSError, UserError) as error:
+        if isinstance(error, UserError) and not is_disk_full(error):
+            raise
+        cause = "the disk is full" if is_disk_full(error) else error
+        raise RunError(f"Step {step} is saved, but exporting it failed: {cause}. Run the command again.") from error
     print(summary_table(folder.path))
     where = folder.hf if folder.hf.is_dir() else f"{folder.checkpoint(step)} (no Hugging Face class fits it)"
     packed = f", and packed for servers in {folder.hf_quantized}" * folder.hf_quantized.is_dir()
@@ -66,7 +73,16 @@ def _best_checkpoint(folder: RunFolder) -> int | None:
     return kept
 
 
-def _exports(folder: RunFolder, student: Model, dtype: str | None) -> list[tuple[ExportFolder, Callable[[Path], None]]]:
+def _base(folder: RunFolder) -> dict[str, Any] | None:
+    """What a LoRA student's adapter names. A path changes when the run is moved."""
+    if not folder.progress().settings.get("student.lora.rank"):
+        return None
+    return folder.state.get("adapter_base") or {"name": base_name(folder), "revision": None}
+
+
+def _exports(
+    folder: RunFolder, student: Model, dtype: str | None, base: dict[str, Any] | None
+) -> list[tuple[ExportFolder, Callable[[Path], None]]]:
     """Each with what fills it."""
     cast, is_quantized = in_dtype(student, dtype), checkpoints.is_quantized(student)
 
@@ -96,10 +112,9 @@ def _exports(folder: RunFolder, student: Model, dtype: str | None) -> list[tuple
     exports: list[tuple[ExportFolder, Callable[[Path], None]]] = []
     if checkpoints.has_hf_class(student.architecture):
         exports.append((ExportFolder(folder, folder.hf), plain))
-    if exports and folder.progress().settings.get("student.lora.rank"):
+    if exports and base:
         adapters = Adapters(student)
-        if not (base := folder.state.get("adapter_base")):
-            base = {"name": base_name(folder), "revision": None}
+        if not base["revision"]:
             exports.append(
                 (ExportFolder(folder, folder.base), partial(checkpoints.write_hf, in_dtype(adapters.base(), dtype)))
             )
@@ -113,4 +128,5 @@ def _report(folder: RunFolder, mode: int) -> None:
     if (pruning := folder.path / "pruning.json").exists() and read_object(pruning) is None:
         log.warning("What pruning kept is left out of the report. Its file is kept as %s", set_aside(pruning))
     folder.claim("report.html")
-    write_report(folder.path, mode)
+    # Earlier jobs may have written samples of other data.
+    write_report(folder.path, mode & allowed_mode(filter(Path.exists, [folder.samples]), folder.path))

@@ -1,15 +1,15 @@
 """One of a run's exports. The user may add files to it and edit ours, and both outlast the next export."""
 
 import contextlib
+import json
 import logging
-import os
+import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from nemo_kd.files.hashing import checksums_for, checksums_of
-from nemo_kd.files.owned import incoming
-from nemo_kd.files.text import read_object
+from nemo_kd.files.owned import incoming, settle
 from nemo_kd.runs import migrate
 from nemo_kd.runs.folder import RunFolder, free_name
 
@@ -23,9 +23,16 @@ def _is_weights(name: str) -> bool:
     return name.endswith(".safetensors")
 
 
+def _is_json(file: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError, ValueError, RecursionError):
+        return isinstance(json.loads(file.read_bytes()), dict)
+    return False
+
+
 class ExportFolder:
     def __init__(self, run: RunFolder, path: Path, config: str = "config.json") -> None:
         self._run, self.path, self._config = run, path, config
+        settle(path)  # first, or the files of an exchange that was killed would pass for the user's
         self._unlisted = run.state.get("unlisted_exports", {}).get(path.name)
 
     @cached_property
@@ -40,16 +47,18 @@ class ExportFolder:
         return {name: checksum for name, checksum in found.items() if checksum in self._listing[name]}
 
     def is_whole(self) -> bool:
-        """If its weights or its config are damaged, its files are moved aside."""
+        """If its weights or one of its JSON files are damaged, its files are moved aside."""
         weights = list(filter(_is_weights, self._listing))
         if not weights or not any((self.path / name).exists() for name in (*self._untouched, *weights)):
             return False
         wrong = [name for name in weights if name not in self._untouched]
-        wrong += [] if read_object(self.path / self._config) else [self._config]
+        changed = {self._config, *(name for name in self._listing if (self.path / name).exists())} - {*self._untouched}
+        wrong += [name for name in sorted(changed) if name.endswith(".json") and not _is_json(self.path / name)]
         if wrong:
             aside = free_name(self.path, "damaged")
             for name in (name for name in {*self._untouched, *wrong} if (self.path / name).exists()):
-                os.renames(self.path / name, aside / name)
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(self.path / name, aside / name)  # the export may be on another disk
             self._untouched = {}
             log.warning("The export's %s is not as it was written. The export is kept as %s", wrong[0], aside)
         return not wrong

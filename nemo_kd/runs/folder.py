@@ -20,8 +20,9 @@ from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.files.hashing import Checksums, checksums_of, digest, mismatch
 from nemo_kd.files.lease import HeldError, Lease
-from nemo_kd.files.owned import LORA_OUTPUTS, RUN_MARKER, RUN_OUTPUTS, files_in, is_run
+from nemo_kd.files.owned import LORA_OUTPUTS, RUN_MARKER, RUN_OUTPUTS, files_in, is_empty, is_run
 from nemo_kd.files.paths import user_path
+from nemo_kd.files.privacy import restrict
 from nemo_kd.files.text import read_object
 from nemo_kd.report.samples import read_samples
 from nemo_kd.runs import migrate
@@ -101,7 +102,11 @@ class RunFolder:
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             yield unfit(f"can't be written: {existing} is not a writable folder. Choose another.")
         elif taken := next(filter(self._is_anothers, self.outputs(has_adapters=has_adapters)), None):
-            yield unfit(f"holds {taken.relative_to(self.path)}, which no run wrote. Choose another, or move that away.")
+            is_unmarked = self.steps() and not self._marker.exists()
+            way_out = (
+                f"If a run did, put its {RUN_MARKER} back." if is_unmarked else "Choose another, or move that away."
+            )
+            yield unfit(f"holds {taken.relative_to(self.path)}, which no run wrote. {way_out}")
         elif not self.steps() and self._has_results():
             way_on = f"; student.path={self.hf} starts from its student" if self.hf.exists() else ""
             yield unfit(
@@ -114,8 +119,13 @@ class RunFolder:
             return False
         ours = [RUN_MARKER, *self.state["written"]] if is_run(self.path) else []
         # An empty folder may be a mount point.
-        is_waiting = output.is_dir() and not any(output.iterdir())
+        is_waiting = output.is_dir() and is_empty(output)
         return output.relative_to(self.path).as_posix() not in ours and not is_waiting
+
+    def restrict_samples(self, mode: int) -> None:
+        """The data may have been closed since they were written."""
+        for path in (self.samples, self.tensorboard, self.path / "report.html") if self.samples.exists() else ():
+            restrict(path, mode)
 
     def claim(self, *names: str) -> None:
         """Call it before writing these for the first time."""

@@ -12,7 +12,14 @@ from nemo_kd import describe
 from nemo_kd.checkpoints import Layout, open_model, write_hf, write_megatron, write_nemo
 from nemo_kd.errors import UserError
 from nemo_kd.files.owned import files_in, incoming
-from tests.checkpoints.helpers import assert_same, load_rank, random_model, run_convert, small_architecture
+from tests.checkpoints.helpers import (
+    assert_same,
+    load_rank,
+    random_model,
+    run_convert,
+    small_architecture,
+    writable_copy,
+)
 
 
 def test_megatrons_own_flags(upstream, tmp_path, capsys):
@@ -97,6 +104,13 @@ def test_the_destination_is_protected(llama, tmp_path, capsys):
     assert run_convert(llama, out, "--overwrite") == 0
     assert not (out / "weights").exists()
     assert_same(open_model(out), open_model(llama))
+
+
+def test_a_file_that_the_source_links_to_is_not_overwritten(llama, tmp_path):
+    source, out = (writable_copy(llama, tmp_path / name) for name in ("source", "out"))
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer.json").symlink_to(out / "tokenizer.json")
+    assert run_convert(source, out, "--to", "nemo", "--overwrite") == 2 and (source / "tokenizer.json").exists()
 
 
 def test_a_folder_of_source_code_with_a_config_json_is_no_checkpoint(llama, tmp_path, capsys):

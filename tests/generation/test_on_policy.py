@@ -157,10 +157,10 @@ def test_a_run_on_prompts_alone_validates_on_its_own_answers_with_both_models_st
 
 
 @pytest.mark.stack
-def test_samples_are_both_models_greedy_answers_and_change_no_number(job, tmp_path, capsys):
+def test_samples_are_both_models_greedy_answers_and_change_no_number(job, tmp_path, capsys, monkeypatch):
     answered = [{"input_ids": [*prompt, 7, 2], "labels": [-100] * len(prompt) + [7, 2]} for prompt in PROMPTS[2:5]]
     keys = {"data.val_path": write_rows(tmp_path / "val.jsonl", answered), "data.val_fraction": 0}
-    keys["data.path"] = shutil.copy(job["data.path"], tmp_path)  # a log shows no text from another, closed folder
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)  # a log shows no text from a closed folder
     keys |= {"trainer.max_steps": 4, "trainer.val_check_interval": 2, "student.hidden_dropout": 0.1}
     run = run_train(tmp_path / "run", job, keys, {"trainer.devices": 2})
     shown = capsys.readouterr().err

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import transformers
 
-from nemo_kd import generate, record
+from nemo_kd import generate, record, train
+from tests.checkpoints.helpers import edit_json
 from tests.data.helpers import jsonl, save_tokenizer
 from tests.launching.test_chains import states
 from tests.permissions import umask
 from tests.tiny import tiny_hf
-from tests.training_runs import arguments, succeed
+from tests.training_runs import arguments, run_train, succeed
 
 pytestmark = pytest.mark.stack
 
@@ -24,6 +25,7 @@ DATA, PROMPT, PASSWORD = "qzdataqz", "qzpromptqz", "qzpasswordqz"
 def private(tmp_path):
     """The keys of a run on data of mode 0600, and each marker as text and as tokens."""
     model = save_tokenizer(tiny_hf(tmp_path / "model", tokens=400, num_hidden_layers=1, eos_token_id=1))
+    edit_json(model / "tokenizer_config.json", name_or_path=str(model), special_tokens_map_file=str(model / "map.json"))
     rows = [{"prompt": f"{DATA} {number}", "completion": f"{number} {DATA}"} for number in range(20)]
     jsonl(tmp_path / "rows.jsonl", rows).chmod(0o600)
     keys = {
@@ -83,6 +85,28 @@ def test_a_launch_and_its_run(private, slurm, tmp_path):
     (sent,) = run.glob("wandb/offline-run-*/*.wandb")
     published = [file for name in ("hf", "adapter", "base", "wandb/latest-run/files") for file in run.glob(f"{name}/*")]
     assert holding([*markers, str(tmp_path).encode(), sys.prefix.encode()], [sent, *published]) == []
+
+
+def test_a_closed_folder_above_the_data_guards_no_log(private, tmp_path, capsys):
+    keys, _ = private
+    keys["data.path"].chmod(0o644)
+    run = run_train(tmp_path / "run", keys, {"teacher.system_prompt": None})
+    assert DATA not in "".join(capsys.readouterr()) and run / "samples.jsonl" in open_to_others(run)
+
+    keys["data.path"].chmod(0o600)
+    assert not holding([DATA.encode()], open_to_others(run_train(run, keys, {"teacher.system_prompt": None})))
+    keys["data.path"].chmod(0o644)
+    (run / "report.html").unlink()
+    run_train(run, keys, {"teacher.system_prompt": None, "trainer.max_steps": 2, "log.samples": 0})
+    assert not holding([DATA.encode()], open_to_others(run))
+
+
+def test_a_sweep_over_prompts_keeps_them_out_of_its_log(private, tmp_path, capsys):
+    keys, markers = private
+    swept = {"teacher.system_prompt": f"{PROMPT}a,{PROMPT}b", "out_dir": tmp_path / "sweep", "log.samples": 0}
+    assert train.main(["--multirun", *arguments(keys, swept)]) == 0
+    assert PROMPT not in "".join(capsys.readouterr()) and holding(markers, open_to_others(tmp_path)) == []
+    assert f"{PROMPT}b" in (tmp_path / "sweep/compare.html").read_text()
 
 
 def test_a_recording_and_generated_answers(private, tmp_path, capsys):

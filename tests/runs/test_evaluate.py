@@ -116,6 +116,8 @@ def test_a_run_is_measured_on_data_as_it_read_it(job, measure, tmp_path):
     assert (result["tokens"], result["loss"], result["kl"]) == pytest.approx(
         (last["val_tokens"], last["val_lm"], last["val_kl"]), abs=1e-5
     )
+    (tmp_path / "plain.txt").write_text("some words")
+    assert measure(run / "hf", "--data", tmp_path / "plain.txt")["tokens"] == 10
     served = transformers.AutoTokenizer.from_pretrained(run / "hf").apply_chat_template
     assert served(turns[:1], tokenize=False) == "wellu.a</s>"
     assert served(turns[:1], tokenize=False, opening="so") == "sou.a</s>"

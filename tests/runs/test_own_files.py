@@ -3,6 +3,8 @@
 import importlib
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -126,10 +128,46 @@ def test_added_and_edited_files_of_an_export_outlast_the_next(job, finished, tmp
     assert (export / "model.safetensors").read_bytes() != (finished / "hf/model.safetensors").read_bytes()
 
 
-def test_a_run_inside_its_data_folder_resumes(job, finished, tmp_path, monkeypatch):
-    write_rows(tmp_path / "rows.jsonl", [16, 3, 9, 14, 5, 12, 2, 7] * 5, seed=1)
+@pytest.mark.parametrize("renames", [3, 7, 9])
+def test_an_export_that_was_killed_amid_its_exchange_is_made_again(job, finished, tmp_path, renames):
+    """Seven files go out, the new ones are declared whole, and those come in."""
+    run, more = shutil.copytree(finished, tmp_path / "run"), {"export.dtype": "bf16"}
+    script = f"""if True:
+        import itertools, os, sys
+        from nemo_kd import train
+        count = itertools.count()
+        def kill(event, paths):
+            if event == "os.rename" and ".nemo_kd." in str(paths[:2]) and "files.partial/" not in str(paths[:2]):
+                if next(count) == {renames}:
+                    os._exit(9)
+        sys.addaudithook(kill)
+        train.main(sys.argv[1:])
+    """
+    assert subprocess.run([sys.executable, "-c", script, *arguments(job, more, {"out_dir": run})]).returncode == 9
+    expected = run_train(shutil.copytree(finished, tmp_path / "unbroken"), job, more)
+    assert contents(run_train(run, job, more) / "hf") == contents(expected / "hf")
+
+
+def test_an_export_on_another_disk_outlasts_a_kill_a_full_disk_and_damage(job, small_disk, tmp_path, capsys):
+    (run := tmp_path / "run").mkdir()
+    (run / "hf").symlink_to(small_disk)
+    (small_disk / ".nemo_kd.files.partial").mkdir()
+    (filler := small_disk / ".nemo_kd.filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - 20_000))
+    run_train(run, job, status=1)
+    assert "Step 6 is saved, but exporting it failed: the disk is full" in capsys.readouterr().err
+    filler.unlink()
+    whole = contents(run_train(run, job) / "hf")
+    for name in ("model.safetensors", "tokenizer.json"):
+        (small_disk / name).write_bytes(b"")
+        assert contents(run_train(run, job) / "hf") == whole
+
+
+@pytest.mark.parametrize("place", ["../../data", "logs"])
+def test_a_run_inside_its_data_folder_resumes(job, finished, tmp_path, monkeypatch, place):
+    (run := tmp_path / "runs/first").joinpath(place).mkdir(parents=True)
+    write_rows(run / place / "rows.jsonl", [16, 3, 9, 14, 5, 12, 2, 7] * 5, seed=1)
     with monkeypatch.context() as patch:
         for name, value in OUT_OF_TIME.items():
             patch.setenv(name, value)
-        run_train(tmp_path / "runs/first", job, {"data.path": tmp_path})
-    assert_same_run(run_train(tmp_path / "runs/first", job, {"data.path": tmp_path}), finished)
+        run_train(run, job, {"data.path": tmp_path})
+    assert_same_run(run_train(run, job, {"data.path": tmp_path}), finished)

@@ -123,7 +123,7 @@ def test_every_export_gives_the_logits_of_the_trained_student(keys, model, tmp_p
         *["adapter", "base"] * ("student.lora.rank" in keys),
         *["hf_quantized"] * bool(SCHEMES.get(scheme)),
     }
-    assert {folder.parent.name for folder in run.glob("*/*.safetensors")} == exports
+    assert {folder.parent.name for folder in run.glob("[!.]*/*.safetensors")} == exports
     published = {name.rpartition(".")[2] for export in exports for name in files_in(run / export)}
     assert published <= {"json", "safetensors", "md", "jinja"}
 

@@ -46,10 +46,20 @@ def test_hf_is_the_base_model_with_the_adapter(family, keys, tmp_path):
     student = tiny_hf(tmp_path / family, family)
     run = run_train(tmp_path / "run", tiny_job(tmp_path), LORA, {"student.path": student}, keys)
     shutil.rmtree(student)
-    assert check_with_peft(run)["base_model_name_or_path"] == "./run/base"
+    assert check_with_peft(run)["base_model_name_or_path"].startswith("./run/.base_")
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         assert (run / "adapter" / name).read_bytes() == (run / "hf" / name).read_bytes()
     assert ModelCard.load(run / "adapter/README.md").data.library_name == "peft"
+
+
+@pytest.mark.stack
+def test_an_adapter_never_loads_the_base_of_a_run_that_took_its_place(tmp_path):
+    job = tiny_job(tmp_path) | LORA
+    moved = run_train(tmp_path / "run", job).rename(tmp_path / "moved")
+    run_train(tmp_path / "run", job, {"student.path": tiny_hf(tmp_path / "other", seed=5, num_hidden_layers=2)})
+    with pytest.raises((OSError, ValueError), match="base_"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(moved / "adapter")
+    check_with_peft(run_train(moved, job))
 
 
 @pytest.mark.stack
@@ -82,7 +92,7 @@ def test_a_save_merges_each_weight_once(tmp_path):
 def test_a_pruned_student_comes_with_its_base_and_only_adapters_have_optimizer_state(tmp_path, capsys):
     job = tiny_job(tmp_path) | LORA | {"student.path": None, "student.prune.num_layers": 2}
     run = run_train(tmp_path / "run", job)
-    assert check_with_peft(run)["base_model_name_or_path"] == "./run/base"
+    check_with_peft(run)
     tensors, _ = read_chunked(Files.of(run / "checkpoints/step_00000003/weights"))
     states = [key for key in tensors if key.startswith("optimizer.")]
     assert states and all(key.endswith(("lora.a", "lora.b")) for key in states)
