@@ -143,9 +143,13 @@ def test_every_export_gives_the_logits_of_the_trained_student(keys, model, tmp_p
         assert_same(open_model("a"), open_model("b"))
 
 
+def unrounded(layer, inputs):
+    layer.quantization_enabled = False
+
+
 def as_vllm_rounds(layer, inputs):
     """A token's largest value becomes 127, as in training. compressed-tensors makes it 127.5, and clips it."""
-    layer.quantization_enabled = False
+    unrounded(layer, inputs)
     factor = 127 / inputs[0].abs().amax(-1, keepdim=True)
     return (inputs[0] * factor).round() / factor
 
@@ -156,6 +160,7 @@ def check_packed(run, trained, with_exact_inputs, tokens):
         config["config_groups"]["group_0"]["input_activations"],
         packed_logits(run / "hf_quantized", tokens),
     )
+    assert_close(packed_logits(run / "hf_quantized", tokens, unrounded), with_exact_inputs, atol=2e-3, rtol=0)
     if not inputs:
         assert_close(logits, trained, atol=2e-3, rtol=0)
         return
@@ -182,4 +187,8 @@ def test_a_real_model(scheme, tmp_path):
     assert run_convert(run, tmp_path / "converted", "--to", "hf") == 0
     for folder in (run / "hf", tmp_path / "converted"):
         assert_close(hf_logits(folder, tokens), with_exact_inputs, atol=2e-3, rtol=0)
-    check_packed(run, trained, with_exact_inputs, tokens)
+    exact = packed_logits(run / "hf_quantized", tokens, unrounded)
+    assert_close(exact, with_exact_inputs, atol=2e-3, rtol=0)
+    # In 30 layers, nearly every token has an input that the last bit of a sum rounds the other way.
+    error = (packed_logits(run / "hf_quantized", tokens) - trained).norm()
+    assert error <= 0.5 * (with_exact_inputs - trained).norm() + 2 * (exact - with_exact_inputs).norm()

@@ -130,8 +130,10 @@ class PackedStudent:
             """From one value for each block of columns, to one for every `step`th column."""
             return values[:, torch.arange(0, columns, step) // (trained.columns or columns)]
 
-        # Scaled as ModelOpt does it. The library would divide by the inverse, and round some ties the other way.
-        weight *= spread(torch.where(ranges > _TINY, trained.largest / ranges, 0))
+        # Scaled with ModelOpt's very operations, or some ties round the other way. torch divides a tensor directly,
+        # and a plain number by way of the reciprocal.
+        largest = torch.tensor(trained.largest) if trained.type == "int" else trained.largest
+        weight *= spread(torch.where(ranges > _TINY, largest / ranges, 0))
         numbers = QuantizationArgs(type=trained.type, num_bits=trained.bits)
         rounded = quantize(weight, torch.ones(1), None, numbers, dtype=numbers.pytorch_dtype())
         scales = ranges / trained.largest * factors  # [rows, blocks of columns]
