@@ -1,16 +1,22 @@
 import json
+import math
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_kd.checkpoints import open_model
+from nemo_kd.config.data import DataConfig
+from nemo_kd.data import prepare_data
 from nemo_kd.files.owned import incoming
 from nemo_kd.prune import main
+from nemo_kd.pruning.writing import Answered
 from tests.data.helpers import jsonl
+from tests.pruning.helpers import hf_logits
 from tests.tiny import tiny_hf
 
 
@@ -105,6 +111,18 @@ def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
     sizes = ["--num-layers", "2", "--hidden-size", "24", "--depth-tokens", "256", "--width-tokens", "256"]
     assert main([source, str(tmp_path / "out"), *sizes, "--refit-tokens", "512", "--data", str(prompts)]) == 0
     assert open_model(tmp_path / "out").architecture.num_layers == 2
+
+    tokenizers = dict.fromkeys(("teacher_tokenizer", "student_tokenizer"), Path(source))
+    inputs = {"vocab_size": 50, "cache_dir": tmp_path, "seed": 0, "answer_room": 1} | tokenizers
+    data = prepare_data(DataConfig(path=str(prompts), val_fraction=0), **inputs)
+    samples, log_likelihoods = list(Answered(open_model(source), data, "cpu")), []
+    asked = {tuple(sample["tokens"][: sample["loss_mask"].argmax() + 1]) for sample in samples}
+    assert asked == {tuple(prompt.tokens) for at in range(20) for prompt in data.sequences.prompts(at)}
+    for sample in samples:
+        ids = torch.from_numpy(sample["tokens"])
+        losses = torch.nn.functional.cross_entropy(hf_logits(source, ids[None])[:-1], ids[1:], reduction="none")
+        log_likelihoods.append(-losses[sample["loss_mask"][:-1]])
+    assert torch.cat(log_likelihoods).mean() > -math.log(50)  # above that of random tokens
 
 
 def test_a_log_gets_a_line_at_each_interval(source, text, tmp_path, capsys, monkeypatch):
