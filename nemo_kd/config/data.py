@@ -9,11 +9,12 @@ from typing import Any, Literal, get_args
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from nemo_kd.config.section import Section, Size
+from nemo_kd.config.validation import flattened
 from nemo_kd.errors import Problem, UserError, unused
 
 Paths = str | list[str | float]
 Reasoning = Literal["auto", "inline", "drop", "as_given"]
-Vital = Literal["reasoning", "system", "prompt", "answer", "tools", "media", "length"]
+Vital = Literal["reasoning", "system", "prompt", "answer", "tools", "media", "marks", "length"]
 UNDECIDED = "undecided"
 """In the place of a `Vital`: a single such row stops a run, until a key says what the row means."""
 RESERVED_SETTINGS = {
@@ -45,13 +46,13 @@ class DataConfig(Section):
     split_turns: bool = False
     """Train each answer after the history that the model would see then, so that every turn keeps its reasoning."""
     accept_lost: list[Vital] = Field(default_factory=list)
-    """Go on though many rows lose these: `reasoning`, `system`, `prompt`, `answer`, `tools`, `media` or `length`."""
+    """Go on though many rows lose `reasoning`, `system`, `prompt`, `answer`, `tools`, `media`, `marks` or `length`."""
     rename: dict[str, str | None] = Field(default_factory=dict)
     """New names for columns and turns' fields, as in `data.rename.passage=context`. `null` leaves one out."""
     text_column: str | None = None
     """The column of plain text. Default: detected."""
     messages_column: str | None = None
-    """The column of conversations. Default: detected."""
+    """The column of conversations. Here and in the keys beside it, `body.messages` is nested. Default: detected."""
     prompt_column: str | None = None
     """The column of prompts. Without `completion_column`, each row is a prompt alone. Default: detected."""
     completion_column: str | None = None
@@ -66,6 +67,13 @@ class DataConfig(Section):
     """Sequences in one forward pass on one rank."""
     global_batch_size: Size = 32
     """Sequences in one optimizer step."""
+
+    _reads_as_0_1: bool = False
+
+    @field_validator("rename", mode="before")
+    @classmethod
+    def _by_dotted_paths(cls, value: Any) -> Any:
+        return flattened(value) if isinstance(value, dict) else value
 
     @field_validator("accept_lost", mode="before")
     @classmethod
@@ -96,6 +104,16 @@ class DataConfig(Section):
 
     def accepting_all_losses(self) -> "DataConfig":
         return self.model_copy(update={"accept_lost": [*get_args(Vital), UNDECIDED]})
+
+    def as_in_0_1(self) -> "DataConfig":
+        """What release 0.1.0 began belongs to the tokens that it made of the rows."""
+        copy = self.model_copy()
+        copy._reads_as_0_1 = True
+        return copy
+
+    @property
+    def reads_as_0_1(self) -> bool:
+        return self._reads_as_0_1
 
     @property
     def accepted_losses(self) -> list[str]:

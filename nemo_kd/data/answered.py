@@ -1,73 +1,102 @@
-"""From a prompt and a model's answer to a row of training data."""
+"""From a prompt and a model's answer to a row of training data, for a student with this tokenizer or any other."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
-from nemo_kd.data.chat.answers import overlaps
+import numpy as np
+
 from nemo_kd.data.encoding import Encoder
 from nemo_kd.data.questions import Question
-from nemo_kd.data.rows import Conversation, Message
-from nemo_kd.data.rows.turns import IS_CALL, counts
+from nemo_kd.data.rows import BadRow, Conversation, Message
+from nemo_kd.data.rows.turns import IS_CALL, IS_CUT, IS_PREFILL, counts
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError
 
-_OPEN_REASONING = re.compile(r"<think>\s*\Z")
 _PLACE = "An answered row"
+_AS_WRITTEN: dict[str, Message] = {IS_CALL: {"role": "function_call"}, IS_CUT: {"truncated": True}, IS_PREFILL: {"prefix": True}}
 
 
 def answer_text(encoder: Encoder, tokens: list[int], truncated: bool) -> str:
     """Without the stop token. Other special tokens are spelled out, so that they are read back as themselves."""
-    return _text(encoder, tokens if truncated else tokens[:-1])
+    return encoder.decode(tokens if truncated else tokens[:-1])
 
 
 def answered_row(
     question: Question, tokens: list[int], truncated: bool, encoder: Encoder | None, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """`settings` are the command's own variables for the template, which the row takes along."""
-    prompt, asked, context = question
-    row: dict[str, Any] = {"teacher_context": context} if context else {}
+    prompt, asked, teacher_only = question
+    row: dict[str, Any] = {**teacher_only, "truncated": truncated}
     labels = [UNCOUNTED] * len(prompt)
-    if asked:
-        assert encoder
-        text = answer_text(encoder, tokens, truncated)
-        opened = _OPEN_REASONING.search(_text(encoder, prompt[-16:]))  # by the template, for the model to go on from
-        turn = {"role": "assistant", "content": opened[0] + text if opened else text}
-        whole = replace(asked, messages=[*asked.messages, turn], truncated=truncated)
-        row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments, **row}
+    if encoder is None:
+        return {"input_ids": prompt + tokens, "labels": labels + tokens} | row
+    if asked is None:
+        text = _continuation(encoder, prompt, tokens, truncated)
+        opening = len(encoder.start) if prompt[: len(encoder.start)] == encoder.start else 0
+        row |= {"prompt_text": encoder.decode(prompt[opening:]), "completion_text": text}
+        row |= _marks(encoder, text)
+    else:
+        whole = _with_answer(asked, prompt, tokens, truncated, encoder)
+        row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments} | row
         row |= {"chat_template_kwargs": settings | asked.settings} if settings or asked.settings else {}
-        if _reads_back(whole, prompt, text, encoder):
-            return row | {"truncated": truncated}
-        labels = _earlier_answers(asked, encoder)  # the ids go beside the turns, and training prefers them
-    return row | {"input_ids": prompt + tokens, "labels": labels + tokens, "truncated": truncated}
+        trained = _trained_on(whole, encoder)
+        if not truncated and len(trained[0]) and trained[0][-1] != tokens[-1]:
+            row["stop_token"] = encoder.decode(tokens[-1:])
+            trained = _trained_on(replace(whole, stop_token=row["stop_token"]), encoder)
+        row |= _marks(encoder, whole.messages[-1]["content"], row.get("stop_token"))
+        if _is_as_written(*trained, prompt, tokens, encoder):
+            return row
+        asked_for = encoder.format.examples(asked, set(), as_prompt=True)[-1]
+        labels = encoder.example(_PLACE, asked_for)[1].tolist()  # earlier answers count
+    return row | {"input_ids": prompt + tokens, "labels": labels + tokens, "vocabulary_hash": encoder.vocabulary}
 
 
-def _text(encoder: Encoder, ids: list[int]) -> str:
-    return str(encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+def _continuation(encoder: Encoder, prompt: list[int], tokens: list[int], truncated: bool) -> str:
+    """By itself, its text would lose the space that SentencePiece takes for the start of a text."""
+    before, whole = encoder.decode(prompt[-8:]), answer_text(encoder, prompt[-8:] + tokens, truncated)
+    return whole[len(before) :] if whole.startswith(before) else answer_text(encoder, tokens, truncated)
+
+
+def _with_answer(
+    asked: Conversation, prompt: list[int], tokens: list[int], truncated: bool, encoder: Encoder
+) -> Conversation:
+    if IS_PREFILL in asked.messages[-1]:
+        turn = {"role": "assistant", "content": _continuation(encoder, prompt, tokens, truncated)}
+    else:
+        turn = encoder.format.turn(asked, answer_text(encoder, tokens, truncated), truncated)
+    return replace(asked, messages=[*asked.messages, turn], truncated=truncated)
+
+
+def _marks(encoder: Encoder, text: str, stop: str | None = None) -> dict[str, list[str]]:
+    """Those that are left in the text, for a run whose tokenizer lacks them. Then the stop token's meaning is open."""
+    found = [mark for mark in encoder.marks if mark in text]
+    return {"special_tokens": [*found, stop] if stop else found} if found else {}
 
 
 def _as_written(turn: Message) -> Message:
-    fields = {name: value for name, value in turn.items() if name != IS_CALL}
-    return fields | {"role": "function_call"} if IS_CALL in turn else fields
+    written = {name: value for name, value in turn.items() if name not in _AS_WRITTEN}
+    for flag in turn.keys() & _AS_WRITTEN:
+        written |= _AS_WRITTEN[flag]
+    return written
 
 
-def _reads_back(whole: Conversation, prompt: list[int], text: str, encoder: Encoder) -> bool:
-    """Whether training on the turns gives the prompt's ids, then the answer's text. A template may trim that."""
-    if not counts(whole.messages[-1]) or "\ufffd" in text:  # a blank teaches nothing; a broken character isn't text
-        return False
+def _trained_on(whole: Conversation, encoder: Encoder) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the labels that training makes of the turns, up to the last label."""
+    nothing = np.empty(0, np.int32)
     try:
-        piece = encoder.conversation_pieces(_PLACE, whole, set(), as_prompt=False)[-1]
-        encoding = encoder.encode([piece])[0]
-    except UserError:  # a template may refuse what the model wrote
+        ids, labels = encoder.example(_PLACE, encoder.format.examples(whole, set())[-1])
+    except (BadRow, UserError):  # a template may refuse what the model wrote
+        return nothing, nothing
+    counted = [
+        at for at in np.flatnonzero(labels != UNCOUNTED)[-4:] if whole.truncated or encoder.decode([ids[at]]).strip()
+    ]
+    end = max(counted, default=-1) + 1 if counts(whole.messages[-1]) else 0
+    return ids[:end], labels[:end]
+
+
+def _is_as_written(ids: np.ndarray, labels: np.ndarray, prompt: list[int], tokens: list[int], encoder: Encoder) -> bool:
+    """Whether they are the prompt's ids, and then the answer's text to its very end. A broken character is no text."""
+    learned, written = labels[len(prompt) :], encoder.decode(prompt[-1:] + tokens)
+    if ids[: len(prompt)].tolist() != prompt or (learned == UNCOUNTED).any() or "\ufffd" in written:
         return False
-    rest = zip(encoding.ids[len(prompt) :], encoding.offsets[len(prompt) :], strict=True)
-    learned = _text(encoder, [token for token, span in rest if overlaps(span, piece.answers or [])])
-    return encoding.ids[: len(prompt)] == prompt and learned.lstrip().startswith(text.strip())
-
-
-def _earlier_answers(asked: Conversation, encoder: Encoder) -> list[int]:
-    """The labels of the prompt."""
-    piece = encoder.conversation_pieces(_PLACE, asked, set(), as_prompt=True)[-1]
-    encoding = encoder.encode([piece])[0]
-    tokens = zip(encoding.ids, encoding.offsets, strict=True)
-    return [token if overlaps(span, piece.answers or []) else UNCOUNTED for token, span in tokens]
+    return encoder.decode(prompt[-1:] + learned.tolist()) == written

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +15,10 @@ import numpy as np
 import xxhash
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data.chat import ChatFormat, PlainFormat, Span
+from nemo_kd.data.chat import ChatFormat, Example, PlainFormat, Span
 from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, CorpusWriter, Position, key_of_ids
 from nemo_kd.data.decoding import is_unicode
+from nemo_kd.data.ids_or_text import ids_or_text
 from nemo_kd.data.notices import Notice, add_to_tally
 from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized, is_prompt_alone, without_blank_answer
 from nemo_kd.data.samples import UNCOUNTED
@@ -48,6 +49,7 @@ class _Piece:
     first: bool = True
     last: bool = True
     answers: list[Span] | None = None
+    stops: tuple[tuple[int, str], ...] = ()
     tokenized: tuple[np.ndarray, np.ndarray] | None = None
     alone: bool = False
     """It is a prompt that awaits its answer."""
@@ -62,6 +64,11 @@ class _Piece:
 
 def _unspaced(text: str) -> bytes:
     return text.encode(errors="surrogatepass").translate(None, b" \t\r\n")
+
+
+def _answers_of(content: object) -> str:
+    turns = content.messages if isinstance(content, Conversation) else []
+    return "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
 
 
 def _key_of_turns(conversation: Conversation) -> int:
@@ -80,10 +87,12 @@ class Encoder:
     mode = EVERYONE
     """The most permissions that what it adds to a row allows."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig, marks: Collection[str] = ()) -> None:
+        """`marks` are special tokens of a teacher with another tokenizer."""
         from tokenizers import Tokenizer
 
         self.tokenizer, self._config = tokenizer, config
+        self._marks = sorted(marks)
         definition = tokenizer.backend_tokenizer.to_str()
         self._backend = Tokenizer.from_str(definition)
         self._backend.no_padding()
@@ -93,7 +102,7 @@ class Encoder:
         end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.end = [] if end is None else [end]
         self._backend.post_processor = None  # it would trim the offsets of white space
-        chat = [tokenizer.chat_template, config.chat_template_kwargs, config.reasoning, config.split_turns]
+        chat = [tokenizer.chat_template, config.chat_template_kwargs, config.reasoning, config.split_turns, self._marks]
         self.key = digest(definition, self.start, self.end, tokenizer.special_tokens_map, chat)
         # SentencePiece puts a space of its own before every piece.
         self._adds_space = self.ids("a a") != self.ids("a") + self.ids(" a")
@@ -108,8 +117,30 @@ class Encoder:
         rules = [definition[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
         return digest(rules, self.start, self.end)
 
+    @cached_property
+    def vocabulary(self) -> str:
+        """The same for all tokenizers that give each id the same token."""
+        return digest(sorted(self._backend.get_vocab().items()))
+
+    @cached_property
+    def marks(self) -> list[str]:
+        """The added tokens that give an answer its structure. Any run reads `<think>`."""
+        template, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder.values()
+        found = {
+            token.content for token in added if token.special or (token.content.strip() and token.content in template)
+        }
+        return sorted(found - {"<think>", "</think>", self.tokenizer.unk_token})
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
     def as_read(self, record: Record) -> Record:
         """The teacher's encoder adds what only the teacher sees."""
+        record = ids_or_text(record, self)
+        said = _answers_of(record.content) if self._marks else ""
+        marks = (*record.marks, *(mark for mark in self._marks if mark in said))
+        if lacking := next((mark for mark in marks if self._backend.token_to_id(mark) is None), None):
+            record.notices.add(Notice("marks", lacking))
         return record
 
     @cached_property
@@ -155,7 +186,14 @@ class Encoder:
             raise UserError(f"{place}: the row holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
         key = _key_of_turns(conversation)
         return [
-            _Piece(place, each.text, answers=each.answers, alone=as_prompt and each is examples[-1], key=key)
+            _Piece(
+                place,
+                each.text,
+                answers=each.answers,
+                stops=each.stops,
+                alone=as_prompt and each is examples[-1],
+                key=key,
+            )
             for each in examples
         ]
 
@@ -174,18 +212,28 @@ class Encoder:
         return ids + self.end if piece.last and ids[-1:] != self.end else ids
 
     def write(self, piece: _Piece, encoding: Any, writer: CorpusWriter) -> None:
-        ids = encoding.ids
         if piece.answers is None:
-            ids = self.framed(piece, ids)
+            ids = self.framed(piece, encoding.ids)
             writer.add(piece.place, np.fromiter(ids, np.int32, len(ids)), key=piece.key, ends_row=piece.last)
-            return
-        tokens = np.fromiter(ids, np.int32, len(ids))
+        else:
+            tokens, labels = self._labelled(piece, encoding)
+            writer.add(piece.place, tokens, piece.marked(labels), key=piece.key)
+
+    def example(self, place: str, example: Example) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids and its labels."""
+        piece = _Piece(place, example.text, answers=example.answers, stops=example.stops)
+        return self._labelled(piece, self.encode([piece])[0])
+
+    def _labelled(self, piece: _Piece, encoding: Any) -> tuple[np.ndarray, np.ndarray]:
+        tokens = np.fromiter(ids := encoding.ids, np.int32, len(ids))
         labels = np.full_like(tokens, UNCOUNTED)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        for start, end in piece.answers:
+        for start, end in piece.answers or ():
             inside = (ends > start) & (starts < end) & (start < end)
             labels[inside] = tokens[inside]
-        writer.add(piece.place, tokens, piece.marked(labels), key=piece.key)
+        for place, token in piece.stops:
+            labels[np.flatnonzero(starts >= place)[:1]] = self._backend.token_to_id(token)
+        return tokens, labels
 
 
 def encode_records(
@@ -241,7 +289,8 @@ def _pieces(
                 "Keep plain text and examples in separate files, and name each of them in a list."
             )
         alone = is_prompt_alone(content)
-        content = encoder.as_read(record).content if encoder else content
+        record = encoder.as_read(record) if encoder else record
+        content = record.content
         pieces: Iterable[_Piece]
         if isinstance(content, Tokenized):
             pieces = [_Piece(place, tokenized=example, alone=alone and keep_prompts) for example in content.examples]
@@ -254,7 +303,7 @@ def _pieces(
         if not position.pieces:
             writer.manifest.shapes[record.shape] += 1
             writer.manifest.prompts += alone
-            writer.manifest.teacher_contexts += bool(record.teacher_context)
+            writer.manifest.teacher_contexts += bool(record.teacher_only)
             add_to_tally(writer.manifest.notices, record.notices, place)
         for piece in itertools.islice(pieces, position.pieces, None):
             position.pieces += 1
@@ -275,13 +324,18 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
         yield batch
 
 
-def stop_token_ids(encoder: Encoder | None, chats: list[Conversation], has_turns: bool) -> tuple[int, ...]:
-    """`has_turns` if the template's end of turn matters even with no `chats`, as for rows that come tokenized."""
+def stop_token_ids(
+    encoder: Encoder | None, chats: list[Conversation], has_turns: bool, named: Iterable[str] = ()
+) -> tuple[int, ...]:
+    """`has_turns` if the template's end of turn matters even with no `chats`, as for rows that come tokenized.
+
+    `named` are the tokens that rows say they ended with.
+    """
     if encoder is None:
         return ()
     try:
-        token = encoder.format.stop_token(chats[0] if chats else Conversation([])) if chats or has_turns else None
+        first = chats[0] if chats else Conversation([])
+        tokens = encoder.format.stop_tokens(first, named) if chats or has_turns else []
     except BadRow as error:
         raise UserError(f"On a single prompt and answer, {error}") from None
-    end_of_turn = encoder.tokenizer.get_added_vocab().get(token)
-    return tuple(dict.fromkeys(encoder.end if end_of_turn is None else [end_of_turn, *encoder.end]))
+    return tuple(dict.fromkeys([*encoder.tokenizer.convert_tokens_to_ids(tokens), *encoder.end]))

@@ -1,6 +1,5 @@
 """From a source to its corpus, which is built once and then found in the cache."""
 
-import itertools
 import logging
 import sys
 from collections.abc import Iterator
@@ -10,12 +9,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from nemo_kd.data.arrow import arrow_rows
+from nemo_kd.data.batches import is_batch, joined_rows
 from nemo_kd.data.corpus import VERSION, Corpus, Position, write_corpus
 from nemo_kd.data.decoding import OnBytes
 from nemo_kd.data.encoding import Encoder, RecordReader, encode_records
 from nemo_kd.data.huggingface import HubDataset
 from nemo_kd.data.indexed import index_pair
-from nemo_kd.data.readers import read_rows
+from nemo_kd.data.readers import Row, read_rows
 from nemo_kd.data.rows import Record, RowShapes
 from nemo_kd.data.sources import IndexedPair, Source
 from nemo_kd.errors import UserError
@@ -25,7 +25,7 @@ from nemo_kd.files.privacy import EVERYONE, allowed_mode
 
 log = logging.getLogger(__name__)
 
-READING = 5
+READING = 6
 """Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 
@@ -40,13 +40,19 @@ def _readers(source: Source, shapes: RowShapes, progress: OnBytes) -> list[Recor
         size, dataset = sum(path.stat().st_size for path in source.paths), source.dataset
         for place, row in arrow_rows(source.name, dataset.with_format("arrow").iter(256)):
             progress(size // len(dataset))
-            yield shapes.record(place, row)
+            yield from shapes.records(place, row)
 
     def read_file(path: Path) -> Iterator[Record]:
-        return itertools.starmap(shapes.record, read_rows(path, progress, shapes.is_header))
+        return (record for row in read_rows(path, progress, shapes.is_header) for record in shapes.records(*row))
+
+    def all_rows(is_last: bool) -> Iterator[Row]:
+        told = progress if is_last else lambda _: None
+        return (row for path in source.paths for row in read_rows(path, told, shapes.is_header))
 
     if isinstance(source, HubDataset):
         return [partial(read_dataset, source)]
+    if is_batch(source):
+        return [lambda: (record for row in joined_rows(all_rows) for record in shapes.records(*row))]
     return [] if isinstance(source, IndexedPair) else [partial(read_file, path) for path in source.paths]
 
 
@@ -76,12 +82,7 @@ def _load(source: Source, shapes: RowShapes, encoder: Encoder | None, cache: Pat
 
     settings: list[object] = []
     if not isinstance(source, IndexedPair):
-        settings += [
-            READING,
-            {key: shape.columns for key, shape in shapes.named.items()},
-            shapes.renames,
-            keep_prompts,
-        ]
+        settings += [READING, shapes.key, keep_prompts]
         if encoder:
             settings.append(encoder.key)
     if isinstance(source, HubDataset):

@@ -85,6 +85,21 @@ _KINDS = {
         "data.split_turns=true trains every answer on its reasoning.",
     ),
     "system": _Words("lost the system prompt to the chat template", _ANOTHER, "system"),
+    "stored": _Words(
+        "lost the earlier turns or the prompt that the server keeps under `{name}`",
+        "Log the whole conversation with each request.",
+        "prompt",
+    ),
+    "server_tool": _Words(
+        "lost `{name}`, which only the API's server can run, and which the answer may rest on",
+        "Give such a tool as a function, or remove those rows.",
+        "tools",
+    ),
+    "marks": _Words(
+        "with the teacher's token {name} in an answer, which the student's tokenizer lacks and would spell out",
+        "It may mark reasoning or a call. Move that into `reasoning_content` or `tool_calls`, or remove those rows.",
+        "marks",
+    ),
     "second_system": _Words(
         "lost the system prompt in the column `{name}`, for having another already", _LEAVE_OUT, "system"
     ),
@@ -186,6 +201,8 @@ def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Fin
         summary = f"{plural(count, 'row')} {words.what.format(**notice._asdict())}"
         key = plain_name(notice.name)
         reading = f"data.rename.{key}={notice.use} reads it." if notice.use else "To train on it, write it into a turn."
+        if notice.use in ("context", "system"):
+            reading = f"{reading[:-1]}, and data.rename.{key}=teacher_context shows it to the teacher alone."
         message = f"{summary} (first: {place}). {words.advice.format(name=notice.name, key=key, reading=reading)}"
         # One row's reasoning may be in one field, and the next one's in another.
         lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)

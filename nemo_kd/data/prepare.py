@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nemo_kd.config.data import DataConfig, weighted_paths
+from nemo_kd.data.batches import with_batches_joined
 from nemo_kd.data.choice import choose_tokenizer
 from nemo_kd.data.corpus import VERSION, Corpus, array_hash
 from nemo_kd.data.documents import DocumentSamples
@@ -14,9 +15,10 @@ from nemo_kd.data.encoding import Encoder, stop_token_ids
 from nemo_kd.data.examples import ExampleSamples, Fit, Selection
 from nemo_kd.data.holdout import Division, Rows, Split
 from nemo_kd.data.loading import load_corpus, read_records
+from nemo_kd.data.notices import names_of
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
-from nemo_kd.data.rows import Conversation, RowShapes
+from nemo_kd.data.rows import RowShapes
 from nemo_kd.data.sources import Source, find_sources, source_problems
 from nemo_kd.data.summary import Cut, check_length, describe_source, total, totals, warn_of_small_validation
 from nemo_kd.data.teacher.preparing import (
@@ -67,6 +69,7 @@ def prepare_data(
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
     refuse([*config.problems(), *source_problems(config)])
     config = config.accepting_all_losses() if begun else config
+    config = config.as_in_0_1() if begun and not begun.by_content else config
 
     def refuse_unused(problems: Iterator[Problem]) -> None:
         groups = {key.rpartition(".")[0] for key in optional if key.count(".") > 1}  # a mapping is refused as a whole
@@ -79,19 +82,20 @@ def prepare_data(
     shapes = RowShapes(config)
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse_unused(unused_columns(shapes, firsts))
-    chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
+    chats = [chat for record in firsts if (chat := record.conversation)]
     other = (
         load_tokenizer(teacher_tokenizer) if teacher and teacher.config.cross_tokenizer and teacher_tokenizer else None
     )
     models = {"teacher": None if other else teacher_tokenizer, "student": student_tokenizer}
     tokenizer, tokenizer_dir = choose_tokenizer(config, models, bool(chats), cache)
-    encoder = Encoder(tokenizer, config) if tokenizer is not None else None
+    marks = [mark for mark in Encoder(other, config).marks if mark in str(other.chat_template)] if other else []
+    encoder = Encoder(tokenizer, config, marks) if tokenizer is not None else None
     refuse_unused(unused_chat_keys(config, [each and each.chat_template for each in (tokenizer, other)], bool(chats)))
     corpora = {source: load_corpus(source, shapes, encoder, cache, answer_room > 0) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
     refuse_unused(unused_renames(shapes, corpora.values()))
 
-    their_encoder = teacher_encoder(teacher, other or tokenizer, corpora, config)
+    their_encoder = teacher_encoder(teacher, other or tokenizer, encoder, corpora, config)
     theirs = {
         source: teacher_corpus(source, corpus, shapes, their_encoder, config, cache, answer_room > 0)
         for source, corpus in corpora.items()
@@ -152,11 +156,14 @@ def prepare_data(
     if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
+    named_stops = sorted({name for corpus in corpora.values() for name in names_of("stop", corpus.manifest.notices)})
     side = translation = None
     if teacher and encoder and their_encoder:
         if other and tokenizer_dir and teacher_tokenizer:
             folders = (tokenizer_dir, teacher_tokenizer)
-            translation = translation_between((encoder, their_encoder), folders, vocab_size, chats, teacher)
+            translation = translation_between(
+                (encoder, their_encoder), folders, vocab_size, chats, named_stops, teacher
+            )
         side = teacher_side(trained + val, (encoder, their_encoder), translation, config, teacher)
         report += describe_side(side, Chain(trained), corpora)
 
@@ -194,8 +201,9 @@ def prepare_data(
         validates_on_training_data=division.is_one_set,
         files=tuple(path for source in sources for path in source.paths),
         tokenizer_dir=tokenizer_dir,
-        stop_token_ids=stop_token_ids(encoder, chats, is_answering or config.chat_template is not None),
+        stop_token_ids=stop_token_ids(encoder, chats, is_answering or config.chat_template is not None, named_stops),
         report=tuple(report),
+        has_examples=bool(fits),
         has_answers=total(trained, "counted") > 0 or any(isinstance(each, DocumentSamples) for each in trained),
         prompts_alone=total(trained + val, "prompts") > 0,
         teacher_side=side,
@@ -208,7 +216,7 @@ def _groups(key: str, config: DataConfig) -> list[_Group]:
         return []
     entries = [(weight, find_sources(key, name)) for weight, name in weighted_paths(key, config.named_paths()[key])]
     weighted = [_Group(weight, sources) for weight, sources in entries if weight is not None]
-    return weighted or [_Group(1.0, [source for _, sources in entries for source in sources])]
+    return weighted or [_Group(1.0, with_batches_joined([source for _, sources in entries for source in sources]))]
 
 
 def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterator[str]:

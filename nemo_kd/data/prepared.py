@@ -32,6 +32,8 @@ class PreparedData:
     """The tokenizer, with the template that training uses."""
     stop_token_ids: tuple[int, ...]
     report: tuple[str, ...]
+    has_examples: bool
+    """As against plain text."""
     has_answers: bool
     """Whether any training row has counted tokens of its own."""
     prompts_alone: bool

@@ -13,9 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from nemo_kd.config.data import UNDECIDED, DataConfig, weighted_paths
+from nemo_kd.data.batches import with_batches_joined
 from nemo_kd.data.choice import choose_tokenizer
 from nemo_kd.data.corpus import VERSION, Corpus, write_corpus
 from nemo_kd.data.encoding import Encoder, stop_token_ids
+from nemo_kd.data.ids_or_text import ids_or_text
 from nemo_kd.data.loading import READING, file_states, read_records
 from nemo_kd.data.notices import add_to_tally, findings, names_of, plural
 from nemo_kd.data.rows import (
@@ -27,6 +29,7 @@ from nemo_kd.data.rows import (
     is_prompt_alone,
     without_blank_answer,
 )
+from nemo_kd.data.rows.teacher_only import CONTEXT
 from nemo_kd.data.rows.turns import counts, is_blank
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.data.sources import Files, IndexedPair, Source, find_sources
@@ -40,6 +43,7 @@ from nemo_kd.files.privacy import EVERYONE, allowed_mode
 log = logging.getLogger(__name__)
 
 _CONVERSATIONS, _PRIVATE, _NOTES = "conversations.jsonl", "private.jsonl", "notes.json"
+_STORED = ("messages", "attachments", "settings", "truncated")  # a journal holds their checksum
 _ONE_A_ROW = (
     'Save one prompt a row: as JSON lines like {"prompt": "..."}, or in a CSV file with the header `prompt`. '
     "Use `text` in place of `prompt` for text that is to be continued."
@@ -49,7 +53,7 @@ _ONE_A_ROW = (
 class Question(NamedTuple):
     prompt: list[int]  # as a student reads it, without what only the teacher sees
     conversation: Conversation | None  # None for text and for rows that came tokenized
-    teacher_context: str = ""
+    teacher_only: dict[str, str]
 
 
 class Prompts:
@@ -81,8 +85,8 @@ class Questions:
     def __iter__(self) -> Iterator[Question]:
         with (self._folder / _CONVERSATIONS).open("rb") as file, (self._folder / _PRIVATE).open("rb") as private:
             for number, (fields, own) in enumerate(zip(map(json.loads, file), map(json.loads, private), strict=True)):
-                prompt, context = own or (self.prompts[number], "")
-                yield Question(prompt, fields and Conversation(**fields), context)
+                prompt, teacher_only = own or (self.prompts[number], {})
+                yield Question(prompt, fields and Conversation(**fields), teacher_only)
 
     def problems(self, seq_length: int, vocab_size: int) -> Iterator[str]:
         manifest, lengths = self.corpus.manifest, np.diff(self.corpus.offsets.values)
@@ -109,7 +113,7 @@ def question_sources(config: DataConfig) -> list[Source]:
         for source in sources
         if isinstance(source, IndexedPair)
     )
-    return sources
+    return with_batches_joined(sources)
 
 
 def read_questions(
@@ -124,7 +128,7 @@ def read_questions(
     files = [file_states(source, cache) for source in sources]
     firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
     refuse(unused_columns(shapes, firsts))
-    chats = [record.content for record in firsts if isinstance(record.content, Conversation)]
+    chats = [chat for record in firsts if (chat := record.conversation)]
     encoder = _encoder(config, tokenizer, bool(chats), cache, system_prompt)
     refuse(unused_chat_keys(config, encoder and encoder.tokenizer.chat_template, bool(chats)))
 
@@ -134,9 +138,8 @@ def read_questions(
         if [file_states(source, cache) for source in sources] != files:
             raise UserError("data.path changed while it was read. Run again once it is complete.")
 
-    columns = {key: shape.columns for key, shape in shapes.named.items()}
     names = [source.name for source in sources]
-    key = digest(VERSION, READING, names, files, columns, shapes.renames, encoder and encoder.key)
+    key = digest(VERSION, READING, names, files, shapes.key, encoder and encoder.key)
     try:
         mode = allowed_mode([path for source in sources for path in source.paths], cache)
         folder = cached_folder(cache / f"questions-{key}", build, mode=mode & (encoder.mode if encoder else EVERYONE))
@@ -168,7 +171,7 @@ def one_question(
     template = encoder and encoder.tokenizer.chat_template
     refuse(unused_chat_keys(config, template, chat=True))
     row = {"messages": [{"role": "user", "content": text}]} if template else {"text": text}
-    _write([RowShapes(config).record("--prompt", row)], encoder, folder)
+    _write(RowShapes(config).records("--prompt", row), encoder, folder)
     questions = Questions(folder, encoder, stop_token_ids(encoder, [], has_turns=True))
     if not len(questions.prompts):
         raise UserError("--prompt is empty. Give the text to answer.")
@@ -182,7 +185,7 @@ def _encoder(
     tokenizer, _ = choose_tokenizer(config, {"teacher": None, "student": folder}, chat, cache)
     if tokenizer is None and system_prompt:
         raise UserError(missing("data.tokenizer", "Name one for teacher.system_prompt, as the model came with none."))
-    return None if tokenizer is None else TeacherEncoder(tokenizer, config, system_prompt)
+    return None if tokenizer is None else TeacherEncoder(tokenizer, config, system_prompt, None)
 
 
 def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Path) -> None:
@@ -192,13 +195,18 @@ def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Pa
         (folder / _CONVERSATIONS).open("w", encoding="ascii") as conversations,
         (folder / _PRIVATE).open("w", encoding="ascii") as private,
     ):
-        for record in records:
+        for given in records:
+            # A row that `generate` wrote is answered anew from its turns.
+            record = given.text if isinstance(given.text, Record) and given.vocabulary else given
+            record = ids_or_text(record, encoder) if encoder else record
             added = list(_prompts(record, encoder, notes))
             for prompt, asked in added:
                 seen = _as_the_teacher_sees(record, prompt, asked, encoder)
                 writer.add(record.place, np.array(seen, np.int32))
-                conversations.write(json.dumps(asked and vars(asked), default=str) + "\n")
-                private.write(json.dumps(None if seen == prompt else [prompt, record.teacher_context]) + "\n")
+                conversations.write(
+                    json.dumps(asked and {name: getattr(asked, name) for name in _STORED}, default=str) + "\n"
+                )
+                private.write(json.dumps(None if seen == prompt else [prompt, record.teacher_only]) + "\n")
             writer.manifest.shapes[record.shape] += 1
             writer.manifest.empty_rows += not added
             add_to_tally(writer.manifest.notices, record.notices, record.place)
@@ -208,11 +216,11 @@ def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Pa
 def _as_the_teacher_sees(
     record: Record, prompt: list[int], asked: Conversation | None, encoder: TeacherEncoder | None
 ) -> list[int]:
-    if encoder is None and record.teacher_context:
+    if encoder is None and record.teacher_only:
         raise UserError(missing("data.tokenizer", f"Name one for the teacher_context of {record.place}."))
     if encoder is None or asked is None:
-        return encoder.prefixed(prompt, record.teacher_context) if encoder else prompt
-    told = encoder.told(asked, record.teacher_context)
+        return encoder.prefixed(prompt, record.teacher_only.get(CONTEXT, "")) if encoder else prompt
+    told = encoder.told(asked, record.teacher_only)
     return prompt if told is asked else encoder.prompt(record.place, told, record.notices)
 
 
@@ -239,7 +247,7 @@ def _prompts(
     else:
         messages = without_blank_answer(content).messages
         end = len(messages) if is_prompt_alone(content) else _last_answer(messages)
-        asked = replace(content, messages=messages[:end], truncated=False)
+        asked = replace(content, messages=messages[:end], truncated=False, stop_token="")
         if not all(map(is_blank, asked.messages)) and (prompt := encoder.prompt(place, asked, record.notices)):
             notes.update(replaced=int(end < len(messages)), trailing=int(end < len(messages) - 1))
             yield prompt, asked

@@ -43,7 +43,8 @@ class Recording:
     data: str  # fingerprints
     teacher: str
     format: int = FORMAT
-    seq_length: int | None = None  # from format 2 on
+    seq_length: int | None = None  # from format 2 on, as is the next
+    stop_tokens: list[int] | None = None  # the teacher's
 
     @classmethod
     def open(cls, folder: Path) -> "Recording":

@@ -25,6 +25,7 @@ from nemo_kd.runs.answers import AnswerFile, Saved
 
 log = logging.getLogger(__name__)
 _MANY_CUT_OFF = 0.1
+_READING = "way of reading rows"
 
 
 def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Path) -> None:
@@ -35,10 +36,12 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
     with AnswerFile.locked(out, OWNER if config.teacher.system_prompt else mode) as file:
         earlier = file.earlier_settings()
         data = config.data.accepting_all_losses() if earlier else config.data  # a job that has begun can be finished
+        data = data.as_in_0_1() if earlier and _READING not in earlier else data
         tokenizer = spec.student_source.tokenizer_dir
         questions = read_questions(data, sources, tokenizer, config.cache, config.teacher.system_prompt)
         refuse(questions.problems(config.data.seq_length, spec.vocab_size))
-        file.begin(_settings(spec, questions, earlier))
+        settings = _settings(spec, questions, earlier)
+        file.begin(settings)
         total = len(questions.prompts)
         if file.finished:
             print(f"{out} is finished already, with {plural(total, 'row')}. Nothing was generated.")
@@ -52,13 +55,13 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
                     file.add(answers)
                     bar.update(len(answers))
 
-                _answer(spec, placement, team, questions, file.count, save)
+                _answer(spec, placement, team, questions, settings["model"][1], file.count, save)
         sums = Counter[str]()
         file.finish(_rows(spec, questions, file, sums))
     if sums["with_ids"]:
         log.info(
-            "Beside `messages`, %s got `input_ids` and `labels`, which training reads instead. As text, the answer "
-            "would not be trained on as it was written, after the prompt that the model saw.",
+            "Beside `messages`, %s got `input_ids` and `labels`, which a student with this tokenizer reads instead. "
+            "As text, the answer would not be trained on exactly as it was written.",
             plural(sums["with_ids"], "row"),
         )
     replaced = questions.notes["replaced"]
@@ -82,7 +85,7 @@ def answer_prompt(spec: RunSpec, placement: Placement, team: Team | None, text: 
             config.teacher.system_prompt,
         )
         refuse(questions.problems(config.data.seq_length, spec.vocab_size))
-        _answer(spec, placement, team, questions, 0, answers.extend)
+        _answer(spec, placement, team, questions, _stop_tokens(spec, questions), 0, answers.extend)
     ((tokens, truncated),) = answers
     assert questions.encoder
     print(visible(answer_text(questions.encoder, tokens, truncated)))
@@ -96,10 +99,11 @@ def _answer(
     placement: Placement,
     team: Team | None,
     questions: Questions,
+    stop_tokens: list[int],
     first: int,
     on_block: Callable[[list[Saved]], object],
 ) -> None:
-    work = (questions.prompts, range(first, len(questions.prompts)), _stop_tokens(spec, questions))
+    work = (questions.prompts, range(first, len(questions.prompts)), stop_tokens)
     run_job(ranks_for(spec, placement, team), spec, *work, on_message=on_block)
 
 
@@ -111,8 +115,10 @@ def _settings(spec: RunSpec, questions: Questions, earlier: dict[str, Any]) -> d
     """All that decides the answers. The layout and the batch size don't."""
     config, model, stored = spec.config, spec.student_source, earlier.get("model", [None])[0]
     fingerprint = stored if stored and is_same_model(model, stored, config.cache) else model.identity.fingerprint
+    is_of_0_1 = earlier and _READING not in earlier  # which knew fewer of a template's stop tokens
     return {
-        "model": [fingerprint, _stop_tokens(spec, questions)],
+        "model": [fingerprint, earlier["model"][1] if is_of_0_1 else _stop_tokens(spec, questions)],
+        **({} if is_of_0_1 else {_READING: 2}),
         "input": questions.fingerprint,
         **{f"on_policy.{key}": getattr(config.on_policy, key) for key in ("max_new_tokens", "temperature", "top_p")},
         "seed": config.seed,

@@ -49,6 +49,7 @@ def _describe(spec: RunSpec) -> Recording:
         shard_size=config.record.shard_size,
         seed=config.seed,
         seq_length=config.data.seq_length,
+        stop_tokens=list(spec.stop_tokens),
         data=data.fingerprint,
         teacher=spec.teacher_source.identity.fingerprint if spec.teacher_source else "",
     )

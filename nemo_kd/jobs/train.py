@@ -148,7 +148,7 @@ def _as_trained(spec: RunSpec) -> checkpoints.Model:
     tokenizer = data.tokenizer_dir or student.tokenizer_dir
     known = student.generation_config.get("eos_token_id")
     known = [known] if isinstance(known, int) else known or []
-    taught = spec.stop_tokens if config.on_policy.fraction else data.stop_token_ids
+    taught = spec.stop_tokens if config.on_policy.fraction or data.has_examples else data.stop_token_ids
     stops = list(dict.fromkeys([*taught, *known]))
     changed = {} if set(stops) == set(known) else {"eos_token_id": stops if len(stops) > 1 else stops[0]}
     return replace(

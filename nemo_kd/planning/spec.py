@@ -219,7 +219,8 @@ class RunSpec:
         folders = dict.fromkeys(model.tokenizer_dir for model in models if model.tokenizer_dir)
         ends = [load_tokenizer(folder, for_encoding=False).eos_token_id for folder in folders]
         of_template = () if self.job == "generate" else self.data.stop_token_ids  # its prompts bring their own
-        found = [*of_template, *(token for model in models for token in model.stop_tokens), *ends]
+        recorded = self.recording and self.recording.stop_tokens
+        found = [*of_template, *(token for model in models for token in model.stop_tokens), *ends, *(recorded or ())]
         return tuple(token for token in dict.fromkeys(found) if token is not None and token < self.vocab_size)
 
     @property

@@ -57,6 +57,11 @@ TOOL_CHAT = [
 ]
 
 
+def stopping(end):
+    """A server can't stop at text."""
+    return end + "</s>" * (end == "<END>")
+
+
 @pytest.fixture
 def sample(prepare, tmp_path):
     def sample(row, **keys):
@@ -72,10 +77,10 @@ def test_only_answers_and_their_end_tokens_count(sample, tokenizer, style, tags)
     frame, content, end = STYLES[style]
     template = frame.replace("ANSWER", tags.format(content, end, "{% generation %}", "{% endgeneration %}"))
     result = sample({"messages": CHAT}, chat_template=template)
-    ids = tokenizer.apply_chat_template(CHAT, chat_template=template)
+    ids = tokenizer.apply_chat_template(CHAT, chat_template=template)[: -1 if style == "foreign" else None]
     assert result["tokens"][: len(ids)].tolist() == ids
     last = CHAT[-1]["content"].strip() if "trim" in content else CHAT[-1]["content"]
-    assert answers(result, tokenizer) == ["assistant" + end, last + end]
+    assert answers(result, tokenizer) == ["assistant" + stopping(end), last + stopping(end)]
 
 
 @pytest.mark.hub

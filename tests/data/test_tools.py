@@ -89,7 +89,7 @@ def test_a_result_inside_the_turn_that_called_does_not_count(show):
     row = openai(tool_calls=[call("post")], reasoning_content="Look.")
     row["messages"] += turns(("user", "Thanks"), ("assistant", "Welcome"))
     (text,) = show(row, chat_template=template).texts
-    assert text.startswith("|user\nGo$|assistant\n⟦[TOOL_CALLS]post {}⟧<|eot_id|>done$|assistant\n⟦Locked$⟧")
+    assert text.startswith("|user\nGo$|assistant\n⟦[TOOL_CALLS]post {}<|eot_id|>⟧done$|assistant\n⟦Locked$⟧")
 
 
 @pytest.mark.parametrize(

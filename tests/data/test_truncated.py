@@ -3,7 +3,7 @@
 import pytest
 
 from tests.data.helpers import AGENT, CHATML, CUTS_REASONING, answers, call, turns
-from tests.data.test_chat import CHAT, STYLES
+from tests.data.test_chat import CHAT, STYLES, stopping
 
 ASK, OAK, CUT = turns(("user", "A tree?"), ("assistant", "Oak"), ("assistant", "An o"))
 ASKED = "|user\nA tree?$|assistant\n"
@@ -18,7 +18,7 @@ def test_the_example_ends_with_the_answers_text(show, tokenizer, style, tags):
     result = show({"messages": messages, "truncated": True}, chat_template=template)
     ids = tokenizer.apply_chat_template(messages, chat_template=template, continue_final_message=True)
     assert result.data.train[0]["tokens"].tolist() == ids + [0] * (1024 - len(ids))
-    assert (answers(result.data.train[0], tokenizer), result.warnings) == (["assistant" + end, "An o"], "")
+    assert (answers(result.data.train[0], tokenizer), result.warnings) == (["assistant" + stopping(end), "An o"], "")
 
 
 def test_with_no_template_there_is_no_end_token_either(show):

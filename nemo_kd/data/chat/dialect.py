@@ -42,6 +42,11 @@ class Dialect:
         except TemplateFails:
             return ""
 
+    def after_a_question(self, turns: list[Message], **variables: Any) -> str:
+        """What the template writes from the end of a question's text on. Empty if it fails."""
+        template, spelled, _ = self.spell(turns, {})
+        return self._try(spelled, template.given(variables)).partition(_QUESTION["content"])[2]
+
     @cached_property
     def headers(self) -> tuple[str, str]:
         """The template's own text right before a prompt, and between that and the answer."""

@@ -1,41 +1,39 @@
 """A conversation as examples, with a notice for each piece of it that they don't show."""
 
 import json
-import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat.answers import SAID, Rendering, overlaps
 from nemo_kd.data.chat.calls import with_call_turns_read
 from nemo_kd.data.chat.dialect import Dialect
 from nemo_kd.data.chat.frames import lists_the_tools, without_frame
+from nemo_kd.data.chat.marks import unmarked, whole_turns, with_cuts_marked
+from nemo_kd.data.chat.parsing import AnswerParser
 from nemo_kd.data.chat.reasoning import place_reasoning
-from nemo_kd.data.chat.template import Span, Template
+from nemo_kd.data.chat.stopping import Stops
+from nemo_kd.data.chat.template import Example, Template, any_of
 from nemo_kd.data.chat.tracing import Piece, trace
-from nemo_kd.data.chat.truncation import cut_off, with_cut_marked
 from nemo_kd.data.chat.verdicts import losses, uncounted
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows import BadRow, Conversation, Message
 from nemo_kd.data.rows.cells import is_empty
-from nemo_kd.data.rows.turns import IS_CALL, as_context, counts
+from nemo_kd.data.rows.turns import IS_CALL, IS_CUT, as_context, counts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
-
-
-class Example(NamedTuple):
-    text: str
-    answers: list[Span]
 
 
 def _filled(settings: dict[str, Any]) -> list[str]:
     return [name for name, value in settings.items() if not is_empty(value)]
 
 
-def _added_tokens(tokenizer: "PreTrainedTokenizerFast") -> list[str]:
-    return sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+def _added_tokens(tokenizer: "PreTrainedTokenizerFast") -> dict[str, bool]:
+    """Each with whether it is a special one."""
+    return {token.content: token.special for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
 
 
 class PlainFormat:
@@ -44,15 +42,17 @@ class PlainFormat:
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig, start: str, end: str) -> None:
         self._config, self._start, self._end, self._added = config, start, end, tuple(_added_tokens(tokenizer))
 
-    def stop_token(self, conversation: Conversation) -> None:
-        return None
+    def stop_tokens(self, conversation: Conversation, named: Iterable[str] = ()) -> list[str]:
+        return [token for token in named if token in self._added]
+
+    def turn(self, asked: Conversation, text: str, is_cut: bool) -> Message:
+        return {"role": "assistant", "content": text}
 
     def examples(self, conversation: Conversation, notices: set[Notice], as_prompt: bool = False) -> list[Example]:
-        messages = with_call_turns_read(conversation.messages, notices, as_text=True)
-        if is_cut := conversation.truncated and counts(messages[-1]) and not as_prompt:
-            answer = messages[-1]["content"].removesuffix(self._end)
-            messages[-1] = with_cut_marked(messages[-1] | {"content": answer})
-        messages = place_reasoning(messages, self._config.reasoning, None)
+        messages = with_call_turns_read(whole_turns(conversation, as_prompt), notices, as_text=True)
+        if IS_CUT in messages[-1]:
+            as_prompt, messages[-1]["content"] = False, messages[-1]["content"].removesuffix(self._end)
+        messages = place_reasoning(with_cuts_marked(messages), self._config.reasoning, None)
         roles = [message["role"] for message in messages]
         if roles == ["user"] and not as_prompt:
             return [Example("", [])]
@@ -65,15 +65,15 @@ class PlainFormat:
         if prompt[-1:].strip() and (as_prompt or answer[:1].strip()) and not prompt.endswith(self._added):
             prompt += "\n"
         prompt = self._start + prompt.removeprefix(self._start)
-        text = prompt + answer.removesuffix(self._end) + self._end
+        text = prompt + answer.removesuffix(self._end)
+        text += conversation.stop_token if conversation.stop_token in self._added else self._end
         others = [message | {"content": ""} for message in messages]
         unshown = trace(lambda *_: "", others, conversation.attachments, "")
         notices.update(losses(unshown, [], conversation.messages, has_history=False))
         notices.update(Notice("setting", name) for name in _filled(conversation.settings))
         if as_prompt:
             return [Example(prompt, [])]
-        example = Example(text, [(len(prompt), len(text))] if counts(messages[1]) and answer.strip() else [])
-        return [Example(*cut_off(*example)) if is_cut else example]
+        return [unmarked(Example(text, [(len(prompt), len(text))] if counts(messages[1]) and answer.strip() else []))]
 
 
 class ChatFormat:
@@ -81,21 +81,28 @@ class ChatFormat:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
-        self._added = "|".join(map(re.escape, _added_tokens(tokenizer))) or "(?!)"
+        self._added = _added_tokens(tokenizer)
         self._special_tokens = tokenizer.special_tokens_map
         self._dialects = lru_cache(maxsize=64)(self._find_dialect)
+        self._stops = lru_cache(maxsize=64)(lambda dialect: Stops(dialect, self._added))
+        self._parser = lru_cache(maxsize=64)(lambda dialect: AnswerParser(dialect, self._stops(dialect), self._added))
 
     def _find_dialect(self, source: str, settings: str) -> Dialect:
-        return Dialect(Template(source, self._special_tokens | json.loads(settings)), self._added)
+        return Dialect(Template(source, self._special_tokens | json.loads(settings)), any_of(self._added))
 
     def _dialect(self, conversation: Conversation) -> Dialect:
         settings = self._config.chat_template_kwargs | conversation.settings
         source = self._tokenizer.get_chat_template(tools=conversation.attachments.get("tools"))
         return self._dialects(source, json.dumps(settings, default=str) if settings else "{}")
 
-    def stop_token(self, conversation: Conversation) -> str | None:
-        """What ends an answer, in conversations like this one."""
-        return self._dialect(conversation).stop_token
+    def stop_tokens(self, conversation: Conversation, named: Iterable[str] = ()) -> list[str]:
+        """What ends an answer in conversations like this one, and those of the `named` tokens that can."""
+        stops = self._stops(self._dialect(conversation))
+        return [*stops.tokens, *filter(stops.may_be, named)]
+
+    def turn(self, asked: Conversation, text: str, is_cut: bool) -> Message:
+        """What a model meant by the text that it wrote after the generation prompt."""
+        return self._parser(self._dialect(asked)).turn(text, is_cut, asked.attachments.get("tools", []))
 
     def examples(self, conversation: Conversation, notices: set[Notice], as_prompt: bool = False) -> list[Example]:
         """With `as_prompt`, the last one is the whole conversation, up to where its next answer begins."""
@@ -103,11 +110,9 @@ class ChatFormat:
         notices.update(
             Notice("setting", name) for name in _filled(conversation.settings) if not dialect.template.mentions(name)
         )
-        messages = [without_frame(turn, dialect, notices) for turn in conversation.messages]
+        messages = [without_frame(turn, dialect, notices) for turn in whole_turns(conversation, as_prompt)]
         if any(IS_CALL in turn for turn in messages):
             messages = with_call_turns_read(messages, notices, as_text=not dialect.spelling_of_calls(False))
-        if is_cut := conversation.truncated and counts(messages[-1]) and not as_prompt:
-            messages[-1] = with_cut_marked(messages[-1])
         conversation = replace(conversation, messages=messages)
         if as_prompt and self._config.split_turns:
             prompt = self._example(dialect, as_context(messages), conversation, notices, as_prompt)
@@ -120,8 +125,9 @@ class ChatFormat:
             examples = self._split(dialect, conversation, notices)
         else:
             examples = [self._example(dialect, messages, conversation, notices, as_prompt)]
-        if is_cut:
-            examples[-1] = Example(*cut_off(*examples[-1], dialect.ending if "tool_calls" in messages[-1] else None))
+        stops, is_whole = self._stops(dialect), counts(messages[-1]) and IS_CUT not in messages[-1]
+        if stops.may_be(conversation.stop_token) and is_whole and examples[-1].answers:
+            examples[-1] = stops.ending_with(examples[-1], conversation.stop_token)
         return examples
 
     def _split(self, dialect: Dialect, conversation: Conversation, notices: set[Notice]) -> list[Example]:
@@ -145,7 +151,9 @@ class ChatFormat:
         notices: set[Notice],
         as_prompt: bool = False,
     ) -> Example:
-        messages = place_reasoning(messages, self._config.reasoning, dialect)
+        is_cut = IS_CUT in messages[-1]
+        as_prompt = as_prompt and not is_cut  # a prefill is continued where it ends
+        messages = place_reasoning(with_cuts_marked(messages), self._config.reasoning, dialect)
         template, spelled, attachments = dialect.spell(messages, whole.attachments)
         template = template.given({"add_generation_prompt": True}) if as_prompt else template
         rendering = Rendering(dialect, template, spelled, attachments)
@@ -155,6 +163,8 @@ class ChatFormat:
             is_said = piece.turn is not None and piece.name in SAID and counts(rendering.messages[piece.turn])
             if is_said and piece.spans and not any(overlaps(span, example.answers) for span in piece.spans):
                 notices.add(uncounted(piece, messages))
+        if not ((stops := self._stops(dialect)).are_in(example) or self._config.reads_as_0_1):
+            example = stops.added_to(example, rendering.pieces, counts(messages[-1]))
         if lost := [piece for piece in pieces if piece.kept < 1]:
             example, lost = _after_its_prompt(rendering, example, lost)
         if self._config.split_turns:  # an earlier answer has its own example, and is judged there
@@ -165,7 +175,8 @@ class ChatFormat:
         )
         if any(piece.name == "tools" for piece in shown) and lists_the_tools(messages[0], whole.attachments["tools"]):
             notices.add(Notice("tools_twice"))
-        return example
+        ending = dialect.ending if self._config.reads_as_0_1 else stops.pattern
+        return unmarked(example, ending if is_cut and "tool_calls" in messages[-1] else None)
 
 
 def _is_earlier_answer(piece: Piece, turns: int, whole: list[Message]) -> bool:

@@ -1,10 +1,11 @@
 """Running a chat template: in the sandbox of `transformers`, and within limits on time and length."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_kd.data.rows import BadRow, Message
 from nemo_kd.errors import first_line
@@ -24,6 +25,18 @@ _DOUBLE_OPENING = re.compile(
 )
 # Some templates print today's date, which would make the same rows different data tomorrow.
 _TODAY = datetime(2024, 7, 26)
+
+
+def any_of(tokens: Iterable[str]) -> str:
+    """A pattern that takes the longest of them."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+class Example(NamedTuple):
+    text: str
+    answers: list[Span]
+    stops: tuple[tuple[int, str], ...] = ()
+    """Where an answer in the history is followed by no stop token, and the one that is the label there instead."""
 
 
 class TemplateFails(BadRow):

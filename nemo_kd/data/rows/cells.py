@@ -3,8 +3,10 @@
 import json
 import reprlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
+from nemo_kd.config.data import plain_name
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.rows.content import BadRow
 
@@ -37,6 +39,17 @@ def parsed(value: Any) -> Any:
         except (ValueError, RecursionError):
             return value
     return value
+
+
+@lru_cache(maxsize=1024)
+def bare_name(name: str) -> str:
+    """A name as an API spells it in any of its styles: `finishReason` and `Finish Reason` are `finishreason`."""
+    return plain_name(name).replace("_", "")
+
+
+def by_bare_name(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without the nulls with which an API's library fills in the rest."""
+    return {bare_name(name): value for name, value in fields.items() if value is not None}
 
 
 def as_list(value: Any, name: str) -> list[Any]:

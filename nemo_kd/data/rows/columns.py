@@ -7,23 +7,25 @@ from typing import Any
 
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice, is_metadata
-from nemo_kd.data.rows.cells import as_flag, is_empty, parsed, texts_in, texts_of
+from nemo_kd.data.rows.cells import is_empty, parsed, texts_in, texts_of
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
+from nemo_kd.data.rows.finishing import take_cut, take_flag
 
 Renames = Mapping[str, str | None]
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel_values")
-_REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
-_EXPLANATION = re.compile(r"rationale|explanation|solution")
-_ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
+REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
+EXPLANATION = re.compile(r"rationale|explanation|solution")
+ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
 _CONTROL = re.compile(r"(?<![a-z])(loss|mask|weights?|labels)(?![a-z])")
-_YES_OR_NO = {**dict.fromkeys(("yes", "y", "t"), True), **dict.fromkeys(("no", "n", "f"), False)}
 _NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
 
 
 def renamed(fields: dict[str, Any], renames: Renames, notices: set[Notice]) -> dict[str, Any]:
     """A row's columns or a turn's fields after `data.rename`. Texts that get the same name are joined."""
+    if not renames:
+        return fields
     result: dict[str, Any] = {}
     for name, value in fields.items():
         if (plain := plain_name(name)) in renames:
@@ -46,10 +48,13 @@ def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
 
 
 class Row:
-    def __init__(self, values: dict[str, Any], renames: Renames, is_from_table: bool) -> None:
-        self.renames, self.is_from_table = renames, is_from_table
-        self.notices: set[Notice] = set()
-        self._unread = renamed(values, renames, self.notices) if renames else dict(values)
+    def __init__(
+        self, values: dict[str, Any], renames: Renames, notices: set[Notice], is_from_table: bool, reads_as_0_1: bool
+    ) -> None:
+        """The `values` have their new names already."""
+        self.renames, self.notices = renames, set(notices)
+        self.is_from_table, self.reads_as_0_1 = is_from_table, reads_as_0_1
+        self._unread = dict(values)
         self.columns = tuple(self._unread)
         self._spellings = _spellings(self.columns)
 
@@ -64,11 +69,10 @@ class Row:
         return self._unread.pop(self._spellings.get(name, name), None)
 
     def take_truncated(self) -> bool:
-        """Whether the row says that its answer was cut off. A column of that name that is no flag stays unread."""
-        value = self.peek("truncated")
-        if (flag := _YES_OR_NO.get(str(value).strip().lower(), as_flag(value))) is not None:
-            self.take("truncated")
-        return bool(flag)
+        """Whether the row says that its answer was cut off."""
+        if self.reads_as_0_1:
+            return take_flag(self._unread, self._spellings.get("truncated", ""))
+        return take_cut(self._unread)
 
     def unread(self, content: Content, has_prompt: bool, answer: str) -> Iterator[Notice]:
         """`answer` is the name under which a missing answer would be read, if there is one."""
@@ -93,11 +97,11 @@ class Row:
         if name in SYSTEM_COLUMNS:
             return Notice("second_system", column)
         use, is_text = "", texts_of(value, self.is_from_table) is not None
-        if _REASONING.search(name) or _EXPLANATION.search(name):
-            has_reasoning = "</think>" in last.get("content", "") or any(map(_REASONING.search, last))
+        if REASONING.search(name) or EXPLANATION.search(name):
+            has_reasoning = "</think>" in last.get("content", "") or any(map(REASONING.search, last))
             if is_text and not has_reasoning and last.get("role") == "assistant":
-                return Notice("reasoning_column" if _REASONING.search(name) else "column", column, "reasoning")
-        elif _ANSWER.search(name):
+                return Notice("reasoning_column" if REASONING.search(name) else "column", column, "reasoning")
+        elif ANSWER.search(name):
             use = answer if last.get("role") == "user" else ""
         elif has_prompt:
             use = "context"

@@ -26,12 +26,23 @@ class Conversation:
     """The row's `chat_template_kwargs`."""
     truncated: bool = False
     """The last turn is an answer that was cut off, and so gets no end token."""
+    stop_token: str = ""
+    """What ended the last answer, if the template would write another token there."""
 
 
 @dataclass(frozen=True)
 class Tokenized:
     examples: list[tuple[np.ndarray, np.ndarray]]
     """Ids and labels. A row that was packed elsewhere has several."""
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Text that a model continued, with no template around it."""
+
+    prompt: str
+    answer: str
+    truncated: bool
 
 
 Content = Document | Conversation | Tokenized
@@ -43,7 +54,19 @@ class Record:
     shape: str
     content: Content
     notices: set[Notice] = field(default_factory=set)
-    teacher_context: str = ""
+    teacher_only: dict[str, str] = field(default_factory=dict)
+    """`teacher_context`, and `teacher_prompt` in the place of the last question."""
+    marks: tuple[str, ...] = ()
+    """Special tokens of the model that wrote the answer, which stand in it as text."""
+    text: "Record | Continuation | None" = None
+    """What its ids stand for, in case they are another tokenizer's."""
+    vocabulary: str | None = None
+    """The hash of the one that `generate` took the ids from. Empty where an earlier release didn't store it."""
+
+    @property
+    def conversation(self) -> Conversation | None:
+        content = self.text.content if isinstance(self.text, Record) else self.content
+        return content if isinstance(content, Conversation) else None
 
 
 class BadRow(ValueError):

@@ -10,8 +10,12 @@ from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_e
 from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Row
 from nemo_kd.data.rows.content import BadRow, Conversation, Message
 from nemo_kd.data.rows.turns import (
+    IS_CUT,
+    IS_PREFILL,
     REASONING_FIELDS,
     as_context,
+    as_prefill,
+    has_known_role,
     inline_reasoning,
     is_turn,
     read_turns,
@@ -28,7 +32,9 @@ def read_messages(row: Row, column: str) -> Conversation:
     if isinstance(mask := row.peek("mask"), str) and "assistant" in mask.lower():  # NeMo's name for who isn't counted
         raise BadRow(f"mask is {mask!r}, but only the assistant's turns can count. Set it to User.")
     messages = read_turns(as_list(row.take(column), column), row)
-    if messages and messages[-1]["role"] != "assistant":
+    if messages and not row.reads_as_0_1 and as_flag(row.take("continue_final_message")):
+        messages[-1] = as_prefill(messages[-1])
+    if messages and (messages[-1]["role"] != "assistant" or IS_PREFILL in messages[-1]):
         answers = (name for name in ("chosen", "completion", "response", "output") if not is_empty(row.peek(name)))
         if answer := next(answers, None):
             messages = _joined(row, messages, _side(row, answer, "assistant"))
@@ -41,7 +47,10 @@ def read_prompt(row: Row, column: str) -> Conversation:
 
 
 def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
-    asked, answered = _side(row, prompt, "user"), _side(row, answer, "assistant") if answer else []
+    has_turns = not isinstance(parsed(row.peek(prompt)), str)
+    asked, answered = _side(row, prompt, "user"), _side(row, answer, "assistant", has_turns) if answer else []
+    if asked and not row.reads_as_0_1:
+        asked[-1] = as_prefill(asked[-1])
     if len(asked) == 1:
         for column in ("input", "context") if prompt == "instruction" else ("context",):
             _add_context(asked[0], row, column, always=prompt == "instruction")
@@ -63,15 +72,19 @@ def read_chosen(row: Row, column: str) -> Conversation:
     return _conversation(row, _only_the_last_reply(messages))
 
 
-def _side(row: Row, column: str, role: str) -> list[Message]:
+def _side(row: Row, column: str, role: str, after_turns: bool = True) -> list[Message]:
     """A prompt or an answer: text, one turn, or several."""
     value = row.take(column)
-    if row.is_from_table and isinstance(value, str) and _AS_PYTHON_PRINTS.match(value):
+    # A model may be asked in words to write JSON that looks like turns. Only a table has no other way to hold them.
+    may_be_json = row.is_from_table or ((role == "user" or after_turns) and not row.reads_as_0_1)
+    if may_be_json and isinstance(value, str) and _AS_PYTHON_PRINTS.match(value):
         raise BadRow(f"{column} holds turns as Python prints them. Write them as JSON, or save the rows as JSON lines.")
-    # Text may be JSON that merely looks like turns. Only a table has no other way to hold them.
-    items = parsed(value) if row.is_from_table else value
+    items = parsed(value) if may_be_json else value
     turns = items if isinstance(items, list) else [items]
-    if isinstance(value, list) or (turns and all(map(is_turn, turns))):
+    are_turns = turns and all(
+        is_turn(turn) and (row.is_from_table or items is value or has_known_role(turn)) for turn in turns
+    )
+    if isinstance(value, list) or are_turns:
         return read_turns(turns, row)
     return [{"role": role, "content": as_string(value, column)}]
 
@@ -115,6 +128,14 @@ def _only_the_last_reply(messages: list[Message]) -> list[Message]:
 def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> list[Message]:
     """An answer's column often holds the whole conversation, with the prompt again."""
     roles = [turn["role"] for turn in answer]
+    if prompt and IS_PREFILL in prompt[-1] and roles and roles[0] != "assistant":
+        prompt = prompt[:-1] if "user" in roles else prompt
+    elif prompt and IS_PREFILL in prompt[-1] and roles:
+        given, whole_text = prompt[-1]["content"], answer[0]["content"]
+        if given.strip() == whole_text.strip():
+            prompt = prompt[:-1]
+        elif len(given) >= _SHORTEST_ECHO:
+            answer = [answer[0] | {"content": whole_text.removeprefix(given)}, *answer[1:]]
     if roles[:1] not in (["user"], ["system"]) or "user" not in roles or not prompt or prompt[-1]["role"] != "user":
         return as_context(prompt) + answer
     asked, whole = _said(prompt), _said(answer)
@@ -145,8 +166,16 @@ def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> 
     attachments = _attachments(row, settings)
     if reserved := sorted(settings.keys() & RESERVED_SETTINGS):
         raise BadRow(f"chat_template_kwargs holds {reserved[0]}, which isn't the row's to set. Remove it.")
-    truncated = bool(messages) and messages[-1]["role"] == "assistant" and row.take_truncated()
-    return Conversation(messages, attachments, settings, truncated)
+    if not messages or messages[-1]["role"] != "assistant":
+        return Conversation(messages, attachments, settings)
+    truncated = row.take_truncated() | messages[-1].pop(IS_CUT, False)
+    if row.reads_as_0_1:
+        return Conversation(messages, attachments, settings, truncated)
+    if truncated:  # it may have ended within a character
+        messages[-1]["content"] = messages[-1]["content"].rstrip("\ufffd")
+    if stop := as_string(row.take("stop_token"), "stop_token") if isinstance(row.peek("stop_token"), str) else "":
+        row.notices.add(Notice("stop", stop))
+    return Conversation(messages, attachments, settings, truncated, stop)
 
 
 def _add_reasoning(answer: Message, row: Row) -> None:

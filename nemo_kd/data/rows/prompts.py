@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nemo_kd.data.rows.content import Content, Conversation, Tokenized
-from nemo_kd.data.rows.turns import is_blank
+from nemo_kd.data.rows.turns import IS_PREFILL, is_blank
 from nemo_kd.data.samples import UNCOUNTED
 
 
@@ -21,4 +21,6 @@ def is_prompt_alone(content: Content) -> bool:
     if not isinstance(content, Conversation):
         return False
     messages = without_blank_answer(content).messages
-    return not all(map(is_blank, messages)) and messages[-1]["role"] in ("user", "tool", "ipython")
+    if all(map(is_blank, messages)):
+        return False
+    return messages[-1]["role"] in ("user", "tool", "ipython") or IS_PREFILL in messages[-1]

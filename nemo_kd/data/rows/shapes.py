@@ -1,17 +1,22 @@
 """Telling a row's shape from its columns."""
 
+import contextlib
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import DataConfig, plain_name
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.readers import MAX_ROW_CHARACTERS, TableRow, too_long
-from nemo_kd.data.rows.cells import as_string, is_empty, texts_of
+from nemo_kd.data.rows.cells import as_string, texts_of
 from nemo_kd.data.rows.columns import Row
-from nemo_kd.data.rows.content import BadRow, Content, Document, Record
+from nemo_kd.data.rows.content import BadRow, Content, Continuation, Conversation, Document, Record
 from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair, read_prompt
+from nemo_kd.data.rows.finishing import take_cut
+from nemo_kd.data.rows.flattening import Flattener
+from nemo_kd.data.rows.teacher_only import teacher_only
 from nemo_kd.data.rows.tokenized import read_tokenized
 from nemo_kd.errors import UserError
 
@@ -28,18 +33,6 @@ def _read_text(row: Row, column: str) -> Document:
     return Document([text] if text and not text.isspace() else [])
 
 
-def _teacher_context(row: Row, content: Content) -> str:
-    if is_empty(value := row.take("teacher_context")):
-        return ""
-    if isinstance(content, Document):
-        raise BadRow(
-            "teacher_context needs a prompt and an answer, as plain text runs on from one row into the next. Name the "
-            "text `completion`, beside a `prompt`, or leave the column out with data.rename.teacher_context=null."
-        )
-    passages = texts_of(value, row.is_from_table)
-    return as_string(value if passages is None else "\n\n".join(passages), "teacher_context").strip()
-
-
 # The columns that can hold a prompt alone, each with a name under which its answer would be read.
 _PROMPTS = {
     "prompt": "completion",
@@ -48,6 +41,7 @@ _PROMPTS = {
     "problem": "solution",
     "input": "output",
 }
+_AROUND_A_REQUEST = {"request", "body", "params", "contents", "custom_id"}
 # The first that fits wins: instruction sets often carry a `text` column too.
 _SHAPES = (
     RowShape(("input_ids",), read_tokenized),
@@ -81,6 +75,8 @@ class RowShapes:
             if None not in columns
         }
         self.renames = {plain_name(old): new and plain_name(new) for old, new in config.rename.items()}
+        self._flattener, self._reads_as_0_1 = Flattener(config, self.renames), config.reads_as_0_1
+        self.key = [{key: shape.columns for key, shape in self.named.items()}, self.renames, config.reads_as_0_1]
         self._detect = lru_cache(maxsize=256)(self._find)
 
     def _find(self, columns: tuple[str, ...]) -> RowShape | None:
@@ -90,30 +86,58 @@ class RowShapes:
     def is_header(self, cells: Sequence[str], of_prompts: bool = False) -> bool:
         """One word such as `input` is weak evidence, so it is enough only if a header `of_prompts` is asked for."""
         shape = self._find(tuple(self.renames.get(plain_name(cell), cell) or "" for cell in cells))
+        if of_prompts and {*_AROUND_A_REQUEST, *self._flattener.outermost} & {*map(plain_name, cells)}:
+            return True
         return shape is not None and (of_prompts or shape.read is not read_prompt or shape in self.named.values())
 
-    def record(self, place: str, values: Any) -> Record:
+    def records(self, place: str, values: Any) -> list[Record]:
+        """Several where an API gave several answers."""
         if isinstance(values, Iterator):
-            return Record(place, "plain text", Document(values))
+            return [Record(place, "plain text", Document(values))]
         if isinstance(values, str):
             values = {"text": values}
         if not isinstance(values, dict):
             raise UserError(
                 f'{place}: the row is {reprlib.repr(values)}. It must be an object, as in {{"text": "..."}}.'
             )
+        notices: set[Notice] = set()
         try:
-            row = Row(values, self.renames, isinstance(values, TableRow))
-            shape = self._shape_of(row)
-            if any(
-                isinstance(text := row.peek(name), str) and len(text) > MAX_ROW_CHARACTERS for name in shape.columns
-            ):
-                raise too_long(place)
-            content = shape.read(row, *shape.columns)
-            context = _teacher_context(row, content)
-            row.notices.update(row.unread(content, shape.read in (read_pair, read_prompt), self._answer_column(shape)))
+            rows = self._flattener.rows(values, notices)
+            return [self._record(place, row, notices, isinstance(values, TableRow)) for row in rows]
         except BadRow as error:
             raise UserError(f"{place}: {error}") from None
-        return Record(place, "/".join(shape.columns), content, row.notices, context)
+        except RecursionError:
+            raise UserError(f"{place}: the row is nested too deeply. Mend or remove it.") from None
+
+    def _record(self, place: str, values: dict[str, Any], notices: set[Notice], is_from_table: bool) -> Record:
+        row = Row(values, self.renames, notices, is_from_table, self._reads_as_0_1)
+        shape = self._shape_of(row)
+        if any(isinstance(text := row.peek(name), str) and len(text) > MAX_ROW_CHARACTERS for name in shape.columns):
+            raise too_long(place)
+        has_flag, content = row.peek("truncated") is not None, shape.read(row, *shape.columns)
+        record = Record(place, "/".join(shape.columns), content, row.notices, teacher_only(row, content))
+        if not self._reads_as_0_1:
+            record = replace(record, marks=tuple(texts_of(row.take("special_tokens"), is_from_table) or ()))
+            if shape.read is read_tokenized:
+                text = self._text_of_ids(place, row, values, notices)
+                record = replace(
+                    record, text=text, vocabulary=row.take("vocabulary_hash") or ("" if has_flag else None)
+                )
+        row.notices.update(row.unread(content, shape.read in (read_pair, read_prompt), self._answer_column(shape)))
+        return record
+
+    def _text_of_ids(
+        self, place: str, row: Row, values: dict[str, Any], notices: set[Notice]
+    ) -> Record | Continuation | None:
+        rest = {name: value for name, value in values.items() if plain_name(name) not in ("input_ids", "labels")}
+        if row.peek("completion_text") is not None:
+            texts = (as_string(row.take(name), name) for name in ("prompt_text", "completion_text"))
+            return Continuation(next(texts), next(texts), take_cut(rest))
+        if (shape := self._detect(tuple(rest))) and shape.read is not _read_text:
+            with contextlib.suppress(BadRow):  # beside ids, it need not be sound
+                record = self._record(place, rest, notices, row.is_from_table)
+                return record if isinstance(record.content, Conversation) and record.content.messages else None
+        return None
 
     def _answer_column(self, shape: RowShape) -> str:
         if shape.read is not read_prompt:
@@ -125,7 +149,7 @@ class RowShapes:
             raise BadRow(
                 f"the columns {reprlib.repr(list(row.columns))} are in no known shape. Add `text` or `messages`, or "
                 "name yours with data.text_column, data.messages_column, or data.prompt_column and "
-                "(if there are answers) data.completion_column."
+                "(if there are answers) data.completion_column. A name such as body.messages reaches into a column."
             )
         # A table gives every row the columns of all, so a shape that lacks a value gives way to another that fits.
         if any(row.peek(column) in (None, "") for column in shape.columns) and shape not in self.named.values():

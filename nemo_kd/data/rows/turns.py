@@ -6,9 +6,11 @@ from typing import Any
 
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice
+from nemo_kd.data.rows.api_turns import chat_turns, is_item
 from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed
 from nemo_kd.data.rows.columns import Row, renamed
 from nemo_kd.data.rows.content import BadRow, Message
+from nemo_kd.data.rows.finishing import take_cut, take_flag
 
 REASONING_FIELDS = (
     *("reasoning_content", "thinking", "reasoning", "thought", "thoughts"),
@@ -17,6 +19,10 @@ REASONING_FIELDS = (
 """Also the names of a column that holds the last answer's reasoning."""
 IS_CALL = "is_call"
 """Marks an assistant's turn whose text is a tool call."""
+IS_CUT = "is_cut"
+"""Marks one that was cut off."""
+IS_PREFILL = "is_prefill"
+"""Marks one that holds only the first words of an answer, which the model is to go on from."""
 
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
@@ -64,18 +70,48 @@ def as_context(messages: list[Message]) -> list[Message]:
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
+def as_prefill(turn: Message) -> Message:
+    is_one = turn["role"] == "assistant" and "tool_calls" not in turn and not is_blank(turn)
+    return turn | {IS_PREFILL: True, "weight": 0} if is_one else turn
+
+
+def has_known_role(turn: dict[str, Any]) -> bool:
+    return any(plain_name(key) in ("role", "from") and str(role).lower() in _ROLES for key, role in turn.items())
+
+
 def is_turn(value: Any) -> bool:
     names = set(map(plain_name, value)) if isinstance(value, dict) else set()
     return bool(names & {"role", "from"} and names & _KNOWN - {"role", "from"})
 
 
 def read_turns(turns: list[Any], row: Row) -> list[Message]:
-    return [_message(parsed(turn), row) for turn in turns]
+    if row.reads_as_0_1:
+        return [_message(parsed(turn), row) for turn in turns]
+    messages: list[Message] = []
+    for given in map(parsed, turns):
+        for message in (_finished(_message(turn, row)) for turn in chat_turns(given, row.notices)):
+            goes_on = messages and is_item(given) and message["role"] == messages[-1]["role"] == "assistant"
+            messages.append(_merged(messages.pop(), message) if goes_on else message)
+    return messages
+
+
+def _finished(message: Message) -> Message:
+    if message["role"] != "assistant" or message.keys() <= _KNOWN:
+        return message
+    is_prefill = [take_flag(message, name) for name in ("prefix", "partial")]  # as Mistral and Moonshot name it
+    is_cut = take_cut(message)
+    return as_prefill(message) if any(is_prefill) else message | {IS_CUT: True} if is_cut else message
+
+
+def _merged(first: Message, second: Message) -> Message:
+    texts = {name: "\n\n".join(filter(None, (first.get(name), second.get(name)))) for name in ("content", "thinking")}
+    joined = texts | {"tool_calls": first.get("tool_calls", []) + second.get("tool_calls", [])}
+    return first | second | {name: value for name, value in joined.items() if value}
 
 
 def _message(turn: Any, row: Row) -> Message:
     """Fields with no meaning here stay, as a template may know them."""
-    message = renamed(turn, row.renames, row.notices) if row.renames and isinstance(turn, dict) else turn
+    message = renamed(turn, row.renames, row.notices) if isinstance(turn, dict) else turn
     if isinstance(message, dict) and not message.keys() <= _KNOWN:
         message = {plain if (plain := plain_name(key)) in _KNOWN else key: value for key, value in message.items()}
     if not isinstance(message, dict) or not message.keys() & {"role", "from"}:
@@ -93,11 +129,20 @@ def _message(turn: Any, row: Row) -> Message:
     calls = [parsed(call) for call in as_list(message.pop("tool_calls", None), "tool_calls")]
     if call := as_object(message.pop("function_call", None), "function_call"):
         calls.append({"type": "function", "function": call})
+    calls = [_with_a_function(call) for call in calls]
     if speaker in _CALLERS and not calls:
         message[IS_CALL] = True
     if not all(isinstance(call, dict) for call in calls):
         raise BadRow(f"tool_calls is {reprlib.repr(calls)}. Each call must be an object with a name and arguments.")
     return message | {"tool_calls": calls} if calls else message
+
+
+def _with_a_function(call: Any) -> Any:
+    """One of OpenAI's custom tools takes a single text."""
+    if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
+        return call
+    function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+    return {key: value for key, value in call.items() if key != "custom"} | {"type": "function", "function": function}
 
 
 def _read_text(message: Message, row: Row) -> None:

@@ -1,6 +1,6 @@
 """Rows as the teacher reads them: through its own tokenizer and template, after the text that only it sees."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +10,9 @@ import numpy as np
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus import PREFIX
 from nemo_kd.data.encoding import Encoder
+from nemo_kd.data.ids_or_text import ids_or_text
 from nemo_kd.data.rows import BadRow, Conversation, Record, Tokenized
+from nemo_kd.data.rows.teacher_only import CONTEXT, PROMPT
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.privacy import EVERYONE, OWNER
@@ -23,26 +25,38 @@ _PROBE = "probe_system"
 
 
 class TeacherEncoder(Encoder):
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig, system_prompt: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        config: DataConfig,
+        system_prompt: str | None,
+        student: Encoder | None,
+    ) -> None:
+        """The `student`'s decides whether a row is read as its ids or as its text."""
         super().__init__(tokenizer, config)
-        self._system_prompt = system_prompt or ""
-        self.key = digest(self.key, "teacher", self._system_prompt)
+        self._system_prompt, self._student = system_prompt or "", student
+        self.key = digest(self.key, "teacher", self._system_prompt, student and student.key)
         self.mode = OWNER if system_prompt else EVERYONE
 
     def as_read(self, record: Record) -> Record:
         """Of a row that came tokenized, it stores only what goes in front."""
+        record = ids_or_text(record, self._student) if self._student else record
         if isinstance(content := record.content, Conversation):
-            return replace(record, content=self.told(content, record.teacher_context))
+            return replace(record, content=self.told(content, record.teacher_only))
         assert isinstance(content, Tokenized)
-        ids = np.array(self.prefix(record.teacher_context), np.int32)
+        ids = np.array(self.prefix(record.teacher_only.get(CONTEXT, "")), np.int32)
         labels = np.full_like(ids, UNCOUNTED)
         labels[:1] = PREFIX
         return replace(record, content=Tokenized([(ids, labels)] * len(content.examples)))
 
-    def told(self, conversation: Conversation, context: str) -> Conversation:
+    def told(self, conversation: Conversation, only: Mapping[str, str]) -> Conversation:
         """The text opens the system turn, or the first turn of all if the template has no place for one."""
         messages = conversation.messages
-        if not messages or not (text := self._private(context)):
+        last = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=None)
+        if PROMPT in only and last is not None:
+            messages = [*messages[:last], messages[last] | {"content": only[PROMPT]}, *messages[last + 1 :]]
+            conversation = replace(conversation, messages=messages)
+        if not messages or not (text := self._private(only.get(CONTEXT, ""))):
             return conversation
         if self._shows_a_system_turn and messages[0]["role"] not in ("system", "developer"):
             return replace(conversation, messages=[{"role": "system", "content": text}, *messages])

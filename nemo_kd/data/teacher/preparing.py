@@ -41,7 +41,7 @@ class Reader:
 
 
 def teacher_encoder(
-    reader: Reader | None, tokenizer: Any, corpora: Mapping[Source, Corpus], config: DataConfig
+    reader: Reader | None, tokenizer: Any, student: Encoder | None, corpora: Mapping[Source, Corpus], config: DataConfig
 ) -> TeacherEncoder | None:
     """None if the teacher reads what the student does."""
     has_contexts = any(corpus.manifest.teacher_contexts for corpus in corpora.values())
@@ -53,7 +53,7 @@ def teacher_encoder(
         return None
     if tokenizer is None:
         raise UserError(missing("data.tokenizer", "Name one for the teacher's prompts, as no model came with one."))
-    return TeacherEncoder(tokenizer, config, reader.config.system_prompt)
+    return TeacherEncoder(tokenizer, config, reader.config.system_prompt, student)
 
 
 def teacher_corpus(
@@ -104,13 +104,18 @@ def _answers(corpus: Corpus) -> np.ndarray:
 
 
 def translation_between(
-    encoders: Sequence[Encoder], folders: Sequence[Path], vocab_size: int, chats: list[Conversation], reader: Reader
+    encoders: Sequence[Encoder],
+    folders: Sequence[Path],
+    vocab_size: int,
+    chats: list[Conversation],
+    named: list[str],
+    reader: Reader,
 ) -> Translation:
-    """Each sequence has the student's, and then the teacher's."""
+    """Each sequence has the student's, and then the teacher's. `named` are the stop tokens that rows name."""
     vocabularies = []
     models = zip((vocab_size, reader.vocab_size), (reader.student_stop_tokens, reader.stop_tokens), strict=True)
     for encoder, folder, (size, own) in zip(encoders, folders, models, strict=True):
-        stops = dict.fromkeys(index for index in (*stop_token_ids(encoder, chats, True), *own) if index < size)
+        stops = dict.fromkeys(index for index in (*stop_token_ids(encoder, chats, True, named), *own) if index < size)
         vocabularies.append(Vocabulary(folder, size, tuple(encoder.start), tuple(encoder.end), tuple(stops)))
     return Translation(*vocabularies)
 

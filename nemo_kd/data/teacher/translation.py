@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nemo_kd.data.teacher.matching import END, in_common
 from nemo_kd.data.teacher.spelling import Spelling
 from nemo_kd.errors import refuse
 
-_END, _LEFT_OUT, _FIRST_PAIRED = "\u0100", "\u0101", 0x102
+_LEFT_OUT, _FIRST_PAIRED = "\u0101", 0x102
 _SPECIAL = re.compile("([^\x00-\xff])")
-_AROUND_AN_ANSWER = " \t\r\n" + _END
 
 
 @dataclass(frozen=True)
@@ -90,26 +90,24 @@ class Translation:
             for name, mark in (dict.fromkeys(own, _LEFT_OUT) | marks).items():
                 texts[spelling.ids[name]] = mark
             for index in vocabulary.stop_tokens if all(each.stop_tokens for each in vocabularies) else ():
-                texts[index] = _END
+                texts[index] = END
         # A token may end an answer for only one of the two. The other's then has no partner, and is an end too.
         shared = set(sides[0].texts) & set(sides[1].texts)
         for _, texts in sides:
-            texts[:] = [_END if text >= chr(_FIRST_PAIRED) and text not in shared else text for text in texts]
+            texts[:] = [END if text >= chr(_FIRST_PAIRED) and text not in shared else text for text in texts]
         return sides
 
     @cached_property
     def _specials(self) -> dict[str, int]:
         found = {text: index for index, text in enumerate(self._sides[1].texts) if _SPECIAL.match(text)}
-        return found | dict.fromkeys(
-            [_END] if self.teacher.stop_tokens else [], next(iter(self.teacher.stop_tokens), 0)
-        )
+        return found | dict.fromkeys([END] if self.teacher.stop_tokens else [], next(iter(self.teacher.stop_tokens), 0))
 
     def translate(self, ids: np.ndarray) -> Translated:
         """The same bytes in the teacher's tokens. Between two documents come its own end and start."""
         if self.renumbering is not None:
             return unchanged(self.renumbering[ids])
         (_, ours), (spelling, theirs) = self._sides
-        texts = ["" if index in self.student.start and ours[index] != _END else ours[index] for index in ids.tolist()]
+        texts = ["" if index in self.student.start and ours[index] != END else ours[index] for index in ids.tolist()]
         bounds, whole = _bounds(texts), "".join(texts)
         made: list[int] = []
         spans: list[tuple[int, int]] = []
@@ -135,15 +133,16 @@ class Translation:
     def align(self, answer: np.ndarray, own: np.ndarray) -> np.ndarray:
         """The `places` of the student's tokens of an answer among the teacher's `own` of the same answer.
 
-        Each template may put text of its own around it, or spell a tool call in its own way.
+        Each template has its own marks for reasoning and calls, and a tokenizer's normalizer may change characters.
         """
         ours, theirs = (
             [side.texts[index] for index in ids.tolist()] for side, ids in zip(self._sides, (answer, own), strict=True)
         )
-        start, their_start, size = _in_common("".join(ours), "".join(theirs))
-        offsets = _bounds(ours)[:-1] - start
-        places = _places(offsets + their_start, _bounds(theirs)[:-1])
-        return np.where((offsets >= 0) & (offsets <= size), places, -1)
+        starts, found = _bounds(ours)[:-1], np.full(len(ours), -1)
+        for start, their_start, size in in_common("".join(ours), "".join(theirs)):
+            inside = slice(*starts.searchsorted([start, start + size]))
+            found[inside] = starts[inside] - start + their_start
+        return _places(found, _bounds(theirs)[:-1])
 
 
 def _bounds(texts: list[str]) -> np.ndarray:
@@ -153,24 +152,6 @@ def _bounds(texts: list[str]) -> np.ndarray:
 def _places(wanted: np.ndarray, starts: np.ndarray) -> np.ndarray:
     known = dict(zip(starts.tolist(), range(len(starts)), strict=True))
     return np.array([known.get(offset, -1) for offset in wanted.tolist()], np.int64)
-
-
-def _in_common(ours: str, theirs: str) -> tuple[int, int, int]:
-    """Where a stretch that both hold begins in each, and its size: all of one of them, or else their common start."""
-    if (size := _common_start(ours, theirs)) == min(len(ours), len(theirs)):
-        return 0, 0, size
-    core, their_core = ours.strip(_AROUND_AN_ANSWER), theirs.strip(_AROUND_AN_ANSWER)
-    start, their_start = ours.find(core), theirs.find(their_core)
-    if core in theirs:
-        return start, theirs.rfind(core), len(core)
-    if their_core in ours:
-        return ours.rfind(their_core), their_start, len(their_core)
-    return start, their_start, _common_start(core, their_core) - 1  # they part at the next byte
-
-
-def _common_start(one: str, other: str) -> int:
-    differences = (at for at, (first, second) in enumerate(zip(one, other, strict=False)) if first != second)
-    return next(differences, min(len(one), len(other)))
 
 
 def _classes(student: _Side, teacher: _Side) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,117 @@
+"""The tokens that end a turn under one template, and an example in which every answer ends with one of them."""
+
+import re
+from collections.abc import Mapping
+
+from nemo_kd.data.chat.calls import in_form
+from nemo_kd.data.chat.dialect import Dialect
+from nemo_kd.data.chat.marks import UNFINISHED
+from nemo_kd.data.chat.template import STAND_IN, Example, Span, any_of
+from nemo_kd.data.chat.tracing import Piece
+from nemo_kd.data.rows import Message
+
+_ANSWER: Message = {"role": "assistant", "content": STAND_IN}
+_CALL = in_form({"name": "probe_call", "arguments": {"key": STAND_IN}}, flat=False)
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_NEXT = "probe_next"
+
+
+class Stops:
+    """A server stops only at a single token, so each of these is one of the tokenizer's added tokens.
+
+    They follow from the template and the tokenizer alone, so that rows have the same tokens for any pair of models.
+    """
+
+    def __init__(self, dialect: Dialect, added: Mapping[str, bool]) -> None:
+        """`added` says of each added token whether it is a special one."""
+        self._dialect, self._added, self._any_added = dialect, added, re.compile(any_of(added))
+        end_of_text = dialect.template.variables.get("eos_token")
+        self._closing, opening = self._between_turns()
+        self._inner = (self._within_an_answer() | opening) - {end_of_text}
+        self._tails: list[str] = []
+
+        last, earlier = self._following(_ANSWER, "user")
+        own, marker = self._candidates(last, earlier)
+        self.of_answer: str | None = next(iter([*own, *marker]), end_of_text)
+        self._in_history = [token for token in earlier[:1] if token not in last]
+        found = [self.of_answer, *(() if self.of_answer in earlier else marker)]
+
+        last, earlier = self._following(_CALLING, "tool")
+        closing, marker = self._candidates(last[::-1], earlier)
+        closing, marker = ([token for token in each if added[token]] for each in (closing, marker))
+        choices = [*closing, *marker] if own else [*marker, *closing]  # as an answer ends: by itself, or by a marker
+        self.of_call = self.of_answer if self.of_answer in last else next(iter(choices), self.of_answer)
+        found += [self.of_call, *(() if {self.of_answer, self.of_call} & {*earlier} else marker)]
+
+        self.tokens = tuple(dict.fromkeys(filter(None, found)))
+        self.pattern = re.compile(any_of(self.tokens))
+
+    def may_be(self, token: str | None) -> bool:
+        return token in self._added and token not in self._inner
+
+    def _between_turns(self) -> tuple[list[str], set[str]]:
+        """The tokens that close a question, and those that open an answer, which some templates always end with."""
+        header = self._any_added.findall(self._dialect.after_a_question([], add_generation_prompt=True))
+        first = self._any_added.findall(self._dialect.headers[0])[:1]  # it opens every turn, if it is here too
+        at = next((at for at, token in enumerate(header) if at and token in first), max(len(header) - 1, 1))
+        return header[:at], {*header[at:]} - {*header[:at]}
+
+    def _within_an_answer(self) -> set[str]:
+        """Tokens such as the end of the reasoning, or of the first of two calls."""
+        turns = [_ANSWER, _CALLING | _ANSWER, _CALLING | {"tool_calls": [_CALL] * 2}]
+        turns += [_ANSWER | dict.fromkeys(self._dialect.reasoning_fields(False), STAND_IN)]
+        turns += [_CALLING | dict.fromkeys(self._dialect.reasoning_fields(True), STAND_IN)]
+        between = (text for turn in turns for text in self._dialect.after_a_question([turn]).split(STAND_IN)[1:-1])
+        return {"<think>", "</think>", *(token for text in between for token in self._any_added.findall(text))}
+
+    def _following(self, turn: Message, role: str) -> tuple[list[str], list[str]]:
+        """The tokens after the turn's words where it is the last, and where a turn of that role follows."""
+        texts = (self._dialect.after_a_question(turns) for turns in ([turn], [turn, {"role": role, "content": _NEXT}]))
+        last, earlier = (text.partition(STAND_IN)[2].partition(_NEXT)[0] for text in texts)
+        self._tails.append(earlier)
+        return self._any_added.findall(last), self._any_added.findall(earlier)
+
+    def _candidates(self, last: list[str], earlier: list[str]) -> tuple[list[str], list[str]]:
+        """The tokens that could end the last turn, the likeliest first, and the one that could end an earlier turn."""
+        start = self._dialect.template.variables.get("bos_token")
+        beyond = [token for token in earlier if token != start and (self.may_be(token) or token not in last)]
+        own = sorted(filter(self.may_be, last), key=lambda token: (token not in self._closing[-1:], not self._added[token]))
+        return own, list(filter(self.may_be, beyond[:1]))
+
+    def are_in(self, example: Example) -> bool:
+        return all(example.text[start:end].rstrip().endswith(self.tokens) for start, end in example.answers)
+
+    def added_to(self, example: Example, pieces: list[Piece], ends_with_an_answer: bool) -> Example:
+        """The history stays as a server would write it. Where it has no stop token, only the label is one."""
+        text, answers, labels = example.text, sorted(example.answers), []
+        words = sorted((piece.spans[0], piece.name) for piece in pieces if piece.spans and piece.turn is not None)
+        for index, (start, end) in enumerate(answers):
+            own = [(span[1], name) for span, name in words if start <= span[0] < end]
+            other = next((span[0] for span, _ in words if span[0] >= end), None)
+            following = answers[index + 1][0] if answers[index + 1 :] else len(text) + 1
+            stop = self.of_call if any(name == "tool_calls" for _, name in own) else self.of_answer
+            if not stop or start == end or UNFINISHED.search(text, start, end):
+                continue
+            if found := self.pattern.search(text, max(own, default=(start,))[0], min(other or following, following)):
+                answers[index] = start, max(end, found.end())
+            elif ends_with_an_answer and not answers[index + 1 :]:
+                text = text[:end] + self._spaced(stop)
+                answers[index] = start, len(text)
+            elif (other or len(text)) < following:  # else the same turn goes on
+                labels.append((self._place_of_the_end(text, (start, end)), stop))
+        return Example(text, answers, tuple(labels))
+
+    def _spaced(self, stop: str) -> str:
+        """With the white space that it has in front of it in a history."""
+        return next((found[0] for tail in self._tails if (found := re.search(rf"\s*{re.escape(stop)}", tail))), stop)
+
+    def _place_of_the_end(self, text: str, answer: Span) -> int:
+        inside = text[: answer[1]].rstrip()
+        return next((len(inside) - len(token) for token in self._in_history if inside.endswith(token)), answer[1])
+
+    def ending_with(self, example: Example, token: str) -> Example:
+        """With this token in the place of the one that ends the last answer."""
+        start, end = max(example.answers)
+        *_, usual = None, *self.pattern.finditer(example.text, start, end)
+        text = example.text[: usual.start() if usual else end] + token
+        return example._replace(text=text, answers=[*sorted(example.answers)[:-1], (start, len(text))])

@@ -1,0 +1,102 @@
+"""The items of OpenAI's Responses, Anthropic's content blocks and Gemini's parts, as the turns of a chat."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nemo_kd.data.notices import Notice
+from nemo_kd.data.rows.cells import as_flag, by_bare_name, is_empty
+from nemo_kd.data.rows.content import Message
+
+_ITEM = re.compile(
+    r"reasoning\w*|\w+_(call|output|reminder|update)|mcp_\w+|item_reference|compaction\w*|program|additional_tools"
+)
+_RUN_BY_THE_SERVER = re.compile(r"(server|mcp)_tool_use|\w+_tool_result")
+_RUN_BY_GEMINI = {"executablecode", "codeexecutionresult", "toolcall", "toolresponse"}
+_KEPT_BY_THE_SERVER = ("item_reference", "compaction")
+_NOT_SAID = ("annotations", "citations", "logprobs", "signature", "thoughtSignature", "thought_signature", "thought")
+
+
+def is_item(value: Any) -> bool:
+    """Several of these make up one of the assistant's turns."""
+    kind = str(value.get("type")) if isinstance(value, dict) else ""
+    return kind == "message" or (bool(_ITEM.fullmatch(kind)) and not (value.get("role") or value.get("from")))
+
+
+def chat_turns(turn: Any, notices: set[Notice]) -> Iterator[Any]:
+    """What is in none of these forms comes back as it is."""
+    if not isinstance(turn, dict):
+        yield turn
+    elif is_item(turn) and turn["type"] != "message":
+        yield from _of_an_item(turn, notices)
+    else:
+        if turn.get("refusal") and is_empty(turn.get("content")):
+            turn = turn | {"content": turn["refusal"], "refusal": None}
+        if is_item(turn):
+            turn = {name: value for name, value in turn.items() if name not in ("type", "status")} | _status(turn)
+        if "parts" in turn and "from" not in map(str.lower, turn) and not by_bare_name(turn).get("role"):
+            turn = turn | {"role": "user"}
+        yield from _without_blocks(turn | {"annotations": None}, notices)
+
+
+def _status(item: dict[str, Any]) -> Message:
+    return {"truncated": True} if item.get("status") in ("incomplete", "in_progress") else {}
+
+
+def _of_an_item(item: dict[str, Any], notices: set[Notice]) -> Iterator[Message]:
+    kind, identity = item["type"], item.get("call_id")
+    if kind == "reasoning":
+        parts = next(
+            (parts for name in ("content", "summary") if isinstance(parts := item.get(name), list) and parts), []
+        )
+        texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+        if text := "\n\n".join(text for text in texts if isinstance(text, str)):  # else it is encrypted
+            yield {"role": "assistant", "thinking": text} | _status(item)
+    elif kind in ("function_call", "custom_tool_call"):
+        arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+        yield {"role": "assistant", "tool_calls": [_call(identity, item.get("name"), arguments)]} | _status(item)
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        yield {"role": "tool", "tool_call_id": identity, "content": item.get("output")}
+    else:
+        notices.add(Notice("stored" if kind in _KEPT_BY_THE_SERVER else "server_tool", kind))
+
+
+def _without_blocks(turn: Message, notices: set[Notice]) -> Iterator[Message]:
+    """A result comes in the user's turn, and becomes a turn of its own."""
+    name = next((name for name in ("content", "parts") if isinstance(turn.get(name), list)), None)
+    if name is None or (turn.get("role") == "tool" and name == "content"):  # where a list may be data
+        yield turn
+        return
+    kept, calls, has_results = [], [], False
+    for part in turn[name]:
+        fields = by_bare_name(part) if isinstance(part, dict) else {"text": part}
+        kind = str(fields.get("type"))
+        if kind == "tool_use":
+            calls.append(_call(part.get("id"), part.get("name"), part.get("input")))
+        elif isinstance(call := fields.get("functioncall"), dict):
+            calls.append(_call(call.get("id"), call.get("name"), call.get("args")))
+        elif kind == "tool_result":
+            yield {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content")}
+        elif isinstance(result := fields.get("functionresponse"), dict):
+            names = {"tool_call_id": result.get("id"), "name": result.get("name")}
+            yield {"role": "tool", "content": result.get("response")} | names
+        elif _RUN_BY_THE_SERVER.fullmatch(kind) or fields.keys() & _RUN_BY_GEMINI:
+            notices.add(Notice("server_tool", min(fields.keys() & _RUN_BY_GEMINI, default=kind)))
+        elif kind != "redacted_thinking" and fields.keys() - {"thought", "thoughtsignature"}:
+            kept.append(_said(part, kind) if isinstance(part, dict) else part)
+        has_results |= kind == "tool_result" or "functionresponse" in fields
+    if kept or calls or not has_results:
+        yield turn | {name: kept} | ({"tool_calls": calls} if calls and not turn.get("tool_calls") else {})
+
+
+def _said(part: dict[str, Any], kind: str) -> dict[str, Any]:
+    if kind == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    is_thought = as_flag(part.get("thought"))
+    rest = {key: value for key, value in part.items() if key not in _NOT_SAID or key == kind}
+    return rest | {"type": "thinking"} if is_thought else rest
+
+
+def _call(identity: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    function = {"name": name, "arguments": {} if arguments is None else arguments}
+    return ({"id": identity} if identity else {}) | {"type": "function", "function": function}

@@ -1,0 +1,51 @@
+"""The stretches that two renderings of one answer have in common. The texts have a character for each byte."""
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterator
+
+END = "\u0100"
+"""Stands for any token that ends an answer."""
+_WORD = re.compile("[A-Za-z0-9]+|[\xc0-\xff][\x80-\xbf]*|.", re.DOTALL)  # or one character, as its bytes
+_SURE = 12  # bytes in common that are no chance
+_WINDOW = 200  # bytes in which two texts are first looked at, to find where they meet again
+_AROUND_AN_ANSWER = " \t\r\n" + END
+
+
+def in_common(ours: str, theirs: str) -> Iterator[tuple[int, int, int]]:
+    """Where each stretch that both hold begins in the one and in the other, and its size."""
+    core, their_core = ours.strip(_AROUND_AN_ANSWER), theirs.strip(_AROUND_AN_ANSWER)
+    if not (ours.startswith(theirs) or theirs.startswith(ours)) and (core in theirs or their_core in ours):
+        # With the position after it, where either model may end the answer.
+        if core in theirs:
+            yield ours.find(core), theirs.rfind(core), len(core) + 1
+        else:
+            yield ours.rfind(their_core), theirs.find(their_core), len(their_core) + 1
+        return
+    # Comparing all with all would take quadratic time, and the two differ only here and there.
+    at, their_at, window = 0, 0, _WINDOW
+    while at < len(ours) and their_at < len(theirs):
+        ahead = ours[at : at + window], theirs[their_at : their_at + window]
+        found = [(0, 0, len(ahead[0]))] if ahead[0] == ahead[1] else _matches(*ahead)
+        is_all = window >= max(len(ours) - at, len(theirs) - their_at)
+        while found and not is_all and found[-1][2] < _SURE:  # it may be chance
+            found.pop()
+        yield from ((at + start, their_at + their_start, size) for start, their_start, size in found)
+        if is_all:
+            return
+        if found:
+            at, their_at = at + found[-1][0] + found[-1][2], their_at + found[-1][1] + found[-1][2]
+        window = _WINDOW if found else 4 * window
+
+
+def _matches(ours: str, theirs: str) -> list[tuple[int, int, int]]:
+    words, their_words = _WORD.findall(ours), _WORD.findall(theirs)
+    starts, their_starts = ([0, *itertools.accumulate(map(len, each))] for each in (words, their_words))
+    blocks = difflib.SequenceMatcher(None, words, their_words).get_matching_blocks()
+    found = [
+        (starts[first], their_starts[their_first], starts[first + size] - starts[first])
+        for first, their_first, size in blocks
+    ]
+    # Punctuation alone is what two frames have in common.
+    return [each for each in found if each[2] >= _SURE or re.search(f"[\\w{END}]", ours[each[0] : each[0] + each[2]])]
