@@ -20,6 +20,9 @@ class LoraConfig(Section):
     """An adapter's output is multiplied by `alpha / rank`. Default: the rank."""
     targets: list[Target] | None = Field(default=None, min_length=1)
     """The linear layers to adapt. Default: all four, or in a mixture of experts the first two."""
+    tokens: list[int | str] | None = None
+    """The tokens, by text or id, whose embedding and output rows train too. Default: the chat template's, if the
+    student is new to them."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -36,6 +39,6 @@ class LoraConfig(Section):
         return tuple(target for target in TARGETS if target in wanted)
 
     def problems(self) -> Iterator[Problem]:
-        for name in ("alpha", "targets"):
-            if getattr(self, name) and not self.rank:
+        for name in ("alpha", "targets", "tokens"):
+            if getattr(self, name) is not None and not self.rank:
                 yield unused(f"student.lora.{name}", "without student.lora.rank. Set that, or remove this.")

@@ -12,6 +12,7 @@ from nemo_kd.distillation.payload import Slot, States
 from nemo_kd.distillation.teachers import Targets, Translated
 from nemo_kd.distillation.tracker import LossTracker, Sums
 from nemo_kd.losses import ForwardKL, Head, LogitLoss, fused_head
+from nemo_kd.losses.head import TrainedRows
 from nemo_kd.losses.pairs import PairLoss
 from nemo_kd.modeling.batch import Batch
 
@@ -29,7 +30,15 @@ class Criterion(_Loss):
             weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(
-        self, student: Head, _: object, *, targets: Targets | None, batch: Batch, states: States, validation: bool
+        self,
+        student: Head,
+        _: object,
+        *,
+        targets: Targets | None,
+        batch: Batch,
+        states: States,
+        validation: bool,
+        trained_rows: TrainedRows | None,
     ) -> Tensor:
         """The micro-batch's `Sums`, stacked. Validation computes every term, whatever its weight."""
         objective, weights = self.tracker.objective, self.tracker.weights()
@@ -44,6 +53,7 @@ class Criterion(_Loss):
             vocab_size=self.vocab_size,
             group=parallel_state.get_tensor_model_parallel_group(),
             score_teacher=validation,
+            trained_rows=trained_rows,
         )
         loss, kd_logits, kd_hidden = head.loss, head.kd_logits, torch.zeros_like(head.lm)
 

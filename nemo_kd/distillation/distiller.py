@@ -23,6 +23,7 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import run_output_layer
 from nemo_kd.modeling.gated_ranges import with_halves_apart
 from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.token_rows import output_rows
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ class Distiller(mtd.DistillationModel):
         if not self.post_process:
             return self.payload.pack(states, self.config.pipeline_dtype)
         run_output_layer(self, states[STUDENT], batch)
-        return self.compute_kd_loss(targets=targets, batch=batch, states=states, validation=not self.training)
+        return self.compute_kd_loss(
+            targets=targets, batch=batch, states=states, validation=not self.training, trained_rows=output_rows(self)
+        )
 
     def train(self, mode: bool = True) -> "Distiller":
         super().train(mode)

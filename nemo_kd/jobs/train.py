@@ -24,6 +24,7 @@ from nemo_kd.files.lease import Lease
 from nemo_kd.files.privacy import EVERYONE, OWNER
 from nemo_kd.jobs.starting import PRELOAD, ranks_for, run_job
 from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.lora_tokens import describe_tokens
 from nemo_kd.planning.memory import memory_warning
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import warm_up
@@ -105,7 +106,9 @@ def _train(
     """How training ended, or `None` if a signal found the ranks unable to save; and the signals."""
     config, folder, start = spec.config, spec.folder, spec.start
     log.info("%s", spec.data.summary())
-    if warning := memory_warning(spec, placement.world_size):
+    if spec.lora_tokens:
+        log.info("%s", describe_tokens(spec))
+    if warning := memory_warning(spec, placement.world_size, len(spec.lora_tokens)):
         log.warning("%s", warning)
     if start.step:
         log.info("Resuming from step %d.", start.step)

@@ -62,6 +62,13 @@ class CappedHead(Head):
         return CappedHead(hidden, self.weight, self.cap)
 
 
+class TrainedRows(NamedTuple):
+    """Rows of a frozen output layer that get a gradient. The layer's weight must hold their values already."""
+
+    indices: Tensor  # [rows], within this rank's share of the vocabulary
+    values: Tensor  # [rows, width]
+
+
 class HeadSums(NamedTuple):
     """Sums over the tokens; 0 for a term that was not computed. Only `loss` has a gradient."""
 
@@ -84,6 +91,7 @@ def fused_head(
     group: dist.ProcessGroup | None = None,
     score_teacher: bool = False,
     chunk_tokens: int | None = None,
+    trained_rows: TrainedRows | None = None,
 ) -> HeadSums:
     """`kd_weight * kd_logits + lm_weight * lm`, summed over the given tokens: pass only those that count.
 
@@ -102,11 +110,11 @@ def fused_head(
     zero = student.hidden.new_zeros((), dtype=wide_type(student.hidden))
     kd_weight, lm_weight = ((zero + weight).reshape(()) for weight in (kd_weight, lm_weight))
     chunk_loss = ChunkLoss(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher)
-    settings = _Settings(
-        chunk_loss, chunk_tokens, torch.is_grad_enabled(), student if isinstance(student, CappedHead) else None
-    )
+    indices, trained = trained_rows or (None, student.weight)
+    capped = student if isinstance(student, CappedHead) else None
+    settings = _Settings(chunk_loss, chunk_tokens, torch.is_grad_enabled(), capped, student.weight, indices)
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        total, sums = _FusedHead.apply(*student, teacher, labels, settings)
+        total, sums = _FusedHead.apply(student.hidden, trained, teacher, labels, settings)
     return HeadSums(total, *sums)
 
 
@@ -121,6 +129,8 @@ class _Settings:
     chunk_tokens: int
     with_gradient: bool
     capped: CappedHead | None  # the student, if it has a cap
+    weight: Tensor  # the student's
+    trained_indices: Tensor | None  # of its rows that get a gradient, unless all do
 
 
 class _FusedHead(torch.autograd.Function):
@@ -130,21 +140,23 @@ class _FusedHead(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        trained: Tensor,
         teacher: Head | Recorded | Across | None,
         labels: Tensor | None,
         settings: _Settings,
     ) -> tuple[Tensor, Tensor]:
         loss, tokens, dtype = settings.loss, len(hidden), wide_type(hidden)
-        capped, real = settings.capped, loss.shard.real
-        ours = OutputLayer(weight, loss.shard, dtype)
+        capped, real, indices = settings.capped, loss.shard.real, settings.trained_indices
+        ours = OutputLayer(settings.weight, loss.shard, dtype)
         across = teacher if isinstance(teacher, Across) else None
         live = across.teacher if across else teacher if isinstance(teacher, Head) else None
         their_shard = across.teacher_shard(loss.shard.group) if across else loss.shard
         theirs = OutputLayer(live.weight, their_shard, wide_type(live.hidden)) if live else None
         wanted = [settings.with_gradient and needed for needed in ctx.needs_input_grad[:2]]
         hidden_gradient = torch.empty_like(hidden) if wanted[0] else None
-        weight_gradient = ours.zero_gradient() if wanted[1] else None
+        weight_gradient = None
+        if wanted[1]:
+            weight_gradient = ours.zero_gradient() if indices is None else torch.zeros_like(trained, dtype=dtype)
         sums = hidden.new_zeros(4, dtype=torch.float64)
 
         def blank_chunk(rows: slice) -> Chunk:
@@ -171,10 +183,13 @@ class _FusedHead(torch.autograd.Function):
             if chunk.gradient is not None and hidden_gradient is not None:
                 hidden_gradient[rows] = ours.hidden_gradient(chunk.gradient)
             if chunk.gradient is not None and weight_gradient is not None:
-                add_product(weight_gradient[: ours.columns], chunk.gradient.T, hidden[rows])
+                if indices is None:
+                    add_product(weight_gradient[: ours.columns], chunk.gradient.T, hidden[rows])
+                else:
+                    weight_gradient.addmm_(chunk.gradient[:, indices].T.to(dtype), hidden[rows].to(dtype))
 
-        ctx.save_for_backward(hidden_gradient, None if weight_gradient is None else weight_gradient[: len(weight)])
-        ctx.dtypes = hidden.dtype, weight.dtype
+        ctx.save_for_backward(hidden_gradient, None if weight_gradient is None else weight_gradient[: len(trained)])
+        ctx.dtypes = hidden.dtype, trained.dtype
         sums = sums.to(dtype)
         ctx.mark_non_differentiable(sums)
         return loss.kd_weight * sums[0] + loss.lm_weight * sums[1], sums

@@ -4,7 +4,7 @@ A checkpoint holds each adapted weight merged, so that it opens anywhere as the 
 two matrices lie beside it, as `lora.base`, `lora.a` and `lora.b`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from nemo_kd.config.lora import ATTENTION_TARGETS, LoraConfig
 from nemo_kd.config.validation import validate
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.token_rows import add_token_rows
 
 _FROM_NEMO = {"dim": "rank", "alpha": "alpha", "target_modules": "targets"}
 
@@ -33,6 +34,7 @@ class AddAdapters:
 
     lora: LoraConfig
     seed: int
+    tokens: Sequence[int] = ()  # whose embedding and output rows train too
     quantizes = False
     reads_normed_inputs = True
 
@@ -40,7 +42,9 @@ class AddAdapters:
         for chunk in chunks:
             targets = self.lora.targets_in(has_experts=bool(chunk.config.num_moe_experts))
             chunk.requires_grad_(False)
-            if chunk.pre_process:
+            if self.tokens:
+                add_token_rows(chunk, self.tokens)
+            elif chunk.pre_process:
                 # Recomputing passes over a layer whose input needs no gradient, and with it over its adapters.
                 chunk.embedding.register_forward_hook(_needing_a_gradient)
             for layer in chunk.decoder.layers:

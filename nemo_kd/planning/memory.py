@@ -32,18 +32,19 @@ class Memory(NamedTuple):
         return sum(self) - min(self.activations, self.cache)
 
 
-def memory_report(spec: RunSpec, world_size: int) -> str:
+def memory_report(spec: RunSpec, world_size: int, token_rows: int = 0) -> str:
+    """`token_rows` counts the rows that train beside LoRA's adapters, which are known once the data is tokenized."""
     lines = ["Estimated GB on each rank, beside the 1 to 3 that the libraries take:"]
     on_policy = spec.config.on_policy.fraction > 0
     names = [name for name in (*Memory._fields, "total") if on_policy or name != "cache"]
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
-    for stage, memory in enumerate(_stages(spec, world_size)):
+    for stage, memory in enumerate(_stages(spec, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
     if isinstance(spec.teacher, Outline):
         lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
     if on_policy:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
-    return "\n".join(filter(None, [*lines, memory_warning(spec, world_size)]))
+    return "\n".join(filter(None, [*lines, memory_warning(spec, world_size, token_rows)]))
 
 
 def rank_bytes(spec: RunSpec, world_size: int) -> float:
@@ -51,8 +52,8 @@ def rank_bytes(spec: RunSpec, world_size: int) -> float:
     return max(memory.total for memory in _stages(spec, world_size))
 
 
-def memory_warning(spec: RunSpec, world_size: int) -> str | None:
-    most = max(_stages(spec, world_size), key=lambda memory: memory.total)
+def memory_warning(spec: RunSpec, world_size: int, token_rows: int = 0) -> str | None:
+    most = max(_stages(spec, world_size, token_rows), key=lambda memory: memory.total)
     needed, have = most.total / 1e9, spec.config.trainer.device_memory_gb
     if have is None or needed <= have:
         return None
@@ -66,13 +67,15 @@ def memory_warning(spec: RunSpec, world_size: int) -> str | None:
     return f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. {advice}"
 
 
-def _stages(spec: RunSpec, world_size: int) -> list[Memory]:
+def _stages(spec: RunSpec, world_size: int, token_rows: int = 0) -> list[Memory]:
     """Under a budget, for the shape that needs most."""
-    plans = (estimate(spec.config, shape, spec.teacher, world_size) for shape in spec.shapes)
+    plans = (estimate(spec.config, shape, spec.teacher, world_size, token_rows) for shape in spec.shapes)
     return max(plans, key=lambda stages: max(memory.total for memory in stages))
 
 
-def estimate(config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int) -> list[Memory]:
+def estimate(
+    config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int, token_rows: int = 0
+) -> list[Memory]:
     parallel, data, trainer = config.parallel, config.data, config.trainer
     # A plan is often made on a login node, so a job that names a device size counts as one for GPUs.
     for_gpu = uses_gpu(config) or trainer.accelerator == "gpu"
@@ -88,7 +91,11 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
     for stage in range(parallel.pp):
         dense, experts = parameters(student, parallel, stage)
         kept = [_kept_per_token(student, parallel, layer) for layer in _layers(student, parallel, stage)]
-        adapters = len(kept) * _adapters_per_layer(config, student)
+        ends = (stage == 0) + (stage == parallel.pp - 1)
+        rows = (
+            token_rows * student.hidden_size * (min(ends, 1) if student.share_embeddings_and_output_weights else ends)
+        )
+        adapters = len(kept) * _adapters_per_layer(config, student) + rows
         trained, trained_experts = (adapters, 0) if config.student.lora.rank else (dense, experts)
         trains_vocabulary = not config.student.lora.rank
         in_flight = min(
@@ -116,7 +123,7 @@ def estimate(config: RunConfig, student: Architecture, teacher: Architecture | N
                 activations += size * data.micro_batch_size * data.seq_length * _at_work(teacher, data.seq_length)
         stages.append(
             Memory(
-                weights=size * (dense + experts + adapters),
+                weights=size * (dense + experts + adapters + rows),  # the rows keep their first values too
                 gradients=4 * (trained + trained_experts),
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
                 teacher=size * sum(parameters(teacher, parallel, stage)) if teacher else 0,

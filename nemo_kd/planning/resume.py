@@ -61,6 +61,7 @@ def _run_settings(spec: RunSpec) -> dict[str, Any]:
         "data.path": spec.data.training_fingerprint,
         "trainer.precision": str(spec.dtype).removeprefix("torch."),
         "projections": _projections(spec),
+        "lora_tokens": spec.lora_tokens,
         "teacher.tokenizer": spec.data.teacher_tokenizer,
         "teacher.system_prompt": prompt and digest(prompt),  # a checkpoint may be published
     }
@@ -102,7 +103,9 @@ def continue_from(spec: RunSpec) -> Progress:
 
     # A key that the checkpoint doesn't know is newer than it, and so had its default.
     before = fixed_settings(RunConfig()) | _in_todays_terms(saved.settings, settings, spec)
-    changed = [key for key, value in settings.items() if key != "projections" and before[key] != value]
+    changed = [
+        key for key, value in settings.items() if key not in ("projections", "lora_tokens") and before[key] != value
+    ]
     changes = [_describe(key, before[key], settings[key]) for key in changed]
     where = f"out_dir={config.out_dir} holds step {saved.step} of a run with other settings"
     if changes and not config.resume.allow_changes:

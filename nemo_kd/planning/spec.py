@@ -33,6 +33,7 @@ from nemo_kd.files.paths import user_path
 from nemo_kd.files.privacy import EVERYONE, OWNER, allowed_mode
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype, uses_gpu
+from nemo_kd.planning.lora_tokens import choose_tokens
 from nemo_kd.planning.resume import check_same_student, continue_from
 from nemo_kd.planning.shapes import own_sequence_problems
 from nemo_kd.processes.children import Rank
@@ -46,7 +47,7 @@ log = logging.getLogger(__name__)
 Job = Literal["train", "evaluate", "record", "generate"]
 _FOR_RANKS = (
     *("dtype", "vocab_size", "data", "student", "objective", "start", "stop_tokens", "mode"),
-    *("student_weights", "built_student", "teacher", "teacher_weights"),
+    *("student_weights", "built_student", "teacher", "teacher_weights", "lora_tokens"),
 )
 _WITH_TENSORS = ("student_source", "teacher_source", "first_student")
 
@@ -222,6 +223,13 @@ class RunSpec:
         recorded = self.recording and self.recording.stop_tokens
         found = [*of_template, *(token for model in models for token in model.stop_tokens), *ends, *(recorded or ())]
         return tuple(token for token in dict.fromkeys(found) if token is not None and token < self.vocab_size)
+
+    @cached_property
+    def lora_tokens(self) -> list[int]:
+        """Those whose embedding and output rows train beside the adapters. A run keeps the ones that it began with."""
+        if self.saved.step:
+            return self.saved.settings.get("lora_tokens", [])
+        return choose_tokens(self) if self.job == "train" and self.config.student.lora.rank else []
 
     @property
     def max_steps(self) -> int:

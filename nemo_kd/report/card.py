@@ -21,7 +21,7 @@ _UNSAFE = re.compile(r"[^\w .,:+=@/*'()\[\]-]|(?<=\])\(")
 
 
 def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, Any]]], **weights: Any) -> None:
-    """`weights` says how `folder` stores them: `dtype`, `is_quantized`, `rounds_inputs`, `packed` and `adapter`."""
+    """`weights` describes them: `dtype`, `is_quantized`, `rounds_inputs`, `packed`, `adapter` and `token_rows`."""
     run = read_run(out_dir)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nemo_kd.report"), trim_blocks=True, keep_trailing_newline=True

@@ -3,7 +3,10 @@
 import contextlib
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+from torch import Tensor
 
 from nemo_kd.architecture.families import nearest_family
 from nemo_kd.checkpoints import Model
@@ -26,11 +29,18 @@ class Adapters:
         for name, ((stored,),) in found.items():
             module, _, part = name.partition(".lora.")
             self._parts.setdefault(module, {})[part] = stored
+        # The embedding and the output layer have no matrices, but may have rows that were trained.
+        self._rows = {module: self._parts.pop(module) for module in list(self._parts) if "rows" in self._parts[module]}
 
     def base(self) -> Model:
         """The student as it was before training."""
         frozen = {f"{module}.weight": parts["base"].load for module, parts in self._parts.items()}
+        frozen |= {f"{module}.weight": partial(self._with_first_rows, module) for module in self._rows}
         return replace(with_weights(self._student, frozen), path=None)
+
+    def _with_first_rows(self, module: str) -> Tensor:
+        weight, parts = self._student.tensors[f"{module}.weight"], self._rows[module]
+        return weight.index_copy_(0, parts["ids"].load(), parts["base"].load().to(weight.dtype))
 
     def write(self, folder: Path, alpha: float | None, name: str, revision: str | None) -> None:
         """Layers that Megatron fuses each get the whole first matrix, and their rows of the second."""
@@ -43,6 +53,11 @@ class Adapters:
                 tensors[f"base_model.model.{layer}.lora_B.weight"] = (second.T if is_transposed else second).clone()
                 targets.add(".".join(layer.split(".")[-2:]))
             rank = len(first)
+        tokens = {}
+        for module, parts in self._rows.items():
+            ((layer, rows),) = for_hf_modules(student, module, parts["rows"].load(), by_row=False).items()
+            tensors[f"base_model.model.{layer}.token_adapter.trainable_tokens_delta"] = rows  # the values, not a change
+            tokens[layer] = parts["ids"].load().tolist()
         write_safetensors(folder / "adapter_model.safetensors", tensors)
         config: dict[str, object] = {
             "peft_type": "LORA",
@@ -51,7 +66,7 @@ class Adapters:
             "revision": revision,
         }
         config |= {"r": rank, "lora_alpha": alpha or rank, "target_modules": sorted(targets)}
-        config |= {"fan_in_fan_out": is_transposed}
+        config |= {"fan_in_fan_out": is_transposed} | ({"trainable_token_indices": tokens} if tokens else {})
         write_json(folder / "adapter_config.json", config | {"bias": "none", "inference_mode": True})
 
 

@@ -88,7 +88,8 @@ def _exports(
 
     def card(into: Path, **kind: Any) -> None:
         stored = str(cast.dtype).removeprefix("torch.")
-        write_card(folder.path, into, folder.state["origins"], dtype=stored, is_quantized=is_quantized, **kind)
+        kind |= {"is_quantized": is_quantized, "token_rows": len(folder.progress().settings.get("lora_tokens", ()))}
+        write_card(folder.path, into, folder.state["origins"], dtype=stored, **kind)
 
     def plain(into: Path) -> None:
         checkpoints.write_hf(cast, into)

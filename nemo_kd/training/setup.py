@@ -93,7 +93,9 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
     settings["gradient_accumulation_fusion"] = True
     if student.router_loss_weight is not None:
         settings["moe_aux_loss_coeff"] = student.router_loss_weight
-    transforms: list[Transform] = [AddAdapters(student.lora, config.seed)] if student.lora.rank else []
+    transforms: list[Transform] = (
+        [AddAdapters(student.lora, config.seed, spec.lora_tokens)] if student.lora.rank else []
+    )
     if student.quantize and not spec.start.step:  # a checkpoint brings its quantizers along
         samples = [spec.data.train[position] for position in range(student.calibration_sequences)]
         transforms.append(Quantize(quantization_config(student.quantize), samples))

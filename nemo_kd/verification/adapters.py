@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, tensor
 
 from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.lora import LoraConfig
@@ -30,9 +30,15 @@ class Adapters:
                     linear = model.get_submodule(name)
                     self._pairs[name] = first, first.new_zeros(linear.out_features, len(first), requires_grad=True)
                     linear.register_forward_hook(partial(self._add, name))
+        self._tokens, self._rows = tensor(sorted(map(int, lora.tokens or ()))), dict[str, Tensor]()
+        for name in ("model.embed_tokens", "lm_head") if lora.tokens else ():
+            layer, is_tied = model.get_submodule(name), name == "lm_head" and model.config.tie_word_embeddings
+            if not is_tied:
+                self._rows[name] = layer.weight[self._tokens].requires_grad_()
+            layer.register_forward_hook(partial(self._with_rows, "model.embed_tokens" if is_tied else name))
 
     def trained(self) -> list[Tensor]:
-        return list(dict.fromkeys(matrix for pair in self._pairs.values() for matrix in pair))
+        return [*dict.fromkeys(matrix for pair in self._pairs.values() for matrix in pair), *self._rows.values()]
 
     def exported(self) -> dict[str, Tensor]:
         """The merged weights under their names in `hf/`, and the matrices under theirs in `adapter/`."""
@@ -41,7 +47,17 @@ class Adapters:
             weights[f"{name}.weight"] = self._model.get_submodule(name).weight + self._scale * second @ first
             weights[f"base_model.model.{name}.lora_A.weight"] = first
             weights[f"base_model.model.{name}.lora_B.weight"] = second
+        for name, rows in self._rows.items():
+            weights[f"{name}.weight"] = self._merged(name)
+            weights[f"base_model.model.{name}.token_adapter.trainable_tokens_delta"] = rows
         return weights
+
+    def _merged(self, name: str) -> Tensor:
+        return self._model.get_submodule(name).weight.index_copy(0, self._tokens, self._rows[name])
+
+    def _with_rows(self, name: str, module: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        (given,), weight = inputs, self._merged(name)
+        return given @ weight.T if given.is_floating_point() else weight[given]
 
     def _add(self, name: str, module: object, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         first, second = self._pairs[name]

@@ -82,6 +82,8 @@ OVERLAPPED = "parallel.bucket_size=3000"
 LABELS = "balancer.alpha=0.7"
 # Its first matrices have a gradient only from the second step on, so its cases take several.
 LORA = "student.lora.rank=3 student.lora.alpha=6"
+ROWS = f"{LORA} student.lora.tokens=[0,7,31,32,49]"  # at TP=2, the second rank starts at 32
+UNTIED = {"tie_word_embeddings": False}
 TOLD, ACROSS = Text(private=True), Text(teacher="pieces")
 
 
@@ -148,6 +150,14 @@ CASES = (
     Case("LoRA, TP=2, SP", 2, f"{LORA} {MIXED} {SP}", 3, BIASES),
     Case("LoRA, PP=2", 2, f"{LORA} {MIXED} {PP}", 3),
     Case("LoRA, resumed from DP=2 at TP=2", 2, f"{LORA} {LABELS} {OVERLAPPED}", 5, resumed_with=TP),
+    Case("LoRA with token rows, untied, TP=2, SP", 2, f"{ROWS} {MIXED} {SP}", 3, UNTIED),
+    Case(
+        "LoRA with token rows, tied, resumed from PP=2 at DP=2",
+        2,
+        f"{ROWS} {MIXED} {PP}",
+        5,
+        resumed_with=f"parallel.pp=1 {OVERLAPPED}",
+    ),
     in_bf16("LoRA", 1, f"{LORA} {LABELS}", steps=3),
     in_bf16("Gemma 2", 1, LABELS, CAPPED),
     in_bf16("across tokenizers", 1, LABELS, text=ACROSS),

@@ -13,16 +13,20 @@ from nemo_kd.verification.cases import (
     LORA,
     MAMBA,
     MIXED,
+    OVERLAPPED,
     PACK,
     PP,
+    ROWS,
     SAMPLED,
     SP,
     TOLD,
     TP,
+    UNTIED,
     VPP,
     WHOLE,
     Case,
     Text,
+    in_bf16,
 )
 from nemo_kd.verification.check import check
 from tests.tiny import FOREIGN, LONG_ROPE, YARN
@@ -132,6 +136,25 @@ MORE += [
 MORE += [
     Case("LoRA, on-policy, packed, CP=2", 2, f"{LORA} {SAMPLED} {PACK} {CP} parallel.recompute=selective", 3),
     Case("LoRA, Gemma 2, PP=2 x VPP=2, recompute", 2, f"{LORA} {ENDS} {VPP} {FULL}", 3, CAPPED),
+    Case(
+        "token rows, tied, PP=2 x DP=2, resumed at TP=2 x PP=2",
+        4,
+        f"{ROWS} {LABELS} {PP} {OVERLAPPED}",
+        5,
+        resumed_with=SP,
+    ),
+    Case(
+        "token rows, untied, on-policy, DP=2, resumed at PP=2",
+        2,
+        f"{ROWS} {SAMPLED} {OVERLAPPED}",
+        4,
+        UNTIED,
+        resumed_with=PP,
+    ),
+    Case("token rows, Gemma 2, on-policy, PP=2 x VPP=2, recompute", 2, f"{ROWS} {SAMPLED} {VPP} {FULL}", 3, CAPPED),
+    Case("token rows on one rank of TP=2, packed", 2, f"{LORA} student.lora.tokens=[7] {LABELS} {PACK} {TP}", 3),
+    Case("token rows, across tokenizers, CP=2", 2, f"{ROWS} {CP}", 3, text=Text(teacher="pieces")),
+    in_bf16("token rows, resumed", 1, f"{ROWS} {LABELS}", steps=4, resumed_with=""),
     Case("LoRA beside experts, EP=2", 2, f"{LORA} {ENDS} parallel.ep=2", 3, EXPERTS),
 ]
 MORE += [Case(f"{name} teaches", 1, "balancer.alpha=0.7", teacher=settings) for name, settings in FOREIGN.items()]
@@ -179,6 +202,7 @@ ON_EVERY_CHANGE = {
     *("a teacher's own prompt, packed", "across tokenizers, TP=2 x PP=2", "across tokenizers, on-policy, TP=2"),
     *("Gemma 2", "gemma3, packed, interleaved, resumed", "LongRoPE's long factors", "a vocabulary that needs padding"),
     *("bf16, packed", "bf16, CP=2", "LoRA, TP=2, SP", "LoRA, full recompute, resumed"),
+    *("LoRA with token rows, untied, TP=2, SP", "LoRA with token rows, tied, resumed from PP=2 at DP=2"),
 }
 assert {case.name for case in [*CASES, *MORE]} > ON_EVERY_CHANGE
 
