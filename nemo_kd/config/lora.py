@@ -21,8 +21,7 @@ class LoraConfig(Section):
     targets: list[Target] | None = Field(default=None, min_length=1)
     """The linear layers to adapt. Default: all four, or in a mixture of experts the first two."""
     tokens: list[int | str] | None = None
-    """The tokens, by text or id, whose embedding and output rows train too. Default: the chat template's, if the
-    student is new to them."""
+    """Tokens, by text or id, whose embedding and output rows train too. Default: those that the student is new to."""
 
     @field_validator("targets", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ can't serve an adapter that holds rows, so a student that knows all the tokens o
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _SEQUENCES = 10_000  # that are searched for tokens; the template and the stop tokens name the rare ones
 _UNTRAINED = 0.02  # a distance between rows, as a share of the median row's length
+_CHATS = (("user", "assistant"), ("system", "user", "assistant"), ("user", "assistant", "tool", "assistant"))
+_SHOWN = 30
 
 
 def choose_tokens(spec: RunSpec) -> list[int]:
@@ -50,17 +53,20 @@ def choose_tokens(spec: RunSpec) -> list[int]:
         or _has_untrained(student, EMBEDDING, inputs)
         or _has_untrained(student, output, labels)
     )
-    chosen = {*inputs, *labels, *in_template, *(spec.stop_tokens if is_on_policy else data.stop_token_ids)}
+    chosen = {*inputs, *labels, *in_template, *data.stop_token_ids}
+    if is_on_policy:  # no data shows which of them the teacher will ask for
+        chosen |= {*added, *spec.stop_tokens}
     return sorted(token for token in chosen if is_new and token < spec.vocab_size)
 
 
 def describe_tokens(spec: RunSpec) -> str:
-    tokenizer, tokens = _tokenizer(spec), list(spec.lora_tokens)
+    tokenizer, tokens = _tokenizer(spec), spec.lora_tokens
     if not tokens:
         return "LoRA trains the adapters alone. The embedding and the output layer stay frozen."
-    names = tokenizer.convert_ids_to_tokens(tokens) if tokenizer else tokens
+    names = ", ".join(repr(tokenizer.convert_ids_to_tokens(token) if tokenizer else token) for token in tokens[:_SHOWN])
+    more = f" and {len(tokens) - _SHOWN:,} more tokens" * (len(tokens) > _SHOWN)
     return (
-        f"Beside the adapters, LoRA trains the embedding and output rows of {', '.join(map(repr, names))}. "
+        f"Beside the adapters, LoRA trains the embedding and output rows of {names}{more}. "
         "vLLM can't load such an adapter, so give it hf/."
     )
 
@@ -80,8 +86,11 @@ def _ids_of(tokens: Iterable[int | str], vocabulary: dict[str, int], size: int) 
 
 
 def _named(added: dict[int, str], tokenizer: Any) -> set[int]:
-    """Those that its chat template spells out."""
+    """Those that its chat template spells out, or puts together from a role's name."""
     template = str(tokenizer.chat_template or "") if tokenizer else ""
+    for roles in _CHATS if template else ():
+        with contextlib.suppress(Exception):  # a template may refuse a role in any way
+            template += tokenizer.apply_chat_template([{"role": role, "content": ""} for role in roles], tokenize=False)
     return {index for index, text in added.items() if text in template}
 
 
