@@ -92,6 +92,13 @@ def test_an_adapter_gets_its_base(stored, tmp_path, monkeypatch):
     torch.testing.assert_close(adapted(TOKENS).logits, hf_logits(folder / "lora/hf"), atol=1e-4, rtol=0)
 
 
+def test_a_lora_run_goes_on_with_no_token_rows(stored, tmp_path):
+    folder, job = stored
+    run = run_train(shutil.copytree(folder / "lora", tmp_path / "run"), job, RUNS["lora"], {"trainer.max_steps": 3})
+    assert RunFolder(run).steps()[-1] == 3
+    assert "trainable_token_indices" not in (run / "adapter/adapter_config.json").read_text()
+
+
 def test_kept_checkpoints_stay_without_the_key(stored, tmp_path):
     folder, job = stored
     keys = {"pairs": None, "checkpoint.keep": 1, "checkpoint.every_n_steps": 1}
