@@ -70,7 +70,7 @@ class AnswerFile:
             for name, value in settings.items()
             if earlier.get(name) != value
         )
-        if self._is_taken():
+        if self.path.exists():
             is_ours = last and self.path.is_file() and last == _checksum(self.path)
             if changes or not is_ours:
                 cause = f"was written with {changes}" if is_ours else "exists already"
@@ -107,17 +107,13 @@ class AnswerFile:
                     os.fsync(file.fileno())
                 last = _line({"checksum": _checksum(self._staged)})
                 self._append(last)  # first, so that a job that is killed after the renaming knows its output
-                if self._is_taken():
+                if self.path.exists():
                     raise UserError(f"{self.path} has appeared meanwhile. Move it away, and run the command again.")
                 self._staged.replace(self.path)
             finally:
                 if self._lease.is_ours:
                     self._staged.unlink(missing_ok=True)
             write_bytes(self._journal, self._header + last)
-
-    def _is_taken(self) -> bool:
-        """An empty file, such as `mktemp` makes, has nothing to lose."""
-        return self.path.exists() and not (self.path.is_file() and self.path.stat().st_size == 0)
 
     def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
         """Each line's values and where it ends, up to the first that is torn or damaged."""
