@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -16,6 +17,20 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the public test files in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture
+def build_case(shared_data, tmp_path, monkeypatch):
+    """Writes a case of `shared/data/inputs`, and gives its folder, the model as it was meant, and its keys."""
+    monkeypatch.chdir(tmp_path)
+
+    def build(number):
+        (case,) = (shared_data / "inputs").glob(f"{number}_*")
+        model = runpy.run_path(str(case.parent / "build.py"))["build"](case, tmp_path / "case")
+        keys = (case / "keys.txt").read_text().split() if (case / "keys.txt").exists() else []
+        return tmp_path / "case", model.eval(), dict(key.split("=") for key in keys)
+
+    return build
 
 
 @pytest.fixture(scope="session", autouse=True)

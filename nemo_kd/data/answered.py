@@ -13,7 +13,11 @@ from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError
 
 _PLACE = "An answered row"
-_AS_WRITTEN: dict[str, Message] = {IS_CALL: {"role": "function_call"}, IS_CUT: {"truncated": True}, IS_PREFILL: {"prefix": True}}
+_AS_WRITTEN: dict[str, Message] = {
+    IS_CALL: {"role": "function_call"},
+    IS_CUT: {"truncated": True},
+    IS_PREFILL: {"prefix": True},
+}
 
 
 def answer_text(encoder: Encoder, tokens: list[int], truncated: bool) -> str:
@@ -34,7 +38,7 @@ def answered_row(
         text = _continuation(encoder, prompt, tokens, truncated)
         opening = len(encoder.start) if prompt[: len(encoder.start)] == encoder.start else 0
         row |= {"prompt_text": encoder.decode(prompt[opening:]), "completion_text": text}
-        row |= _marks(encoder, text)
+        row |= _marks(encoder, row["prompt_text"] + text)
     else:
         whole = _with_answer(asked, prompt, tokens, truncated, encoder)
         row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments} | row
@@ -44,7 +48,7 @@ def answered_row(
             row["stop_token"] = encoder.decode(tokens[-1:])
             trained = _trained_on(replace(whole, stop_token=row["stop_token"]), encoder)
         row |= _marks(encoder, whole.messages[-1]["content"], row.get("stop_token"))
-        if _is_as_written(*trained, prompt, tokens, encoder):
+        if _is_as_written(*trained, prompt, tokens, encoder) and not (truncated and "special_tokens" in row):
             return row
         asked_for = encoder.format.examples(asked, set(), as_prompt=True)[-1]
         labels = encoder.example(_PLACE, asked_for)[1].tolist()  # earlier answers count

@@ -4,104 +4,91 @@ import contextlib
 import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from nemo_kd.data.readers import Row, TableRow, read_rows
+from nemo_kd.data.rows.cells import parsed
 from nemo_kd.data.rows.nesting import Fields
 from nemo_kd.data.sources import Files, Source
 from nemo_kd.errors import UserError
 
+Kind = Literal["request", "result"]
+_COLUMNS: dict[Kind, tuple[str, ...]] = {
+    "request": ("body", "params", "request"),
+    "result": ("response", "result", "error"),
+}
 _UNANSWERED = {"error": "no result"}
 
 
-def _identity(values: Any, *beside: str) -> str | None:
-    """Of a row that has one of these columns, and no others than a batch's files have."""
-    fields = Fields(values) if isinstance(values, dict) else Fields()
-    is_whole = fields.name("body", "params", "request") and fields.name("response", "result")
+def _kind_and_id(values: Any) -> tuple[Kind | None, str]:
+    """None for any other row, and for one that holds both."""
+    fields = Fields(values if isinstance(values, dict) else {})
+    kinds = [kind for kind, names in _COLUMNS.items() if isinstance(parsed(fields.find(*names)), dict)]
     identity = fields.find("customid", "key")
-    return None if identity is None or is_whole or not fields.name(*beside) else str(identity)
+    return (kinds[0], ascii(str(identity))) if len(kinds) == 1 and identity is not None else (None, "")
 
 
-def _request_id(values: Any) -> str | None:
-    return _identity(values, "body", "params", "request")
+def _kind_of_file(path: Path) -> Kind | None:
+    def is_header(cells: list[str], of_prompts: bool = False) -> bool:
+        return bool(Fields(dict.fromkeys(cells, True)).name("customid", "key"))
 
-
-def _result_id(values: Any) -> str | None:
-    has_prompt = isinstance(values, dict) and Fields(values).name(
-        "messages", "prompt", "input", "question", "instruction"
-    )
-    return None if has_prompt or _request_id(values) else _identity(values, "response", "result", "error")
-
-
-def _first_row(source: Source) -> Any:
-    rows = read_rows(source.paths[0], lambda _: None, lambda *_, **__: False) if isinstance(source, Files) else ()
     with contextlib.suppress(UserError):  # whoever reads it all is told
-        return next(iter(rows), (None, None))[1]
+        return next((_kind_and_id(values)[0] for _, values in read_rows(path, lambda _: None, is_header)), None)
     return None
 
 
 def is_batch(source: Source) -> bool:
-    return bool(_request_id(first := _first_row(source)) or _result_id(first))
-
-
-def _kinds(source: Files) -> set[bool]:
-    """For each of its files, whether that holds results."""
-    return {bool(_result_id(_first_row(Files("", (path,))))) for path in source.paths}
+    return isinstance(source, Files) and bool(_kind_of_file(source.paths[0]))
 
 
 def with_batches_joined(sources: list[Source]) -> list[Source]:
     """Results that are listed by themselves become one source with the requests in that list."""
-    kinds = {
-        source: _kinds(source) for source in sources if isinstance(source, Files) and sources[1:] and is_batch(source)
-    }
-    batches = [source for source, has_results in kinds.items() if len(has_results) == 1]
-    if {True} not in kinds.values():
+    kinds = {source: set(map(_kind_of_file, source.paths)) for source in sources if sources[1:] and is_batch(source)}
+    if {"result"} not in kinds.values():
         return sources
-    joined = Files(" + ".join(each.name for each in batches), tuple(path for each in batches for path in each.paths))
-    return list(dict.fromkeys(joined if source in batches else source for source in sources))
+    halves = [source for source, found in kinds.items() if len(found) == 1]
+    joined = Files(" + ".join(each.name for each in halves), tuple(path for each in halves for path in each.paths))
+    return list(dict.fromkeys(joined if source in halves else source for source in sources))
 
 
 def joined_rows(read: Callable[[bool], Iterable[Row]]) -> Iterator[Row]:
     """Each request with its result. `read` gives all the rows, and is told whether this is the last time."""
-    with contextlib.closing(sqlite3.connect("")) as store:  # a file that only this process can open
-        store.execute("create table results (id text primary key, place text, row text, request text)")
+    with contextlib.closing(sqlite3.connect("")) as store:  # on disk, in a file that no other process can open
+        store.execute("create table rows (kind text, id text, place text, row text, primary key (kind, id))")
+        counts, twice = dict.fromkeys(_COLUMNS, 0), None
         for place, values in read(False):
-            if identity := _result_id(values):
-                _add(store, identity, place, values)
-        (has_results,) = store.execute("select exists (select 1 from results)").fetchone()
+            kind, identity = _kind_and_id(values)
+            if kind:
+                counts[kind] += 1
+                twice = _add(store, kind, identity, place, values) if twice is None else twice
+        if not all(counts.values()):
+            yield from read(True)
+            return
+        if problem := twice or _result_alone(store):
+            raise UserError(problem)
         for place, values in read(True):
-            if has_results and (identity := _request_id(values)):
-                both = values | _result_for(store, identity, place)
+            kind, identity = _kind_and_id(values)
+            if kind == "request":
+                found = store.execute("select row from rows where kind = 'result' and id = ?", [identity]).fetchone()
+                both = values | (json.loads(found[0]) if found else _UNANSWERED)
                 yield place, TableRow(both) if isinstance(values, TableRow) else both
-            elif not _result_id(values):
+            elif kind is None:
                 yield place, values
-        if left := store.execute("select place, id from results where request is null").fetchone():
-            raise UserError(
-                f"{left[0]}: this is the result of a batch's request {left[1]}, and no file beside it has that "
-                "request. Name both files, as in data.path=[requests.jsonl,results.jsonl], or a folder that holds them."
-            )
 
 
-def _add(store: sqlite3.Connection, identity: str, place: str, values: dict[str, Any]) -> None:
-    try:
-        store.execute(
-            "insert into results values (?, ?, ?, null)", [ascii(identity), place, json.dumps(values, default=str)]
-        )
-    except sqlite3.IntegrityError:
-        (earlier,) = store.execute("select place from results where id = ?", [ascii(identity)]).fetchone()
-        raise _twice(identity, earlier, place) from None
-
-
-def _result_for(store: sqlite3.Connection, identity: str, place: str) -> dict[str, Any]:
-    found = store.execute("select row, request from results where id = ?", [ascii(identity)]).fetchone()
-    if found and found[1]:
-        raise _twice(identity, found[1], place)
-    store.execute("update results set request = ? where id = ?", [place, ascii(identity)])
-    return dict(json.loads(found[0])) if found else _UNANSWERED
-
-
-def _twice(identity: str, first: str, second: str) -> UserError:
-    return UserError(
-        f"{second}: the id {identity!r} is also that of {first}, so requests and results can't be matched. Put each "
+def _add(store: sqlite3.Connection, kind: Kind, identity: str, place: str, values: Any) -> str | None:
+    """What is wrong, if another row has that id."""
+    row = json.dumps(values, default=str) if kind == "result" else None
+    if store.execute("insert or ignore into rows values (?, ?, ?, ?)", [kind, identity, ascii(place), row]).rowcount:
+        return None
+    (earlier,) = store.execute("select place from rows where kind = ? and id = ?", [kind, identity]).fetchone()
+    return (
+        f"{place}: the id {identity} is also that of {earlier}, so requests and results can't be matched. Put each "
         "batch's files in a folder of their own, and list the folders."
     )
+
+
+def _result_alone(store: sqlite3.Connection) -> str | None:
+    found = store.execute("select place, id from rows group by id having min(kind) = 'result'").fetchone()
+    return found and f"{found[0]} holds the result of the request {found[1]}, which is in no file beside it. Add that."

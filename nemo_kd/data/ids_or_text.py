@@ -1,11 +1,12 @@
 """A row that has both ids and their text is read as the text if the ids are another tokenizer's."""
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nemo_kd.data.chat import Example
+from nemo_kd.data.chat.template import Example, any_of
 from nemo_kd.data.rows import Continuation, Conversation, Record, Tokenized
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError
@@ -24,7 +25,7 @@ def ids_or_text(record: Record, encoder: "Encoder") -> Record:
         record.notices.update(notice for notice in text.notices if notice.kind == "stop")
         ids = [token for each, _ in record.content.examples for token in each.tolist()]
         fits = _spell if record.vocabulary is None else _follow_the_template
-        return text if is_foreign or not fits(ids, turns, encoder) else record
+        return _before_its_marks(text, turns) if is_foreign or not fits(ids, turns, encoder) else record
     if is_foreign and isinstance(text, Continuation):
         return replace(record, content=_tokenized(record.place, text, encoder))
     if is_foreign:
@@ -32,6 +33,15 @@ def ids_or_text(record: Record, encoder: "Encoder") -> Record:
             f"{record.place}: the input_ids are another tokenizer's, and their text is gone. Generate again."
         )
     return record
+
+
+def _before_its_marks(record: Record, turns: Conversation) -> Record:
+    """Half of a call has no meaning under another template, and an answer that was cut off may as well end sooner."""
+    if not (turns.truncated and record.marks):
+        return record
+    *earlier, answer = turns.messages
+    answer = answer | {"content": re.split(any_of(record.marks), answer["content"])[0]}
+    return replace(record, content=replace(turns, messages=[*earlier, answer]), marks=())
 
 
 def _spell(ids: list[int], turns: Conversation, encoder: "Encoder") -> bool:

@@ -57,7 +57,7 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
 
                 _answer(spec, placement, team, questions, settings["model"][1], file.count, save)
         sums = Counter[str]()
-        file.finish(_rows(spec, questions, file, sums))
+        file.finish(_rows(spec, questions, file, sums, data.reads_as_0_1))
     if sums["with_ids"]:
         log.info(
             "Beside `messages`, %s got `input_ids` and `labels`, which a student with this tokenizer reads instead. "
@@ -127,10 +127,13 @@ def _settings(spec: RunSpec, questions: Questions, earlier: dict[str, Any]) -> d
     }
 
 
-def _rows(spec: RunSpec, questions: Questions, file: AnswerFile, sums: Counter[str]) -> Iterator[dict[str, Any]]:
+def _rows(
+    spec: RunSpec, questions: Questions, file: AnswerFile, sums: Counter[str], is_of_0_1: bool
+) -> Iterator[dict[str, Any]]:
     pairs = zip(questions, file.answers(), strict=True)
     for question, (tokens, truncated) in _progress("Writing", len(questions.prompts), iterable=pairs, delay=5):
-        row = answered_row(question, tokens, truncated, questions.encoder, spec.config.data.chat_template_kwargs)
+        encoder = None if is_of_0_1 and not question.conversation else questions.encoder  # which wrote ids alone
+        row = answered_row(question, tokens, truncated, encoder, spec.config.data.chat_template_kwargs)
         sums.update(tokens=len(tokens), cut=int(truncated), with_ids=int("messages" in row and "input_ids" in row))
         sums["at_the_most"] += truncated and len(tokens) == spec.config.on_policy.max_new_tokens
         yield row

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
@@ -13,7 +14,7 @@ from nemo_kd.data.teacher.preparing import Reader
 from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.verification.texts import make_tokenizer
-from tests.data.helpers import store
+from tests.data.helpers import store, turns
 
 TURNS = "{% for turn in messages %}<turn>{{ turn.role[0] }}\nBODY<over>{% endfor %}"
 TURNS += "{% if add_generation_prompt %}<turn>a\n{% endif %}"
@@ -29,16 +30,22 @@ HARD = "Ça coûte 1234,56 € 🙂‍↕️ 日本語\n\n    def f(x):\n\t\tret
 def prepared(tmp_path):
     numbers = itertools.count()
 
-    def saved(kind, template=None):
+    def saved(kind, template=None, normalizer=None):
         if "/" in kind:
             return tokenizer_folder(kind)
         tokenizer, folder = make_tokenizer(kind), tmp_path / str(next(numbers))
         tokenizer.chat_template = tokenizer.chat_template if template is None else template or None
+        if normalizer:
+            own = tokenizer.backend_tokenizer.normalizer
+            steps = [getattr(normalizers, normalizer)(), *[own] * bool(own)]
+            tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)
         tokenizer.save_pretrained(folder)
         return folder
 
     def prepared(rows, student="bytes", teacher="bytes", template=None, suffix=".jsonl", told=None, room=0, **keys):
-        ours, theirs = saved(student, template if student == teacher else None), saved(teacher, template)
+        changed = keys.pop("normalizers", {})
+        ours = saved(student, template if student == teacher else None, changed.get("student"))
+        theirs = saved(teacher, template, changed.get("teacher"))
         own = {"system_prompt": told, "cross_tokenizer": student != teacher, "seq_length": keys.pop("length", None)}
         reader = Reader(
             config=TeacherConfig(path="t", **own),
@@ -110,6 +117,29 @@ def test_the_column_as_users_save_it(prepared, column, suffix):
     assert prepared([ROW | column], suffix=suffix).read().startswith("<turn>s\nA\n\nB<done>")
 
 
+@pytest.mark.parametrize(
+    ("column", "system", "question"),
+    [
+        ({"Privileged Information": "Fact"}, "Fact", "Why?"),
+        ({"teacher_system_prompt": "Rule", "teacher_hints": ["A", "B"]}, "Rule\n\nA\n\nB", "Why?"),
+        ({"teacher_prompt": "Why? Say: the cafés."}, None, "Why? Say: the cafés."),
+        ({"teacher_messages": turns(("system", "Rule"), ("user", "So, Why?"))}, "Rule", "So, Why?"),
+    ],
+)
+def test_other_tools_columns_are_for_the_teacher_alone(prepared, column, system, question):
+    sides = prepared([ROW | column])
+    opening = f"<turn>s\n{system}<done>\n" * bool(system)
+    assert sides.read() == f"{opening}<turn>u\n{question}<done>\n<turn>a\nthe 12 cafés"
+    assert sides.data.example() == prepared([ROW]).data.example()
+
+
+def test_a_teachers_prompt_that_could_be_whole_or_in_addition_is_refused(prepared):
+    row = ROW | {"teacher_prompt": "Think of the cafés.", "teacher_model": "big", "teacher_response": "the 12 cafés"}
+    with pytest.raises(UserError, match=r"data\.rename\.teacher_prompt=teacher_context"):
+        prepared([row])
+    assert prepared([row], rename={"teacher_prompt": "teacher_context"}).read().startswith("<turn>s\nThink of the")
+
+
 def test_an_empty_column_changes_nothing(prepared):
     plain, empty = (prepared([ROW | more]).data for more in ({}, {"teacher_context": " "}))
     assert empty.teacher_side is None and empty.fingerprint == plain.fingerprint
@@ -142,6 +172,31 @@ def test_an_answer_aligns_past_what_only_the_teachers_template_writes(prepared, 
     assert "</think>" in thinking.read()
     assert thinking.next_tokens() == plain.next_tokens()
     assert thinking.theirs.decode(thinking.next_tokens()[0][1]) == "the"
+
+
+@pytest.mark.parametrize(("normalizer", "odd"), [("NFKC", "\ufb01"), ("NFD", "\u1ec7"), ("Lowercase", "Z")])
+@pytest.mark.parametrize("side", ["student", "teacher"])
+def test_an_answer_aligns_again_after_each_character_that_a_normalizer_changes(prepared, normalizer, odd, side):
+    words = [f"word {number}," for number in range(150)]
+    text = " ".join(word + odd * (number % 40 == 0) for number, word in enumerate(words))
+    row = {"prompt": "why?", "completion": text}
+    sides = prepared([row], teacher="pieces", seq_length=2048, normalizers={side: normalizer})
+    plain = prepared([row | {"completion": " ".join(words)}], teacher="pieces", seq_length=2048)
+    met, most = ([pair for pair in each.next_tokens() if pair[1] is not None] for each in (sides, plain))
+    assert len(met) >= len(most) - 8 and set(met) <= set(most)
+
+
+def test_reasoning_and_its_answer_align_between_each_templates_own_marks(prepared):
+    shown = "{% if turn.thinking %}OPEN{{ turn.thinking }}CLOSE{% endif %}{{ turn.content }}"
+    ours, theirs = (
+        TURNS.replace("BODY", shown).replace("OPEN", a).replace("CLOSE", b) for a, b in ("()", ("[[\n", "\n]]\n"))
+    )
+    row = {
+        "messages": [*turns(("user", "Why?")), {"role": "assistant", "content": "the 12", "thinking": "of the cafés"}]
+    }
+    sides = prepared([row], teacher="pieces", template=theirs, chat_template=ours.replace("over", "done"))
+    met = sides.theirs.decode([theirs for _, theirs in sides.next_tokens() if theirs is not None])
+    assert "of the caf" in met and "the 1" in met and not set("[]") & set(met)
 
 
 def test_what_goes_beyond_the_teachers_length_is_unaligned_with_a_warning(prepared, caplog):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from nemo_kd.errors import UserError
 from tests.data.helpers import AGENT, CHATML, CUTS_REASONING, answers, call, turns
 from tests.data.test_chat import CHAT, STYLES, stopping
 
@@ -35,6 +36,47 @@ def test_the_flag_is_read_in_any_spelling(show, yes, no, suffix):
     result = show(rows[0], rows[1] | ({} if no is None else {"Truncated": no}), suffix=suffix)
     assert (result.texts, result.warnings) == ([ASKED + "⟦An o⟧", ASKED + "⟦Oak$⟧"], "")
     assert "Truncated" not in result.summary
+
+
+@pytest.mark.parametrize(
+    ("column", "cut", "whole"),
+    [
+        ("finish_reason", "length", "stop"),
+        ("Finish Reason", "content_filter", "tool_calls"),
+        ("finishReason", "MAX_TOKENS", "STOP"),
+        ("finish_reason", "FinishReason.SAFETY", "FinishReason.FINISH_REASON_UNSPECIFIED"),
+        ("stop_reason", "model_context_window_exceeded", "end_turn"),
+        ("stopReason", "max_tokens", "stop_sequence"),
+        ("done_reason", "length", None),
+        ("finish_reason", {"type": "length", "length": 2}, {"type": "stop"}),
+        ("finish_reasons", ["length"], ["stop"]),
+        ("incomplete_details", {"reason": "max_output_tokens"}, None),
+        ("response_metadata", {"finish_reason": "length"}, {"finish_reason": "stop"}),
+        ("is_truncated", True, False),
+    ],
+)
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_each_servers_reason_is_read(show, column, cut, whole, suffix):
+    rows = [{"messages": [ASK, CUT], column: cut}, {"messages": [ASK, OAK], column: whole}]
+    rows += [{"messages": [ASK, CUT | {column: cut}]}, {"messages": [ASK, OAK | {column: whole}]}]
+    result = show(*rows, suffix=suffix)
+    assert (result.texts, result.warnings) == ([ASKED + "⟦An o⟧", ASKED + "⟦Oak$⟧"] * 2, "")
+
+
+@pytest.mark.parametrize("stop", [128009, "</answer>", "\n\nQ:"])
+def test_a_stop_string_ends_an_answer(show, stop):
+    assert show({"messages": [ASK, OAK], "stop_reason": stop}).texts == [ASKED + "⟦Oak$⟧"]
+
+
+@pytest.mark.parametrize("reason", ["eaten", 2, ["stop", "length"]])
+def test_a_reason_that_could_mean_either_is_refused(show, reason):
+    with pytest.raises(UserError, match=r"line 1: finish_reason is .*data\.rename\.finish_reason=null"):
+        show(row := {"messages": [ASK, OAK], "finish_reason": reason})
+    assert show(row, rename={"finish_reason": None}).texts == [ASKED + "⟦Oak$⟧"]
+
+
+def test_half_a_character_is_not_trained_on(show):
+    assert show({"messages": [ASK, CUT | {"content": "An o\ufffd"}], "truncated": True}).texts == [ASKED + "⟦An o⟧"]
 
 
 def test_ids_stay_as_they_are(show):

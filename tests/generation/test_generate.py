@@ -189,6 +189,9 @@ def test_no_file_is_overwritten(tmp_path):
     assert read_rows(out) == [{"text": "é"}] and _take_up(out, seed=1)[0].finished
     with pytest.raises(UserError, match=r"was written with seed=1 \(now 2\)"):
         _take_up(out, seed=2)
+    (empty := tmp_path / "empty.jsonl").touch()
+    with pytest.raises(UserError, match="exists already"):
+        _take_up(empty)
     out.write_text("edited")
     with pytest.raises(UserError, match="exists already"):
         _take_up(out, seed=1)

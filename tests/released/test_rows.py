@@ -1,5 +1,9 @@
 """A run or a recording belongs to its data's tokens, so there has to be a way to those that a release made."""
 
+import json
+
+import pytest
+
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import prepare_data
 from nemo_kd.data.holdout import Split
@@ -21,13 +25,22 @@ READ_WRONGLY = [
     ({"messages": [ASK, ANSWER | {"loss": False}, ASK, ANSWER]}, {"rename": {"loss": None}}),
     ({"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, {"rename": {"position_ids": None}}),
 ]
+# Today's runs read these in another way, and those that were begun go on as they were.
+READ_OTHERWISE_NOW = [
+    {"messages": [ASK, ANSWER | {"prefix": True}, ANSWER], "finish_reason": "length", "privileged_context": "A wood"},
+    {"prompt": [ASK, ANSWER], "completion": "s", "stop_token": "<|eot_id|>"},
+    {"instructions": "Be brief", "input": json.dumps([ASK]), "output": "Oak"},
+    {"messages": [ASK, {"role": "model", "parts": [{"text": "Hm.", "thought": True}, {"text": "Oak"}]}]},
+    {"input_ids": [5, 6, 7], "messages": [ASK, ANSWER], "truncated": False},
+]
 
 
-def test_rows_give_the_tokens_of_the_release_unaided_or_with_the_keys_in_the_manual(release, tmp_path):
+@pytest.mark.parametrize("template", [AGENT, AGENT.replace("<|im_end|>", "")], ids=["usual", "no end of turn"])
+def test_rows_give_the_tokens_of_the_release_unaided_or_with_the_keys_in_the_manual(release, tmp_path, template):
     cases = [(row, {}) for row in READ_RIGHTLY] + READ_WRONGLY
-    tokenizer = save_tokenizer(tmp_path / "tokenizer", chat_template=AGENT)
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", chat_template=template)
     if release.name != "06febca":
-        cases = [(row, {}) for row, _ in cases]
+        cases = [(row, {}) for row in [*(row for row, _ in cases), *READ_OTHERWISE_NOW]]
     files = [str(jsonl(tmp_path / f"{number}.jsonl", [row] * 3)) for number, (row, _) in enumerate(cases)]
     stored = run_with(release, "print_fingerprints.py", str(tokenizer), str(tmp_path / "cache"), *files).split()
 

@@ -75,7 +75,9 @@ class Stops:
         """The tokens that could end the last turn, the likeliest first, and the one that could end an earlier turn."""
         start = self._dialect.template.variables.get("bos_token")
         beyond = [token for token in earlier if token != start and (self.may_be(token) or token not in last)]
-        own = sorted(filter(self.may_be, last), key=lambda token: (token not in self._closing[-1:], not self._added[token]))
+        own = sorted(
+            filter(self.may_be, last), key=lambda token: (token not in self._closing[-1:], not self._added[token])
+        )
         return own, list(filter(self.may_be, beyond[:1]))
 
     def are_in(self, example: Example) -> bool:

@@ -54,7 +54,7 @@ def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
     if len(asked) == 1:
         for column in ("input", "context") if prompt == "instruction" else ("context",):
             _add_context(asked[0], row, column, always=prompt == "instruction")
-    question = asked[-1]["content"].strip() if asked else ""
+    question = asked[-1]["content"].strip() if asked and IS_PREFILL not in asked[-1] else ""
     if len(question) >= _SHORTEST_ECHO and len(answered) == 1 and answered[0]["content"].lstrip().startswith(question):
         row.notices.add(Notice("echo", answer))
     messages, history = _joined(row, asked, answered), _history(row)

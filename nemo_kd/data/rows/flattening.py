@@ -17,9 +17,8 @@ class Flattener:
         self._config, self._renames = config, renames
         self._named = config.messages_column or config.prompt_column
         self._paths = [name for name in (config.text_column, config.completion_column, *config.rename) if name]
-        self.outermost = {
-            plain_name(step) for name in (self._named or "", *self._paths) for step in steps_of(name)[:-1][:1]
-        }
+        nested = [steps for name in (self._named or "", *self._paths) if len(steps := steps_of(name)) > 1]
+        self.outermost = {plain_name(steps[0]) for steps in nested}
         """The columns that keys reach into."""
 
     def rows(self, values: dict[str, Any], notices: set[Notice]) -> list[dict[str, Any]]:
@@ -28,18 +27,17 @@ class Flattener:
             return [row]
         if steps := place_of_request(row, self._named):
             request, rest = taken_out(row, steps)
-            row = Fields(
-                rest | renamed({k: v for k, v in parsed(request).items() if v is not None}, self._renames, notices)
-            )
+            given = {name: value for name, value in parsed(request).items() if value is not None}
+            row = Fields(rest | renamed(given, self._renames, notices))
         elif self._named:
             row = Fields(_lifted(row, [self._named]))
         row, reply = without_reply(row)
-        if reply and not (holds_a_prompt(row) or row.name(bare_name(self._named or ""))) and not steps:
+        has_named = self._named and (steps or row.name(bare_name(self._named)))
+        if reply and not (steps or has_named or holds_a_prompt(row)):
             raise BadRow(
                 "the row holds an API's reply without its request. Log the two in one row. For a batch, name both "
                 "files, as in data.path=[requests.jsonl,results.jsonl], or a folder that holds them."
             )
-        has_named = self._named and (steps or row.name(bare_name(self._named)))
         as_chat(row, reply, notices)
         has_answer = bool(config.completion_column and row.name(bare_name(config.completion_column)))
         rows = answered(row, reply, bool(steps or row.name("model", "maxtokens")), has_answer)

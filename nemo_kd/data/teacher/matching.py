@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import os
 import re
 from collections.abc import Iterator
 
@@ -42,10 +43,11 @@ def in_common(ours: str, theirs: str) -> Iterator[tuple[int, int, int]]:
 def _matches(ours: str, theirs: str) -> list[tuple[int, int, int]]:
     words, their_words = _WORD.findall(ours), _WORD.findall(theirs)
     starts, their_starts = ([0, *itertools.accumulate(map(len, each))] for each in (words, their_words))
-    blocks = difflib.SequenceMatcher(None, words, their_words).get_matching_blocks()
-    found = [
-        (starts[first], their_starts[their_first], starts[first + size] - starts[first])
-        for first, their_first, size in blocks
-    ]
-    # Punctuation alone is what two frames have in common.
-    return [each for each in found if each[2] >= _SURE or re.search(f"[\\w{END}]", ours[each[0] : each[0] + each[2]])]
+    found = []
+    for tag, first, end, their_first, their_end in difflib.SequenceMatcher(None, words, their_words).get_opcodes():
+        start, their_start = starts[first], their_starts[their_first]
+        one, other = ours[start : starts[end]], theirs[their_start : their_starts[their_end]]
+        shared = one if tag == "equal" else os.path.commonprefix([one, other])  # a word may differ only in its end
+        if len(shared) >= _SURE or re.search(rf"[\w{END}]", shared):  # punctuation is what any two frames share
+            found.append((start, their_start, len(shared)))
+    return found

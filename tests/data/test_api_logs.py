@@ -1,0 +1,217 @@
+"""Logs of APIs are training data as they stand. In these texts, `|` opens a turn and `$` ends it."""
+
+import json
+import re
+
+import pytest
+
+from nemo_kd.errors import UserError
+from tests.data.api_logs import ANSWER, APIS, SCHEMA, THOUGHT, TOOL, anthropic, batch, chat, gemini, responses
+from tests.data.helpers import AGENT, jsonl, marked, turns
+
+TOOLS = json.dumps([{"type": "function", "function": TOOL | {"parameters": SCHEMA}}])
+ASKED = (
+    f'|tools {TOOLS}$|system\nBe brief.$|user\nIs it in?$|assistant\n[TOOL_CALLS]tide {{"port": "Hull"}}$'
+    '|tool\n{"level": "low"}$|assistant\n'
+)
+WHOLE, CUT = (f"{ASKED}⟦<think>{THOUGHT}</think>{ANSWER}{end}⟧" for end in ("$", ""))
+ASK = turns(("user", "A tree?"))
+OAK = "|user\nA tree?$|assistant\n⟦Oak$⟧"
+LOGGERS = {
+    "side by side": lambda request, reply: {"request": request, "response": reply, "latency": 0.4},
+    "other names": lambda request, reply: {"input": request, "output": reply},
+    "as text": lambda request, reply: {"req": json.dumps(request), "resp": json.dumps(reply)},
+    "wrapped": lambda request, reply: {"id": 7, "call": {"kwargs": request, "returned": reply}},
+    "reply inside": lambda request, reply: request | {"response": reply},
+    "merged": lambda request, reply: reply | request,
+}
+
+
+def texts(data):
+    return [text.replace("<|im_start|>", "|").replace("<|im_end|>", "$") for text in marked(data)]
+
+
+def completion(*choices, **fields):
+    listed = [
+        {"message": {"role": "assistant", "content": text} | fields, "finish_reason": why} for text, why in choices
+    ]
+    return {"object": "chat.completion", "choices": listed}
+
+
+@pytest.mark.parametrize("logger", LOGGERS)
+@pytest.mark.parametrize("api", APIS)
+def test_every_api_gives_the_same_example_however_it_was_logged(show, api, logger):
+    result = show(LOGGERS[logger](*api()), LOGGERS[logger](*api(is_cut=True)), chat_template=AGENT)
+    assert (result.texts, result.warnings) == ([WHOLE, CUT], "")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".json"])
+@pytest.mark.parametrize("api", APIS)
+def test_a_log_may_be_a_table(show, api, suffix):
+    result = show(
+        LOGGERS["as text" if suffix == ".parquet" else "side by side"](*api()), suffix=suffix, chat_template=AGENT
+    )
+    assert (result.texts, result.warnings) == ([WHOLE], "")
+
+
+def test_geminis_library_writes_other_names_and_nulls(show):
+    def dumped(value):
+        if not isinstance(value, dict):
+            return list(map(dumped, value)) if isinstance(value, list) else value
+        nulls = dict.fromkeys(
+            ["text", "thought", "function_call", "inline_data"] if value.keys() & {"text", "functionCall"} else []
+        )
+        return nulls | {re.sub("[A-Z]", lambda m: "_" + m[0].lower(), key): dumped(each) for key, each in value.items()}
+
+    request, reply = map(dumped, gemini())
+    asked = {
+        "model": "big",
+        "contents": request.pop("contents"),
+        "config": request | {"system_instruction": "Be brief."},
+    }
+    assert show({"request": asked, "response": reply}, chat_template=AGENT).texts == [WHOLE]
+
+
+@pytest.mark.parametrize("how", ["folder", "list", "one file"])
+@pytest.mark.parametrize("api", APIS)
+def test_a_batchs_results_meet_its_requests(prepare, tmp_path, caplog, api, how):
+    exchanges = [api(), (api()[0], None), api(is_cut=True), api()]
+    requests, results = zip(*(batch(api, f"n{n}", *each) for n, each in enumerate(exchanges)), strict=True)
+    results = results[2::-1]  # in any order, and the last never came
+    files = [jsonl(tmp_path / "batch/requests.jsonl", requests), jsonl(tmp_path / "batch/answers.jsonl", results)]
+    path = {"folder": tmp_path / "batch", "list": files, "one file": jsonl(tmp_path / "all.jsonl", results + requests)}
+    assert texts(prepare(path[how], chat_template=AGENT, seq_length=1024)) == [WHOLE, CUT]
+    assert "2 rows dropped for having no answer" in caplog.text
+
+
+def test_results_need_their_own_requests(prepare, tmp_path):
+    request, result = batch(chat, "n1", *chat())
+    files = [jsonl(tmp_path / f"{name}.jsonl", [row]) for name, row in enumerate([request, result, request])]
+    with pytest.raises(UserError, match=r"1\.jsonl, line 1: .*without its request.*data\.path=\[requests"):
+        prepare(files[1])
+    with pytest.raises(UserError, match=r"other\.jsonl, line 1' holds the result of the request 'n2'"):
+        prepare([*files[:2], jsonl(tmp_path / "other.jsonl", [result | {"custom_id": "n2"}])])
+    with pytest.raises(UserError, match=r"2\.jsonl, line 1: the id 'n1' is also that of .*0\.jsonl"):
+        prepare(files, chat_template=AGENT)
+    with pytest.raises(UserError, match="reply without its request"):
+        prepare(jsonl(tmp_path / "reply.jsonl", [chat()[1]]))
+
+
+def test_batches_in_folders_of_their_own_may_share_ids(prepare, tmp_path):
+    for name, is_cut in (("a", False), ("b", True)):
+        for number, row in enumerate(batch(chat, "n1", *chat(is_cut))):
+            jsonl(tmp_path / name / f"{number}.jsonl", [row])
+    assert texts(prepare([tmp_path / "a", tmp_path / "b"], chat_template=AGENT, seq_length=1024)) == [WHOLE, CUT]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_request_alone_is_a_prompt(prepare, tmp_path, api):
+    path = jsonl(tmp_path / "a.jsonl", batch(api, "n1", *api())[:1])
+    example = prepare(path, chat_template=AGENT, seq_length=1024, answer_room=8).example()
+    assert example.endswith('{"level": "low"}<|im_end|><|im_start|>assistant\n⟦the student\'s answer⟧')
+
+
+def test_each_choice_is_an_example_and_a_refusal_is_an_answer(show):
+    row = {"messages": ASK, "response": completion(("Oak", "stop"), ("El", "content_filter"))}
+    refused = {"prompt": "A tree?", "response": completion((None, "stop"), refusal="No")}
+    assert show(row, refused).texts == [OAK, OAK.replace("Oak$", "El"), OAK.replace("Oak", "No")]
+
+
+def test_an_answer_that_the_row_holds_already_is_trained_on_once(show):
+    answered, reply = [*ASK, *turns(("assistant", "Oak"))], completion(("Oak", "length"))
+    rows = [{"model": "big", "messages": answered, "response": reply}, {"messages": answered, "raw": reply}]
+    rows.append({"prompt": "A tree?", "completion": "Oak", "raw": reply})
+    assert show(*rows).texts == [OAK.replace("Oak$", "Oak")] * 3
+
+
+def test_only_some_apis_continue_a_last_turn_of_the_assistants(show):
+    request = {"model": "big", "messages": [*ASK, *turns(("assistant", "An"))]}
+    continued = {"role": "assistant", "content": [{"type": "text", "text": " oak"}], "stop_reason": "end_turn"}
+    rows = [{"request": request, "response": reply} for reply in (continued, completion((" oak", "stop")))]
+    rows.append({"request": request | {"continue_final_message": True}, "response": rows[1]["response"]})
+    joined = "|user\nA tree?$|assistant\nAn⟦ oak$⟧"
+    assert show(*rows).texts == [joined, "|user\nA tree?$|assistant\n⟦An$⟧|assistant\n⟦ oak$⟧", joined]
+
+
+def test_calls_in_a_reply_count_with_the_words_before_them(show):
+    said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]}
+    calls = [
+        {"type": "function_call", "call_id": port, "name": "tide", "arguments": f'{{"at": "{port}"}}'} for port in "ab"
+    ]
+    used = [{"type": "tool_use", "id": port, "name": "tide", "input": {"at": port}} for port in "ab"]
+    parts = [{"text": "Wait."}, *({"functionCall": {"name": "tide", "args": {"at": port}}} for port in "ab")]
+    rows = [
+        {"input": "Go", "output": [said, *calls]},
+        {"messages": turns(("user", "Go"), ("assistant", [{"type": "text", "text": "Wait."}, *used]))},
+        {"contents": [{"role": "user", "parts": [{"text": "Go"}]}, {"role": "model", "parts": parts}]},
+    ]
+    expected = '|user\nGo$|assistant\n⟦Wait.[TOOL_CALLS]tide {"at": "a"}[TOOL_CALLS]tide {"at": "b"}$⟧'
+    assert show(*rows, chat_template=AGENT).texts == [expected] * 3
+
+
+def test_instructions_beside_plain_texts_are_the_system_prompt(show):
+    assert show({"Instructions": "Be brief.", "input": "A tree?", "output": "Oak"}).texts == [
+        "|system\nBe brief.$" + OAK
+    ]
+
+
+@pytest.mark.parametrize(
+    ("api", "change", "name", "lost"),
+    [
+        (responses, lambda request, _: request.update(previous_response_id="resp_0"), "previous_response_id", "prompt"),
+        (
+            responses,
+            lambda _, reply: reply["output"].insert(0, {"type": "web_search_call"}),
+            "web_search_call",
+            "tools",
+        ),
+        (anthropic, lambda _, reply: reply["content"].append({"type": "server_tool_use"}), "server_tool_use", "tools"),
+        (gemini, lambda request, _: request.update(cachedContent="cachedContents/1"), "cachedContent", "prompt"),
+    ],
+)
+def test_what_only_the_server_had_stops_the_run(show, api, change, name, lost):
+    change(*(exchange := api()))
+    with pytest.raises(UserError, match=rf"`{name}`.*data\.accept_lost={lost}"):
+        show(LOGGERS["side by side"](*exchange), chat_template=AGENT)
+    assert show(LOGGERS["side by side"](*exchange), chat_template=AGENT, accept_lost=lost).texts == [WHOLE]
+
+
+NESTED = {"id": 1, "log": {"Talk": [*ASK, *turns(("assistant", "Oak"))], "q": "A tree?", "said": [{"a": "Oak"}]}}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"messages_column": "log.talk"},
+        {"prompt_column": "log.q", "completion_column": "log.said.0.a"},
+        {"prompt_column": "log.talk[0].content", "completion_column": "log.said[-1].a"},
+        {"rename": {"log": {"q": "prompt", "said.0.a": "completion"}}},
+    ],
+)
+def test_keys_reach_into_a_column(show, keys, suffix):
+    assert show(NESTED, suffix=suffix, **keys).texts == [OAK]
+
+
+def test_plain_text_may_be_nested_too(show):
+    assert show(NESTED, text_column="log.q").texts[0].startswith("<s>⟦A tree?</s>")
+
+
+@pytest.mark.parametrize("column", ["request", "request.messages"])
+def test_a_named_request_brings_its_system_prompt_and_tools(show, column):
+    assert show(LOGGERS["side by side"](*anthropic()), messages_column=column, chat_template=AGENT).texts == [WHOLE]
+
+
+def test_of_two_nested_conversations_the_user_chooses(show):
+    row = {"teacher": {"messages": NESTED["log"]["Talk"]}, "student": {"messages": ASK}}
+    with pytest.raises(UserError, match=r"both teacher and student.*data\.rename\.student=null"):
+        show(row)
+    assert show(row, rename={"student": None}).texts == show(row, messages_column="teacher.messages").texts == [OAK]
+
+
+def test_rows_that_only_resemble_a_log_are_read_as_before(show):
+    asked = {"question": "A tree?", "answer": "Oak"}
+    rows = [asked | {"choices": [{"label": "A", "text": "Oak"}], "meta": {"prompt": "v2"}, "key": 1, "error": "none"}]
+    rows.append({"key": "a", "q": "A tree?", "response": "Oak"})
+    assert show(rows[0]).texts == show(rows[1], prompt_column="q", completion_column="response").texts == [OAK]
+    assert f"⟦{json.dumps({'choices': ['a']})}$⟧" in show({"prompt": "a", "completion": '{"choices": ["a"]}'}).texts[0]
