@@ -117,6 +117,12 @@ def test_each_choice_is_an_example_and_a_refusal_is_an_answer(show):
     assert show(row, refused).texts == [OAK, OAK.replace("Oak$", "El"), OAK.replace("Oak", "No")]
 
 
+def test_a_reply_answers_a_prompt_in_any_column(show):
+    reply = completion(("Oak", "stop"))
+    assert show({"asked": "A tree?", "raw": reply}, prompt_column="asked").texts == [OAK]
+    assert show({"problem": "A tree?", "raw": reply}).texts == [OAK]
+
+
 def test_an_answer_that_the_row_holds_already_is_trained_on_once(show):
     answered, reply = [*ASK, *turns(("assistant", "Oak"))], completion(("Oak", "length"))
     rows = [{"model": "big", "messages": answered, "response": reply}, {"messages": answered, "raw": reply}]

@@ -22,7 +22,8 @@ AS_TAGS = AGENT.replace(
     "<call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}<k>{{ k }}<v>{{ v }}{% endfor %}</call>",
 )
 IN_CHANNELS = (
-    "{% for m in messages %}{% if m.thinking %}<|im_start|>assistant<|to|>self<|say|>{{ m.thinking }}<|eot_id|>{% endif %}"
+    "{% for m in messages %}{% if m.thinking %}"
+    "<|im_start|>assistant<|to|>self<|say|>{{ m.thinking }}<|eot_id|>{% endif %}"
     "<|im_start|>{{ m.role }}<|to|>all<|say|>{{ m.content }}<|im_end|>{% endfor %}"
     "{{ '<|im_start|>assistant' if add_generation_prompt }}"
 )

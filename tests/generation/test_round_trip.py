@@ -57,7 +57,8 @@ class Habits:
         core.add_special_tokens(list(dict.fromkeys([*roles, *self.think, *self.stops, "<|eos|>", "<|halt|>"])))
         template = (
             f"{{% for m in messages %}}<|{self.name}_{{{{ m.role }}}}|>"
-            f"{{% if m.{self.field} %}}{self.think[0]}{{{{ m.{self.field} }}}}{self.think[1]}{{% endif %}}{{{{ m.content }}}}"
+            f"{{% if m.{self.field} %}}{self.think[0]}{{{{ m.{self.field} }}}}{self.think[1]}{{% endif %}}"
+            "{{ m.content }}"
             f"{{% for c in m.tool_calls or [] %}}{self.mark('call')}"
             "{{ c.function.name }}={{ c.function.arguments | tojson }}{% endfor %}"
             f"{{{{ '{self.after_call}' if m.tool_calls else '{self.end}' }}}}{{% endfor %}}"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nemo_kd.data.rows.api_requests import ANSWERS, TURNS, only_place
 from nemo_kd.data.rows.api_turns import is_item
 from nemo_kd.data.rows.cells import bare_name, parsed
+from nemo_kd.data.rows.content import Reply
 from nemo_kd.data.rows.finishing import has_ended
 from nemo_kd.data.rows.nesting import Fields, objects_in, taken_out
 
@@ -74,7 +75,7 @@ def answered(request: Fields, reply: Fields, is_sent: bool, has_answer: bool) ->
         return
     rest = {name: value for name, value in request.items() if bare_name(name) not in ANSWERS}
     for answer in answers:
-        columns = {"response": answer.turns}
+        columns = {"response": Reply(answer.turns)}
         if is_open and not (request.find("continuefinalmessage") or Fields(turns[-1]).find("prefix", "partial")):
             is_a_copy = [turns[-1].get("content")] == [
                 turn.get("content") for turn in Fields(columns).objects("response")

@@ -53,9 +53,10 @@ def only_place(places: list[Steps], what: str) -> Steps:
 
 def as_chat(request: Fields, reply: Fields, notices: set[Notice]) -> None:
     """A reply of the Responses API repeats the instructions and the tools."""
-    for settings in (as_nested(request.get(name)) for name in ("config", "extra_body")):  # of the APIs' libraries
-        if settings and request.name("model", "contents"):
-            request |= {name: value for name, value in settings.items() if bare_name(name) in _IN_SETTINGS}
+    for column in ("config", "extra_body") if request.name("model", "contents") else ():  # of the APIs' libraries
+        if settings := Fields(as_nested(request.get(column)) or {}):
+            request |= {name: settings.pop(name) for name in list(settings) if bare_name(name) in _IN_SETTINGS}
+            request[column] = settings
     _from_gemini(request, notices)
     of_responses = _from_responses(request, reply, notices)
     if any("text" in block for block in request.objects("system")):

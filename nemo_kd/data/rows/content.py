@@ -12,6 +12,10 @@ Message = dict[str, Any]
 """A turn with `role`, and `content` as text. An assistant's turn with `weight` 0 is context only."""
 
 
+class Reply(list[Any]):
+    """The turns of an API's reply, which are the answer whatever column holds the prompt."""
+
+
 @dataclass(frozen=True)
 class Document:
     blocks: Iterable[str]

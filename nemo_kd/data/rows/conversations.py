@@ -8,7 +8,7 @@ from nemo_kd.config.data import RESERVED_SETTINGS
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, texts_of
 from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Row
-from nemo_kd.data.rows.content import BadRow, Conversation, Message
+from nemo_kd.data.rows.content import BadRow, Conversation, Message, Reply
 from nemo_kd.data.rows.turns import (
     IS_CUT,
     IS_PREFILL,
@@ -43,7 +43,7 @@ def read_messages(row: Row, column: str) -> Conversation:
 
 def read_prompt(row: Row, column: str) -> Conversation:
     """A row with no column for an answer."""
-    return read_pair(row, column, "")
+    return read_pair(row, column, "response" * isinstance(row.peek("response"), Reply))
 
 
 def read_pair(row: Row, prompt: str, answer: str) -> Conversation:

@@ -35,8 +35,8 @@ class Flattener:
         has_named = self._named and (steps or row.name(bare_name(self._named)))
         if reply and not (steps or has_named or holds_a_prompt(row)):
             raise BadRow(
-                "the row holds an API's reply without its request. Log the two in one row. For a batch, name both "
-                "files, as in data.path=[requests.jsonl,results.jsonl], or a folder that holds them."
+                "the row holds an API's reply without its request. If a column has the prompt, name it with "
+                "data.prompt_column. For a batch, name both files, as in data.path=[requests.jsonl,results.jsonl]."
             )
         as_chat(row, reply, notices)
         has_answer = bool(config.completion_column and row.name(bare_name(config.completion_column)))

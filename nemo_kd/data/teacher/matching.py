@@ -47,7 +47,7 @@ def _matches(ours: str, theirs: str) -> list[tuple[int, int, int]]:
     for tag, first, end, their_first, their_end in difflib.SequenceMatcher(None, words, their_words).get_opcodes():
         start, their_start = starts[first], their_starts[their_first]
         one, other = ours[start : starts[end]], theirs[their_start : their_starts[their_end]]
-        shared = one if tag == "equal" else os.path.commonprefix([one, other])  # a word may differ only in its end
+        shared = one if tag == "equal" else os.path.commonprefix([one, other])  # noqa: RUF071 (these are words)
         if len(shared) >= _SURE or re.search(rf"[\w{END}]", shared):  # punctuation is what any two frames share
             found.append((start, their_start, len(shared)))
     return found
