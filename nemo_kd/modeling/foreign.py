@@ -1,6 +1,7 @@
 """A frozen model in the classes of `transformers`, taken apart before its output layer."""
 
 import collections
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from nemo_kd.losses.head import CappedHead, Head
 
 _SMALL, _HUGE = 2.0**-10, 2.0**30
 _PROBE_TOKENS = 8
+_ORIGINAL = "original_max_position_embeddings"
 _BIAS_COLUMNS = 8  # the bias, and zeros that keep the products aligned
 
 
@@ -25,11 +27,18 @@ class ForeignModel:
 
     @torch.no_grad()
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:
+        self.folder, self.rounding = folder, max(8 * torch.finfo(dtype).eps, 2e-3)  # TF32 rounds by 1e-3
         with blaming(folder):
             self.module = _load(folder, dtype)
+            config = self.module.config.get_text_config()
+            self.steady_length = _steady_length(config)
+            self.window = _shortest(config, "sliding_window", "attention_chunk_size")
             self._output_layer = self.module.get_output_embeddings()
             self.weight = _with_bias(self._output_layer, dtype)
             self._scale, self._cap = self._measure_transform()
+            # After a first pass, in which some classes change their weights for good and note that they have.
+            parts = (part for layer in self.module.modules() for part in (vars(layer), layer._buffers))
+            self._first_state = [(part, dict(part)) for part in parts]
             self._check(folder)
 
     def head(self, hidden: Tensor, weight: Tensor) -> Head:
@@ -38,15 +47,20 @@ class ForeignModel:
 
     def final_states(self, examples: Sequence[Tensor]) -> list[Tensor]:
         """For each example's tokens, what `weight` multiplies. Each example has a row of its own, so none meet."""
-        # Some rotary scalings switch where a batch is longer than this, so padding must not carry a row past it.
-        switch = getattr(self.module.config.get_text_config(), "original_max_position_embeddings", None) or 0
         alike, states = collections.defaultdict(list), dict[int, Tensor]()
         for index, tokens in enumerate(examples):
-            alike[(len(tokens) - 1).bit_length(), len(tokens) > switch].append(index)
+            alike[(len(tokens) - 1).bit_length(), max(len(tokens), self.steady_length)].append(index)
         for together in alike.values():
+            self.forget()
             hidden = self._final_states(pad_sequence([examples[index] for index in together], batch_first=True))
             states |= {index: row[: len(examples[index])] for index, row in zip(together, hidden, strict=True)}
         return [states[index] for index in range(len(examples))]
+
+    def forget(self) -> None:
+        """Drop what layers have kept of earlier batches, such as dynamic RoPE's rates or a recurrent state."""
+        for attributes, first in self._first_state:
+            attributes.clear()
+            attributes.update(first)
 
     def _final_states(self, tokens: Tensor) -> Tensor:
         kept: list[Tensor] = []
@@ -81,7 +95,7 @@ class ForeignModel:
         tokens[1, _PROBE_TOKENS // 2 :] += _PROBE_TOKENS
         own = self._logits(tokens).float()
         ours = self.head(self._final_states(tokens).flatten(0, 1), self.weight).logits()
-        allowed = max(8 * torch.finfo(self.weight.dtype).eps, 2e-3) * own.abs().max()  # TF32 rounds by 1e-3
+        allowed = self.rounding * own.abs().max()
         name = f"{type(self.module).__name__} of {folder}"
         if not own.isfinite().all():
             raise UserError(f"The {name} gives logits that are not finite. Check its weights.")
@@ -113,6 +127,20 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
     if extra := sorted(key for key in found["unexpected_keys"] if hasattr(model, key.partition(".")[0])):
         raise UserError(f"{folder} holds {listed(extra)}, which config.json has no place for. Check that file.")
     return model.requires_grad_(False).eval()
+
+
+def _steady_length(config: Any) -> int:
+    """Beyond this, what a row gets may depend on the length of its batch, which no short trial shows."""
+    # Dynamic RoPE stretches from the first on, and Llama 4 sharpens its attention from the second.
+    length = _shortest(config, "max_position_embeddings", "floor_scale")
+    if "long_factor" in (rope := getattr(config, "rope_scaling", None) or {}):  # LongRoPE changes its factors
+        return min(length, _shortest(config, _ORIGINAL), rope.get(_ORIGINAL) or length)
+    return length
+
+
+def _shortest(config: Any, *keys: str) -> int:
+    lengths = (getattr(config, key, None) for key in keys)
+    return min((length for length in lengths if isinstance(length, int) and length > 0), default=sys.maxsize)
 
 
 def _with_bias(layer: Any, dtype: torch.dtype) -> Tensor:

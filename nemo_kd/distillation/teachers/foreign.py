@@ -42,7 +42,7 @@ class ForeignTeacher(Teacher):
         return self._model.head(batch.counted_of(hidden), self._weight)
 
     def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer:
-        return ForeignGenerator(self._model and self._model.module, vocab_size, stop_tokens, batch_size)
+        return ForeignGenerator(self._model, vocab_size, stop_tokens, batch_size)
 
 
 def _share(weight: Tensor, rows: int) -> Tensor:

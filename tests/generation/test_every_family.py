@@ -1,0 +1,116 @@
+"""A model that `transformers` runs answers each prompt of a batch as it answers that prompt alone."""
+
+import collections
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from nemo_kd.checkpoints import open_foreign
+from nemo_kd.errors import UserError
+from tests.every_family import CAUSAL, SPAN, TOKENS, save_tiny, tiny_config
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.stack
+
+# Some share a length, some cross SPAN as they are answered, and some begin beyond it.
+LENGTHS = [1, 9, 2, SPAN - 4, 2, SPAN + 6, SPAN + 6, SPAN + 16, SPAN - 7, 1, SPAN - 4]
+PROMPTS = [[3 + (11 * row + 5 * at) % 59 for at in range(size)] for row, size in enumerate(LENGTHS)]
+LIMIT, STOPS = 8, [2, 10, 20, 30, 40]  # with so many, rows end at different steps
+
+
+def _fresh(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+@torch.no_grad()
+def _alone(folder, prompt):
+    """From a model that has seen nothing else. The answer, and the logits at the prompt's end."""
+    ids, model = torch.tensor([prompt]), _fresh(folder)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    logits, model.generation_config = model(**inputs, use_cache=False).logits[0, -1], transformers.GenerationConfig()
+    # Their own caches fail at one token, and with eager attention where LongRoPE switches.
+    has_cache = (model.config.model_type, len(prompt)) != ("recurrent_gemma", 1) and "longrope" not in str(model.config)
+    written = model.generate(**inputs, max_new_tokens=LIMIT, eos_token_id=STOPS, pad_token_id=0, use_cache=has_cache)
+    return written[0, len(prompt) :].tolist(), logits
+
+
+def _together(folders):
+    from megatron.core import parallel_state
+
+    from nemo_kd.generation import ForeignGenerator, Request, Sampling
+    from nemo_kd.modeling.foreign import ForeignModel
+
+    parallel_state.initialize_model_parallel()
+    results = {}
+    for name, folder in folders.items():
+        try:
+            model = ForeignModel(folder, torch.float32)
+            generator = ForeignGenerator(model, TOKENS, STOPS, 8)
+            answers = generator.answer([Request(prompt, LIMIT) for prompt in PROMPTS], Sampling(temperature=0))
+        except UserError as error:
+            results[name] = str(error)
+            continue
+        states = torch.stack([each[-1] for each in model.final_states([torch.tensor(p) for p in PROMPTS])])
+        logits = model.head(states, model.weight).logits().tolist()
+        results[name] = generator.batching, [answer.tokens for answer in answers], logits
+    return results
+
+
+def outcomes(folders):
+    """For each model, how it was batched, whether that differed from alone, or why it was refused."""
+    found = {}
+    for name, folder in folders.items():
+        try:
+            open_foreign(str(folder))
+        except UserError as error:
+            found[name] = f"refused: {error}"
+    opened = {name: folder for name, folder in folders.items() if name not in found}
+    for name, result in run_ranks(_together, 1, opened, on_gpu=False)[0].items():
+        if isinstance(result, str):
+            found[name] = f"refused: {result}"
+            continue
+        answers, logits = zip(*(_alone(folders[name], prompt) for prompt in PROMPTS), strict=True)
+        is_close = torch.allclose(torch.tensor(result[2]), torch.stack(logits), atol=1e-3)
+        found[name] = "other answers" if result[1] != list(answers) else result[0] if is_close else "other logits"
+    return found
+
+
+def test_each_trait_that_ties_a_row_to_its_batch(tmp_path):
+    long_rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    dynamic = {"rope_scaling": {"type": "dynamic", "factor": 8.0}, "max_position_embeddings": SPAN}
+    traits = {
+        "a window": ("padded", "gpt_oss", {}),
+        "a window that misplaces the mask": ("padded", "phimoe", {}),
+        "dynamic RoPE": ("padded", "olmo2", dynamic),
+        "LongRoPE": ("padded", "phi3", {"rope_scaling": long_rope, "original_max_position_embeddings": SPAN}),
+        "attention that sharpens": ("padded", "llama4", {}),
+        "a recurrence that masks": ("padded", "bamba", {}),
+        "a recurrence with biases": ("by length", "mamba2", {"use_bias": True}),
+        "positions that count padding": ("by length", "trocr", {}),
+        "a state that layers keep": ("by length", "recurrent_gemma", {}),
+        "rows that mix": ("alone", "rwkv", {}),
+    }
+    for name, (_, family, changes) in traits.items():
+        save_tiny(tmp_path / name, tiny_config(family, **changes))
+    assert outcomes({name: tmp_path / name for name in traits}) == {name: each[0] for name, each in traits.items()}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_every_causal_family_answers_as_alone_or_is_refused(tmp_path):
+    """`pytest -s` shows the families of each outcome."""
+    for family in CAUSAL:
+        try:
+            save_tiny(tmp_path / family, tiny_config(family))
+        except Exception:
+            shutil.rmtree(tmp_path / family, ignore_errors=True)
+    found = outcomes({folder.name: folder for folder in sorted(tmp_path.iterdir())})
+    families = collections.defaultdict(list)
+    for family in CAUSAL:
+        families[found.get(family, "doesn't build")].append(family)
+    for outcome, names in sorted(families.items()):
+        print(f"{len(names)} {outcome.replace(str(tmp_path), '')}: {' '.join(names)}")
+    assert not families["other answers"] and not families["other logits"]
+    assert len(families["padded"]) >= 100 and len(families["by length"]) >= 20
