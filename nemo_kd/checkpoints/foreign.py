@@ -18,6 +18,8 @@ from nemo_kd.checkpoints.formats.hf import generation_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_files
 from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.respelling import config_in_4
+from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.cache import HASHES
@@ -54,29 +56,29 @@ def check_config(config: Settings) -> None:
 
 def read_foreign(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> Model:
     """Its `architecture` is an `Outline`, and it offers no tensors."""
-    import transformers
-
     settings = read_json(folder / "config.json")
     check_config(settings)
     if (folder / "modelopt_state.pth").exists():
         raise UserError(f"{folder} has ModelOpt's quantizers, which transformers would leave out. Use its checkpoint.")
     identity = identity_of(folder, cache_dir)
-    with blaming(folder), torch.device("meta"):
-        config = load_config(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    stored, _ = read_files(folder)
+    with blaming(folder):
+        model = _without_weights(config := load_config(folder))
         outline = _outline(model, config.get_text_config())
+        _check_tied(folder, model, stored)
+        _check_scaled(folder, model)
     if "auto_map" in settings:
         log.warning(f"{folder} has code of its own, which is never run. transformers' {type(model).__name__} runs it.")
     return Model(
         architecture=outline,
         tensors={},
-        dtype=max(read_files(folder)[0].values(), key=lambda stored: math.prod(stored.shape)).dtype,
+        dtype=max(stored.values(), key=lambda tensor: math.prod(tensor.shape)).dtype,
         format="hf",
         path=folder,
         tokenizer_dir=tokenizer_dir,
         generation_config=generation_settings(folder),
         identity=identity,
-        hf_settings={"eos_token_id": settings.get("eos_token_id", config.get_text_config().eos_token_id)},
+        hf_settings={"eos_token_id": settings.get("eos_token_id", settings.section("text_config").get("eos_token_id"))},
     )
 
 
@@ -102,7 +104,10 @@ def load_config(folder: Path) -> Any:
     """With the attention that computes the model as it was trained, and nothing that would fetch a kernel."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if transformers.__version__.startswith("4."):
+        config = config_in_4(read_json(folder / "config.json"))
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     has_sdpa = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # which SDPA silently leaves out
     config._attn_implementation = "sdpa" if has_sdpa and not caps_scores else "eager"
@@ -120,6 +125,41 @@ def blaming(folder: Path) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(f"transformers can't run {folder}: {first_line(error)}") from error
+
+
+def _without_weights(config: Any) -> Any:
+    import accelerate
+    import transformers
+
+    kind, text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config.get_text_config()
+    config = text if kind.config_class is type(text) else config  # as `from_pretrained` takes a model's text part
+    with contextlib.suppress(NotImplementedError), torch.device("meta"):
+        return kind._from_config(config)
+    with accelerate.init_empty_weights():  # slower, for a class that reads its own buffers as it is built
+        return kind._from_config(config)
+
+
+def _check_tied(folder: Path, model: Any, stored: dict[str, Stored]) -> None:
+    """Of two tensors that the config ties, transformers 4.57 drops one, and 5 keeps both."""
+    embedding = model.get_input_embeddings().weight
+    parameters = model.named_parameters(remove_duplicate=False)
+    ends = {".".join(name.split(".")[-2:]) for name, weight in parameters if weight is embedding}
+    names = [name for name in stored if name.endswith(tuple(ends)) and stored[name].shape == embedding.shape]
+    if len(ends) > 1 and any(not stored[name].load().equal(stored[names[0]].load()) for name in names[1:]):
+        raise UserError(
+            f"{folder}: {' and '.join(names)} differ, and config.json ties them. To use both, set each "
+            "tie_word_embeddings there to false."
+        )
+
+
+def _check_scaled(folder: Path, model: Any) -> None:
+    scaling = getattr(model.config.get_text_config(), "rope_scaling", None) or {}
+    built = {str(layer.rope_type) for layer in model.modules() if hasattr(layer, "rope_type")}
+    if built == {"default"} and (kind := scaling.get("rope_type", scaling.get("type", "default"))) != "default":
+        raise UserError(
+            f"{folder}/config.json has a {kind} scaling in rope_parameters or rope_scaling, which transformers' "
+            f"{type(model).__name__} leaves out. Remove it if the model was trained without it."
+        )
 
 
 def _outline(model: Any, config: Any) -> Outline:

@@ -166,6 +166,7 @@ def _locate(path: Path) -> tuple[ModuleType, Path]:
         if len(archives := list(path.glob("*.nemo"))) == 1:
             candidates += archives
     for candidate in candidates:
+        hf.refuse_adapter(candidate)
         for reader in _READERS:
             if location := reader.locate(candidate):
                 return reader, location

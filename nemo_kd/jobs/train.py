@@ -13,6 +13,8 @@ from typing import Any
 import yaml
 
 from nemo_kd import checkpoints
+from nemo_kd.checkpoints.respelling import has_rope_of_5
+from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.schema import RunConfig
@@ -190,6 +192,8 @@ def _adapter_base(spec: RunSpec) -> dict[str, str] | None:
     source = spec.student_source
     is_plain = source.format == "hf" and not source.skipped and not spec.config.student.prune.requested
     found = source_of(source.path) if is_plain and source.path else None
+    if found and source.path and has_rope_of_5(read_json(source.path / "config.json")):
+        return None  # peft on transformers 4.57 would rotate it by other settings than training did
     return {"name": found[0], "revision": found[1]} if found else None
 
 

@@ -2,8 +2,10 @@
 
 python -m tests.checkpoints.in_transformers save FOLDER
 python -m tests.checkpoints.in_transformers load FOLDER
+python -m tests.checkpoints.in_transformers save_foreign FOLDER
 """
 
+import copy
 import logging.handlers
 import sys
 import warnings
@@ -13,6 +15,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
+from tests.every_family import SPAN, save_tiny, tiny_config
 from tests.tiny import FAMILIES, YARN, tiny_hf
 
 TOKENS = torch.randint(50, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -37,6 +40,22 @@ _SETTINGS = {
     "smollm3": {"rope_parameters": _ROPE | YARN},
     **{family: {"rope_parameters": dict(_ROPE)} for family in ("qwen3", "mixtral", "qwen3_moe")},
 }
+_LINEAR, _LOCAL = {"rope_type": "linear", "factor": 3.0}, _ROPE | {"rope_theta": 9.0}
+_LONG = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
+# For `transformers` to run: a family, and what to put into the `rope_parameters` of its text model.
+FOREIGN = {
+    "a scaling that 4.57's config refuses": ("olmo2", _ROPE | YARN),
+    "LongRoPE": ("granite", _ROPE | _LONG | {"factor": 2.0, "original_max_position_embeddings": SPAN}),
+    "other names": ("gpt_neox", _ROPE | {"partial_rotary_factor": 0.75}),
+    "a share": ("glm4", _ROPE | _LINEAR | {"partial_rotary_factor": 0.75}),
+    "a base for each kind of layer": ("gemma3n_text", {"full_attention": _ROPE | _LINEAR, "sliding_attention": _LOCAL}),
+    "a scaling for one kind of layer": ("olmo3", {"full_attention": _ROPE | YARN, "sliding_attention": _ROPE}),
+    "text_config": ("llama4", _ROPE),
+    "names of layers": ("granitemoehybrid", _ROPE),
+    "a name for experts": ("qwen3_moe", _ROPE),
+    "infinity": ("mamba2", {}),
+}
+LONG_TOKENS = torch.arange(3, 3 + SPAN + 8)[None]
 
 
 def _tokenizer(name):
@@ -62,6 +81,16 @@ def save(folder):
         family = "qwen2" if name == "Qwen2Tokenizer" else "llama"
         _tokenizer(name).save_pretrained(tiny_hf(folder / name, family, vocab_size=280))
     load(folder)
+
+
+@torch.no_grad()
+def save_foreign(folder):
+    logits = {}
+    for name, (family, rope) in FOREIGN.items():
+        config = tiny_config(family)
+        getattr(config.get_text_config(), "rope_parameters", {}).update(copy.deepcopy(rope))
+        logits[name] = save_tiny(folder / name, config)(input_ids=LONG_TOKENS, use_cache=False).logits[0]
+    torch.save(logits, folder / f"seen_by_{transformers.__version__[0]}.pt")
 
 
 def observe(tokenizer):
@@ -97,4 +126,4 @@ def load(folder):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    {"save": save, "load": load}[sys.argv[1]](Path(sys.argv[2]))
+    {"save": save, "load": load, "save_foreign": save_foreign}[sys.argv[1]](Path(sys.argv[2]))

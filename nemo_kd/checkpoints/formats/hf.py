@@ -42,6 +42,7 @@ FILES = (
     *(f"model{part}.safetensors{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
     *(f"pytorch_model{part}.bin{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
 )
+_ADAPTER = "adapter_config.json"
 _CLASSIFIER = "ForSequenceClassification"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type", "chunk_size")
@@ -95,13 +96,33 @@ class NotNativeError(UserError):
 
 def download(name: str, check: Callable[[Settings], object] | None = None) -> Path:
     """Fetch one kind of weights, and only once the config has shown that we can use them."""
-    folder = hub.download(name, ["config.json", "generation_config.json", *tokenizer.FILES], "model")
+    folder = hub.download(name, ["config.json", "generation_config.json", _ADAPTER, *tokenizer.FILES], "model")
+    refuse_adapter(folder)
     (check or _describe)(read_json(folder / "config.json"))
     name = hub.at_revision_of(name, folder)
     for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
         if weights_file(folder := hub.download(name, patterns, "model")):
             break
     return folder
+
+
+def refuse_adapter(folder: Path) -> None:
+    """`transformers` applies an adapter that lies beside weights, which some programs have merged it into already."""
+    if not (folder / _ADAPTER).exists():
+        return
+    merge = (
+        "peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(BASE), ADAPTER)"
+        ".merge_and_unload().save_pretrained(NEW), and save the tokenizer in NEW too."
+    )
+    if not locate(folder):
+        raise UserError(f"{folder} has {_ADAPTER} and no model. Merge the adapter into its base model with {merge}")
+    source = hub.source_of(folder)
+    copy = f"Fetch a copy with `hf download {source[0]} --revision {source[1]} --local-dir BASE`. " if source else ""
+    raise UserError(
+        f"{folder} has {_ADAPTER} beside a model, and nothing shows whether the weights include that adapter. {copy}"
+        "Move the adapter_* files to a folder of their own, ADAPTER. That is all if the weights include the adapter, "
+        f"or if you want them without it. Otherwise merge the two with {merge}"
+    )
 
 
 def locate(path: Path) -> Path | None:

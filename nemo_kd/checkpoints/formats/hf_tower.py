@@ -35,7 +35,8 @@ def text_settings(config: Settings) -> Settings | None:
     inner = config.section("text_config").values or {k: v for k, v in config.values.items() if k != "vision_config"}
     values = usual | {key: config.get(key) for key in _FROM_OUTSIDE if key in config}
     values |= {key: value for key, value in inner.items() if value is not None or key not in _FROM_OUTSIDE}
-    values |= {"architectures": None}
+    # As in transformers, the stop tokens outside prevail. Gemma 3 lists the end of a turn only there.
+    values |= {"architectures": None, "eos_token_id": config.get("eos_token_id", values.get("eos_token_id"))}
     if kind.startswith("qwen"):
         values["model_type"] = usual["model_type"]
         values |= {key: _on_text(config, values[key]) for key in ("rope_scaling", "rope_parameters") if values.get(key)}
