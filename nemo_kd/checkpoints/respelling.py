@@ -15,7 +15,7 @@ _BASE, _SHARE, _ORIGINAL = "rope_theta", "partial_rotary_factor", "original_max_
 _NAMES = {
     _BASE: ("global_rope_theta", "rotary_emb_base", _BASE),
     _SHARE: ("rotary_pct", _SHARE),
-    SLIDING: ("rope_local_base_freq", "local_rope_theta"),
+    SLIDING: ("rope_local_base_freq",),
 }
 _LAYER_KINDS = {"linear_attention": "mamba", FULL: "attention"}
 # Settings of 5, at the values that are fixed in the code of those families of 4.57 that lack them.
@@ -76,13 +76,13 @@ def _rope(config: Settings, known: Collection[str]) -> dict[str, Any]:
     rope, dropped = config.section(key), config.section("rope_parameters")
     kept = {"rope_type": "default"} | {name: config.get(name) for name in (_BASE, _SHARE)}  # a scaling may replace none
     if any(value not in (rope.get(name), kept.get(name)) for name, value in dropped.values.items()):
-        raise config.error(
-            "rope_parameters", "transformers would drop those beside rope_scaling. Merge the two into one."
-        )
+        raise config.error("rope_parameters", "transformers would drop those beside rope_scaling. Merge the two.")
     stated = {}
     if any(isinstance(value, dict) for value in rope.values.values()):
-        local, rope = rope.section(SLIDING), rope.section(FULL)
-        if local.get("rope_type", "default") != "default" or local.get(_SHARE, 1) != rope.get(_SHARE, 1):
+        others, local, rope = rope.values.keys() - {FULL, SLIDING}, rope.section(SLIDING), rope.section(FULL)
+        # 4.57 scales the full layers alone, but in a class with `global_rope_theta` all layers rotate alike.
+        is_plain = local.get("rope_type", "default") == "default" and local.get(_SHARE, 1) == rope.get(_SHARE, 1)
+        if others or not (local.values == rope.values if "global_rope_theta" in known else is_plain):
             raise config.error(key, _WAY_OUT)
         if local.get(_BASE) != rope.get(_BASE) or any(name in known for name in _NAMES[SLIDING]):
             stated[SLIDING] = local.get(_BASE)

@@ -82,6 +82,11 @@ def test_models_that_5_saved_give_the_logits_that_5_gives(tmp_path):
         ("olmo2", {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}}, "has rope_parameters"),
         ("olmo3", {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE | YARN}}, "has rope_param"),
         ("olmo3", {"rope_parameters": {"full_attention": ROPE, "sliding_attention": {"rope_theta": 9}}}, "has rope_p"),
+        (
+            "modernbert-decoder",
+            {"rope_parameters": {"full_attention": ROPE | YARN, "sliding_attention": ROPE}},
+            "rope_p",
+        ),
         ("granite", {"rope_parameters": ROPE, "rope_scaling": YARN}, "Merge the two"),
         ("llama", {"rope_parameters": ROPE, "rope_scaling": YARN}, "Merge the two"),
         ("nemotron", {"rope_parameters": ROPE | {"rope_type": "dynamic", "factor": 2.0}}, "leaves out"),
