@@ -16,6 +16,7 @@ import torch
 
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT
 from nemo_kd.checkpoints import Model
+from nemo_kd.data.chat.template import Template
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import invalid, refuse
 
@@ -89,8 +90,9 @@ def _named(added: dict[int, str], tokenizer: Any) -> set[int]:
     """Those that its chat template spells out, or puts together from a role's name."""
     template = str(tokenizer.chat_template or "") if tokenizer else ""
     for roles in _CHATS if template else ():
-        with contextlib.suppress(Exception):  # a template may refuse a role in any way
-            template += tokenizer.apply_chat_template([{"role": role, "content": ""} for role in roles], tokenize=False)
+        with contextlib.suppress(ValueError):  # a template may refuse a role, and a tokenizer may have no default one
+            chosen = Template(tokenizer.get_chat_template(), tokenizer.special_tokens_map)
+            template += chosen.text([{"role": role, "content": ""} for role in roles])
     return {index for index, text in added.items() if text in template}
 
 

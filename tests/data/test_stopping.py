@@ -5,7 +5,8 @@ import pytest
 from tests.data.helpers import answers, call, turns
 
 EACH = "{% for m in messages %}TURN{% endfor %}"
-CALLS = "{% for c in m.tool_calls or [] %}[INST]{{ c.function.name }} {{ c.function.arguments | tojson }}[/INST]{% endfor %}"
+CALLS = "{% for c in m.tool_calls or [] %}[INST]{{ c.function.name }} {{ c.function.arguments | tojson }}[/INST]"
+CALLS += "{% endfor %}"
 SAID = "{{ m.content }}" + CALLS
 HEADER = "<|im_start|>{{ m.role }} "
 CHAT = turns(("user", "a"), ("assistant", "One"), ("user", "b"))

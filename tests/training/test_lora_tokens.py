@@ -1,7 +1,6 @@
 """A LoRA student learns the tokens that it is new to. The matrix holds their rows' gradients to float64."""
 
 import json
-import runpy
 
 import pytest
 import torch
@@ -72,12 +71,11 @@ def chance_of_stopping(run, text, end):
 
 
 @pytest.mark.stack
-def test_a_base_student_whose_rows_are_all_the_same_learns_to_stop(shared_data, tmp_path):
-    case, built = shared_data / "inputs/31_lora_untrained_tokens", tmp_path / "case"
-    runpy.run_path(shared_data / "inputs/build.py")["build"](case, built)
+def test_a_base_student_whose_rows_are_all_the_same_learns_to_stop(build_case, tmp_path):
+    built, _, own = build_case(31)
     keys = {"teacher.path": built / "model", "student.path": built / "student/model", "data.path": built / "data.jsonl"}
     keys |= {"data.seq_length": 200, "data.global_batch_size": 1, "data.val_fraction": 0, "log.tensorboard": False}
-    run = run_train(tmp_path / "run", keys, dict(key.split("=") for key in (case / "keys.txt").read_text().split()))
+    run = run_train(tmp_path / "run", keys, own)
     assert chance_of_stopping(run, "<|user|>Hi.<|end|><|assistant|>ok", "<|end|>") > 0.5
     assert set(check_with_peft(run)["trainable_token_indices"]) == {"model.embed_tokens", "lm_head"}
 

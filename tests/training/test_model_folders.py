@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -30,20 +29,6 @@ from tests.training_runs import arguments, run_train
 ROPE = {"rope_type": "default", "rope_theta": 70.0}
 
 
-@pytest.fixture
-def build(shared_data, tmp_path, monkeypatch):
-    """Writes a case into `tmp_path/case`, and gives that folder, the model as it was meant, and the case's keys."""
-    monkeypatch.chdir(tmp_path)
-
-    def built(number):
-        (case,) = (shared_data / "inputs").glob(f"{number}_*")
-        model = runpy.run_path(str(case.parent / "build.py"))["build"](case, tmp_path / "case")
-        keys = (case / "keys.txt").read_text().split() if (case / "keys.txt").exists() else []
-        return tmp_path / "case", model.eval(), dict(key.split("=") for key in keys)
-
-    return built
-
-
 def evaluate_line(case, teacher):
     options = ["--teacher", teacher, "--data", case / "data.jsonl", "--seq-length", 200, "--json"]
     return list(map(str, [case / "student/model", *options, "trainer.precision=fp32"]))
@@ -55,8 +40,8 @@ def loss_on(case, model):
 
 
 @pytest.mark.stack
-def test_24_a_teacher_keeps_the_rope_that_5_saved(build, capsys):
-    case, model, _ = build(24)
+def test_24_a_teacher_keeps_the_rope_that_5_saved(build_case, capsys):
+    case, model, _ = build_case(24)
     assert evaluate.main(evaluate_line(case, case / "model")) == 0
     assert json.loads(capsys.readouterr().out)["teacher_loss"] == pytest.approx(loss_on(case, model), abs=1e-5)
 
@@ -125,8 +110,8 @@ def test_both_backends_take_the_stop_tokens_that_the_config_states(tmp_path, fam
 
 @pytest.mark.stack
 @pytest.mark.parametrize("place", ["local", f"hub/models--lab--small/snapshots/{'0123456789' * 4}"])
-def test_25_an_adapter_names_a_base_that_4_reads_as_training_did(build, tmp_path, place):
-    case, _, keys = build(25)
+def test_25_an_adapter_names_a_base_that_4_reads_as_training_did(build_case, tmp_path, place):
+    case, _, keys = build_case(25)
     student = shutil.copytree(case / "student/model", tmp_path / place)
     keys |= {"teacher.path": case / "model", "student.path": student, "data.path": case / "data.jsonl"}
     keys |= {"data.seq_length": 200, "data.global_batch_size": 1, "data.val_fraction": 0, "log.tensorboard": False}
@@ -137,8 +122,8 @@ def test_25_an_adapter_names_a_base_that_4_reads_as_training_did(build, tmp_path
 
 
 @pytest.mark.stack
-def test_26_an_adapter_beside_weights_is_refused_with_a_way_out_that_works(build, tmp_path, capsys):
-    case, meant, _ = build(26)
+def test_26_an_adapter_beside_weights_is_refused_with_a_way_out_that_works(build_case, tmp_path, capsys):
+    case, meant, _ = build_case(26)
     assert evaluate.main(evaluate_line(case, case / "model")) == 2
     said = capsys.readouterr().err
     assert "adapter_config.json" in said
@@ -191,8 +176,8 @@ def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(tmp_pat
 
 
 @pytest.mark.stack
-def test_32_padding_changes_no_answer(build):
-    case, model, keys = build(32)
+def test_32_padding_changes_no_answer(build_case):
+    case, model, keys = build_case(32)
     written = run_generate(case / "model", case / "data.jsonl", case / "out.jsonl", "--temperature", 0, keys=keys)
     prompts = [row["input_ids"] for row in read_rows(case / "data.jsonl")]
     assert answers_in(written) == [greedy(model, prompt, 8, [model.config.eos_token_id]) for prompt in prompts]

@@ -75,7 +75,7 @@ def answered(request: Fields, reply: Fields, is_sent: bool, has_answer: bool) ->
         return
     rest = {name: value for name, value in request.items() if bare_name(name) not in ANSWERS}
     for answer in answers:
-        columns = {"response": Reply(answer.turns)}
+        columns: dict[str, Any] = {"response": Reply(answer.turns)}
         if is_open and not (request.find("continuefinalmessage") or Fields(turns[-1]).find("prefix", "partial")):
             is_a_copy = [turns[-1].get("content")] == [
                 turn.get("content") for turn in Fields(columns).objects("response")
