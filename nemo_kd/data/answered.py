@@ -38,6 +38,7 @@ def answered_row(
         text = _continuation(encoder, prompt, tokens, truncated)
         opening = len(encoder.start) if prompt[: len(encoder.start)] == encoder.start else 0
         row |= {"prompt_text": encoder.decode(prompt[opening:]), "completion_text": text}
+        row |= {} if truncated or tokens[-1:] == encoder.end else {"stop_token": encoder.decode(tokens[-1:])}
         row |= _marks(encoder, row["prompt_text"] + text)
     else:
         whole = _with_answer(asked, prompt, tokens, truncated, encoder)
@@ -47,7 +48,8 @@ def answered_row(
         if not truncated and len(trained[0]) and trained[0][-1] != tokens[-1]:
             row["stop_token"] = encoder.decode(tokens[-1:])
             trained = _trained_on(replace(whole, stop_token=row["stop_token"]), encoder)
-        row |= _marks(encoder, whole.messages[-1]["content"], row.get("stop_token"))
+        said = (text for text in whole.messages[-1].values() if isinstance(text, str))
+        row |= _marks(encoder, "\n".join(said), row.get("stop_token"))
         if _is_as_written(*trained, prompt, tokens, encoder) and not (truncated and "special_tokens" in row):
             return row
         asked_for = encoder.format.examples(asked, set(), as_prompt=True)[-1]
@@ -64,10 +66,13 @@ def _continuation(encoder: Encoder, prompt: list[int], tokens: list[int], trunca
 def _with_answer(
     asked: Conversation, prompt: list[int], tokens: list[int], truncated: bool, encoder: Encoder
 ) -> Conversation:
-    if IS_PREFILL in asked.messages[-1]:
-        turn = {"role": "assistant", "content": _continuation(encoder, prompt, tokens, truncated)}
-    else:
-        turn = encoder.format.turn(asked, answer_text(encoder, tokens, truncated), truncated)
+    is_prefilled, ending = IS_PREFILL in asked.messages[-1], encoder.decode(prompt[-32:])
+    text = (
+        _continuation(encoder, prompt, tokens, truncated) if is_prefilled else answer_text(encoder, tokens, truncated)
+    )
+    turn = encoder.format.turn(asked, "" if is_prefilled else ending, text, truncated)
+    if is_prefilled and "tool_calls" not in turn:  # no part of the turn's frame is left to take off
+        turn = {"role": "assistant", "content": text}
     return replace(asked, messages=[*asked.messages, turn], truncated=truncated)
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nemo_kd.data.readers import Row, TableRow, read_rows
+from nemo_kd.data.rows.api_replies import places_of_replies
+from nemo_kd.data.rows.api_requests import holds_a_prompt
 from nemo_kd.data.rows.cells import parsed
 from nemo_kd.data.rows.nesting import Fields
 from nemo_kd.data.sources import Files, Source
@@ -16,7 +18,7 @@ from nemo_kd.errors import UserError
 Kind = Literal["request", "result"]
 _COLUMNS: dict[Kind, tuple[str, ...]] = {
     "request": ("body", "params", "request"),
-    "result": ("response", "result", "error"),
+    "result": ("response", "result", "error", "status"),
 }
 _UNANSWERED = {"error": "no result"}
 
@@ -24,9 +26,12 @@ _UNANSWERED = {"error": "no result"}
 def _kind_and_id(values: Any) -> tuple[Kind | None, str]:
     """None for any other row, and for one that holds both."""
     fields = Fields(values if isinstance(values, dict) else {})
-    kinds = [kind for kind, names in _COLUMNS.items() if isinstance(parsed(fields.find(*names)), dict)]
-    identity = fields.find("customid", "key")
-    return (kinds[0], ascii(str(identity))) if len(kinds) == 1 and identity is not None else (None, "")
+    if (identity := fields.find("customid", "key")) is None or holds_a_prompt(fields):
+        return None, ""
+    kinds = [
+        kind for kind, names in _COLUMNS.items() if any(isinstance(parsed(fields.find(name)), dict) for name in names)
+    ]
+    return (kinds[0], ascii(str(identity))) if len(kinds) == 1 else (None, "")
 
 
 def _kind_of_file(path: Path) -> Kind | None:
@@ -79,6 +84,8 @@ def joined_rows(read: Callable[[bool], Iterable[Row]]) -> Iterator[Row]:
 
 def _add(store: sqlite3.Connection, kind: Kind, identity: str, place: str, values: Any) -> str | None:
     """What is wrong, if another row has that id."""
+    if kind == "result" and not places_of_replies(Fields(values)):  # it failed, and may have been sent again
+        return None
     row = json.dumps(values, default=str) if kind == "result" else None
     if store.execute("insert or ignore into rows values (?, ?, ?, ?)", [kind, identity, ascii(place), row]).rowcount:
         return None

@@ -16,10 +16,10 @@ import xxhash
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.chat import ChatFormat, Example, PlainFormat, Span
-from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, CorpusWriter, Position, key_of_ids
+from nemo_kd.data.corpus import PREFIX, PROMPT_ALONE, Corpus, CorpusWriter, Position, key_of_ids
 from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.ids_or_text import ids_or_text
-from nemo_kd.data.notices import Notice, add_to_tally
+from nemo_kd.data.notices import Notice, add_to_tally, names_of
 from nemo_kd.data.rows import BadRow, Conversation, Document, Record, Tokenized, is_prompt_alone, without_blank_answer
 from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError, missing
@@ -325,17 +325,18 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def stop_token_ids(
-    encoder: Encoder | None, chats: list[Conversation], has_turns: bool, named: Iterable[str] = ()
+    encoder: Encoder | None, chats: list[Conversation], has_turns: bool, corpora: Iterable[Corpus]
 ) -> tuple[int, ...]:
     """`has_turns` if the template's end of turn matters even with no `chats`, as for rows that come tokenized.
 
-    `named` are the tokens that rows say they ended with.
+    The `corpora` know those of rows with another template, and those that rows name.
     """
     if encoder is None:
         return ()
+    named = sorted({name for corpus in corpora for name in names_of("stop", corpus.manifest.notices)})
     try:
         first = chats[0] if chats else Conversation([])
-        tokens = encoder.format.stop_tokens(first, named) if chats or has_turns else []
+        tokens = encoder.format.stop_tokens(first, named) if chats or has_turns or named else []
     except BadRow as error:
         raise UserError(f"On a single prompt and answer, {error}") from None
     return tuple(dict.fromkeys([*encoder.tokenizer.convert_tokens_to_ids(tokens), *encoder.end]))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nemo_kd.data.chat.parsing import THINKING
 from nemo_kd.data.chat.template import Example, any_of
 from nemo_kd.data.rows import Continuation, Conversation, Record, Tokenized
 from nemo_kd.data.samples import UNCOUNTED
@@ -40,7 +41,8 @@ def _before_its_marks(record: Record, turns: Conversation) -> Record:
     if not (turns.truncated and record.marks):
         return record
     *earlier, answer = turns.messages
-    answer = answer | {"content": re.split(any_of(record.marks), answer["content"])[0]}
+    thinking = match[0] if (match := THINKING.match(answer["content"])) else ""  # where a mark is only mentioned
+    answer = answer | {"content": thinking + re.split(any_of(record.marks), answer["content"][len(thinking) :])[0]}
     return replace(record, content=replace(turns, messages=[*earlier, answer]), marks=())
 
 
@@ -63,6 +65,7 @@ def _follow_the_template(ids: list[int], turns: Conversation, encoder: "Encoder"
 def _tokenized(place: str, text: Continuation, encoder: "Encoder") -> Tokenized:
     whole = text.prompt + (text.answer.rstrip("\ufffd") if text.truncated else text.answer)
     ids, labels = encoder.example(place, Example(whole, [(len(text.prompt), len(whole))]))
-    start, end = encoder.start, [] if text.truncated else encoder.end
+    own = encoder.tokenizer.get_added_vocab().get(text.stop_token) if text.stop_token else None
+    start, end = encoder.start, [] if text.truncated else encoder.end if own is None else [own]
     framed = [*start, *ids, *end], [*[UNCOUNTED] * len(start), *labels, *end]
     return Tokenized([(np.array(framed[0], np.int32), np.array(framed[1], np.int32))])

@@ -15,7 +15,6 @@ from nemo_kd.data.encoding import Encoder, stop_token_ids
 from nemo_kd.data.examples import ExampleSamples, Fit, Selection
 from nemo_kd.data.holdout import Division, Rows, Split
 from nemo_kd.data.loading import load_corpus, read_records
-from nemo_kd.data.notices import names_of
 from nemo_kd.data.order import Chain, TrainingSamples
 from nemo_kd.data.prepared import PreparedData
 from nemo_kd.data.rows import RowShapes
@@ -156,13 +155,12 @@ def prepare_data(
     if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
-    named_stops = sorted({name for corpus in corpora.values() for name in names_of("stop", corpus.manifest.notices)})
     side = translation = None
     if teacher and encoder and their_encoder:
         if other and tokenizer_dir and teacher_tokenizer:
             folders = (tokenizer_dir, teacher_tokenizer)
             translation = translation_between(
-                (encoder, their_encoder), folders, vocab_size, chats, named_stops, teacher
+                (encoder, their_encoder), folders, vocab_size, chats, (corpora, theirs), teacher
             )
         side = teacher_side(trained + val, (encoder, their_encoder), translation, config, teacher)
         report += describe_side(side, Chain(trained), corpora)
@@ -201,7 +199,9 @@ def prepare_data(
         validates_on_training_data=division.is_one_set,
         files=tuple(path for source in sources for path in source.paths),
         tokenizer_dir=tokenizer_dir,
-        stop_token_ids=stop_token_ids(encoder, chats, is_answering or config.chat_template is not None, named_stops),
+        stop_token_ids=stop_token_ids(
+            encoder, chats, is_answering or config.chat_template is not None, corpora.values()
+        ),
         report=tuple(report),
         has_examples=bool(fits),
         has_answers=total(trained, "counted") > 0 or any(isinstance(each, DocumentSamples) for each in trained),

@@ -147,7 +147,7 @@ def read_questions(
         raise UserError(
             f"Can't prepare the prompts in {cache}: {error}. Check the free space and rights, or set cache_dir."
         ) from error
-    questions = Questions(folder, encoder, stop_token_ids(encoder, chats, has_turns=True))
+    questions = Questions(folder, encoder, stop_token_ids(encoder, chats, True, [Corpus(folder)]))
     refuse(unused_renames(shapes, [questions.corpus]))
     if not len(questions.prompts):
         raise UserError(f"{listed(names)} holds no prompt. {_ONE_A_ROW}")
@@ -172,7 +172,7 @@ def one_question(
     refuse(unused_chat_keys(config, template, chat=True))
     row = {"messages": [{"role": "user", "content": text}]} if template else {"text": text}
     _write(RowShapes(config).records("--prompt", row), encoder, folder)
-    questions = Questions(folder, encoder, stop_token_ids(encoder, [], has_turns=True))
+    questions = Questions(folder, encoder, stop_token_ids(encoder, [], True, []))
     if not len(questions.prompts):
         raise UserError("--prompt is empty. Give the text to answer.")
     _tell_losses(questions, config)

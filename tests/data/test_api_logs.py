@@ -7,7 +7,7 @@ import pytest
 
 from nemo_kd.errors import UserError
 from tests.data.api_logs import ANSWER, APIS, SCHEMA, THOUGHT, TOOL, anthropic, batch, chat, gemini, responses
-from tests.data.helpers import AGENT, jsonl, marked, turns
+from tests.data.helpers import AGENT, jsonl, marked, store, turns
 
 TOOLS = json.dumps([{"type": "function", "function": TOOL | {"parameters": SCHEMA}}])
 ASKED = (
@@ -136,7 +136,7 @@ def test_only_some_apis_continue_a_last_turn_of_the_assistants(show):
     rows = [{"request": request, "response": reply} for reply in (continued, completion((" oak", "stop")))]
     rows.append({"request": request | {"continue_final_message": True}, "response": rows[1]["response"]})
     joined = "|user\nA tree?$|assistant\nAn⟦ oak$⟧"
-    assert show(*rows).texts == [joined, "|user\nA tree?$|assistant\n⟦An$⟧|assistant\n⟦ oak$⟧", joined]
+    assert show(*rows).texts == [joined, "|user\nA tree?$|assistant\nAn$|assistant\n⟦ oak$⟧", joined]
 
 
 def test_calls_in_a_reply_count_with_the_words_before_them(show):
@@ -213,6 +213,88 @@ def test_of_two_nested_conversations_the_user_chooses(show):
     with pytest.raises(UserError, match=r"both teacher and student.*data\.rename\.student=null"):
         show(row)
     assert show(row, rename={"student": None}).texts == show(row, messages_column="teacher.messages").texts == [OAK]
+
+
+ANSWERED = [*ASK, *turns(("assistant", "Oak"))]
+PAIR = {"prompt": "A tree?", "completion": "Oak"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request": {"messages": ASK}, "response": completion(("Oak", "")), "answer": "42"},
+        {"request": {"messages": ASK}, "response": completion(("Oak", None)), "text": "Oak"},
+        {"prompt": "A tr…", "request": {"messages": ASK}, "response": completion(("Oak", "stop"))},
+        {
+            "contents": "A tree?",
+            "response": {"candidates": [{"content": {"parts": [{"text": "Oak"}]}, "finishReason": 1}]},
+        },
+        {"messages": ASK, "reply": {"message": ANSWERED[1], "done_reason": "stop"}},
+        {
+            "input": {"messages": ASK},
+            "preferred_output": ANSWERED[1:],
+            "non_preferred_output": turns(("assistant", "Elm")),
+        },
+        {"messages": ANSWERED, "model": "big", "key": 1, "result": {"error": "the tests failed"}},
+        {"custom_id": 1, "data": {"messages": ANSWERED}},
+        {
+            "messages": ANSWERED,
+            "model": "big",
+            "judge": completion(("9 of", "length")),
+            "judge_finish_reason": "length",
+        },
+        {"conversation": ANSWERED, "model": "big", "input": "A tree?", "termination_reason": "max_steps"},
+        PAIR | {"raw": completion(("Oak, I th", "length")), "finish_reason": "stop", "stop_reason": "Error"},
+        PAIR | {"contents": "Oak", "model": "big", "is_privileged": "no", "teacher_prompt_id": "p1"},
+        PAIR | {"key": 1, "result": {"passed": True}, "meta": {"question": "v2"}},
+    ],
+)
+def test_other_columns_do_not_displace_the_exchange(show, row):
+    result = show(row)
+    assert result.texts == [OAK] and not result.data.teacher_side
+
+
+@pytest.mark.parametrize(
+    "text", ['{"error": "none"}', '{"choices": [{"message": "Go left"}]}', json.dumps({"messages": ASK})]
+)
+def test_a_text_that_is_json_stays_text(show, text):
+    assert show({"input": text, "output": text}).texts == [f"|user\n{text}$|assistant\n⟦{text}$⟧"]
+    assert show({"text": text}).texts[0].startswith(f"<s>⟦{text}</s>")
+
+
+def test_between_a_reference_and_a_reply_the_user_chooses(show):
+    row = {"question": "A tree?", "answer": "Elm", "response": completion(("Oak", "stop"))}
+    with pytest.raises(UserError, match=r"data\.rename\.answer=null or data\.rename\.response=null"):
+        show(row)
+    assert (
+        show(row, rename={"answer": None}).texts
+        == show(row, prompt_column="question", completion_column="response").texts
+        == [OAK]
+    )
+    assert show(row, rename={"response": None}).texts == [OAK.replace("Oak", "Elm")]
+
+
+def test_a_nested_answer_ends_as_the_objects_around_it_say(show):
+    row, keys = {"q": "A tree?", "out": completion(("Oak", "stop"), ("El", "length"))}, {"prompt_column": "q"}
+    found = [show(row, completion_column=f"out.choices.{n}.message.content", **keys).texts for n in (0, 1)]
+    assert found == [[OAK], [OAK.replace("Oak$", "El")]]
+
+
+def test_a_reply_as_python_prints_it_and_an_image_in_a_result_are_refused(show):
+    with pytest.raises(UserError, match="as Python prints it"):
+        show({"prompt": "A tree?", "response": str(completion(("Oak", "stop")))}, suffix=".csv")
+    request, reply = anthropic()
+    request["messages"][-1]["content"][0]["content"].append({"type": "image", "source": {"data": "AAAA"}})
+    with pytest.raises(UserError, match="Only text"):
+        show({"request": request, "response": reply})
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_a_request_that_failed_may_be_sent_again(prepare, tmp_path, suffix):
+    request, result = batch(chat, "n1", *chat())
+    failed = result | {"response": None, "error": {"code": "batch_expired"}}
+    files = [store(tmp_path / f"{name}{suffix}", [row]) for name, row in enumerate([request, failed, result])]
+    assert texts(prepare(files, chat_template=AGENT, seq_length=1024)) == [WHOLE]
 
 
 def test_rows_that_only_resemble_a_log_are_read_as_before(show):

@@ -32,6 +32,12 @@ def test_a_prompt_that_repeats_its_answer_is_no_prefill(show):
     assert show({"prompt": [ASK, BEGUN], "completion": [BEGUN]}).texts == [ASKED + "⟦It must be an$⟧"]
 
 
+def test_a_whole_exchange_in_a_prompt_is_no_prefill(show):
+    assert show({"prompt": [ASK, BEGUN], "chosen": [ASK, REST]}).texts == [f"{ASKED}It must be an${ASKED}⟦ oak$⟧"]
+    transcript = json.dumps([ASK, BEGUN])
+    assert show({"prompt": transcript, "completion": "safe"}).texts == [f"|user\n{transcript}$|assistant\n⟦safe$⟧"]
+
+
 def test_a_prefill_needs_no_template_and_its_answer_may_be_cut_off(show):
     row = {"prompt": [ASK, BEGUN], "completion": " oak"}
     assert show(row, row | {"truncated": True}, chat_template="none").texts == [

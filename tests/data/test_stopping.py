@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.helpers import answers, call, turns
+from tests.data.helpers import CHATML, answers, call, jsonl, save_tokenizer, turns
 
 EACH = "{% for m in messages %}TURN{% endfor %}"
 CALLS = "{% for c in m.tool_calls or [] %}[INST]{{ c.function.name }} {{ c.function.arguments | tojson }}[/INST]"
@@ -35,6 +35,7 @@ TEMPLATES = {
         ["<|start_header_id|>", "<|end_header_id|>", "<|start_header_id|>"],
     ),
     "no token at all": ("{{ '\\n' + m.role }}: " + SAID, ["</s>"] * 3),
+    "the start token opens each turn": ("<s>{{ '[INST]' if m.role == 'user' }}" + SAID, ["</s>"] * 3),
     "text before the token": (
         HEADER + SAID + "{{ '\\n</say>\\n' if m.content }}<|eot_id|>",
         ["\n</say>\n<|eot_id|>", "<|eot_id|>", "\n</say>\n<|eot_id|>"],
@@ -70,6 +71,15 @@ def test_each_answer_ends_with_a_listed_token_after_the_history_that_a_server_wr
         ]
         history = tokenizer.apply_chat_template(CHAT, chat_template=template, tokenize=False).rpartition("Two")[0]
         assert tokenizer.decode(data.train[0]["tokens"]).startswith(history)
+
+
+def test_the_stop_tokens_of_every_rows_template_are_listed(prepare, tokenizer, tmp_path):
+    named = {"default": CHATML, "tool_use": "{{ tools }}" + EACH.replace("TURN", TEMPLATES["a call has its own"][0])}
+    rows = [{"messages": CHAT[:2]}, {"messages": CHAT, "tools": [{"name": "find"}]}]
+    data = prepare(
+        jsonl(tmp_path / "a.jsonl", rows), teacher=save_tokenizer(tmp_path / "t", chat_template=named), seq_length=256
+    )
+    assert tokenizer.convert_ids_to_tokens(data.stop_token_ids) == ["<|im_end|>", "<|eot_id|>", "</s>"]
 
 
 def test_a_token_that_ends_reasoning_is_never_listed(show, tokenizer):

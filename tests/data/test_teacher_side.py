@@ -10,11 +10,12 @@ from tokenizers import normalizers
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
 from nemo_kd.data import count_tokens, load_tokenizer, prepare_data
+from nemo_kd.data.teacher.matching import in_common
 from nemo_kd.data.teacher.preparing import Reader
 from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.verification.texts import make_tokenizer
-from tests.data.helpers import store, turns
+from tests.data.helpers import prose, store, turns
 
 TURNS = "{% for turn in messages %}<turn>{{ turn.role[0] }}\nBODY<over>{% endfor %}"
 TURNS += "{% if add_generation_prompt %}<turn>a\n{% endif %}"
@@ -121,6 +122,7 @@ def test_the_column_as_users_save_it(prepared, column, suffix):
     ("column", "system", "question"),
     [
         ({"Privileged Information": "Fact"}, "Fact", "Why?"),
+        ({"privileged_info": {"answer": 12}}, '{"answer": 12}', "Why?"),
         ({"teacher_system_prompt": "Rule", "teacher_hints": ["A", "B"]}, "Rule\n\nA\n\nB", "Why?"),
         ({"teacher_prompt": "Why? Say: the cafés."}, None, "Why? Say: the cafés."),
         ({"teacher_messages": turns(("system", "Rule"), ("user", "So, Why?"))}, "Rule", "So, Why?"),
@@ -197,6 +199,27 @@ def test_reasoning_and_its_answer_align_between_each_templates_own_marks(prepare
     sides = prepared([row], teacher="pieces", template=theirs, chat_template=ours.replace("over", "done"))
     met = sides.theirs.decode([theirs for _, theirs in sides.next_tokens() if theirs is not None])
     assert "of the caf" in met and "the 1" in met and not set("[]") & set(met)
+
+
+@pytest.mark.parametrize("lost", [30, 300, 3000])
+def test_two_texts_meet_again_after_a_long_difference(lost):
+    first, dropped, second = (
+        prose(count, seed).encode().decode("latin-1") for seed, count in enumerate((40, lost, 400))
+    )
+    ours, theirs = f"{first}({dropped.upper()}){second}[call", f"{first}{second}<call"
+    for one, other in ((ours, theirs), (theirs, ours)):
+        found = list(in_common(one, other))
+        assert all(one[a : a + size] == other[b : b + size] for a, b, size in found)
+        assert sum(size for _, _, size in found) >= len(first + second) - 48
+
+
+def test_a_teachers_stop_token_that_ends_the_students_reasoning_stops_nothing(prepared):
+    theirs = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<turn>{% endfor %}"
+    ours = theirs.replace(
+        "{{ turn.content }}<turn>", "{{ turn.thinking + '<turn>' if turn.thinking }}{{ turn.content }}<over>"
+    )
+    sides = prepared([ROW], student="pieces", template=theirs, chat_template=ours)
+    assert sides.ours.convert_ids_to_tokens(sides.side.translation.stop_tokens) == ["<over>", "<end>"]
 
 
 def test_what_goes_beyond_the_teachers_length_is_unaligned_with_a_warning(prepared, caplog):

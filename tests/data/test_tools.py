@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nemo_kd.errors import UserError
-from tests.data.helpers import AGENT, CHATML, call, turns
+from tests.data.helpers import AGENT, CHATML, answers, call, turns
 
 LOCK = {"name": "lock", "arguments": {"door": "shed"}}
 AS_TEXT = LOCK | {"arguments": '{"door": "shed"}'}
@@ -154,8 +154,8 @@ def test_a_result_that_resembles_text_parts_stays_whole(show, data):
     assert f"|tool\n{json.dumps(data)}$" in show(row, chat_template=AGENT).texts[0]
 
 
-def test_an_answer_starts_where_generation_does_though_the_history_has_changed(show):
-    """Like gpt-oss's: reasoning is a message of its own, and shown only in the last turn."""
+def test_an_answer_starts_where_generation_does_though_the_history_has_changed(show, tokenizer):
+    """Like gpt-oss's: reasoning is a message of its own, shown only in the last turn, so `$` can't be a stop token."""
     template = (
         "{% for m in messages %}"
         "{% if m.thinking and loop.last %}<|im_start|>assistant to=self {{ m.thinking }}<|im_end|>{% endif %}"
@@ -165,8 +165,9 @@ def test_an_answer_starts_where_generation_does_though_the_history_has_changed(s
     )
     row = openai(tool_calls=[call("lock")], thinking="Hm")
     row["messages"][-1]["thinking"] = "Good"
-    assert show(row, chat_template=template).texts == [
-        "|user to=all Go$|assistant⟦ to=lock$⟧|tool to=all done$|assistant⟦ to=self Good$|assistant to=all Locked$⟧"
+    assert answers(show(row, chat_template=template).data.train[0], tokenizer) == [
+        " to=lock<|im_end|></s>",
+        " to=self Good<|im_end|><|im_start|>assistant to=all Locked<|im_end|></s>",
     ]
 
 

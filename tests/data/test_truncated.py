@@ -52,6 +52,10 @@ def test_the_flag_is_read_in_any_spelling(show, yes, no, suffix):
         ("finish_reasons", ["length"], ["stop"]),
         ("incomplete_details", {"reason": "max_output_tokens"}, None),
         ("response_metadata", {"finish_reason": "length"}, {"finish_reason": "stop"}),
+        ("metadata", {"truncated": True}, {"truncated": False}),
+        ("generation_info", [{"finish_reason": "length"}], []),
+        ("completionReason", "LENGTH", "FINISH"),
+        ("stop_type", "limit", "word"),
         ("is_truncated", True, False),
     ],
 )

@@ -21,6 +21,14 @@ AS_TAGS = AGENT.replace(
     ONE_CALL,
     "<call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}<k>{{ k }}<v>{{ v }}{% endfor %}</call>",
 )
+EACH_ARGUMENT = "{% for k, v in c.function.arguments.items() %}{{ ',' if not loop.first }}PAIR{% endfor %}"
+AS_PYTHON, AS_GEMMA = (
+    AGENT.replace(ONE_CALL, "<call>{{ c.function.name }}" + around.replace("ALL", EACH_ARGUMENT).replace("PAIR", pair))
+    for around, pair in (
+        ("(ALL)</call>", "{{ k }}={{ v | tojson }}"),
+        ("{{ '{' }}ALL}</call>", "{{ k }}:{{ '<|to|>' + v + '<|to|>' if v is string else v }}"),
+    )
+)
 IN_CHANNELS = (
     "{% for m in messages %}{% if m.thinking %}"
     "<|im_start|>assistant<|to|>self<|say|>{{ m.thinking }}<|eot_id|>{% endif %}"
@@ -93,6 +101,34 @@ def learned(tmp_path):
             "<|im_end|>",
             TWO_CALLS,
         ),
+        (
+            AS_PYTHON,
+            "Wait.<call>tide(port='12', hour=6)</call><call>tide(port='a } b')</call>",
+            "<|im_end|>",
+            TWO_CALLS,
+        ),
+        (
+            AS_GEMMA,
+            "Wait.<call>tide{port:<|to|>12<|to|>,hour:6}</call><call>tide{port:<|to|>a } b<|to|>}</call>",
+            "<|im_end|>",
+            TWO_CALLS,
+        ),
+        (
+            AS_TAGS,
+            "<call>tide</call><call>tide<k>n<v>True</call>",
+            "<|im_end|>",
+            '[TOOL_CALLS]tide {}[TOOL_CALLS]tide {"n": true}<|im_end|>',
+        ),
+        (AS_JSON, '<call>[{"arguments": {}, "name": "tide"}]', "<|im_end|>", "[TOOL_CALLS]tide {}<|im_end|>"),
+        (
+            "{{ tools | tojson }}" + IN_CHANNELS,
+            "<|to|>self<|say|>Hm.<|eot_id|><|im_start|>assistant<|to|>functions.tide json<|say|>{}",
+            "<|im_end|>",
+            "<think>Hm.</think>[TOOL_CALLS]tide {}<|im_end|>",
+        ),
+        (CHATML.replace("assistant\\n", "assistant\\n[THINK]"), "[/THINK]Low.", "<|im_end|>", "Low.<|im_end|>"),
+        (CHATML.replace("assistant\\n", "assistant\\n[THINK][/THINK]"), "Low.", "<|im_end|>", "Low.<|im_end|>"),
+        (AS_JSON, "<think>Hm, <call> or", None, "<think>Hm, <call> or"),
         (AS_JSON, '<think>Hm.</think>Wait.\n<call>{"name": "ti', None, "<think>Hm.</think>Wait.\n"),
         (CHATML.replace("m.content", "(m.content | trim)"), "Low. \n", "<|im_end|>", "Low. \n<|im_end|>"),
     ],
@@ -117,6 +153,19 @@ def test_marks_of_no_known_meaning_need_a_student_that_has_them(generated, learn
         with pytest.raises(UserError, match=rf"the teacher's token {lacks} .*data\.accept_lost=marks"):
             learned(row, more=[has])
     assert learned(row, accept_lost="marks")[0].endswith("⟦<call>tide<|im_end|>⟧")
+
+
+def test_reasoning_is_open_only_where_the_rows_own_prompt_opens_it(generated):
+    template = AGENT + "{{ '<think>' if add_generation_prompt and messages[-1].role == 'user' }}"
+    called = [*turns(("user", "Tide?")), {"role": "assistant", "tool_calls": [call("tide")]}, *turns(("tool", "low"))]
+    rows = [generated({"messages": each}, "Low.", template, None)[0] for each in (called[:1], called)]
+    assert [row["messages"][-1]["content"] for row in rows] == ["<think>Low.", "Low."]
+
+
+def test_continued_text_keeps_its_stop_token(generated, learned):
+    row, folder, _ = generated({"text": "the"}, " sea", None, "<|wait|>")
+    for text, stops in (learned(row, folder), learned(row, more=["w0", "<|wait|>"])):
+        assert text == "<s>the⟦ sea<|wait|>⟧" and "<|wait|>" in stops
 
 
 def test_a_prefill_is_continued(generated, learned):

@@ -45,7 +45,10 @@ class PlainFormat:
     def stop_tokens(self, conversation: Conversation, named: Iterable[str] = ()) -> list[str]:
         return [token for token in named if token in self._added]
 
-    def turn(self, asked: Conversation, text: str, is_cut: bool) -> Message:
+    def inner_tokens(self, conversation: Conversation) -> set[str | None]:
+        return set()
+
+    def turn(self, asked: Conversation, prompt: str, text: str, is_cut: bool) -> Message:
         return {"role": "assistant", "content": text}
 
     def examples(self, conversation: Conversation, notices: set[Notice], as_prompt: bool = False) -> list[Example]:
@@ -100,9 +103,13 @@ class ChatFormat:
         stops = self._stops(self._dialect(conversation))
         return [*stops.tokens, *filter(stops.may_be, named)]
 
-    def turn(self, asked: Conversation, text: str, is_cut: bool) -> Message:
-        """What a model meant by the text that it wrote after the generation prompt."""
-        return self._parser(self._dialect(asked)).turn(text, is_cut, asked.attachments.get("tools", []))
+    def inner_tokens(self, conversation: Conversation) -> set[str | None]:
+        """Those that stand within an answer."""
+        return self._stops(self._dialect(conversation)).inner
+
+    def turn(self, asked: Conversation, prompt: str, text: str, is_cut: bool) -> Message:
+        """What a model meant by the text that it wrote after a prompt that ends so."""
+        return self._parser(self._dialect(asked)).turn(prompt, text, is_cut, asked.attachments.get("tools", []))
 
     def examples(self, conversation: Conversation, notices: set[Notice], as_prompt: bool = False) -> list[Example]:
         """With `as_prompt`, the last one is the whole conversation, up to where its next answer begins."""
@@ -110,6 +117,7 @@ class ChatFormat:
         notices.update(
             Notice("setting", name) for name in _filled(conversation.settings) if not dialect.template.mentions(name)
         )
+        notices.update(Notice("stop", token) for token in self._stops(dialect).tokens)  # rows may differ in template
         messages = [without_frame(turn, dialect, notices) for turn in whole_turns(conversation, as_prompt)]
         if any(IS_CALL in turn for turn in messages):
             messages = with_call_turns_read(messages, notices, as_text=not dialect.spelling_of_calls(False))

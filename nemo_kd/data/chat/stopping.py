@@ -27,7 +27,8 @@ class Stops:
         self._dialect, self._added, self._any_added = dialect, added, re.compile(any_of(added))
         end_of_text = dialect.template.variables.get("eos_token")
         self._closing, opening = self._between_turns()
-        self._inner = (self._within_an_answer() | opening) - {end_of_text}
+        self.inner = {*self._within_an_answer(), *opening, dialect.template.variables.get("bos_token")} - {end_of_text}
+        """The tokens that must not stop an answer."""
         self._tails: list[str] = []
 
         last, earlier = self._following(_ANSWER, "user")
@@ -44,10 +45,11 @@ class Stops:
         found += [self.of_call, *(() if {self.of_answer, self.of_call} & {*earlier} else marker)]
 
         self.tokens = tuple(dict.fromkeys(filter(None, found)))
-        self.pattern = re.compile(any_of(self.tokens))
+        self._listed = (*self.tokens, *filter(None, [end_of_text]))
+        self.pattern = re.compile(any_of(self._listed))
 
     def may_be(self, token: str | None) -> bool:
-        return token in self._added and token not in self._inner
+        return token in self._added and token not in self.inner
 
     def _between_turns(self) -> tuple[list[str], set[str]]:
         """The tokens that close a question, and those that open an answer, which some templates always end with."""
@@ -73,15 +75,14 @@ class Stops:
 
     def _candidates(self, last: list[str], earlier: list[str]) -> tuple[list[str], list[str]]:
         """The tokens that could end the last turn, the likeliest first, and the one that could end an earlier turn."""
-        start = self._dialect.template.variables.get("bos_token")
-        beyond = [token for token in earlier if token != start and (self.may_be(token) or token not in last)]
+        beyond = [token for token in earlier if self.may_be(token) or token not in last]
         own = sorted(
             filter(self.may_be, last), key=lambda token: (token not in self._closing[-1:], not self._added[token])
         )
         return own, list(filter(self.may_be, beyond[:1]))
 
     def are_in(self, example: Example) -> bool:
-        return all(example.text[start:end].rstrip().endswith(self.tokens) for start, end in example.answers)
+        return all(example.text[start:end].rstrip().endswith(self._listed) for start, end in example.answers)
 
     def added_to(self, example: Example, pieces: list[Piece], ends_with_an_answer: bool) -> Example:
         """The history stays as a server would write it. Where it has no stop token, only the label is one."""

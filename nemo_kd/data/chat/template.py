@@ -32,6 +32,14 @@ def any_of(tokens: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
+def loosely(literal: str, text: str, at_the_end: bool = False) -> re.Pattern[str]:
+    """Finds the literal as it stands if the text has it so, and else with other white space around its words."""
+    words = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", literal)))
+    loose = rf"(?<!\s)\s*{words}\s*" if words else r"\s+" if not at_the_end else ""
+    is_exact = text.endswith(literal) if at_the_end else literal in text
+    return re.compile((re.escape(literal) if is_exact else loose) + r"\Z" * at_the_end)
+
+
 class Example(NamedTuple):
     text: str
     answers: list[Span]

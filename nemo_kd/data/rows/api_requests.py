@@ -6,28 +6,24 @@ from typing import Any
 
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.api_turns import is_item
-from nemo_kd.data.rows.cells import bare_name, by_bare_name, is_empty, parsed
+from nemo_kd.data.rows.cells import bare_name, by_bare_name, parsed
 from nemo_kd.data.rows.content import BadRow
 from nemo_kd.data.rows.nesting import Fields, Steps, as_nested, objects_in, steps_of, taken_out
 from nemo_kd.data.rows.turns import is_turn
 
 TURNS = ("messages", "conversations", "conversation", "contents")
 ANSWERS = ("completion", "response", "output", "answer", "chosen", "solution")
-_PROMPTS = (*TURNS, "prompt", "instruction", "question", "problem", "input")
-_IN_SETTINGS = ("systeminstruction", "tools", "chattemplatekwargs", "continuefinalmessage")
+PROMPTS = (*TURNS, "prompt", "instruction", "question", "problem", "input")
+_IN_SETTINGS = ("systeminstruction", "tools", "cachedcontent", "chattemplatekwargs", "continuefinalmessage")
 
 
-def holds_a_prompt(fields: Fields, names: tuple[str, ...] = (*_PROMPTS, "text", "inputids", "chosen")) -> bool:
+def holds_a_prompt(fields: Fields, names: tuple[str, ...] = PROMPTS) -> bool:
     """As a column of its own, and not further in."""
-    found = (value for name, value in fields.items() if bare_name(name) in names)
-    return any(is_turn(value) or (isinstance(value, str | list) and not _is_a_request(value)) for value in found)
+    found = (value for name, value in fields.items() if bare_name(name) in names and value is not None)
+    return any(is_turn(value) or not isinstance(value, dict) for value in found)
 
 
-def _is_a_request(text: Any) -> bool:
-    return any(map(is_turn, Fields(as_nested(text) or {}).objects(*TURNS)))
-
-
-def place_of_request(fields: Fields, named: str | None) -> Steps:
+def place_of_request(fields: Fields, named: str | None, has_reply: bool, has_answer: bool) -> Steps:
     """Empty if it is the row itself. `named` is the user's name for the turns or the prompt."""
     if named:
         steps = (name,) if (name := fields.name(bare_name(named))) else steps_of(named) or (named,)
@@ -36,12 +32,14 @@ def place_of_request(fields: Fields, named: str | None) -> Steps:
             return steps
         return steps[:-1] if isinstance(outer, dict) and value is not None else ()
     kinds: list[Callable[[Fields], object]] = [
-        lambda inner: holds_a_prompt(inner, TURNS),
-        lambda inner: holds_a_prompt(inner, _PROMPTS) and inner.name("model"),
-        lambda inner: holds_a_prompt(inner, _PROMPTS),
+        lambda inner: inner.objects(*TURNS) or (has_reply and holds_a_prompt(inner, TURNS)),
+        lambda inner: holds_a_prompt(inner) and inner.name("model", "instructions") and not has_answer,
+        lambda inner: holds_a_prompt(inner) and (has_reply or inner.name(*ANSWERS)) and not has_answer,
     ]
-    places = (list(objects_in(fields, fits)) for fits in kinds if not holds_a_prompt(fields))
-    return only_place(next(filter(None, places), []), "a prompt")
+    if holds_a_prompt(fields, (*PROMPTS, "text", "inputids", "chosen")):
+        # Beside a whole exchange, a logger may show a part of it.
+        kinds = kinds[:1] if has_reply and not has_answer and not fields.name(*TURNS, "inputids") else []
+    return only_place(next(filter(None, (list(objects_in(fields, fits)) for fits in kinds)), []), "a prompt")
 
 
 def only_place(places: list[Steps], what: str) -> Steps:
@@ -51,51 +49,59 @@ def only_place(places: list[Steps], what: str) -> Steps:
     return places[0] if places else ()
 
 
-def as_chat(request: Fields, reply: Fields, notices: set[Notice]) -> None:
-    """A reply of the Responses API repeats the instructions and the tools."""
+def as_chat(request: Fields, reply: Fields, is_nested: bool, notices: set[Notice]) -> None:
     for column in ("config", "extra_body") if request.name("model", "contents") else ():  # of the APIs' libraries
         if settings := Fields(as_nested(request.get(column)) or {}):
             request |= {name: settings.pop(name) for name in list(settings) if bare_name(name) in _IN_SETTINGS}
             request[column] = settings
-    _from_gemini(request, notices)
-    of_responses = _from_responses(request, reply, notices)
-    if any("text" in block for block in request.objects("system")):
-        request["system"] = parsed(request.take("system"))
+    is_sent = is_nested or bool(reply)
+    _from_gemini(request, reply, is_sent)
+    of_responses = _from_responses(request, reply, is_sent)
+    for name in ("previous_response_id", "cachedContent", *("conversation", "prompt") * of_responses):
+        if (is_sent or request.name("messages")) and (request.take(bare_name(name)) or reply.find(bare_name(name))):
+            notices.add(Notice("stored", name))
+    if (blocks := request.objects("system")) and all(isinstance(block.get("text"), str) for block in blocks):
+        request[request.name("system") or ""] = "\n\n".join(block["text"] for block in blocks)
     if tools := request.objects("tools"):
         request[request.name("tools") or ""] = list(_chat_tools(tools, of_responses))
+    if is_nested and (preferred := request.take("preferredoutput")):  # OpenAI's format for preferences
+        request |= {"chosen": preferred, "rejected": request.take("nonpreferredoutput")}
 
 
-def _from_gemini(request: Fields, notices: set[Notice]) -> None:
-    contents = parsed(request.find("contents"))
-    contents = contents if isinstance(contents, list) else [contents]
-    has_turns = any(isinstance(each, dict) and "parts" in each for each in contents)
-    if (
-        request.name(*TURNS) == request.name("contents")
-        and (has_turns or request.name("model"))
-        and request.take("contents")
-    ):
-        request["messages"] = contents if has_turns else [{"parts": contents}]
-    if request.name("messages") and request.take("cachedcontent"):
-        notices.add(Notice("stored", "cachedContent"))
+def _is_the_only_prompt(request: Fields, column: str) -> bool:
+    return bool(request.name(column)) and not holds_a_prompt(request, tuple({*PROMPTS, "inputids"} - {column}))
+
+
+def _from_gemini(request: Fields, reply: Fields, is_sent: bool) -> None:
+    has_turns = any("parts" in each for each in request.objects("contents"))
+    if (has_turns and not request.name("messages")) or (is_sent and _is_the_only_prompt(request, "contents")):
+        contents = parsed(request.take("contents"))
+        contents = contents if isinstance(contents, list) else [contents]
+        contents = (
+            contents if any(isinstance(each, dict) and "parts" in each for each in contents) else [{"parts": contents}]
+        )
+        request["messages"] = reply.objects("automaticfunctioncallinghistory") or contents
     if not request.name("system") and (rules := request.take("systeminstruction")):
         request["system"] = content.get("parts", content) if isinstance(content := parsed(rules), dict) else rules
 
 
-def _from_responses(request: Fields, reply: Fields, notices: set[Notice]) -> bool:
+def _from_responses(request: Fields, reply: Fields, is_sent: bool) -> bool:
+    """Its reply repeats the instructions and the tools."""
     items = request.objects("input")
-    if not request.name("input") or request.name("messages", "instruction", "inputids"):
+    is_its_input = request.name("input") and not request.name("messages", "instruction", "inputids")
+    rules = (request.take("instructions") if is_its_input and not request.name("system") else None) or reply.find(
+        "instructions"
+    )
+    is_one = is_sent or any(map(is_item, items)) or (items and rules)
+    if not (is_one and is_its_input and (items or _is_the_only_prompt(request, "input"))) or (
+        not is_sent and request.name(*ANSWERS)
+    ):
+        request |= {"system": rules} if isinstance(rules, str) and not request.name("system") else {}
         return False
-    if not (reply or request.name("model") or any(map(is_item, items))) or request.name(*ANSWERS):
-        if not request.name("system") and (rules := request.take("instructions")):  # beside a plain `output`
-            request["system"] = rules
-        return False
-    text, rules = request.take("input"), Fields(rules=request.take("instructions") or reply.find("instructions"))
-    opening = rules.objects("rules") or [{"role": "system", "content": rules["rules"]}] * bool(rules["rules"])
+    opening = rules if isinstance(rules, list) else [{"role": "system", "content": rules}] * bool(rules)
+    text = request.take("input")
     request["messages"] = opening + (items or [{"role": "user", "content": text}])
     request.setdefault("tools", reply.find("tools"))
-    for name in ("previous_response_id", "conversation", "prompt"):
-        if not is_empty(request.take(bare_name(name)) or reply.find(bare_name(name))):
-            notices.add(Notice("stored", name))
     for name in ("text", "reasoning"):  # settings, with names that mean more in other rows
         if isinstance(parsed(request.find(name)), dict):
             request.take(name)

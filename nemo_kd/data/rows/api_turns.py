@@ -1,12 +1,13 @@
 """The items of OpenAI's Responses, Anthropic's content blocks and Gemini's parts, as the turns of a chat."""
 
 import re
+import reprlib
 from collections.abc import Iterator
 from typing import Any
 
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, by_bare_name, is_empty
-from nemo_kd.data.rows.content import Message
+from nemo_kd.data.rows.content import BadRow, Message
 
 _ITEM = re.compile(
     r"reasoning\w*|\w+_(call|output|reminder|update)|mcp_\w+|item_reference|compaction\w*|program|additional_tools"
@@ -56,7 +57,7 @@ def _of_an_item(item: dict[str, Any], notices: set[Notice]) -> Iterator[Message]
         arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
         yield {"role": "assistant", "tool_calls": [_call(identity, item.get("name"), arguments)]} | _status(item)
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        yield {"role": "tool", "tool_call_id": identity, "content": item.get("output")}
+        yield {"role": "tool", "tool_call_id": identity, "content": _result(item.get("output"))}
     else:
         notices.add(Notice("stored" if kind in _KEPT_BY_THE_SERVER else "server_tool", kind))
 
@@ -76,7 +77,7 @@ def _without_blocks(turn: Message, notices: set[Notice]) -> Iterator[Message]:
         elif isinstance(call := fields.get("functioncall"), dict):
             calls.append(_call(call.get("id"), call.get("name"), call.get("args")))
         elif kind == "tool_result":
-            yield {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content")}
+            yield {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": _result(part.get("content"))}
         elif isinstance(result := fields.get("functionresponse"), dict):
             names = {"tool_call_id": result.get("id"), "name": result.get("name")}
             yield {"role": "tool", "content": result.get("response")} | names
@@ -89,9 +90,21 @@ def _without_blocks(turn: Message, notices: set[Notice]) -> Iterator[Message]:
         yield turn | {name: kept} | ({"tool_calls": calls} if calls and not turn.get("tool_calls") else {})
 
 
+def _result(content: Any) -> Any:
+    """A list in a result's place is one of parts, and never data."""
+    if not isinstance(content, list):
+        return content
+    parts = [_said(part, str(part.get("type"))) if isinstance(part, dict) else {"text": part} for part in content]
+    if other := next((part for part in parts if not isinstance(part.get("text"), str)), None):
+        raise BadRow(f"a tool's result holds {reprlib.repr(other)}. Only text can be trained on, and no image or file.")
+    return "".join(part["text"] for part in parts)
+
+
 def _said(part: dict[str, Any], kind: str) -> dict[str, Any]:
     if kind == "refusal":
         return {"type": "text", "text": part.get("refusal")}
+    if kind == "document" and isinstance(source := part.get("source"), dict) and source.get("type") == "text":
+        return {"type": "text", "text": f"{source.get('data')}\n\n"}
     is_thought = as_flag(part.get("thought"))
     rest = {key: value for key, value in part.items() if key not in _NOT_SAID or key == kind}
     return rest | {"type": "thinking"} if is_thought else rest

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice, is_metadata
-from nemo_kd.data.rows.cells import is_empty, parsed, texts_in, texts_of
+from nemo_kd.data.rows.cells import as_string, is_empty, parsed, texts_in, texts_of
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
 from nemo_kd.data.rows.finishing import take_cut, take_flag
 
@@ -15,9 +15,9 @@ Renames = Mapping[str, str | None]
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel_values")
-REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
-EXPLANATION = re.compile(r"rationale|explanation|solution")
-ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
+_REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
+_EXPLANATION = re.compile(r"rationale|explanation|solution")
+_ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
 _CONTROL = re.compile(r"(?<![a-z])(loss|mask|weights?|labels)(?![a-z])")
 _NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
 
@@ -74,6 +74,14 @@ class Row:
             return take_flag(self._unread, self._spellings.get("truncated", ""))
         return take_cut(self._unread)
 
+    def take_stop_token(self) -> str:
+        if not isinstance(self.peek("stop_token"), str) or not (
+            token := as_string(self.take("stop_token"), "stop_token")
+        ):
+            return ""
+        self.notices.add(Notice("stop", token))
+        return token
+
     def unread(self, content: Content, has_prompt: bool, answer: str) -> Iterator[Notice]:
         """`answer` is the name under which a missing answer would be read, if there is one."""
         for column, value in self._unread.items():
@@ -97,11 +105,11 @@ class Row:
         if name in SYSTEM_COLUMNS:
             return Notice("second_system", column)
         use, is_text = "", texts_of(value, self.is_from_table) is not None
-        if REASONING.search(name) or EXPLANATION.search(name):
-            has_reasoning = "</think>" in last.get("content", "") or any(map(REASONING.search, last))
+        if _REASONING.search(name) or _EXPLANATION.search(name):
+            has_reasoning = "</think>" in last.get("content", "") or any(map(_REASONING.search, last))
             if is_text and not has_reasoning and last.get("role") == "assistant":
-                return Notice("reasoning_column" if REASONING.search(name) else "column", column, "reasoning")
-        elif ANSWER.search(name):
+                return Notice("reasoning_column" if _REASONING.search(name) else "column", column, "reasoning")
+        elif _ANSWER.search(name):
             use = answer if last.get("role") == "user" else ""
         elif has_prompt:
             use = "context"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,19 @@ Message = dict[str, Any]
 """A turn with `role`, and `content` as text. An assistant's turn with `weight` 0 is context only."""
 
 
-class Reply(list[Any]):
-    """The turns of an API's reply, which are the answer whatever column holds the prompt."""
+REPLY = "\0reply"
+"""The column that holds a `Reply`. No file has one of that name."""
+
+
+class Reply(NamedTuple):
+    """One of an API's answers."""
+
+    turns: list[Any]
+    is_cut: bool = False
+    continues: bool = False
+    """That API takes a last turn of the assistant's for a prefill."""
+    is_sent: bool = False
+    """The row's turns are just what was sent. Otherwise they may end with an answer that was made from this one."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Continuation:
     prompt: str
     answer: str
     truncated: bool
+    stop_token: str
 
 
 Content = Document | Conversation | Tokenized

@@ -8,7 +8,7 @@ from nemo_kd.config.data import RESERVED_SETTINGS
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, texts_of
 from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Row
-from nemo_kd.data.rows.content import BadRow, Conversation, Message, Reply
+from nemo_kd.data.rows.content import REPLY, BadRow, Conversation, Message, Reply
 from nemo_kd.data.rows.turns import (
     IS_CUT,
     IS_PREFILL,
@@ -17,6 +17,7 @@ from nemo_kd.data.rows.turns import (
     as_prefill,
     has_known_role,
     inline_reasoning,
+    is_blank,
     is_turn,
     read_turns,
     reasoning_field,
@@ -34,7 +35,9 @@ def read_messages(row: Row, column: str) -> Conversation:
     messages = read_turns(as_list(row.take(column), column), row)
     if messages and not row.reads_as_0_1 and as_flag(row.take("continue_final_message")):
         messages[-1] = as_prefill(messages[-1])
-    if messages and (messages[-1]["role"] != "assistant" or IS_PREFILL in messages[-1]):
+    if (reply := row.peek(REPLY)) and reply.is_sent:
+        messages = _continued_by(messages, row.take(REPLY), row)
+    elif messages and (messages[-1]["role"] != "assistant" or IS_PREFILL in messages[-1]):
         answers = (name for name in ("chosen", "completion", "response", "output") if not is_empty(row.peek(name)))
         if answer := next(answers, None):
             messages = _joined(row, messages, _side(row, answer, "assistant"))
@@ -43,14 +46,16 @@ def read_messages(row: Row, column: str) -> Conversation:
 
 def read_prompt(row: Row, column: str) -> Conversation:
     """A row with no column for an answer."""
-    return read_pair(row, column, "response" * isinstance(row.peek("response"), Reply))
+    return read_pair(row, column, "")
 
 
 def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
-    has_turns = not isinstance(parsed(row.peek(prompt)), str)
+    has_turns = not isinstance(parsed(given := row.peek(prompt)), str)
     asked, answered = _side(row, prompt, "user"), _side(row, answer, "assistant", has_turns) if answer else []
-    if asked and not row.reads_as_0_1:
+    if asked and not row.reads_as_0_1 and [turn["role"] for turn in answered[:1]] in ([], ["assistant"]):
         asked[-1] = as_prefill(asked[-1])
+        if isinstance(given, str) and not row.is_from_table and answered and _would_glue(asked[-1], answered[0]):
+            asked = [{"role": "user", "content": given}]  # a transcript, which the answer is about
     if len(asked) == 1:
         for column in ("input", "context") if prompt == "instruction" else ("context",):
             _add_context(asked[0], row, column, always=prompt == "instruction")
@@ -62,6 +67,34 @@ def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
     messages = messages[len(opening) :]
     history = history[:-1] if _said(history[-1:]) == _said(messages[:1]) else history
     return _conversation(row, opening + history + messages, is_rated=answer == "completion")
+
+
+def _would_glue(prefill: Message, answer: Message) -> bool:
+    return IS_PREFILL in prefill and bool(re.fullmatch(r"[\w.!?]\w", prefill["content"][-1:] + answer["content"][:1]))
+
+
+def _continued_by(messages: list[Message], reply: Reply, row: Row) -> list[Message]:
+    """The turns that were sent, and the reply. Loggers often add it to them."""
+    answer = read_turns(reply.turns, row)
+    if answer and _said(messages[-len(answer) :]) == _said(answer) and not is_blank(messages[-1]):
+        messages = messages[: -len(answer)]
+    elif messages and reply.continues:
+        messages = [*messages[:-1], as_prefill(messages[-1])]
+    if answer and reply.is_cut and answer[-1]["role"] == "assistant":
+        answer[-1][IS_CUT] = True
+    return as_context(messages) + answer
+
+
+def _with_reply(messages: list[Message], reply: Reply, row: Row) -> list[Message]:
+    """An answer that the row has of its own is kept, and shares the reply's end if it is the reply's last words."""
+    if not messages or messages[-1]["role"] != "assistant" or IS_PREFILL in messages[-1]:
+        return _continued_by(messages, reply, row)
+    if is_blank(messages[-1]):
+        return _continued_by(messages[:-1], reply, row)
+    replied = "".join(turn["content"] for turn in read_turns(reply.turns, row))
+    if reply.is_cut and replied.rstrip().endswith(messages[-1]["content"].strip()):
+        messages[-1][IS_CUT] = True
+    return messages
 
 
 def read_chosen(row: Row, column: str) -> Conversation:
@@ -128,9 +161,7 @@ def _only_the_last_reply(messages: list[Message]) -> list[Message]:
 def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> list[Message]:
     """An answer's column often holds the whole conversation, with the prompt again."""
     roles = [turn["role"] for turn in answer]
-    if prompt and IS_PREFILL in prompt[-1] and roles and roles[0] != "assistant":
-        prompt = prompt[:-1] if "user" in roles else prompt
-    elif prompt and IS_PREFILL in prompt[-1] and roles:
+    if prompt and IS_PREFILL in prompt[-1] and roles[:1] == ["assistant"]:
         given, whole_text = prompt[-1]["content"], answer[0]["content"]
         if given.strip() == whole_text.strip():
             prompt = prompt[:-1]
@@ -150,6 +181,8 @@ def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> list[Mess
 
 def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> Conversation:
     """Add the columns that go with any conversation. In a shape that `is_rated`, `label` is KTO's verdict."""
+    if reply := row.take(REPLY):
+        messages = _with_reply(messages, reply, row)
     system = next((column for column in SYSTEM_COLUMNS if not is_empty(row.peek(column))), None)
     if system and messages and messages[0]["role"] != "system":
         messages = read_turns([{"role": "system", "content": row.take(system)}], row) + messages
@@ -173,9 +206,7 @@ def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> 
         return Conversation(messages, attachments, settings, truncated)
     if truncated:  # it may have ended within a character
         messages[-1]["content"] = messages[-1]["content"].rstrip("\ufffd")
-    if stop := as_string(row.take("stop_token"), "stop_token") if isinstance(row.peek("stop_token"), str) else "":
-        row.notices.add(Notice("stop", stop))
-    return Conversation(messages, attachments, settings, truncated, stop)
+    return Conversation(messages, attachments, settings, truncated, row.take_stop_token())
 
 
 def _add_reasoning(answer: Message, row: Row) -> None:

@@ -1,5 +1,6 @@
 """Whether an answer was cut off, by what a server said of it."""
 
+import contextlib
 import re
 import reprlib
 from collections.abc import Iterator
@@ -9,22 +10,33 @@ from nemo_kd.config.data import plain_name
 from nemo_kd.data.rows.cells import as_flag, bare_name, is_empty, parsed
 from nemo_kd.data.rows.content import BadRow
 
-_REASON = re.compile(r"(?!rejected).*(finish|stop|done|termination|incomplete)(reasons?|details)|stoptype")
-_FLAG = re.compile(r"(is|was|answer|response|completion|output)?(truncated|cutoff)|(hit|reached)(max|length|token).*")
-_ABOUT_THE_ANSWER = re.compile(r"(?!rejected).*(meta|metadata|info|details|extra|stats)")
+_OWN = r"(native|response|completion|output|answer|generation|generated|teacher|model|choices|distilabel|extra|\d)*"
+_REASON = re.compile(rf"{_OWN}((finish|stop|done|end|completion|incomplete)(reasons?|details)|(finish|stop)type)")
+_FLAG = re.compile(rf"(is|was|{_OWN})(truncated|cutoff)|(hit|reached|stopped)(max|length|token|limit).*")
+_ABOUT_THE_ANSWER = re.compile(rf"{_OWN}(meta|metadata|metainfo|info|details|extra|stats)")
 _YES_OR_NO = {**dict.fromkeys(("yes", "y", "t"), True), **dict.fromkeys(("no", "n", "f"), False)}
 _CUT = re.compile(
     r"length|max|limit|exceed|truncat|incomplete|filter|safety|recitation|block|prohibited|spii|refusal|pause"
     r"|abort|cancel|error|fail|timeout|malformed|insufficient|repetition|^other$"
 )
-_ENDED = re.compile(r"stop|end_?(of_?)?(turn|text|sequence)?$|eos|tool_?(calls?|use)$|^function_?call|complete|done")
+_ENDED = re.compile(
+    r"stop|end_?(of_?)?(turn|text|sequence)?$|eos|tool_?(calls?|use)$|^function_?call|complete|done|finish|^word$"
+)
 _NONE = re.compile(r"null|none|nan|.*unspecified")
 
 
 def has_ended(reason: Any) -> bool:
-    """For a field of an API's own reply, where each value but a few means that the model had more to say."""
+    """For a field of an API's own reply, where each value but a few means that the model had more to say.
+
+    Gemini's may be a number, of which 1 is its STOP.
+    """
     word = str(reason).lower().rpartition(".")[2]  # as Python prints a member of an enum
-    return bool(_NONE.fullmatch(word) or (_ENDED.search(word) and not _CUT.search(word)))
+    return bool(word in ("", "0", "1") or _NONE.fullmatch(word) or (_ENDED.search(word) and not _CUT.search(word)))
+
+
+def is_about_the_end(name: str, value: Any) -> bool:
+    name = bare_name(name)
+    return bool(_REASON.fullmatch(name) or _FLAG.fullmatch(name)) or (name == "status" and value == "incomplete")
 
 
 def take_flag(fields: dict[str, Any], name: str) -> bool:
@@ -35,23 +47,33 @@ def take_flag(fields: dict[str, Any], name: str) -> bool:
 
 def take_cut(fields: dict[str, Any]) -> bool:
     """Of a row's columns or a turn's fields, which lose those that say so."""
-    verdicts: list[bool | None] = []
-    unknown = ""
+    verdicts: dict[str, set[bool | None]] = {}
     for name, value in list(fields.items()):
-        if _FLAG.fullmatch(bare_name(name)):
-            verdicts += [True] * take_flag(fields, name)
-        elif _REASON.fullmatch(bare_name(name)):
-            found = set(_verdicts(bare_name(name), fields.pop(name)))
-            verdicts += found if len(found) == 1 else ()
-            if None in found or len(found) > 1:
-                unknown = f"{name} is {reprlib.repr(value)}, which may or may not mean that the answer was cut off. "
-                unknown += f"Write `length` or `stop` there, or leave it out with data.rename.{plain_name(name)}=null."
-        elif _ABOUT_THE_ANSWER.fullmatch(bare_name(name)) and isinstance(inner := parsed(value), dict):
-            reasons = [(bare_name(key), each) for key, each in inner.items() if _REASON.fullmatch(bare_name(key))]
-            verdicts += (verdict for reason in reasons for verdict in _verdicts(*reason))
-    if unknown and not {True, False} & {*verdicts}:
-        raise BadRow(unknown)
-    return any(verdicts)
+        if _ABOUT_THE_ANSWER.fullmatch(bare := bare_name(name)):
+            *_, inner = None, *(each if isinstance(each := parsed(value), list) else [each])
+            with contextlib.suppress(BadRow):  # there, such a name may mean anything
+                verdicts[name] = {True} if isinstance(inner, dict) and take_cut(_flat(inner)) else set()
+        elif _FLAG.fullmatch(bare):
+            verdicts[name] = {True} if take_flag(fields, name) else set()
+        elif is_about_the_end(name, value):
+            verdicts[name] = set(_verdicts(bare, value := fields.pop(name)))
+            if None in verdicts[name] or len(verdicts[name]) > 1:
+                verdicts[name], unknown = {None}, (name, value)
+    if any("finish" in name.lower() and found - {None} for name, found in verdicts.items()):
+        # Beside it, vLLM's `stop_reason` is a stop string, which may be any word.
+        verdicts = {name: found for name, found in verdicts.items() if "stop" not in name.lower()}
+    found = set().union(*verdicts.values())
+    if found == {None}:
+        name, value = unknown
+        raise BadRow(
+            f"{name} is {reprlib.repr(value)}, which may or may not mean that the answer was cut off. Write `length` "
+            f"or `stop` there, or leave it out with data.rename.{plain_name(name)}=null."
+        )
+    return True in found
+
+
+def _flat(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if is_about_the_end(name, value)}
 
 
 def _verdicts(name: str, value: Any) -> Iterator[bool | None]:

@@ -10,7 +10,9 @@ from nemo_kd.data.rows.cells import bare_name, is_empty, parsed
 Steps = tuple[str, ...]
 _DEEPEST = 3  # as in a batch's `result.message`, inside one more wrapper
 # Text is taken for JSON only if it has a key that an API's request or reply has. Other JSON may well be an answer.
-_OF_AN_API = re.compile(r'"(messages|contents|choices|candidates|stop_reason|model|status_code|error|prompt)"\s*:')
+_OF_AN_API = re.compile(
+    r'"(messages|contents|choices|candidates|stop_reason|stopReason|model|code|status_code|error|prompt)"\s*:'
+)
 
 
 class Fields(dict[str, Any]):
@@ -18,7 +20,9 @@ class Fields(dict[str, Any]):
 
     def name(self, *wanted: str) -> str | None:
         """The first of these, as it is spelled here."""
-        found = [name for name in self if bare_name(name) in wanted and not is_empty(self[name])]
+        found = [
+            name for name in self if bare_name(name) in wanted and not is_empty(self[name]) and self[name] != "null"
+        ]
         return min(found, key=lambda name: wanted.index(bare_name(name)), default=None)
 
     def find(self, *wanted: str) -> Any:
@@ -51,7 +55,7 @@ def taken_out(value: Any, steps: Steps) -> tuple[Any, Any]:
     found, inner = taken_out(whole[key], steps[1:]) if steps[1:] else (whole[key], None)
     rest = whole.copy()
     rest[key] = inner
-    if isinstance(rest, dict) and inner in (None, {}):
+    if isinstance(rest, dict) and inner in (None, {}, [None], [{}]):
         del rest[key]
     return found, value if found is None else rest
 

@@ -132,7 +132,7 @@ class RowShapes:
         rest = {name: value for name, value in values.items() if plain_name(name) not in ("input_ids", "labels")}
         if row.peek("completion_text") is not None:
             texts = (as_string(row.take(name), name) for name in ("prompt_text", "completion_text"))
-            return Continuation(next(texts), next(texts), take_cut(rest))
+            return Continuation(next(texts), next(texts), take_cut(rest), row.take_stop_token())
         if (shape := self._detect(tuple(rest))) and shape.read is not _read_text:
             with contextlib.suppress(BadRow):  # beside ids, it need not be sound
                 record = self._record(place, rest, notices, row.is_from_table)

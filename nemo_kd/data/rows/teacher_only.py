@@ -1,17 +1,21 @@
 """The columns with text that only the teacher sees."""
 
+import json
 import re
+from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.notices import is_metadata
-from nemo_kd.data.rows.cells import as_string, is_empty, parsed, texts_of
-from nemo_kd.data.rows.columns import ANSWER, EXPLANATION, REASONING, Row
+from nemo_kd.data.rows.cells import as_flag, as_string, is_empty, parsed, texts_of
+from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document
 from nemo_kd.data.rows.turns import is_turn, read_turns
 
 CONTEXT, PROMPT = "teacher_context", "teacher_prompt"
-_IN_ADDITION = re.compile(r"(\w+_)?privileged(_\w+)?|teacher_?(only\w*|contexts?|system\w*|hints?)")
-_THE_TEACHERS = re.compile(r"teacher_?\w+|\w+_teacher")
+_IN_ADDITION = re.compile(
+    r"(teacher_)?privileged(_(context|info|information|hints?|prompt|text|input|knowledge))?"
+    r"|teacher_?(only(_context|_text)?|contexts?|system(_prompt|_message)?|hints?)"
+)
+_OWN_PROMPT = re.compile(r"teacher_?(prompt|messages|conversations?|input|question|query|instructions?)")
 
 
 def teacher_only(row: Row, content: Content) -> dict[str, str]:
@@ -22,10 +26,9 @@ def teacher_only(row: Row, content: Content) -> dict[str, str]:
         found[CONTEXT].append(as_string(value if passages is None else "\n\n".join(passages), CONTEXT))
     for column in () if row.reads_as_0_1 else row.filled_columns():
         name, value = plain_name(column), row.peek(column)
-        if _IN_ADDITION.fullmatch(name) and (passages := texts_of(value, row.is_from_table)):
-            row.take(column)
-            found[CONTEXT].append(as_string("\n\n".join(passages), column))
-        elif _THE_TEACHERS.fullmatch(name) and isinstance(content, Conversation):
+        if _IN_ADDITION.fullmatch(name) and not is_empty(value) and (name != "privileged" or as_flag(value) is None):
+            found[CONTEXT].append(as_string(_as_text(row.take(column), row), column))
+        elif _OWN_PROMPT.fullmatch(name) and isinstance(content, Conversation):
             _add_own_prompt(row, column, content, found)
     texts = {name: text for name, parts in found.items() if (text := "\n\n".join(parts).strip())}
     if texts and isinstance(content, Document):
@@ -36,14 +39,19 @@ def teacher_only(row: Row, content: Content) -> dict[str, str]:
     return texts
 
 
+def _as_text(value: Any, row: Row) -> str:
+    if isinstance(turns := parsed(value), list) and all(map(is_turn, turns)):
+        return "\n\n".join(turn["content"] for turn in read_turns(turns, row))
+    passages = texts_of(value, row.is_from_table)
+    return json.dumps(value, ensure_ascii=False, default=str) if passages is None else "\n\n".join(passages)
+
+
 def _add_own_prompt(row: Row, column: str, conversation: Conversation, found: dict[str, list[str]]) -> None:
     """Tools differ on whether such a column is the teacher's whole prompt. One that holds the question is."""
     name, value = plain_name(column), row.peek(column)
-    if any(kind.search(name) for kind in (ANSWER, EXPLANATION, REASONING)):
-        return
     if isinstance(turns := parsed(value), list) and turns and all(map(is_turn, turns)):
         turns = read_turns(turns, row)
-    elif isinstance(value, str) and ("prompt" in name or not is_metadata(name, value)):
+    elif isinstance(value, str):
         turns = [{"role": "user", "content": as_string(value, column)}]
     else:
         return

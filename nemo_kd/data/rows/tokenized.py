@@ -7,7 +7,7 @@ import numpy as np
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_list, parsed
 from nemo_kd.data.rows.columns import Row
-from nemo_kd.data.rows.content import BadRow, Tokenized
+from nemo_kd.data.rows.content import REPLY, BadRow, Tokenized
 from nemo_kd.data.samples import UNCOUNTED
 
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -20,6 +20,7 @@ _STARTS = ("seq_start_id", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
 def read_tokenized(row: Row, column: str) -> Tokenized:
     ids = _integers(row, column)
     row.take_truncated()  # no end token is added to ids in any case
+    row.take(REPLY)
     names = [name for name in ("labels", *_MASKS) if row.peek(name) is not None]
     # Columns with these names may also be metadata, such as the ids of the documents in a row.
     names += [name for name in (*_POSITIONS, *_EXAMPLE_NUMBERS) if len(_numbers(row, name)) == len(ids) > 0]

@@ -25,26 +25,38 @@ def in_common(ours: str, theirs: str) -> Iterator[tuple[int, int, int]]:
             yield ours.rfind(their_core), theirs.find(their_core), len(their_core) + 1
         return
     # Comparing all with all would take quadratic time, and the two differ only here and there.
-    at, their_at, window = 0, 0, _WINDOW
-    while at < len(ours) and their_at < len(theirs):
-        ahead = ours[at : at + window], theirs[their_at : their_at + window]
+    at = their_at = 0
+    while max(len(ours) - at, len(theirs) - their_at) > _WINDOW and at < len(ours) and their_at < len(theirs):
+        ahead = ours[at : at + _WINDOW], theirs[their_at : their_at + _WINDOW]
         found = [(0, 0, len(ahead[0]))] if ahead[0] == ahead[1] else _matches(*ahead)
-        is_all = window >= max(len(ours) - at, len(theirs) - their_at)
-        while found and not is_all and found[-1][2] < _SURE:  # it may be chance
-            found.pop()
+        is_dense = sum(size for _, _, size in found) >= _WINDOW / 3
+        while found and found[-1][2] < _SURE and not (is_dense and max(found[-1][:2]) < _WINDOW * 3 / 4):
+            found.pop()  # it may be chance
         yield from ((at + start, their_at + their_start, size) for start, their_start, size in found)
-        if is_all:
-            return
         if found:
             at, their_at = at + found[-1][0] + found[-1][2], their_at + found[-1][1] + found[-1][2]
-        window = _WINDOW if found else 4 * window
+        else:
+            at, their_at = _next_meeting(ours, theirs, at, their_at)
+    last = _matches(ours[at:], theirs[their_at:]) if at < len(ours) and their_at < len(theirs) else []
+    yield from ((at + start, their_at + their_start, size) for start, their_start, size in last)
+
+
+def _next_meeting(ours: str, theirs: str, at: int, their_at: int) -> tuple[int, int]:
+    """Where both go on with the same text, or else where their last windows begin."""
+    step = 2 * _SURE
+    for start in range(at + 1, len(ours) - step, step):
+        if (their_start := theirs.find(ours[start : start + step], their_at)) >= 0:
+            return start, their_start
+    return max(at, len(ours) - _WINDOW), max(their_at, len(theirs) - _WINDOW)
 
 
 def _matches(ours: str, theirs: str) -> list[tuple[int, int, int]]:
     words, their_words = _WORD.findall(ours), _WORD.findall(theirs)
     starts, their_starts = ([0, *itertools.accumulate(map(len, each))] for each in (words, their_words))
     found = []
-    for tag, first, end, their_first, their_end in difflib.SequenceMatcher(None, words, their_words).get_opcodes():
+    for tag, first, end, their_first, their_end in difflib.SequenceMatcher(
+        None, words, their_words, autojunk=False
+    ).get_opcodes():
         start, their_start = starts[first], their_starts[their_first]
         one, other = ours[start : starts[end]], theirs[their_start : their_starts[their_end]]
         shared = one if tag == "equal" else os.path.commonprefix([one, other])  # noqa: RUF071 (these are words)

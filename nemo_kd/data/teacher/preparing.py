@@ -108,15 +108,18 @@ def translation_between(
     folders: Sequence[Path],
     vocab_size: int,
     chats: list[Conversation],
-    named: list[str],
+    corpora: Sequence[Mapping[Source, Corpus]],
     reader: Reader,
 ) -> Translation:
-    """Each sequence has the student's, and then the teacher's. `named` are the stop tokens that rows name."""
+    """Each sequence has the student's, and then the teacher's."""
     vocabularies = []
     models = zip((vocab_size, reader.vocab_size), (reader.student_stop_tokens, reader.stop_tokens), strict=True)
-    for encoder, folder, (size, own) in zip(encoders, folders, models, strict=True):
-        stops = dict.fromkeys(index for index in (*stop_token_ids(encoder, chats, True, named), *own) if index < size)
-        vocabularies.append(Vocabulary(folder, size, tuple(encoder.start), tuple(encoder.end), tuple(stops)))
+    for encoder, folder, read, (size, own) in zip(encoders, folders, corpora, models, strict=True):
+        stops = dict.fromkeys(
+            index for index in (*stop_token_ids(encoder, chats, True, read.values()), *own) if index < size
+        )
+        inner = frozenset(encoder.format.inner_tokens(chats[0] if chats else Conversation([])))
+        vocabularies.append(Vocabulary(folder, size, tuple(encoder.start), tuple(encoder.end), tuple(stops), inner))
     return Translation(*vocabularies)
 
 

@@ -26,6 +26,7 @@ class Vocabulary:
     start: tuple[int, ...]  # what the tokenizer puts before a document
     end: tuple[int, ...]  # and after it
     stop_tokens: tuple[int, ...]  # all that end an answer, the template's first
+    inner: frozenset[str | None] = frozenset()  # the names of those that stand within one
 
 
 class Translated(NamedTuple):
@@ -71,6 +72,7 @@ class Translation:
         self.sizes = tuple(np.array([len(text) for text in side.texts]) for side in self._sides)
         """The bytes of each token, the student's and then the teacher's. A special token counts as one."""
         ends = np.isin(self.classes[0], self.classes[1][list(teacher.stop_tokens)])
+        ends[[ours.ids[name] for name in student.inner if name in ours.ids]] = False
         self.stop_tokens = tuple(dict.fromkeys([*student.stop_tokens, *np.flatnonzero(ends).tolist()]))
         """In the student's ids, what ends an answer for either model."""
 
@@ -83,7 +85,10 @@ class Translation:
         """A special token that only the student has is the text of its name, which the teacher can judge."""
         vocabularies = (self.student, self.teacher)
         ours, theirs = (Spelling(each.folder, each.size) for each in vocabularies)
-        paired = sorted(ours.added & theirs.added & (ours.special | theirs.special))
+        # One model may end its answers with the token that ends the other's reasoning.
+        at_odds = {name for name in self.student.inner if theirs.ids.get(name or "") in self.teacher.stop_tokens}
+        at_odds |= {name for name in self.teacher.inner if ours.ids.get(name or "") in self.student.stop_tokens}
+        paired = sorted(ours.added & theirs.added & (ours.special | theirs.special) - at_odds)
         marks = {name: chr(_FIRST_PAIRED + index) for index, name in enumerate(paired)}
         sides = _Side(ours, list(ours.texts)), _Side(theirs, list(theirs.texts))
         for (spelling, texts), vocabulary, own in zip(sides, vocabularies, ((), theirs.special), strict=True):
