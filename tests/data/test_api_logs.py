@@ -155,6 +155,16 @@ def test_calls_in_a_reply_count_with_the_words_before_them(show):
     assert show(*rows, chat_template=AGENT).texts == [expected] * 3
 
 
+def test_half_of_a_call_is_left_out(show):
+    half = [{"type": "function", "function": {"name": "tide", "arguments": '{"port": "Hu'}}]
+    blocks = [{"type": "text", "text": "Oak"}, {"type": "tool_use", "id": "a", "name": "tide", "input": {}}]
+    rows = [
+        {"messages": [*ASK, {"role": "assistant", "content": "Oak", "tool_calls": half}], "finish_reason": "length"}
+    ]
+    rows.append({"messages": ASK, "response": {"role": "assistant", "content": blocks, "stop_reason": "max_tokens"}})
+    assert show(*rows, chat_template=AGENT).texts == [OAK.replace("Oak$", "Oak")] * 2
+
+
 def test_instructions_beside_plain_texts_are_the_system_prompt(show):
     assert show({"Instructions": "Be brief.", "input": "A tree?", "output": "Oak"}).texts == [
         "|system\nBe brief.$" + OAK

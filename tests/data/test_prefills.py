@@ -66,16 +66,17 @@ def test_the_student_continues_it_on_policy(show, tokenizer, completion):
 def test_turns_as_json_text_are_turns_in_any_format(show, suffix):
     sharegpt = [{"from": "human", "value": "A tree?"}]
     rows = [{"question": json.dumps(sharegpt), "answer": " oak"}]
-    rows.append({"question": json.dumps([ASK], indent=1), "answer": json.dumps([REST])})
-    assert show(*rows, suffix=suffix).texts == [ASKED + "⟦ oak$⟧"] * 2
+    rows.append({"question": json.dumps([ASK], indent=1), "answer": json.dumps(REST)})
+    rows.append({"question": "A tree?", "answer": json.dumps([REST])})
+    assert show(*rows, suffix=suffix).texts == [ASKED + "⟦ oak$⟧"] * 3
 
 
 def test_json_that_is_asked_for_or_holds_no_turns_stays_text(show):
     person = json.dumps([{"role": "engineer", "content": "Ada"}])
     assert show(
-        {"prompt": "Write a turn", "completion": json.dumps([REST])}, {"prompt": person, "completion": "a"}
+        {"prompt": "Write a turn", "completion": json.dumps([ASK, REST])}, {"prompt": person, "completion": "a"}
     ).texts == [
-        f"|user\nWrite a turn$|assistant\n⟦{json.dumps([REST])}$⟧",
+        f"|user\nWrite a turn$|assistant\n⟦{json.dumps([ASK, REST])}$⟧",
         f"|user\n{person}$|assistant\n⟦a$⟧",
     ]
     with pytest.raises(UserError, match="as Python prints them"):

@@ -135,11 +135,12 @@ def test_other_tools_columns_are_for_the_teacher_alone(prepared, column, system,
     assert sides.data.example() == prepared([ROW]).data.example()
 
 
-def test_a_teachers_prompt_that_could_be_whole_or_in_addition_is_refused(prepared):
-    row = ROW | {"teacher_prompt": "Think of the cafés.", "teacher_model": "big", "teacher_response": "the 12 cafés"}
-    with pytest.raises(UserError, match=r"data\.rename\.teacher_prompt=teacher_context"):
+@pytest.mark.parametrize("name", ["teacher_prompt", "teacher_notes", "privileged_solution"])
+def test_a_column_that_could_be_meant_in_two_ways_is_refused(prepared, name):
+    row = ROW | {name: "Think of the cafés.", "teacher_model": "big", "teacher_response": "the 12 cafés"}
+    with pytest.raises(UserError, match=rf"data\.rename\.{name}=teacher_context"):
         prepared([row])
-    assert prepared([row], rename={"teacher_prompt": "teacher_context"}).read().startswith("<turn>s\nThink of the")
+    assert prepared([row], rename={name: "teacher_context"}).read().startswith("<turn>s\nThink of the")
 
 
 def test_an_empty_column_changes_nothing(prepared):

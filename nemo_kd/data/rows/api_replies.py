@@ -36,7 +36,7 @@ def answers_in(reply: Fields) -> list[Reply]:
         return [_said(*each, continues=True) for each in candidates]
     if any(map(is_item, items := reply.objects("output"))) or reply.get("object") == "response":
         return [Reply(items or [_BLANK], not has_ended(reply.find("status")))]
-    if reply.find("role") == "assistant" and reply.name("stopreason", "usage"):
+    if reply.find("role") == "assistant" and "content" in reply and reply.name("stopreason", "usage"):
         return [_said({"content": reply.objects("content") or reply.find("content")}, reply.find("stopreason"), True)]
     message = reply.get("message") or taken_out(reply, ("output", "message"))[0]  # of Ollama, and of Bedrock's Converse
     if isinstance(message, dict) and (reason := reply.find("donereason", "stopreason")):

@@ -18,6 +18,7 @@ _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel
 _REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
 _EXPLANATION = re.compile(r"rationale|explanation|solution")
 _ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
+_OF_THE_TEACHER = re.compile(r"generat|reply|prediction|name|version|text$")
 _CONTROL = re.compile(r"(?<![a-z])(loss|mask|weights?|labels)(?![a-z])")
 _NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
 
@@ -105,6 +106,12 @@ class Row:
         if name in SYSTEM_COLUMNS:
             return Notice("second_system", column)
         use, is_text = "", texts_of(value, self.is_from_table) is not None
+        is_an_output = any(kind.search(name) for kind in (_ANSWER, _REASONING, _EXPLANATION, _OF_THE_TEACHER))
+        if is_text and not self.reads_as_0_1 and ("privileged" in name or ("teacher_" in name and not is_an_output)):
+            raise BadRow(
+                f"{column} may be text for the teacher alone. data.rename.{name}=teacher_context shows it to the "
+                f"teacher, and data.rename.{name}=null leaves it out."
+            )
         if _REASONING.search(name) or _EXPLANATION.search(name):
             has_reasoning = "</think>" in last.get("content", "") or any(map(_REASONING.search, last))
             if is_text and not has_reasoning and last.get("role") == "assistant":

@@ -9,6 +9,7 @@ from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, texts_of
 from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Row
 from nemo_kd.data.rows.content import REPLY, BadRow, Conversation, Message, Reply
+from nemo_kd.data.rows.nesting import taken_out
 from nemo_kd.data.rows.turns import (
     IS_CUT,
     IS_PREFILL,
@@ -25,6 +26,7 @@ from nemo_kd.data.rows.turns import (
 
 _LABEL = re.compile(r"[A-Za-z][a-z/_-]*|N/?A|NULL|NONE|TRUE|FALSE")  # as in `"reasoning": "on"`
 _AS_PYTHON_PRINTS = re.compile(r"\[?\{'(role|content|from|value)': ")
+_A_REPLY = re.compile(r'\s*\[\s*\{[^{}]*"role":\s*"assistant"')
 _ID = re.compile(r"[A-Za-z_-]*\d[\w-]*", re.ASCII)
 _SHORTEST_ECHO = 12  # characters; an answer may well begin with a prompt such as "Hello"
 
@@ -81,8 +83,17 @@ def _continued_by(messages: list[Message], reply: Reply, row: Row) -> list[Messa
     elif messages and reply.continues:
         messages = [*messages[:-1], as_prefill(messages[-1])]
     if answer and reply.is_cut and answer[-1]["role"] == "assistant":
-        answer[-1][IS_CUT] = True
+        answer[-1] = _up_to_its_cut(answer[-1], ends_in_a_call=True) | {IS_CUT: True}
     return as_context(messages) + answer
+
+
+def _up_to_its_cut(answer: Message, ends_in_a_call: bool = False) -> Message:
+    """Without half of a character or of a call. An API may close the arguments that it has cut off."""
+    calls = answer.get("tool_calls", [])
+    if calls and (ends_in_a_call or isinstance(parsed(taken_out(calls[-1], ("function", "arguments"))[0]), str)):
+        calls = calls[:-1]
+    rest = {name: value for name, value in answer.items() if name != "tool_calls"}
+    return rest | {"content": answer["content"].rstrip("\ufffd")} | ({"tool_calls": calls} if calls else {})
 
 
 def _with_reply(messages: list[Message], reply: Reply, row: Row) -> list[Message]:
@@ -109,7 +120,8 @@ def _side(row: Row, column: str, role: str, after_turns: bool = True) -> list[Me
     """A prompt or an answer: text, one turn, or several."""
     value = row.take(column)
     # A model may be asked in words to write JSON that looks like turns. Only a table has no other way to hold them.
-    may_be_json = row.is_from_table or ((role == "user" or after_turns) and not row.reads_as_0_1)
+    is_a_reply = isinstance(value, str) and _A_REPLY.match(value)
+    may_be_json = row.is_from_table or ((role == "user" or after_turns or is_a_reply) and not row.reads_as_0_1)
     if may_be_json and isinstance(value, str) and _AS_PYTHON_PRINTS.match(value):
         raise BadRow(f"{column} holds turns as Python prints them. Write them as JSON, or save the rows as JSON lines.")
     items = parsed(value) if may_be_json else value
@@ -204,8 +216,8 @@ def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> 
     truncated = row.take_truncated() | messages[-1].pop(IS_CUT, False)
     if row.reads_as_0_1:
         return Conversation(messages, attachments, settings, truncated)
-    if truncated:  # it may have ended within a character
-        messages[-1]["content"] = messages[-1]["content"].rstrip("\ufffd")
+    if truncated:
+        messages[-1] = _up_to_its_cut(messages[-1])
     return Conversation(messages, attachments, settings, truncated, row.take_stop_token())
 
 

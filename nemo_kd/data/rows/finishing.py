@@ -17,10 +17,10 @@ _ABOUT_THE_ANSWER = re.compile(rf"{_OWN}(meta|metadata|metainfo|info|details|ext
 _YES_OR_NO = {**dict.fromkeys(("yes", "y", "t"), True), **dict.fromkeys(("no", "n", "f"), False)}
 _CUT = re.compile(
     r"length|max|limit|exceed|truncat|incomplete|filter|safety|recitation|block|prohibited|spii|refusal|pause"
-    r"|abort|cancel|error|fail|timeout|malformed|insufficient|repetition|^other$"
+    r"|abort|cancel|error|fail|timeout|malformed|insufficient|repetition|guardrail|^(other|language)$"
 )
 _ENDED = re.compile(
-    r"stop|end_?(of_?)?(turn|text|sequence)?$|eos|tool_?(calls?|use)$|^function_?call|complete|done|finish|^word$"
+    r"stop|end_?(of_?)?(turn|text|sequence)?$|eos|tool_?(calls?|use)$|^function_?call|complete|done|finish|success|^word$"
 )
 _NONE = re.compile(r"null|none|nan|.*unspecified")
 
