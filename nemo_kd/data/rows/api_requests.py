@@ -1,12 +1,11 @@
 """A request to an API, wherever in a row it lies, with the columns of one for OpenAI's Chat Completions."""
 
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from nemo_kd.data.notices import Notice
+from nemo_kd.data.rows.api_tools import chat_tools
 from nemo_kd.data.rows.api_turns import is_item
-from nemo_kd.data.rows.cells import bare_name, by_bare_name, parsed
+from nemo_kd.data.rows.cells import bare_name, parsed
 from nemo_kd.data.rows.content import BadRow
 from nemo_kd.data.rows.nesting import Fields, Steps, as_nested, objects_in, steps_of, taken_out
 from nemo_kd.data.rows.turns import is_turn
@@ -63,7 +62,7 @@ def as_chat(request: Fields, reply: Fields, is_nested: bool, notices: set[Notice
     if (blocks := request.objects("system")) and all(isinstance(block.get("text"), str) for block in blocks):
         request[request.name("system") or ""] = "\n\n".join(block["text"] for block in blocks)
     if tools := request.objects("tools"):
-        request[request.name("tools") or ""] = list(_chat_tools(tools, of_responses))
+        request[request.name("tools") or ""] = list(chat_tools(tools, of_responses))
     if is_nested and (preferred := request.take("preferredoutput")):  # OpenAI's format for preferences
         request |= {"chosen": preferred, "rejected": request.take("nonpreferredoutput")}
 
@@ -75,27 +74,27 @@ def _is_the_only_prompt(request: Fields, column: str) -> bool:
 def _from_gemini(request: Fields, reply: Fields, is_sent: bool) -> None:
     has_turns = any("parts" in each for each in request.objects("contents"))
     if (has_turns and not request.name("messages")) or (is_sent and _is_the_only_prompt(request, "contents")):
-        contents = parsed(request.take("contents"))
-        contents = contents if isinstance(contents, list) else [contents]
-        contents = (
-            contents if any(isinstance(each, dict) and "parts" in each for each in contents) else [{"parts": contents}]
-        )
-        request["messages"] = reply.objects("automaticfunctioncallinghistory") or contents
+        given = parsed(request.take("contents"))
+        parts = given if isinstance(given, list) else [given]
+        are_turns = any(isinstance(each, dict) and "parts" in each for each in parts)
+        # Its library may have run the tools itself, and then has the turns that were sent last.
+        history = reply.objects("automaticfunctioncallinghistory")
+        request["messages"] = history or (parts if are_turns else [{"parts": parts}])
     if not request.name("system") and (rules := request.take("systeminstruction")):
         request["system"] = content.get("parts", content) if isinstance(content := parsed(rules), dict) else rules
 
 
 def _from_responses(request: Fields, reply: Fields, is_sent: bool) -> bool:
-    """Its reply repeats the instructions and the tools."""
-    items = request.objects("input")
-    is_its_input = request.name("input") and not request.name("messages", "instruction", "inputids")
-    rules = (request.take("instructions") if is_its_input and not request.name("system") else None) or reply.find(
-        "instructions"
-    )
-    is_one = is_sent or any(map(is_item, items)) or (items and rules)
-    if not (is_one and is_its_input and (items or _is_the_only_prompt(request, "input"))) or (
-        not is_sent and request.name(*ANSWERS)
-    ):
+    """Whether it is a request for OpenAI's Responses, whose reply repeats the instructions and the tools."""
+    items, rules = request.objects("input"), reply.find("instructions")
+    has_input = request.name("input") and not request.name("messages", "instruction", "inputids")
+    if has_input and not request.name("system") and isinstance(request.find("instructions"), str):
+        rules = request.take("instructions")
+    if is_sent:
+        is_one = items or _is_the_only_prompt(request, "input")
+    else:
+        is_one = (any(map(is_item, items)) or (items and rules)) and not request.name(*ANSWERS)
+    if not (has_input and is_one):
         request |= {"system": rules} if isinstance(rules, str) and not request.name("system") else {}
         return False
     opening = rules if isinstance(rules, list) else [{"role": "system", "content": rules}] * bool(rules)
@@ -106,38 +105,3 @@ def _from_responses(request: Fields, reply: Fields, is_sent: bool) -> bool:
         if isinstance(parsed(request.find(name)), dict):
             request.take(name)
     return True
-
-
-def _chat_tools(tools: list[Any], of_responses: bool) -> Iterator[Any]:
-    """An API's definitions of tools, as Chat Completions has them. A server's own tool has none that a model sees."""
-    for tool in map(parsed, tools):
-        fields = by_bare_name(tool) if isinstance(tool, dict) else {}
-        if isinstance(declarations := fields.get("functiondeclarations"), list):
-            yield from (_definition(by_bare_name(each)) if isinstance(each, dict) else each for each in declarations)
-        elif "inputschema" in fields or (
-            of_responses and fields.get("type") in ("function", "custom") and "name" in fields
-        ):
-            yield _definition(fields)
-        elif not _is_the_servers(fields, of_responses):
-            yield tool
-
-
-def _is_the_servers(fields: dict[str, Any], of_responses: bool) -> bool:
-    is_anthropics = bool(re.search(r"_\d{8}$", str(fields.get("type"))))
-    is_geminis = bool(fields.keys() & {"googlesearch", "googlesearchretrieval", "codeexecution", "urlcontext"})
-    return is_anthropics or is_geminis or (of_responses and "function" not in fields)
-
-
-def _definition(fields: dict[str, Any]) -> dict[str, Any]:
-    schema = next(filter(None, map(fields.get, ("inputschema", "parametersjsonschema", "parameters"))), None)
-    function = {"name": fields.get("name"), "description": fields.get("description"), "parameters": _plain(schema)}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
-
-
-def _plain(schema: Any) -> Any:
-    """Gemini spells JSON Schema's types in capitals."""
-    if not isinstance(schema, dict):
-        return list(map(_plain, schema)) if isinstance(schema, list) else schema
-    is_geminis = isinstance(kind := schema.get("type"), str) and kind.isupper()
-    inner = {key: _plain(value) for key, value in schema.items() if value is not None or not is_geminis}
-    return inner | {"type": schema["type"].lower()} if is_geminis else inner

@@ -17,10 +17,11 @@ _ABOUT_THE_ANSWER = re.compile(rf"{_OWN}(meta|metadata|metainfo|info|details|ext
 _YES_OR_NO = {**dict.fromkeys(("yes", "y", "t"), True), **dict.fromkeys(("no", "n", "f"), False)}
 _CUT = re.compile(
     r"length|max|limit|exceed|truncat|incomplete|filter|safety|recitation|block|prohibited|spii|refusal|pause"
-    r"|abort|cancel|error|fail|timeout|malformed|insufficient|repetition|guardrail|^(other|language)$"
+    r"|abort|cancel|error|fail|timeout|malformed|insufficient|repetition|guardrail|unfinish|^not_|^(other|language)$"
 )
 _ENDED = re.compile(
-    r"stop|end_?(of_?)?(turn|text|sequence)?$|eos|tool_?(calls?|use)$|^function_?call|complete|done|finish|success|^word$"
+    r"stop|eos|complete|done|finish|success|end_?(of_?)?(turn|text|sequence)?$"
+    r"|^(tool_?(calls?|use)|function_?call|word)$"
 )
 _NONE = re.compile(r"null|none|nan|.*unspecified")
 

@@ -41,6 +41,7 @@ _PROMPTS = {
     "problem": "solution",
     "input": "output",
 }
+_OF_IDS = ("input_ids", "labels", "vocabulary_hash")
 _AROUND_A_REQUEST = {"request", "body", "params", "contents", "custom_id"}
 # The first that fits wins: instruction sets often carry a `text` column too.
 _SHAPES = (
@@ -129,7 +130,7 @@ class RowShapes:
     def _text_of_ids(
         self, place: str, row: Row, values: dict[str, Any], notices: set[Notice]
     ) -> Record | Continuation | None:
-        rest = {name: value for name, value in values.items() if plain_name(name) not in ("input_ids", "labels")}
+        rest = {name: value for name, value in values.items() if plain_name(name) not in _OF_IDS}
         if row.peek("completion_text") is not None:
             texts = (as_string(row.take(name), name) for name in ("prompt_text", "completion_text"))
             return Continuation(next(texts), next(texts), take_cut(rest), row.take_stop_token())
