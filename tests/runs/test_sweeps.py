@@ -68,10 +68,13 @@ def test_epochs_are_rounded_up_to_steps_and_may_be_raised(job, finished, tmp_pat
     assert [row["loss"] for row in rows(run)] == pytest.approx([row["loss"] for row in rows(finished)], abs=1e-6)
 
 
-@pytest.mark.parametrize(("measure", "more"), [("val_kl", {}), ("val_lm", {"teacher.path": None, "pairs": None})])
+ALONE = {"teacher.path": None, "pairs": None, "optim.lr": 5}  # at 0.5, rounding decides which step is its best
+
+
+@pytest.mark.parametrize(("measure", "more"), [("val_kl", {}), ("val_lm", ALONE)])
 def test_the_best_step_is_kept_and_exported(job, tmp_path, capsys, measure, more):
     """The learning rate rises until it does harm."""
-    keys = job | more | {"optim.lr": 0.5, "optim.warmup_steps": 8, "trainer.max_steps": 8, "log.samples": 0}
+    keys = job | {"optim.lr": 0.5, "optim.warmup_steps": 8, "trainer.max_steps": 8, "log.samples": 0} | more
     keys |= {"trainer.val_check_interval": 1, "checkpoint.keep": 1, "balancer.alpha": 0 if more else None}
     run = run_train(tmp_path / "run", keys, {"export.step": "best", "trainer.max_steps": 5, "optim.decay_steps": 9})
     run_train(run, keys, {"export.step": "best", "optim.decay_steps": 9})
