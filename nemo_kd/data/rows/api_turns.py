@@ -95,7 +95,7 @@ def _result(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     parts = [_said(part, str(part.get("type"))) if isinstance(part, dict) else {"text": part} for part in content]
-    if other := next((part for part in parts if not isinstance(part.get("text"), str)), None):
+    for other in (part for part in parts if not isinstance(part.get("text"), str)):
         raise BadRow(f"a tool's result holds {reprlib.repr(other)}. Only text can be trained on, and no image or file.")
     return "".join(part["text"] for part in parts)
 
