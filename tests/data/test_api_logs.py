@@ -120,7 +120,7 @@ def test_each_choice_is_an_example_and_a_refusal_is_an_answer(show):
 def test_a_reply_answers_a_prompt_in_any_column(show):
     reply = completion(("Oak", "stop"))
     assert show({"asked": "A tree?", "raw": reply}, prompt_column="asked").texts == [OAK]
-    assert show({"problem": "A tree?", "raw": reply}).texts == [OAK]
+    assert show({"problem": "A tree?", "raw": reply}, {"request": "A tree?", "response": reply}).texts == [OAK] * 2
 
 
 def test_an_answer_that_the_row_holds_already_is_trained_on_once(show):

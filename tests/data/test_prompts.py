@@ -69,7 +69,8 @@ def encoded(tokenizer_dir):
     def encoded(template, messages, **keys):
         tokenizer, notices = load_tokenizer(tokenizer_dir), set()
         tokenizer.chat_template = template
-        return Encoder(tokenizer, DataConfig(**keys)).prompt("row", Conversation(messages), notices), notices
+        ids = Encoder(tokenizer, DataConfig(**keys)).prompt("row", Conversation(messages), notices)
+        return ids, {notice for notice in notices if notice.kind != "stop"}  # which tells the export, and of no loss
 
     return encoded
 

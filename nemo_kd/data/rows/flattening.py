@@ -48,6 +48,9 @@ class Flattener:
             return [row]
         row, reply, answers = without_reply(row, bool(steps), answer_column)
         answers = answers[:1] if answer_column and row.name(bare_name(answer_column)) else answers
+        is_a_text = isinstance(asked := row.find("request"), str) and not asked.lstrip().startswith("{")
+        if answers and is_a_text and not (named or holds_a_prompt(row)):
+            row["prompt"] = row.take("request")
         if answers and not (steps or named or holds_a_prompt(row) or row.name("inputids")):
             if row.name("text") and not answers[0].is_sent:
                 return [row]
