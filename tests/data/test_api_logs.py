@@ -93,6 +93,8 @@ def test_results_need_their_own_requests(prepare, tmp_path):
         prepare([*files[:2], jsonl(tmp_path / "other.jsonl", [result | {"custom_id": "n2"}])])
     with pytest.raises(UserError, match=r"2\.jsonl, line 1: the id 'n1' is also that of .*0\.jsonl"):
         prepare(files, chat_template=AGENT)
+    with pytest.raises(UserError, match="request begins as a request does, but is not valid JSON"):
+        prepare(jsonl(tmp_path / "torn.jsonl", [{"request": '{"messages": [', "response": chat()[1]}]))
     with pytest.raises(UserError, match="reply without its request"):
         prepare(jsonl(tmp_path / "reply.jsonl", [chat()[1]]))
 

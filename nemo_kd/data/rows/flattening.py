@@ -54,6 +54,8 @@ class Flattener:
         if answers and not (steps or named or holds_a_prompt(row) or row.name("inputids")):
             if row.name("text") and not answers[0].is_sent:
                 return [row]
+            for name in (name for name, cell in row.items() if isinstance(parsed(cell), str) and cell[:1] == "{"):
+                raise BadRow(f"{name} begins as a request does, but is not valid JSON. Mend or remove the row.")
             raise BadRow(
                 "the row holds an API's reply without its request. If a column has the prompt, name it with "
                 "data.prompt_column. For a batch, name both files, as in data.path=[requests.jsonl,results.jsonl]."

@@ -179,7 +179,8 @@ def _is_part(value: Any) -> bool:
 
 def _text_of(part: dict[str, Any], row: Row) -> str:
     rest = {key: value for key, value in part.items() if key != "type" and value is not None}
-    value = rest.pop(next((key for key in ("text", str(part.get("type")), "value", "content") if key in rest), ""), None)
+    names = ("text", str(part.get("type")), "value", "content")
+    value = rest.pop(next((key for key in names if key in rest), ""), None)
     if any(as_flag(rest[name]) != wanted for name, wanted in _FLAGS.items() if name in rest):
         raise BadRow(f"{reprlib.repr(part)} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
     row.notices.update(Notice.of_field(key, other, is_text=False) for key, other in rest.items() if not is_empty(other))
