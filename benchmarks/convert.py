@@ -18,7 +18,7 @@ from machine import processor
 
 from nemo_kd import checkpoints, convert
 from nemo_kd.checkpoints.scratch import random_model
-from nemo_kd.cli import positive
+from nemo_kd.commands.shell import positive
 from nemo_kd.config.models import StudentConfig
 from nemo_kd.files.owned import incoming
 

@@ -19,7 +19,7 @@ from trl.experimental.gold import GOLDConfig
 from trl.experimental.gold.gold_trainer import ULDLoss
 
 from nemo_kd import evaluate, train
-from nemo_kd.config.optim import OptimConfig
+from nemo_kd.config.training import OptimConfig
 
 STUDENT, STEPS, BATCH, OPTIM = "distilbert/distilgpt2", 40, 4, OptimConfig(lr=1e-4)
 

@@ -44,8 +44,8 @@ def on_a_rank(rank: Rank, spec: RunSpec, prompts: list[list[int]], rounds: int) 
     from nemo_kd import portable
 
     portable.install()
+    from nemo_kd.backends.sampling import Request, Sampling
     from nemo_kd.distillation.payload import STUDENT
-    from nemo_kd.generation import Request, Sampling
     from nemo_kd.portable.speed import faster_kernels
     from nemo_kd.training.forward_only import load_frozen
     from nemo_kd.training.setup import frozen_model

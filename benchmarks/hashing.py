@@ -15,7 +15,7 @@ from machine import processor
 
 from nemo_kd import checkpoints
 from nemo_kd.checkpoints.scratch import random_model
-from nemo_kd.cli import positive
+from nemo_kd.commands.shell import positive
 from nemo_kd.config.models import StudentConfig
 
 

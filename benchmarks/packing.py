@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 
 from nemo_kd import portable
 from nemo_kd.architecture import Architecture
-from nemo_kd.data.samples import make_sample
+from nemo_kd.data.batching.samples import make_sample
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import build
 from nemo_kd.modeling.forward import run_layers

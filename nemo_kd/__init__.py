@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nemo_kd import losses, recipes
+    from nemo_kd.commands.from_python import run
     from nemo_kd.distillation.model import DistillationGPTModel
     from nemo_kd.distillation.teachers.megatron import teacher_provider
     from nemo_kd.errors import UserError
-    from nemo_kd.running import run
     from nemo_kd.training.api import distill
 
 __version__ = "0.2.0"
 __all__ = ["DistillationGPTModel", "UserError", "distill", "losses", "recipes", "run", "teacher_provider"]
 
 _HOMES = {
-    "run": "nemo_kd.running",
+    "run": "nemo_kd.commands.from_python",
     "UserError": "nemo_kd.errors",
     "distill": "nemo_kd.training.api",
     "DistillationGPTModel": "nemo_kd.distillation.model",

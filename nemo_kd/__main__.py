@@ -24,7 +24,7 @@ COMMANDS = {
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in COMMANDS:
-        return importlib.import_module(f"nemo_kd.{name}").main(arguments)
+        return importlib.import_module(f"nemo_kd.commands.{name}").main(arguments)
     if name == "--version":
         print(nemo_kd.__version__)
     elif name in ("-h", "--help"):

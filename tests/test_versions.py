@@ -9,7 +9,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from nemo_kd.data.huggingface import HubDataset
+from nemo_kd.data.sources.finding import HubDataset
 from nemo_kd.errors import UserError
 from nemo_kd.files.hub import hub_id
 from nemo_kd.portable.versions import CONTAINER, FOR_DATASETS, FOR_LAUNCHING, SUPPORTED, check_versions

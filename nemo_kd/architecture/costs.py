@@ -3,12 +3,16 @@
 import math
 
 from nemo_kd.architecture.description import ATTENTION, Architecture
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.architecture.tensors import tensor_shapes
 
 
 def parameter_count(arch: Architecture) -> int:
-    return arch.parameters if isinstance(arch, Outline) else sum(map(math.prod, tensor_shapes(arch).values()))
+    return (
+        arch.parameters
+        if isinstance(arch, TransformersArchitecture)
+        else sum(map(math.prod, tensor_shapes(arch).values()))
+    )
 
 
 def forward_flops(arch: Architecture, seq_length: int) -> float:
@@ -20,7 +24,7 @@ def forward_flops(arch: Architecture, seq_length: int) -> float:
 
 
 def _multiplied(arch: Architecture) -> float:
-    if isinstance(arch, Outline):
+    if isinstance(arch, TransformersArchitecture):
         return arch.multiplied
     weights = float(arch.vocab_size * arch.hidden_size)
     for name, shape in tensor_shapes(arch).items():

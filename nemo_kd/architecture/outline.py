@@ -6,7 +6,7 @@ from nemo_kd.architecture.description import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outline(Architecture):
+class TransformersArchitecture(Architecture):
     """Enough to plan with. No model is ever built from it, and it names no tensors."""
 
     parameters: int

@@ -12,7 +12,7 @@ import torch
 from nemo_kd.architecture.families import FAMILIES
 from nemo_kd.architecture.families.accounting import NEUTRAL
 from nemo_kd.architecture.limits import over_limit
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.checkpoints.formats.hf import generation_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_files
@@ -55,7 +55,7 @@ def check_config(config: Settings) -> None:
 
 
 def read_foreign(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> Model:
-    """Its `architecture` is an `Outline`, and it offers no tensors."""
+    """Its `architecture` is an `TransformersArchitecture`, and it offers no tensors."""
     settings = read_json(folder / "config.json")
     check_config(settings)
     if (folder / "modelopt_state.pth").exists():
@@ -162,7 +162,7 @@ def _check_scaled(folder: Path, model: Any) -> None:
         )
 
 
-def _outline(model: Any, config: Any) -> Outline:
+def _outline(model: Any, config: Any) -> TransformersArchitecture:
     rows, width = model.get_output_embeddings().weight.shape
     counts = (getattr(config, key, None) for key in ("num_local_experts", "n_routed_experts", "num_experts"))
     active = (getattr(config, "num_experts_per_tok", None) or 1) / next(filter(None, counts), 1)
@@ -173,7 +173,7 @@ def _outline(model: Any, config: Any) -> Outline:
         if weight is not embedding and weight is not head
     )
     heads = getattr(config, "num_attention_heads", None) or 1
-    return Outline(
+    return TransformersArchitecture(
         num_layers=getattr(config, "num_hidden_layers", 1),
         hidden_size=width,
         ffn_hidden_size=4 * width,

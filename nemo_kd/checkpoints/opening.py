@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.architecture.resolve import resolve
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import EMBEDDING
@@ -107,7 +107,7 @@ def _under_the_other_backend(model: Model, cache_dir: Path) -> Identity | None:
     """A run outlives a change of backend, also by a release that makes its teacher native."""
     with contextlib.suppress(UserError):
         if model.format == "hf" and model.path:
-            if isinstance(model.architecture, Outline):
+            if isinstance(model.architecture, TransformersArchitecture):
                 return open_model(model.path, cache_dir=cache_dir).identity
             return foreign.identity_of(model.path, cache_dir)
     return None

@@ -31,7 +31,7 @@ Config = TypeVar("Config", bound=RunConfig)
 
 
 @dataclass(frozen=True)
-class Request(Generic[Config]):
+class Invocation(Generic[Config]):
     """One job, as a command line asks for it."""
 
     config: Config
@@ -40,7 +40,7 @@ class Request(Generic[Config]):
     swept: str | None = None  # in a sweep, the overrides that set it apart
 
 
-def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Config]) -> list[Request[Config]]:
+def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Config]) -> list[Invocation[Config]]:
     """One job, or those of a `--multirun`. None after `--help`, `--cfg` or `--info`, which only print."""
     parser = _parser(name, purpose)
     options = parser.parse_intermixed_args(argv)
@@ -69,7 +69,9 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         values, found = composer.compose(chosen, num=index, override_dirname=named)
         config, invalid = _without_idled_keys(schema, values, composer, chosen, num=index, override_dirname=named)
         swept = " ".join(as_override(key, as_printed(key, chosen[key])) for key in chosen if settings[key][1:])
-        requests.append(Request(config, problems + found + invalid, list(chosen), swept if options.multirun else None))
+        requests.append(
+            Invocation(config, problems + found + invalid, list(chosen), swept if options.multirun else None)
+        )
         if config.loss.target and config_dir and str(config_dir) not in sys.path:
             sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML
     if options.multirun:

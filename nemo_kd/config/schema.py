@@ -10,12 +10,10 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
-from nemo_kd.config.on_policy import OnPolicyConfig
-from nemo_kd.config.optim import OptimConfig
-from nemo_kd.config.section import Ranks, Section, Size
+from nemo_kd.config.section import RankCount, Section, Size
+from nemo_kd.config.training import ExportConfig, OnPolicyConfig, OptimConfig
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
@@ -43,15 +41,15 @@ def _absolute(key: str, name: str) -> str:
 
 
 class ParallelConfig(Section):
-    tp: Ranks = 1
+    tp: RankCount = 1
     """Ranks that split each layer."""
-    pp: Ranks = 1
+    pp: RankCount = 1
     """Pipeline stages. Neither model's depth needs to divide by it."""
-    vpp: Ranks | None = None
+    vpp: RankCount | None = None
     """Interleaved chunks on each stage. Default: 1."""
-    cp: Ranks = 1
+    cp: RankCount = 1
     """Ranks that split each sequence."""
-    ep: Ranks = 1
+    ep: RankCount = 1
     """Ranks that share out the experts of a mixture. They are taken from the data- and context-parallel ones."""
     sp: bool = False
     """Split norms and residuals along the sequence too, over the `tp` ranks."""
@@ -97,7 +95,7 @@ class TrainerConfig(Section):
     """Optimizer steps in the whole run."""
     max_epochs: float | None = Field(default=None, gt=0, le=10**6)
     """In place of `max_steps`: passes over the training data, rounded up to a whole step."""
-    devices: Ranks | None = None
+    devices: RankCount | None = None
     """Ranks on each node. Default: what torchrun or srun started, else the fewest that the layout needs."""
     num_nodes: Size | None = None
     """Nodes. Default: what torchrun or srun started, else 1."""

@@ -11,7 +11,7 @@ from nemo_kd.errors import Problem, invalid
 
 # Far above any real run, and low enough that planning one takes no time.
 LARGEST_SIZE = 2**24
-Ranks = Annotated[int, Field(gt=0, le=1024)]
+RankCount = Annotated[int, Field(gt=0, le=1024)]
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 
 

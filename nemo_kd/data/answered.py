@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nemo_kd.data.encoding import Encoder
-from nemo_kd.data.questions import Question
+from nemo_kd.data.batching.samples import UNCOUNTED
+from nemo_kd.data.corpus.encoding import Encoder
+from nemo_kd.data.prompts import Question
 from nemo_kd.data.rows import BadRow, Conversation, Message
 from nemo_kd.data.rows.turns import IS_CALL, IS_CUT, IS_PREFILL, counts
-from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.errors import UserError
 
 _PLACE = "An answered row"

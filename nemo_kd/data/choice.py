@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data.corpus import VERSION
+from nemo_kd.data.corpus.storage import VERSION
 from nemo_kd.data.tokenizer import check_same_vocabulary, load_tokenizer, tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.files.cache import cached_folder

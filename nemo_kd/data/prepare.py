@@ -7,21 +7,28 @@ from pathlib import Path
 import numpy as np
 
 from nemo_kd.config.data import DataConfig, weighted_paths
-from nemo_kd.data.batches import with_batches_joined
+from nemo_kd.data.batching.documents import DocumentSamples
+from nemo_kd.data.batching.examples import ExampleSamples, Fit, Selection
+from nemo_kd.data.batching.holdout import Division, Rows, Split
+from nemo_kd.data.batching.order import Chain, TrainingSamples
 from nemo_kd.data.choice import choose_tokenizer
-from nemo_kd.data.corpus import VERSION, Corpus, array_hash
-from nemo_kd.data.documents import DocumentSamples
-from nemo_kd.data.encoding import Encoder, stop_token_ids
-from nemo_kd.data.examples import ExampleSamples, Fit, Selection
-from nemo_kd.data.holdout import Division, Rows, Split
-from nemo_kd.data.loading import load_corpus, read_records
-from nemo_kd.data.order import Chain, TrainingSamples
-from nemo_kd.data.prepared import PreparedData
+from nemo_kd.data.corpus.building import load_corpus, read_records
+from nemo_kd.data.corpus.encoding import Encoder, stop_token_ids
+from nemo_kd.data.corpus.storage import VERSION, Corpus, array_hash
+from nemo_kd.data.prepared import (
+    Cut,
+    PreparedData,
+    check_length,
+    describe_source,
+    total,
+    totals,
+    warn_of_small_validation,
+)
 from nemo_kd.data.rows import RowShapes
-from nemo_kd.data.sources import Source, find_sources, source_problems
-from nemo_kd.data.summary import Cut, check_length, describe_source, total, totals, warn_of_small_validation
+from nemo_kd.data.sources.api_batches import with_batches_joined
+from nemo_kd.data.sources.finding import Source, find_sources, source_problems
 from nemo_kd.data.teacher.preparing import (
-    Reader,
+    TeacherTokens,
     describe_side,
     teacher_corpus,
     teacher_encoder,
@@ -55,7 +62,7 @@ def prepare_data(
     is_default_length: bool = False,
     optional: Collection[str] = (),
     answer_room: int = 0,
-    teacher: Reader | None = None,
+    teacher: TeacherTokens | None = None,
 ) -> PreparedData:
     """Tokenize what isn't cached yet. Any number of jobs may call this at once.
 

@@ -14,9 +14,9 @@ from safetensors.numpy import save
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.data.holdout import Split
+from nemo_kd.data.batching.holdout import Split
+from nemo_kd.data.batching.samples import Sample
 from nemo_kd.data.prepared import PreparedData
-from nemo_kd.data.samples import Sample
 from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import write_bytes
 from nemo_kd.files.hashing import digest

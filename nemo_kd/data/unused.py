@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data.corpus import Corpus
-from nemo_kd.data.notices import names_of
+from nemo_kd.data.corpus.notices import names_of
+from nemo_kd.data.corpus.storage import Corpus
 from nemo_kd.data.rows import Record, RowShapes
 from nemo_kd.errors import Problem, unused
 

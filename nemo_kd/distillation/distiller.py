@@ -21,8 +21,8 @@ from nemo_kd.distillation.tracker import LossTracker
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import run_output_layer
-from nemo_kd.modeling.gated_ranges import with_halves_apart
-from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.quantizing import with_halves_apart
+from nemo_kd.modeling.spec import ModelChunk
 from nemo_kd.modeling.token_rows import output_rows
 
 
@@ -43,7 +43,7 @@ class Distiller(mtd.DistillationModel):
     _received: Any
 
     @classmethod
-    def of(cls, student: Chunk, stage: _Stage, criterion: _Loss | None) -> "Distiller":
+    def of(cls, student: ModelChunk, stage: _Stage, criterion: _Loss | None) -> "Distiller":
         """ModelOpt changes the student's class in place, and so runs no constructor."""
         if type(student) not in DistillationDMRegistry:
             DistillationDMRegistry.register({type(student): "student_class"})(cls)
@@ -110,7 +110,7 @@ class Distiller(mtd.DistillationModel):
 
 
 def make_distillers(
-    students: list[Chunk], teacher: Teacher, tracker: LossTracker, vocab_size: int, seed: int
+    students: list[ModelChunk], teacher: Teacher, tracker: LossTracker, vocab_size: int, seed: int
 ) -> list[Distiller]:
     """Join each of this rank's chunks of the student with the loaded teacher."""
     config, tapped = students[0].config, tracker.objective.tapped

@@ -22,7 +22,7 @@ from nemo_kd.errors import UserError
 from nemo_kd.losses import Objective
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import build, embedding_rows
-from nemo_kd.modeling.extra_states import norm_extra_states
+from nemo_kd.modeling.loading import norm_extra_states
 from nemo_kd.modeling.lora import AddAdapters, lora_of
 from nemo_kd.modeling.spec import ModelSpec, PathLike, Transform
 from nemo_kd.portable.versions import check_versions

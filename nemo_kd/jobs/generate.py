@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from nemo_kd.checkpoints import is_same_model
 from nemo_kd.data.answered import answer_text, answered_row
-from nemo_kd.data.notices import plural
-from nemo_kd.data.questions import Questions, one_question, question_sources, read_questions
+from nemo_kd.data.corpus.notices import plural
+from nemo_kd.data.prompts import Questions, one_question, question_sources, read_questions
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.files.privacy import OWNER, allowed_mode
 from nemo_kd.files.text import visible

@@ -16,10 +16,11 @@ from nemo_kd import checkpoints
 from nemo_kd.checkpoints.respelling import has_rope_of_5
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.config.command_line import to_yaml
-from nemo_kd.config.export import ExportConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.training import ExportConfig
 from nemo_kd.data.choice import with_template_defaults
 from nemo_kd.errors import HangError, RunError, UserError, refuse
+from nemo_kd.export.exporter import export
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import source_of
 from nemo_kd.files.lease import Lease
@@ -35,7 +36,6 @@ from nemo_kd.processes.signals import handling_signals
 from nemo_kd.processes.team import Team
 from nemo_kd.report.run import read_run
 from nemo_kd.runs.console import Console
-from nemo_kd.runs.export import export
 from nemo_kd.runs.folder import Fitted, Progress, RunFolder, set_aside
 from nemo_kd.runs.origins import origins_of
 from nemo_kd.runs.retention import Retention

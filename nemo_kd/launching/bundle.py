@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import nemo_kd
-from nemo_kd.cli import END_CHAIN
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.privacy import OWNER
 from nemo_kd.launching.checks import Launch
+from nemo_kd.processes.placement import END_CHAIN
 
 END_CHAIN_FILE, _PRIVATE = "end_chain", "variables.sh"
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.executor import ExecutorConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.data.huggingface import HubDataset
-from nemo_kd.data.sources import find_sources
+from nemo_kd.data.sources.finding import HubDataset, find_sources
 from nemo_kd.files import hub
 
 _MODEL_KEYS = ("teacher.path", "student.path", "teacher.tokenizer", "student.tokenizer")

@@ -26,7 +26,7 @@ class Node:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class Allocation:
     partition: str | None
     time: str
     nodes: int = 1
@@ -37,7 +37,7 @@ class Request:
     sbatch: dict[str, str]
 
 
-def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placement, rank_bytes: float) -> Request:
+def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placement, rank_bytes: float) -> Allocation:
     """`rank_bytes` is the plan's estimate, which a rank on a CPU needs in host memory."""
     sbatch, ranks = _spelled_alike(executor.sbatch), placement.devices
     nodes = _nodes(executor, sbatch.get("partition", executor.partition))
@@ -47,7 +47,7 @@ def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placeme
     # No more of a node than the job's share of its GPUs, so that the others can still be used.
     shares = [(node, gpus / node.gpus if gpus else 1) for node in nodes if node.gpus >= gpus]
     cpus, mem = _fitted(_CPUS_PER_RANK, megabytes, ranks, shares, sbatch)
-    return Request(
+    return Allocation(
         partition=executor.partition,
         time=executor.time,
         nodes=placement.num_nodes,
@@ -59,7 +59,7 @@ def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placeme
     )
 
 
-def for_preparing(executor: ExecutorConfig) -> Request:
+def for_preparing(executor: ExecutorConfig) -> Allocation:
     own = executor.prepare
     shared = _spelled_alike(executor.sbatch)
     partition = own.partition or shared.get("partition", executor.partition)
@@ -68,7 +68,7 @@ def for_preparing(executor: ExecutorConfig) -> Request:
     shares = [(node, 1 / 2 if node.gpus else 1) for node in _nodes(executor, partition)]
     cpus, mem = _fitted(_CPUS_TO_PREPARE, _MB_TO_PREPARE, 1, shares, sbatch)
     time = own.time or executor.time
-    return Request(partition=partition, time=time, cpus_per_task=own.cpus or cpus, mem=own.mem or mem, sbatch=sbatch)
+    return Allocation(partition=partition, time=time, cpus_per_task=own.cpus or cpus, mem=own.mem or mem, sbatch=sbatch)
 
 
 def _spelled_alike(options: dict[str, str]) -> dict[str, str]:

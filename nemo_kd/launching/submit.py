@@ -22,7 +22,7 @@ from nemo_kd.files.privacy import OWNER, restrict
 from nemo_kd.launching.batch_script import setup_lines
 from nemo_kd.launching.bundle import script, write_bundle
 from nemo_kd.launching.checks import Launch
-from nemo_kd.launching.resources import Request, for_preparing, for_training
+from nemo_kd.launching.resources import Allocation, for_preparing, for_training
 from nemo_kd.planning.memory import rank_bytes
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _run_here(executor: ExecutorConfig, bundle: str) -> None:
         raise RunError(f"The run did not finish. Its log is under {experiment.jobs[0].executor.job_dir}")
 
 
-def _queue_chain(launch: Launch, training: dict[str, Request], bundle: str) -> None:
+def _queue_chain(launch: Launch, training: dict[str, Allocation], bundle: str) -> None:
     prepare = launch.executor.prepare
     if prepare.enabled:
         try:
@@ -111,7 +111,7 @@ def _queue_chain(launch: Launch, training: dict[str, Request], bundle: str) -> N
     _queue(launch, training, bundle)
 
 
-def _queue(launch: Launch, requests: dict[str, Request], bundle: str) -> None:
+def _queue(launch: Launch, requests: dict[str, Allocation], bundle: str) -> None:
     executor = launch.executor
     logs = f"{executor.on_host(launch.config.out_dir or '')}/logs"
     with _experiment(executor) as experiment:
@@ -159,7 +159,7 @@ def _send(experiment: Any, logs: str) -> None:
             print(f"To stop the chain: scancel {' '.join(reversed(numbers.values()))}")
 
 
-def _slurm(launch: Launch, request: Request, bundle: str, prepares: bool) -> Any:
+def _slurm(launch: Launch, request: Allocation, bundle: str, prepares: bool) -> Any:
     executor = launch.executor
     # Without this, NVIDIA's image asks Enroot for a driver, which a node with no GPU lacks.
     no_driver = {"NVIDIA_VISIBLE_DEVICES": "void"} if executor.container_image and prepares else {}

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_kd.losses.chunk import Chunk, ChunkLoss
+from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Across:
+class CrossTokenizerTargets:
     """A teacher's predictions in its own vocabulary, with a row for each of the student's tokens."""
 
     teacher: "Head"
@@ -33,7 +33,7 @@ class Across:
     def teacher_shard(self, group: dist.ProcessGroup | None) -> Shard:
         return Shard(len(self.teacher.weight), len(self.teacher_classes), group)
 
-    def chunk_loss(self, loss: ChunkLoss, chunk: Chunk, rows: slice) -> Tensor:
+    def chunk_loss(self, loss: ChunkLoss, chunk: LogitChunk, rows: slice) -> Tensor:
         """In the place of `loss(chunk)`, for the chunk that holds these `rows`."""
         student, teacher, labels, out = chunk
         assert isinstance(teacher, Tensor)
@@ -46,19 +46,21 @@ class Across:
         theirs, _ = self._pooled(teacher, self.teacher_classes, self.teacher_shard(shard.group), temperature)
         ours, shares = self._pooled(student, self.student_classes, shard, temperature)
         whole = Shard(self.class_count, self.class_count, None)
-        sums = replace(loss, shard=whole)(Chunk(ours, theirs, None, by_class := blank(ours))).where(aligned, 0)
+        sums = replace(loss, shard=whole)(LogitChunk(ours, theirs, None, by_class := blank(ours))).where(aligned, 0)
 
         # -log(q(y) / Q(its class)) is the cross-entropy among the tokens of that class. Unaligned, it is among all.
         own, labelled = self.labels[rows], self.labelled[rows, None]
         rivals = student.clone()
         rivals[:, :real].masked_fill_(aligned & (classes != self.student_classes[own, None]), ABSENT)
-        within = replace(loss, lm_weight=loss.kd_weight * labelled)(Chunk(rivals, None, own, gradient := blank(rivals)))
+        within = replace(loss, lm_weight=loss.kd_weight * labelled)(
+            LogitChunk(rivals, None, own, gradient := blank(rivals))
+        )
         sums[:, :1] += within[:, 1:2].where(labelled, 0)
         if by_class is not None and gradient is not None:
             gradient[:, :real].addcmul_(shares, by_class.mul_(aligned).gather(1, classes.expand_as(shares)))
 
         if labels is not None:
-            sums[:, 1] = loss(Chunk(student, None, labels, out))[:, 1]
+            sums[:, 1] = loss(LogitChunk(student, None, labels, out))[:, 1]
         if out is not None and gradient is not None:
             out.copy_(gradient if labels is None else gradient.add_(out))
         return sums

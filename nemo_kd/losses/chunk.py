@@ -17,7 +17,7 @@ from nemo_kd.losses.truncation import cut_depth
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 
-class Chunk(NamedTuple):
+class LogitChunk(NamedTuple):
     """The logits are [tokens, columns], and the student's may get overwritten."""
 
     student: Tensor
@@ -35,7 +35,7 @@ class ChunkLoss:
     score_teacher: bool
     run: Runner = run_plain
 
-    def __call__(self, chunk: Chunk) -> Tensor:
+    def __call__(self, chunk: LogitChunk) -> Tensor:
         """[tokens, 4]: `kd_logits`, `lm`, `teacher_lm` and `top1_agreement`, or 0 for one that was not computed."""
         student, teacher, labels, out = chunk
         kd_logits = lm = teacher_lm = agreement = student.new_zeros(len(student), 1)

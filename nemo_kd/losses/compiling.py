@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from nemo_kd.errors import SlowPathWarning, UserError, first_line
-from nemo_kd.losses.chunk import Chunk, ChunkLoss
+from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.running import run_compiled
 from nemo_kd.losses.vocabulary import ABSENT, Shard
@@ -31,7 +31,7 @@ def _wants_compiling(logits: Tensor, tokens: int) -> bool:
     return logits.is_cuda or (logits.is_cpu and tokens * logits.size(1) >= _LEAST_CPU_LOGITS)
 
 
-def fastest(loss: ChunkLoss, like: Chunk, tokens: int) -> ChunkLoss:
+def fastest(loss: ChunkLoss, like: LogitChunk, tokens: int) -> ChunkLoss:
     """The loss to use for `tokens` in chunks like this one. A trial may overwrite its logits and its gradient."""
     if len(like.student) < 2 or not _wants_compiling(like.student, tokens):
         return loss
@@ -46,7 +46,7 @@ def fastest(loss: ChunkLoss, like: Chunk, tokens: int) -> ChunkLoss:
     return replace(loss, run=run_compiled) if _passed[kind] else loss
 
 
-def _fault(loss: ChunkLoss, like: Chunk) -> str | None:
+def _fault(loss: ChunkLoss, like: LogitChunk) -> str | None:
     """Each rank checks alone. One that gives way still makes the same exchanges as the others."""
     columns, one = like.student.size(1), torch.ones_like(loss.kd_weight)
     loss = replace(loss, shard=Shard(columns, loss.shard.real or columns, None), kd_weight=one, lm_weight=one / 2)
@@ -68,7 +68,7 @@ def _fault(loss: ChunkLoss, like: Chunk) -> str | None:
     return None
 
 
-def _random_rows(like: Chunk, real: int) -> Chunk:
+def _random_rows(like: LogitChunk, real: int) -> LogitChunk:
     """They are always the same, and leave the run's random numbers alone."""
     rows, generator = min(len(like.student), _CHECKED_ROWS), torch.Generator().manual_seed(0)
     noise = torch.randn(3, rows, real, generator=generator, dtype=like.student.dtype)
@@ -80,11 +80,11 @@ def _random_rows(like: Chunk, real: int) -> Chunk:
         offsets = torch.rand(rows, generator=generator) if like.teacher.holds_draws else None
         theirs = Recorded.of(teacher, labels, max(min(like.teacher.ids.size(1), real // 2), 1), 1.0, offsets)
     gradient = None if like.gradient is None else torch.empty_like(student, dtype=like.gradient.dtype)
-    few = Chunk(student, theirs, None if like.labels is None else labels, gradient)
+    few = LogitChunk(student, theirs, None if like.labels is None else labels, gradient)
     return tree_map_only(Tensor, lambda tensor: tensor.to(like.student.device), few)
 
 
-def _repeated(few: Chunk, like: Chunk) -> Chunk:
+def _repeated(few: LogitChunk, like: LogitChunk) -> LogitChunk:
     """In the memory of `like`, so that a trial needs no more of it than a step."""
     index = torch.arange(len(like.student), device=like.student.device) % len(few.student)
 
@@ -93,6 +93,6 @@ def _repeated(few: Chunk, like: Chunk) -> Chunk:
             return torch.index_select(rows.to(out.dtype), 0, index, out=out)
         return tree_map_only(Tensor, lambda tensor: tensor[index], rows)
 
-    return Chunk(
+    return LogitChunk(
         repeat(few.student, like.student), repeat(few.teacher, like.teacher), repeat(few.labels), like.gradient
     )

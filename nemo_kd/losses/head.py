@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_kd.errors import UserError
-from nemo_kd.losses.across import Across
-from nemo_kd.losses.chunk import Chunk, ChunkLoss
+from nemo_kd.losses.across import CrossTokenizerTargets
+from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
 from nemo_kd.losses.compiling import fastest
 from nemo_kd.losses.objective import LogitLoss
 from nemo_kd.losses.output_layer import OutputLayer
@@ -81,7 +81,7 @@ class HeadSums(NamedTuple):
 
 def fused_head(
     student: Head,
-    teacher: Head | Recorded | Across | None = None,
+    teacher: Head | Recorded | CrossTokenizerTargets | None = None,
     labels: Tensor | None = None,
     *,
     loss: LogitLoss | None = None,
@@ -112,7 +112,7 @@ def fused_head(
     chunk_loss = ChunkLoss(loss or LogitLoss(), shard, kd_weight, lm_weight, score_teacher)
     indices, trained = trained_rows or (None, student.weight)
     capped = student if isinstance(student, CappedHead) else None
-    settings = _Settings(chunk_loss, chunk_tokens, torch.is_grad_enabled(), capped, student.weight, indices)
+    settings = _HeadSettings(chunk_loss, chunk_tokens, torch.is_grad_enabled(), capped, student.weight, indices)
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         total, sums = _FusedHead.apply(student.hidden, trained, teacher, labels, settings)
     return HeadSums(total, *sums)
@@ -124,7 +124,7 @@ def default_chunk_tokens(device: torch.device, columns: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _HeadSettings:
     loss: ChunkLoss
     chunk_tokens: int
     with_gradient: bool
@@ -141,14 +141,14 @@ class _FusedHead(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         trained: Tensor,
-        teacher: Head | Recorded | Across | None,
+        teacher: Head | Recorded | CrossTokenizerTargets | None,
         labels: Tensor | None,
-        settings: _Settings,
+        settings: _HeadSettings,
     ) -> tuple[Tensor, Tensor]:
         loss, tokens, dtype = settings.loss, len(hidden), wide_type(hidden)
         capped, real, indices = settings.capped, loss.shard.real, settings.trained_indices
         ours = OutputLayer(settings.weight, loss.shard, dtype)
-        across = teacher if isinstance(teacher, Across) else None
+        across = teacher if isinstance(teacher, CrossTokenizerTargets) else None
         live = across.teacher if across else teacher if isinstance(teacher, Head) else None
         their_shard = across.teacher_shard(loss.shard.group) if across else loss.shard
         theirs = OutputLayer(live.weight, their_shard, wide_type(live.hidden)) if live else None
@@ -159,10 +159,10 @@ class _FusedHead(torch.autograd.Function):
             weight_gradient = ours.zero_gradient() if indices is None else torch.zeros_like(trained, dtype=dtype)
         sums = hidden.new_zeros(4, dtype=torch.float64)
 
-        def blank_chunk(rows: slice) -> Chunk:
+        def blank_chunk(rows: slice) -> LogitChunk:
             count = len(hidden[rows])
             recorded = teacher.rows(rows) if isinstance(teacher, Recorded) else None
-            return Chunk(
+            return LogitChunk(
                 ours.blank_logits(count),
                 theirs.blank_logits(count) if theirs else recorded,
                 None if labels is None else labels[rows],

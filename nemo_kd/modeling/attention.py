@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from nemo_kd.errors import UserError
-from nemo_kd.modeling.capped_attention import capped_attention
 
 # On recent GPUs torch prefers cuDNN, which would build a plan for each new length of example.
 FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -49,7 +49,7 @@ def side_by_side(tensor: Tensor, batch_size: int) -> Tensor:
     return tensor.unflatten(0, (batch_size, -1)).transpose(0, 1)
 
 
-class _Piece(NamedTuple):
+class _QueryRun(NamedTuple):
     """Consecutive queries of one example, and the keys that they see. The last query belongs to the last key."""
 
     example: int
@@ -173,7 +173,7 @@ def _held_queries(tokens: int, length: int, rank: int, size: int) -> list[range]
     return [range(start, start + step) for start in starts]
 
 
-def _pieces(lengths: list[int], held: list[range], reach: int | None, halved: bool) -> Iterator[_Piece]:
+def _pieces(lengths: list[int], held: list[range], reach: int | None, halved: bool) -> Iterator[_QueryRun]:
     """Each overlap of the queries that a rank holds with an example, in order."""
     bounds = [0, *itertools.accumulate(lengths)]
     for span in held:
@@ -181,7 +181,7 @@ def _pieces(lengths: list[int], held: list[range], reach: int | None, halved: bo
             first, stop = max(span.start - bounds[example], 0), min(span.stop - bounds[example], lengths[example])
             middle = [(first + stop) // 2] if halved and stop - first in _WORTH_HALVING else []
             for start, end in itertools.pairwise([first, *middle, stop]):
-                yield _Piece(example, end - start, range(0 if reach is None else max(start - reach, 0), end))
+                yield _QueryRun(example, end - start, range(0 if reach is None else max(start - reach, 0), end))
 
 
 @functools.lru_cache(maxsize=2)  # the layers of the teacher share one set, and those of the student another
@@ -196,3 +196,35 @@ def _window_biases(
         seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(own).triu_(own - reach)
         biases[queries, keys] = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
     return biases
+
+
+_QUERIES = 256  # in a block, whose scores are made again in the backward pass, so that no more than those exist
+
+
+def capped_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, cap: float, scale: float | None, drop: float = 0.0
+) -> Tensor:
+    """Each is [batch, heads, tokens, channels], and heads may share their keys.
+
+    `mask` is added to the scores, or is true where a key is seen. Without one, the last query sees every key, and
+    each query before it one fewer.
+    """
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, own: Tensor | None) -> Tensor:
+        grouped = queries.unflatten(1, (keys.size(1), -1))  # [batch, groups, heads, queries, channels]
+        scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]).flatten(1, 2)
+        scores = (scores.float() * ((scale or queries.size(-1) ** -0.5) / cap)).tanh() * cap
+        if own is None:
+            own = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril_(keys.size(2) - queries.size(2))
+        scores = scores.where(own, -torch.inf) if own.dtype == torch.bool else scores + own
+        weights = dropout(scores.softmax(-1), drop).to(values.dtype)
+        return (weights.unflatten(1, grouped.shape[1:3]).flatten(2, 3) @ values).reshape(queries.shape)
+
+    outputs = []
+    for start in range(0, query.size(2), _QUERIES):
+        rows = slice(start, start + _QUERIES)
+        seen = key.size(2) - max(query.size(2) - rows.stop, 0) if mask is None else key.size(2)
+        own = None if mask is None else mask.expand(*mask.shape[:-2], query.size(2), -1)[..., rows, :]
+        block = (query[:, :, rows], key[:, :, :seen], value[:, :, :seen], own)
+        outputs.append(checkpoint(attend, *block, use_reentrant=False) if query.requires_grad else attend(*block))
+    return torch.cat(outputs, 2)

@@ -20,7 +20,7 @@ from nemo_kd.modeling import layers, mamba
 from nemo_kd.modeling.forward import LazyOutputLayer
 from nemo_kd.modeling.loading import checked, load_weights
 from nemo_kd.modeling.nemo_config import UNFUSED
-from nemo_kd.modeling.spec import Chunk, ModelSpec
+from nemo_kd.modeling.spec import ModelChunk, ModelSpec
 
 UNEVEN_SPLITS = (
     *("pipeline_model_parallel_layout", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),
@@ -30,7 +30,7 @@ _REFUSED = ("fp16", "mtp_num_layers", "multi_latent_attention", "defer_embedding
 _STOCK_SPECS = (base.default_layer_spec, base.local_layer_spec, base.transformer_engine_layer_spec)
 
 
-def build(spec: ModelSpec, strategy: Any) -> list[Chunk]:
+def build(spec: ModelSpec, strategy: Any) -> list[ModelChunk]:
     """One chunk, or one for each virtual stage. The weights load through the strategy's `checkpoint_io`."""
     portable.install()
     config = spec.config
@@ -117,7 +117,7 @@ def choose_layers(spec: ModelSpec, quantized: bool) -> None:
         config.transformer_layer_spec = engine_spec if engine else layers.local_layer_spec
 
 
-def _transformer(config: llm.GPTConfig, tokenizer: Any) -> list[Chunk]:
+def _transformer(config: llm.GPTConfig, tokenizer: Any) -> list[ModelChunk]:
     """Any depth fits any pipeline."""
     chunks = config.virtual_pipeline_model_parallel_size or 1
     stages = config.pipeline_model_parallel_size * chunks

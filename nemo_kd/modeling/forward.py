@@ -11,7 +11,7 @@ from nemo_kd.errors import UserError
 from nemo_kd.losses.head import CappedHead, Head
 from nemo_kd.modeling.attention import Attention
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.spec import ModelChunk
 
 
 class LazyOutputLayer(tensor_parallel.ColumnParallelLinear):
@@ -47,24 +47,24 @@ class LazyOutputLayer(tensor_parallel.ColumnParallelLinear):
         return CappedHead(*head, self._cap) if self._cap else head
 
 
-def run_layers(chunk: Chunk, received: Tensor | None, batch: Batch) -> Tensor:
+def run_layers(chunk: ModelChunk, received: Tensor | None, batch: Batch) -> Tensor:
     """From the tokens, or from the state that the stage before has sent, up to the output layer."""
     chunk.decoder.set_input_tensor(received)
     hidden = chunk.embedding(batch.tokens, batch.positions) if chunk.pre_process else None
     return chunk.decoder(hidden, attention_mask=_mask(chunk, batch), rotary_pos_emb=_angles(chunk, batch))
 
 
-def run_output_layer(chunk: Chunk, hidden: Tensor, batch: Batch) -> Head:
+def run_output_layer(chunk: ModelChunk, hidden: Tensor, batch: Batch) -> Head:
     return chunk.output_layer(hidden, weight=output_weight(chunk), rows=batch.counted)
 
 
-def output_weight(chunk: Chunk) -> Tensor | None:
+def output_weight(chunk: ModelChunk) -> Tensor | None:
     """The embedding, if the output layer is tied to it."""
     return chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
 
 
 def through_stages(
-    chunks: Sequence[Chunk], tokens: Tensor, run: Callable[[Chunk, Tensor | None], Tensor]
+    chunks: Sequence[ModelChunk], tokens: Tensor, run: Callable[[ModelChunk, Tensor | None], Tensor]
 ) -> Tensor | None:
     """One micro-batch through the whole pipeline, with no backward pass. Returns its states on the last stage.
 
@@ -82,14 +82,14 @@ def through_stages(
     return hidden if chunks[-1].post_process else None
 
 
-def angles_at(chunk: Chunk, positions: Tensor, length: int) -> Tensor | None:
+def angles_at(chunk: ModelChunk, positions: Tensor, length: int) -> Tensor | None:
     """The rotary angles of `positions` [batch, sequence], which are all below `length`."""
     if chunk.position_embedding_type != "rope":
         return None
     return chunk.rotary_pos_emb(length, packed_seq=True)[:, 0][positions.T]
 
 
-def _mask(chunk: Chunk, batch: Batch) -> Tensor | None:
+def _mask(chunk: ModelChunk, batch: Batch) -> Tensor | None:
     if batch.example_lengths is not None and not all(
         isinstance(getattr(getattr(layer, "self_attention", None), "core_attention", None), Attention)
         for layer in chunk.decoder.layers
@@ -98,7 +98,7 @@ def _mask(chunk: Chunk, batch: Batch) -> Tensor | None:
     return batch.example_lengths
 
 
-def _angles(chunk: Chunk, batch: Batch) -> Tensor | None:
+def _angles(chunk: ModelChunk, batch: Batch) -> Tensor | None:
     length = batch.tokens.size(1) * chunk.config.context_parallel_size
     if chunk.position_embedding_type == "rope" and batch.example_lengths is None:
         return chunk.rotary_pos_emb(length)

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 
 from nemo_kd import checkpoints
 from nemo_kd.checkpoints.quantizers import modelopt_state
 from nemo_kd.errors import refuse
 from nemo_kd.files.cache import default_cache_dir
-from nemo_kd.modeling.gated_ranges import has_halves_apart, with_halves_apart
-from nemo_kd.modeling.quantizing import restore_quantizers
-from nemo_kd.modeling.spec import Chunk, PathLike
+from nemo_kd.modeling.quantizing import has_halves_apart, restore_quantizers, with_halves_apart
+from nemo_kd.modeling.spec import ModelChunk, PathLike
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def checked(name: PathLike) -> Checked:
     return Checked(folder)
 
 
-def load_weights(chunks: list[Chunk], source: Checked, name: object, strategy: Any) -> None:
+def load_weights(chunks: list[ModelChunk], source: Checked, name: object, strategy: Any) -> None:
     """All chunks load together, as Megatron checks that each tensor is read whole."""
     folder = source.folder
     stored = {key for key in dist_checkpointing.load_tensors_metadata(str(folder / "weights")) if _is_weight(key)}
@@ -89,3 +89,19 @@ def _is_weight(key: str) -> bool:
     return not key.startswith("optimizer.") and not re.search(
         r"kd_projections|\.lora\.|_extra_state|_loss_modules\.", key
     )
+
+
+_UNFUSED_NORM = re.compile(r"(.*\.(final|q|k)_(layer)?norm)\.weight")
+
+
+def norm_extra_states(sharded_state: dict[str, Any]) -> dict[str, ShardedObject]:
+    """An empty `_extra_state` for each norm that lacks one. Stock NeMo refuses a checkpoint without the engine's."""
+    shards = list(nested_values(sharded_state))
+    present = {shard.key for shard in shards if isinstance(shard, ShardedObject)}
+    states = []
+    for shard in (shard for shard in shards if isinstance(shard, ShardedTensor)):
+        if (norm := _UNFUSED_NORM.fullmatch(shard.key)) and (key := f"{norm[1]}._extra_state") not in present:
+            layers = slice(shard.prepend_axis_num)
+            shape, offset = shard.global_shape[layers] or (1,), shard.global_offset[layers] or (0,)
+            states.append(ShardedObject(key, None, shape, offset, shard.replica_id))
+    return {state.unique_key: state for state in states}

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from nemo_kd.architecture.tensors import split_axis
 from nemo_kd.checkpoints.scratch import first_matrix
-from nemo_kd.config.lora import ATTENTION_TARGETS, LoraConfig
+from nemo_kd.config.models import ATTENTION_TARGETS, LoraConfig
 from nemo_kd.config.validation import validate
 from nemo_kd.errors import UserError, refuse
-from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.spec import ModelChunk
 from nemo_kd.modeling.token_rows import add_token_rows
 
 _FROM_NEMO = {"dim": "rank", "alpha": "alpha", "target_modules": "targets"}
@@ -38,7 +38,7 @@ class AddAdapters:
     quantizes = False
     reads_normed_inputs = True
 
-    def __call__(self, chunks: list[Chunk]) -> None:
+    def __call__(self, chunks: list[ModelChunk]) -> None:
         for chunk in chunks:
             targets = self.lora.targets_in(has_experts=bool(chunk.config.num_moe_experts))
             chunk.requires_grad_(False)

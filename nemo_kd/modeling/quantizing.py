@@ -1,5 +1,6 @@
 """Putting ModelOpt's quantizers into this rank's part of a model: calibrated anew, or from a checkpoint."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,18 @@ import modelopt.torch.opt as mto
 import modelopt.torch.quantization as mtq
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from torch.utils.data import default_collate
 
 from nemo_kd.checkpoints.quantizers import modelopt_state
+from nemo_kd.checkpoints.storage.chunked import read_chunked
+from nemo_kd.checkpoints.storage.stored import Files
 from nemo_kd.data import Sample
 from nemo_kd.errors import UserError
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import run_layers, through_stages
-from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.spec import ModelChunk
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,14 @@ class Quantize:
     quantizes = True
     reads_normed_inputs = False
 
-    def __call__(self, chunks: list[Chunk]) -> None:
+    def __call__(self, chunks: list[ModelChunk]) -> None:
         (chunk,) = chunks  # ModelOpt keeps no quantizer state under interleaving
         mtq.quantize(chunk.cuda().eval(), self.config, self._calibrate)
         for layer in chunk.decoder.layers:
             _smooth_by_group(layer.self_attention)
 
     @torch.no_grad()
-    def _calibrate(self, chunk: Chunk) -> None:
+    def _calibrate(self, chunk: ModelChunk) -> None:
         for sample in self.samples:
             batch = Batch.from_loader(default_collate([sample]), chunk.config.sequence_parallel)
             through_stages([chunk], batch.tokens, partial(run_layers, batch=batch))
@@ -55,7 +60,7 @@ def _smooth_by_group(attention: Any) -> None:
     mtq.model_calib.apply_pre_quant_scale_and_smooth(linear, shared)
 
 
-def restore_quantizers(chunks: list[Chunk], weights: Path, prefix: str) -> None:
+def restore_quantizers(chunks: list[ModelChunk], weights: Path, prefix: str) -> None:
     """As ModelOpt's `restore_sharded_modelopt_state` does, but from a state that was read as data."""
     if (state := modelopt_state(weights)) is None:
         return
@@ -69,3 +74,31 @@ def restore_quantizers(chunks: list[Chunk], weights: Path, prefix: str) -> None:
     chunk.load_state_dict({key.removeprefix(prefix): loaded[key] for key in wanted if key in loaded}, strict=False)
     if chunk.post_process and getattr(getattr(chunk.output_layer, "weight_quantizer", None), "is_enabled", False):
         raise UserError(f"{weights.parent} has a quantized output layer, which the fused head can't run.")
+
+
+_RANGES = re.compile(r"(.*linear_fc1\.weight)_quantizer\.(\d+\.)?_amax")
+
+
+def with_halves_apart(shards: dict[str, Any], config: Any) -> dict[str, Any]:
+    """A rank holds a gated MLP's [gate; up] rows. ModelOpt means to store their ranges apart, as Megatron does the
+    weight, but its pattern never matches. They then belong to the wrong rows at any other tensor-parallel size."""
+
+    def by_row(key: str, shard: Any) -> bool:
+        # An odd number is one range for all rows, or blocks of rows that only a single rank can have.
+        return bool(_RANGES.fullmatch(key)) and isinstance(shard, ShardedTensor) and shard.local_shape[0] % 2 == 0
+
+    apart = [key for key, shard in shards.items() if config.gated_linear_unit and by_row(key, shard)]
+    return shards | {key: apply_swiglu_sharded_factory(shards[key], ()) for key in apart}
+
+
+def has_halves_apart(weights: Path, config: Any) -> bool:
+    """False for what ModelOpt itself saved from as many ranks as there are now, which loads as it was saved."""
+    tensors, _ = read_chunked(Files.of(weights))
+    for key, ranges in tensors.items():
+        if config.gated_linear_unit and (match := _RANGES.fullmatch(key)) and ranges.shape[0] > 1:
+            ranks = len(tensors[match[1]].chunks) // 2
+            if ranks > 1 and len(ranges.chunks) == ranks:
+                if ranks != config.tensor_model_parallel_size:
+                    raise UserError(f"ModelOpt saved {weights.parent} so that it loads only at parallel.tp={ranks}.")
+                return False
+    return True

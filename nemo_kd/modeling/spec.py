@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from nemo.collections import llm
 
 PathLike = str | os.PathLike[str]
-Chunk = Any
+ModelChunk = Any
 """A Megatron model that holds the layers of one pipeline stage, or of one virtual stage."""
 
 
@@ -18,7 +18,7 @@ class Transform(Protocol):
     quantizes: bool  # and so needs layers that ModelOpt can quantize
     reads_normed_inputs: bool  # which Transformer Engine's layers hide, by fusing each norm into what follows
 
-    def __call__(self, chunks: list[Chunk]) -> None: ...
+    def __call__(self, chunks: list[ModelChunk]) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT
 from nemo_kd.losses.head import TrainedRows
 from nemo_kd.losses.vocabulary import Shard
-from nemo_kd.modeling.spec import Chunk
+from nemo_kd.modeling.spec import ModelChunk
 
 
 class TokenRows(nn.Module):
@@ -71,7 +71,7 @@ class TokenRows(nn.Module):
         self._weight[0].data[self._columns] = self.rows.data[self._held]
 
 
-def add_token_rows(chunk: Chunk, tokens: Sequence[int]) -> None:
+def add_token_rows(chunk: ModelChunk, tokens: Sequence[int]) -> None:
     is_tied = chunk.share_embeddings_and_output_weights
     if chunk.pre_process:
         embedding, words = chunk.embedding, chunk.embedding.word_embeddings
@@ -86,7 +86,7 @@ def add_token_rows(chunk: Chunk, tokens: Sequence[int]) -> None:
         chunk.decoder.register_forward_hook(partial(_refresh, chunk.token_rows))
 
 
-def output_rows(chunk: Chunk) -> TrainedRows | None:
+def output_rows(chunk: ModelChunk) -> TrainedRows | None:
     """Those of the last chunk's output layer, if only some of its rows train."""
     owner = chunk.embedding if chunk.share_embeddings_and_output_weights and chunk.pre_process else chunk
     return owner.token_rows.for_head() if hasattr(owner, "token_rows") else None

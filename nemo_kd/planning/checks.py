@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_kd.config.command_line import Request
+from nemo_kd.config.command_line import Invocation
 from nemo_kd.config.layout import layout_problems, rank_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, collecting, invalid, refuse
@@ -53,7 +53,7 @@ def check(job: "Job", config: RunConfig, mistakes: Sequence[Problem], problems: 
     return spec
 
 
-def starts_ranks(requests: Sequence[Request[RunConfig]]) -> bool:
+def starts_ranks(requests: Sequence[Invocation[RunConfig]]) -> bool:
     """False where the command line alone shows that the first task has no need of the others."""
     return any(not each.config.dry_run for each in requests) and not any(each.mistakes for each in requests)
 
@@ -79,7 +79,8 @@ def _overlaps(config: RunConfig, out_dir: Path, outputs: list[Path]) -> Iterator
 
 
 def missing_files(config: RunConfig) -> Iterator[Problem]:
-    from nemo_kd.data import demo_text, source_problems
+    from nemo_kd.data import source_problems
+    from nemo_kd.data.sources import demo_text
 
     yield from () if config.data.path == demo_text.NAME else source_problems(config.data)
     for key, name in (("teacher.path", config.teacher.path), ("student.path", config.student.path)):

@@ -8,7 +8,7 @@ import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.architecture.tensors import OUTPUT, sections, split_axis
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.losses.head import default_chunk_tokens
@@ -40,7 +40,7 @@ def memory_report(spec: RunSpec, world_size: int, token_rows: int = 0) -> str:
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(_stages(spec, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
-    if isinstance(spec.teacher, Outline):
+    if isinstance(spec.teacher, TransformersArchitecture):
         lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
     if on_policy:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
@@ -60,7 +60,7 @@ def memory_warning(spec: RunSpec, world_size: int, token_rows: int = 0) -> str |
     way_out = "lower data.micro_batch_size, or set parallel.recompute=full"
     way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
     advice = f"Raise parallel.tp or parallel.pp, {way_out}."
-    if isinstance(spec.teacher, Outline) and most.teacher > most.total / 2:
+    if isinstance(spec.teacher, TransformersArchitecture) and most.teacher > most.total / 2:
         advice = (
             "No layout splits a teacher that transformers runs. Store its predictions first, with `nemo-kd record`."
         )
@@ -85,7 +85,7 @@ def estimate(
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
     columns = math.ceil(student.vocab_size / parallel.tp)
-    models = [student, teacher] if teacher and not isinstance(teacher, Outline) else [student]
+    models = [student, teacher] if teacher and not isinstance(teacher, TransformersArchitecture) else [student]
 
     stages = []
     for stage in range(parallel.pp):
@@ -119,7 +119,7 @@ def estimate(
             activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size * trains_vocabulary)
             if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
                 activations += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
-            if isinstance(teacher, Outline):
+            if isinstance(teacher, TransformersArchitecture):
                 activations += size * data.micro_batch_size * data.seq_length * _at_work(teacher, data.seq_length)
         stages.append(
             Memory(
@@ -147,7 +147,7 @@ def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
     return count
 
 
-def _at_work(teacher: Outline, length: int) -> float:
+def _at_work(teacher: TransformersArchitecture, length: int) -> float:
     """The values for each token in one layer of a model that `transformers` runs."""
     scores = 3 * teacher.num_attention_heads * length if teacher.builds_scores else 0
     return 4 * teacher.hidden_size + max(3 * teacher.ffn_hidden_size, scores)
@@ -168,7 +168,7 @@ def _while_writing(config: RunConfig, student: Architecture, stage: int, writers
 def parameters(arch: Architecture, parallel: ParallelConfig, stage: int) -> tuple[int, int]:
     """Those on one rank: outside the experts, and in them."""
     layers, is_last = _layers(arch, parallel, stage), stage == parallel.pp - 1
-    if isinstance(arch, Outline):
+    if isinstance(arch, TransformersArchitecture):
         return arch.parameters * is_last, 0
     shapes = tensor_shapes(arch)
     if stage > 0:  # a tied output layer is a copy

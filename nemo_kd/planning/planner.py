@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.checkpoints.scratch import random_model
@@ -17,8 +17,8 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import LARGEST_SIZE
 from nemo_kd.data import check_same_vocabulary, source_problems
-from nemo_kd.data.demo_text import with_demo_text
 from nemo_kd.data.recording import MANIFEST, Recording
+from nemo_kd.data.sources.demo_text import with_demo_text
 from nemo_kd.errors import Problem, UserError, collecting, invalid, missing, refuse
 from nemo_kd.files.paths import user_path
 from nemo_kd.planning.models import open_frozen, open_language_model
@@ -149,7 +149,7 @@ def _open_student(job: Job, name: str, config: RunConfig) -> Model:
 
 def _open_teacher(job: Job, name: str, config: RunConfig) -> Model:
     teacher = open_frozen(name, config.teacher.backend, config.teacher.tokenizer, config.cache)
-    if job == "train" and not config.student.path and isinstance(teacher.architecture, Outline):
+    if job == "train" and not config.student.path and isinstance(teacher.architecture, TransformersArchitecture):
         raise UserError(
             "A student can't be cut from a teacher that transformers runs, nor take its settings. Name one with "
             "student.path."

@@ -12,9 +12,16 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.checkpoints.quantizers import quantize_config
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, UserError, did_you_mean, unused
-from nemo_kd.runs.quantized.packing import obstacle
-from nemo_kd.runs.quantized.scheme import FC2, INT8_PER_TOKEN, LINEAR_LAYERS, block_sizes, modelopt_config, scheme_of
-from nemo_kd.runs.quantized.smoothing import row_factors
+from nemo_kd.export.compressed import obstacle
+from nemo_kd.export.scheme import (
+    FC2,
+    INT8_PER_TOKEN,
+    LINEAR_LAYERS,
+    block_sizes,
+    modelopt_config,
+    row_factors,
+    scheme_of,
+)
 
 log = logging.getLogger(__name__)
 _SHORT_NAMES = {"int8": INT8_PER_TOKEN, "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from nemo_kd.architecture import Architecture, pair_layers
 from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.architecture.families.advice import export_warning
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.config.layout import model_problems
-from nemo_kd.config.lora import ATTENTION_TARGETS
+from nemo_kd.config.models import ATTENTION_TARGETS
 from nemo_kd.config.schema import NO_PAIRS, ParallelConfig, RunConfig
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.errors import Problem, did_you_mean, unused
@@ -21,7 +21,7 @@ Shapes = dict[str, Architecture]  # by role
 
 def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
     for role, arch in shapes.items():
-        if not isinstance(arch, Outline):
+        if not isinstance(arch, TransformersArchitecture):
             yield from model_problems(role, arch, config.parallel, packed=config.data.pack)
         if arch.position_embedding_type == "learned_absolute" and config.data.seq_length > arch.max_positions:
             yield config.invalid("data.seq_length", f"must be at most the {role}'s {arch.max_positions}.")
@@ -74,7 +74,7 @@ def own_sequence_problems(config: RunConfig, teacher: Architecture | None, side:
 
 def whole_model_problems(parallel: ParallelConfig, first: Architecture | None) -> Iterator[Problem]:
     """`first` is the model whose layout the job has."""
-    for axis in ("tp", "pp", "cp", "ep") if isinstance(first, Outline) else ():
+    for axis in ("tp", "pp", "cp", "ep") if isinstance(first, TransformersArchitecture) else ():
         if getattr(parallel, axis) > 1:
             yield unused(f"parallel.{axis}", "on a model that transformers runs whole. Use trainer.devices instead.")
 
@@ -99,7 +99,7 @@ def student_export_warning(config: RunConfig, student: Architecture, source: Arc
 
 
 def layer_problems(objective: Objective, shapes: Shapes) -> Iterator[str]:
-    if objective.tapped and isinstance(shapes.get("teacher"), Outline):
+    if objective.tapped and isinstance(shapes.get("teacher"), TransformersArchitecture):
         yield "Pairs and loss.layers need a teacher's layers, which transformers keeps to itself. Remove those keys."
         return
     for names in objective.tapped:

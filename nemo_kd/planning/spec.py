@@ -17,16 +17,16 @@ from nemo_kd import checkpoints
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import forward_flops, parameter_count
 from nemo_kd.architecture.description import real_tokens
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.checkpoints import Model
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
 from nemo_kd.data import PreparedData, count_tokens, prepare_data
-from nemo_kd.data.demo_text import NAME as DEMO_TEXT
-from nemo_kd.data.demo_text import with_demo_text
-from nemo_kd.data.holdout import Split
+from nemo_kd.data.batching.holdout import Split
 from nemo_kd.data.recording import Recording
-from nemo_kd.data.teacher.preparing import Reader
+from nemo_kd.data.sources.demo_text import NAME as DEMO_TEXT
+from nemo_kd.data.sources.demo_text import with_demo_text
+from nemo_kd.data.teacher.preparing import TeacherTokens
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import UserError, invalid, refuse
 from nemo_kd.files.paths import user_path
@@ -195,14 +195,14 @@ class RunSpec:
         )
         return data
 
-    def _reader(self) -> Reader | None:
+    def _reader(self) -> TeacherTokens | None:
         teacher, folder = self.teacher_source, self.teacher_tokenizer
         if not (teacher or self.recording):
             return None
         size, has_learned = self.vocab_size, self.teacher and self.teacher.position_embedding_type == "learned_absolute"
         if self.config.teacher.cross_tokenizer and self.teacher and folder:
             size = real_tokens(count_tokens(folder), [self.teacher.vocab_size])
-        return Reader(
+        return TeacherTokens(
             config=self.config.teacher,
             vocab_size=size,
             positions=self.teacher.max_positions if self.teacher and has_learned else None,
@@ -283,7 +283,7 @@ class RunSpec:
         return self._weights_for_ranks(self.teacher_source) if self.teacher_source else None
 
     def _weights_for_ranks(self, model: Model) -> Path | None:
-        is_foreign = isinstance(model.architecture, Outline)
+        is_foreign = isinstance(model.architecture, TransformersArchitecture)
         return model.path if is_foreign else checkpoints.sharded_weights(model, self.config.cache)
 
 

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from nemo_kd.errors import UserError
 
+END_CHAIN = "NEMO_KD_END_CHAIN"
+"""A variable that names a file. A job creates it to have the jobs that are queued behind it cancelled."""
+
 LOOPBACK = "127.0.0.1"
 
 

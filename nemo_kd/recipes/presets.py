@@ -6,7 +6,7 @@ from typing import Any
 
 import nemo_run as run
 
-from nemo_kd import running, train
+from nemo_kd.commands import from_python, train
 from nemo_kd.config.command_line import read_command_line, to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
@@ -26,14 +26,14 @@ def _editable(section: Section) -> run.Config:
     return run.Config(type(section), **values)
 
 
-def run_training(config: RunConfig) -> running.Result | None:
+def run_training(config: RunConfig) -> from_python.Result | None:
     """A dry run has no result."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "config.yaml")
         file.write_text(to_yaml(config), encoding="utf-8")
         arguments = ["--config-name", str(file)]
         if not config.dry_run:
-            return running.run(*arguments)
+            return from_python.run(*arguments)
         if status := train.main(arguments):
             raise SystemExit(status)
         return None

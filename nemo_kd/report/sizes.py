@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_kd.config.export import TORCH_NAMES
+from nemo_kd.config.training import TORCH_NAMES
 
 Sizes = dict[str, dict[str, Any]]
 """By role: `parameters`, `flops` and the `dtype` of the stored weights, as torch names it."""

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from nemo_kd.files.privacy import is_on_screen
-from nemo_kd.report.samples import Comparison
-from nemo_kd.report.terminal import side_by_side
+from nemo_kd.report.samples import Comparison, side_by_side
 
 _LEGEND = (
     "Speeds count the tokens that are in the loss, on all ranks, and so no padding or prompts. MFU is their FLOPs as "
@@ -30,7 +29,7 @@ class Phase(NamedTuple):
     total: int = 0
 
 
-Message = Phase | dict[str, Any] | list[Comparison]
+ConsoleUpdate = Phase | dict[str, Any] | list[Comparison]
 
 
 class Console:
@@ -50,7 +49,7 @@ class Console:
         self._ticker = threading.Thread(target=self._tick, daemon=True)
         self._ticker.start()
 
-    def __call__(self, message: Message) -> None:
+    def __call__(self, message: ConsoleUpdate) -> None:
         with self._drawing:
             if isinstance(message, Phase):
                 if not self._phase or self._phase.name != message.name:

@@ -1,18 +1,38 @@
-"""Where the rows of metrics and the samples go."""
+"""A run's metrics and samples: where they go, and which step they show to be the best."""
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.privacy import EVERYONE, restrict
-from nemo_kd.report.board import board_table
-from nemo_kd.report.run import val_name
-from nemo_kd.report.samples import Comparison
+from nemo_kd.report.run import read_rows, val_name
+from nemo_kd.report.samples import Comparison, FirstAnswers, SampleAnswers, SampleRow, board_table, read_samples
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.origins import public_settings
-from nemo_kd.runs.samples import SampleLog, Written
+
+__all__ = ["SampleAnswers", "SampleLog"]
+
+
+class SampleLog:
+    """The file appears with the first sample."""
+
+    def __init__(self, path: Path, mode: int = EVERYONE) -> None:
+        self._path, self._mode = path, mode
+        self._first = FirstAnswers(read_samples(path))
+
+    def write(self, step: int, written: Iterable[SampleAnswers]) -> list[Comparison]:
+        samples = [SampleRow(step, each) for each in written]
+        if samples:
+            self._path.touch(self._mode & 0o666)
+            with self._path.open("ab") as file:
+                file.writelines(sample.line() for sample in samples)
+                file.flush()
+                os.fsync(file.fileno())  # samples are few, so they need not wait for the next checkpoint
+        return [self._first.compare(sample) for sample in samples]
+
 
 # Weights & Biases would also take the command line, the working folder, the host's name and all that a rank prints.
 _NOTHING_OF_THE_MACHINE: dict[str, Any] = {
@@ -59,7 +79,7 @@ class Metrics:
         if self._wandb:
             self._wandb.log(numbers | {"step": row["step"]})
 
-    def write_samples(self, step: int, written: Iterable[Written]) -> list[Comparison]:
+    def write_samples(self, step: int, written: Iterable[SampleAnswers]) -> list[Comparison]:
         """Returns the message for `Console`. Samples hold the user's data, so Weights & Biases gets none."""
         comparisons = self._samples.write(step, written)
         for number, comparison in enumerate(comparisons, 1) if self._board else ():
@@ -77,3 +97,20 @@ class Metrics:
             self._board.close()
         if self._wandb:
             self._wandb.finish()
+
+
+def best_step(folder: RunFolder, among: Collection[int] | None = None) -> int | None:
+    """The trained step with the lowest `val_kl`, or `val_lm` where there is none. Of equals, the earliest."""
+    rows = read_rows(folder.metrics)["val"] if folder.metrics.exists() else {}
+    rows = {step: row for step, row in rows.items() if step and (among is None or step in among)}
+    if not rows:
+        return None
+    latest = rows[max(rows)]
+    measure = "val_kl" if "val_kl" in latest else "val_lm"
+    scores = {
+        step: row[measure]
+        for step, row in sorted(rows.items())
+        # A resumed run may validate on other data. The student's own answers differ in length anyway.
+        if measure in row and (row.get("val_tokens") == latest.get("val_tokens") or "answer_length" in row)
+    }
+    return min(scores, key=scores.__getitem__, default=None)

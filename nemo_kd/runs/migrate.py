@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.config.export import TORCH_NAMES
+from nemo_kd.config.training import TORCH_NAMES
 from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import checksums_for, digest

@@ -10,7 +10,7 @@ import yaml
 from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, values_of
-from nemo_kd.data import demo_text
+from nemo_kd.data.sources import demo_text
 from nemo_kd.errors import UserError
 from nemo_kd.files import hub
 from nemo_kd.files.text import read_text

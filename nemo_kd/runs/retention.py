@@ -5,8 +5,8 @@ from typing import Any
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import RunError
-from nemo_kd.runs.best import best_step
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.metrics import best_step
 
 
 def retention_of(config: RunConfig) -> dict[str, Any]:

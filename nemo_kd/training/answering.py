@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
-from nemo_kd.data.questions import Prompts
+from nemo_kd.backends.sampling import Request, Sampling
+from nemo_kd.data.prompts import Prompts
 from nemo_kd.distillation.payload import STUDENT
-from nemo_kd.generation import Request, Sampling
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.forward_only import load_frozen

@@ -13,8 +13,8 @@ from nemo.lightning.megatron_parallel import MegatronStep
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Prompt, Sample, blank_sample
-from nemo_kd.data.ahead import read_ahead
 from nemo_kd.distillation.teachers import Teacher
+from nemo_kd.files.read_ahead import read_ahead
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.watchdog import made_progress
 

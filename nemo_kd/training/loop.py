@@ -14,24 +14,23 @@ from megatron.core import parallel_state, tensor_parallel
 from nemo.lightning.megatron_parallel import MegatronStep
 
 from nemo_kd.architecture.costs import step_flops
+from nemo_kd.backends.megatron.generator import MegatronGenerator
 from nemo_kd.distillation.tracker import Sums
 from nemo_kd.errors import LastingError
-from nemo_kd.generation import Generator
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.portable.writer import start_writer_queue
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
-from nemo_kd.runs.best import best_step
 from nemo_kd.runs.console import Phase
 from nemo_kd.runs.folder import Fitted
-from nemo_kd.runs.metrics import Metrics
+from nemo_kd.runs.metrics import Metrics, best_step
 from nemo_kd.training.callbacks import UsersCallbacks
 from nemo_kd.training.culprits import explain
 from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import Policy, writing_settings
 from nemo_kd.training.saving import Saver, last_whole
 from nemo_kd.training.setup import make_model, make_teacher, make_trainer
-from nemo_kd.training.showcase import Showcase
+from nemo_kd.training.showcase import SampleGenerator
 from nemo_kd.training.speed import matmul_rate, peak_memory
 
 
@@ -77,10 +76,12 @@ class Loop(pl.Callback):
         flops = step_flops(self.spec.student, teacher, self.config.data.seq_length, bool(self.config.student.lora.rank))
         self._most_tokens = matmul_rate(self.spec.dtype) * self.rank.placement.world_size / flops  # a second
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
-        student = Generator([stage.core_module for stage in self._pipeline], *writing_settings(self.spec))
+        student = MegatronGenerator([stage.core_module for stage in self._pipeline], *writing_settings(self.spec))
         self._policy, self._showcase = Policy(student, data, self.spec), None
         if self.config.log.samples:
-            self._showcase = Showcase(student, data.teacher.writer(*writing_settings(self.spec)), data, self.spec)
+            self._showcase = SampleGenerator(
+                student, data.teacher.writer(*writing_settings(self.spec)), data, self.spec
+            )
         if self.progress.step == 0:
             self._validate(trainer, model)
         # A wish to stop this early waits for the first step, as only a step can be saved.

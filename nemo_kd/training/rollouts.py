@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
+from nemo_kd.backends.sampling import Answer, Generator, Request, Sampling
 from nemo_kd.data import Prompt, Sample
-from nemo_kd.data.examples import best_fit
-from nemo_kd.data.samples import UNCOUNTED, make_sample
-from nemo_kd.generation import Answer, Request, Sampling, Writer
+from nemo_kd.data.batching.examples import best_fit
+from nemo_kd.data.batching.samples import UNCOUNTED, make_sample
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.training.data_module import PreparedDataModule
 
@@ -39,7 +39,7 @@ def request_for(prompt: Prompt, spec: RunSpec, key: tuple[int, ...] = ()) -> Req
 class Policy:
     """All ranks call each method together."""
 
-    def __init__(self, generator: Writer, data: PreparedDataModule, spec: RunSpec) -> None:
+    def __init__(self, generator: Generator, data: PreparedDataModule, spec: RunSpec) -> None:
         self._generator, self._data, self._spec = generator, data, spec
         self._sampling = Sampling(spec.config.on_policy.temperature, spec.config.on_policy.top_p)
 

@@ -13,16 +13,16 @@ from nemo.collections import llm
 from torch.distributed import distributed_c10d
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.outline import Outline
+from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.distillation.model import DistillationGPTModel
 from nemo_kd.distillation.payload import TEACHER, Slot
 from nemo_kd.distillation.teachers import (
-    ForeignTeacher,
     MegatronTeacher,
     NoTeacher,
     OwnTokensTeacher,
     RecordedTeacher,
     Teacher,
+    TransformersTeacher,
 )
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.lora import AddAdapters
@@ -78,10 +78,10 @@ def make_teacher(spec: RunSpec) -> Teacher:
 
 def frozen_model(
     spec: RunSpec, architecture: Architecture, weights: Path | None, slot: Slot, length: int = 0
-) -> MegatronTeacher | ForeignTeacher:
+) -> MegatronTeacher | TransformersTeacher:
     assert weights
-    if isinstance(architecture, Outline):
-        return ForeignTeacher(weights)
+    if isinstance(architecture, TransformersArchitecture):
+        return TransformersTeacher(weights)
     return MegatronTeacher(model_config(spec, architecture, length), Checked(weights), slot)
 
 

@@ -5,19 +5,19 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request
 from nemo_kd.data import Prompt
 from nemo_kd.data.tokenizer import load_tokenizer
-from nemo_kd.generation import GREEDY, Answer, Request, Writer
 from nemo_kd.planning.spec import RunSpec
-from nemo_kd.runs.samples import Written
+from nemo_kd.runs.metrics import SampleAnswers
 from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import request_for
 
 
-class Showcase:
+class SampleGenerator:
     """The answers are greedy, so that only training makes one differ from the last."""
 
-    def __init__(self, student: Writer, teacher: Writer | None, data: PreparedDataModule, spec: RunSpec) -> None:
+    def __init__(self, student: Generator, teacher: Generator | None, data: PreparedDataModule, spec: RunSpec) -> None:
         self._student, self._teacher, self._spec = student, teacher, spec
         count, first = spec.config.log.samples, len(spec.data.train.by_id)
         numbers = range(first, len(spec.data.sequences), max(len(spec.data.val) // count, 1))
@@ -28,13 +28,13 @@ class Showcase:
         self._ours = spec.data.tokenizer_dir
         self._theirs = side.translation.teacher.folder if side and side.translation else self._ours
 
-    def write(self) -> list[Written]:
+    def write(self) -> list[SampleAnswers]:
         """All ranks call this together, and each replica writes the same."""
         written = []
         answers = zip(self._teachers_answers, self._student.answer(self._requests, GREEDY), strict=True)
         for request, (theirs, ours) in zip(self._requests, answers, strict=True):
             written.append(
-                Written(
+                SampleAnswers(
                     prompt=_text(self._ours, request.prompt),
                     teacher=theirs and _text(self._theirs, theirs.content),
                     student=_text(self._ours, ours.content),

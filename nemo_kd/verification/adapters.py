@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, tensor
 
 from nemo_kd.checkpoints.scratch import first_matrix
-from nemo_kd.config.lora import LoraConfig
+from nemo_kd.config.models import LoraConfig
 
 _MODULES = {
     "linear_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_kd.config.on_policy import OnPolicyConfig
+from nemo_kd.config.training import OnPolicyConfig
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.verification.cases import STOP_TOKEN, TOKENS
 from nemo_kd.verification.inputs import Row

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
-from nemo_kd.config.optim import OptimConfig
+from nemo_kd.config.training import OptimConfig
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from nemo_kd.data.ahead import read_ahead
 from nemo_kd.errors import UserError
+from nemo_kd.files.read_ahead import read_ahead
 
 
 def test_items_are_read_before_they_are_asked_for_and_come_in_order():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_kd.data.holdout import Division, Rows, Split
+from nemo_kd.data.batching.holdout import Division, Rows, Split
 from nemo_kd.errors import UserError
 from tests.data.helpers import answers, by_id, counted, jsonl, numbered, prose, store, turns
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_kd.data import encoding
+from nemo_kd.data.corpus import encoding
 from tests.data.helpers import by_id, counted, jsonl, prose
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import load_tokenizer
-from nemo_kd.data.encoding import Encoder
+from nemo_kd.data.corpus.encoding import Encoder
 from nemo_kd.data.rows import Conversation
 from nemo_kd.errors import UserError
 from tests.data.helpers import (

@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 from pyarrow import feather, parquet
 
-from nemo_kd.data import readers
+from nemo_kd.data.sources import readers
 from nemo_kd.errors import UserError
 from tests.data.helpers import by_id, counted, jsonl, prose
 

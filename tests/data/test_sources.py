@@ -5,7 +5,7 @@ import pytest
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import source_problems
-from nemo_kd.data.sources import find_sources
+from nemo_kd.data.sources.finding import find_sources
 from nemo_kd.errors import UserError
 from tests.data.helpers import by_id, counted, jsonl
 

@@ -11,7 +11,7 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
 from nemo_kd.data import count_tokens, load_tokenizer, prepare_data
 from nemo_kd.data.teacher.matching import in_common
-from nemo_kd.data.teacher.preparing import Reader
+from nemo_kd.data.teacher.preparing import TeacherTokens
 from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.verification.texts import make_tokenizer
@@ -48,7 +48,7 @@ def prepared(tmp_path):
         ours = saved(student, template if student == teacher else None, changed.get("student"))
         theirs = saved(teacher, template, changed.get("teacher"))
         own = {"system_prompt": told, "cross_tokenizer": student != teacher, "seq_length": keys.pop("length", None)}
-        reader = Reader(
+        reader = TeacherTokens(
             config=TeacherConfig(path="t", **own),
             vocab_size=count_tokens(theirs),
             positions=None,

@@ -7,7 +7,7 @@ import pytest
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import load_tokenizer, prepare_data
 from nemo_kd.data.answered import answered_row
-from nemo_kd.data.questions import question_sources, read_questions
+from nemo_kd.data.prompts import question_sources, read_questions
 from nemo_kd.errors import UserError
 from tests.data.helpers import AGENT, CHATML, call, jsonl, marked, save_tokenizer, turns
 

@@ -39,15 +39,16 @@ def _alone(folder, prompt):
 def _together(folders):
     from megatron.core import parallel_state
 
-    from nemo_kd.generation import ForeignGenerator, Request, Sampling
-    from nemo_kd.modeling.foreign import ForeignModel
+    from nemo_kd.backends.sampling import Request, Sampling
+    from nemo_kd.backends.transformers.generator import TransformersGenerator
+    from nemo_kd.backends.transformers.model import TransformersModel
 
     parallel_state.initialize_model_parallel()
     results = {}
     for name, folder in folders.items():
         try:
-            model = ForeignModel(folder, torch.float32)
-            generator = ForeignGenerator(model, TOKENS, STOPS, 8)
+            model = TransformersModel(folder, torch.float32)
+            generator = TransformersGenerator(model, TOKENS, STOPS, 8)
             answers = generator.answer([Request(prompt, LIMIT) for prompt in PROMPTS], Sampling(temperature=0))
         except UserError as error:
             results[name] = str(error)

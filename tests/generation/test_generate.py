@@ -11,7 +11,7 @@ from nemo_kd import generate
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import prepare_data
 from nemo_kd.data.answered import answered_row
-from nemo_kd.data.questions import question_sources, read_questions
+from nemo_kd.data.prompts import question_sources, read_questions
 from nemo_kd.errors import UserError
 from nemo_kd.files.text import visible
 from nemo_kd.runs.answers import AnswerFile

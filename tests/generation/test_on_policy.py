@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from nemo_kd import evaluate, record, train
-from nemo_kd.config.on_policy import OnPolicyConfig
+from nemo_kd.config.training import OnPolicyConfig
 from nemo_kd.runs.folder import RunFolder
 from tests.generation.helpers import alone, greedy, load, read_rows, write_rows
 from tests.ranks import run_ranks

@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from nemo_kd import launch, prepare, train
-from nemo_kd.cli import END_CHAIN
 from nemo_kd.files.hub import hub_id
 from nemo_kd.launching import bundle
+from nemo_kd.processes.placement import END_CHAIN
 from tests.launching.loopback_hub import NAME, TOKEN
 from tests.training_runs import arguments, succeed
 

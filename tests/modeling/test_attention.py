@@ -246,7 +246,7 @@ def test_a_faulty_kernel_gives_way_with_one_warning():
 
 @pytest.mark.parametrize("keys", [600, 700], ids=["as many keys as queries", "earlier keys too"])
 def test_capped_attention_over_several_blocks_of_queries(keys):
-    from nemo_kd.modeling.capped_attention import capped_attention
+    from nemo_kd.modeling.attention import capped_attention
 
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(2, *shape, 8, generator=generator) for shape in ((4, 600), (2, keys), (2, keys))]

@@ -6,7 +6,7 @@ import pytest
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data import prepare_data
-from nemo_kd.data.holdout import Split
+from nemo_kd.data.batching.holdout import Split
 from tests.data.helpers import AGENT, call, jsonl, save_tokenizer, turns
 from tests.released.conftest import run_with
 

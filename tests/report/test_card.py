@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.report import write_card
-from nemo_kd.report.samples import Sample, Written
+from nemo_kd.report.samples import SampleAnswers, SampleRow
 from nemo_kd.runs.origins import origins_of
 
 COMMIT = "0123456789" * 4
@@ -121,7 +121,7 @@ def test_runs_with_no_teacher_or_a_recorded_one_say_so(card, tmp_path):
 
 def test_an_on_policy_run_says_so_and_shows_no_samples(card, tmp_path):
     assert "on-policy" not in card().text.lower()
-    (tmp_path / "samples.jsonl").write_bytes(Sample(1, Written("private", "private", "private")).line())
+    (tmp_path / "samples.jsonl").write_bytes(SampleRow(1, SampleAnswers("private", "private", "private")).line())
     (tmp_path / "config.yaml").write_text("on_policy: {fraction: 0.5, temperature: 0, batch_size: 8}")
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"split": "train", "step": 2, "answer_length": 3, "truncated_share": 0}) + "\n")

@@ -11,7 +11,7 @@ import yaml
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.plan import Plan, Removal, Width
 from nemo_kd.report import charts, summary_table, write_report
-from nemo_kd.report.samples import Sample, Written
+from nemo_kd.report.samples import SampleAnswers, SampleRow
 
 BEFORE = {
     "split": "val",
@@ -226,8 +226,10 @@ def test_needs_no_torch():
 def test_the_last_samples_are_shown_as_text(tmp_path):
     assert "Samples" not in Page(write_run(tmp_path, [train(1)])).texts["h2"]
     text = "<|im_start|></div><script>{{ 7 * 7 }}\n\n    &amp;"
-    samples = [Sample(step, Written(text, text, f"{step}\r.", student_truncated=not step)) for step in (0, 1, 2)]
-    (tmp_path / "samples.jsonl").write_bytes(b"".join(map(Sample.line, samples)) + b'{"vers')
+    samples = [
+        SampleRow(step, SampleAnswers(text, text, f"{step}\r.", student_truncated=not step)) for step in (0, 1, 2)
+    ]
+    (tmp_path / "samples.jsonl").write_bytes(b"".join(map(SampleRow.line, samples)) + b'{"vers')
     page = Page(tmp_path)
     assert page.texts["th"] == ["prompt", "teacher", "student before (step 0), cut off", "student now (step 2)"]
     assert page.texts["div"] == [text, text, "0\\r.", "2\\r."]

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nemo_kd import train
-from nemo_kd.cli import END_CHAIN
 from nemo_kd.errors import RunError
 from nemo_kd.jobs import starting
 from nemo_kd.processes import watchdog
+from nemo_kd.processes.placement import END_CHAIN
 from nemo_kd.runs.folder import RunFolder
 from tests.ranks import run_ranks
 from tests.runs.harm import processes_of, send

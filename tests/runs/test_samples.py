@@ -17,8 +17,7 @@ from nemo_kd.errors import UserError
 from nemo_kd.files.privacy import EVERYONE
 from nemo_kd.runs.console import Console, Phase
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.runs.metrics import Metrics
-from nemo_kd.runs.samples import Written
+from nemo_kd.runs.metrics import Metrics, SampleAnswers
 
 ANSWERS = {"answer_length": 12.5, "truncated_share": 0.25}
 
@@ -34,7 +33,9 @@ def begin(path, step=0, **log):
 def validate(path, steps, resumed=0):
     with begin(path, resumed) as metrics:
         return [
-            metrics.write_samples(step, [Written(prompt, "é\u2028\n", f"{prompt}{step}", True) for prompt in "ab"])
+            metrics.write_samples(
+                step, [SampleAnswers(prompt, "é\u2028\n", f"{prompt}{step}", True) for prompt in "ab"]
+            )
             for step in steps
         ]
 
@@ -46,7 +47,7 @@ def stored(path):
 def test_each_prompt_gets_a_row_at_once(tmp_path):
     with begin(tmp_path) as metrics:
         assert metrics.write_samples(0, []) == [] and not (tmp_path / "samples.jsonl").exists()
-        metrics.write_samples(3, [Written("p", None, "s", student_truncated=True)])
+        metrics.write_samples(3, [SampleAnswers("p", None, "s", student_truncated=True)])
         assert json.loads(stored(tmp_path)) == {
             "version": 1,
             "step": 3,
@@ -71,9 +72,9 @@ def test_a_resumed_run_stores_and_shows_what_an_unbroken_one_does(tmp_path, tail
 
 def test_before_is_the_earliest_answer_to_the_same_prompt(tmp_path):
     with begin(tmp_path, 5) as metrics:  # as in a folder of a release that stored no samples
-        first = metrics.write_samples(6, [Written("a", None, "a6", student_truncated=True)] * 2)
-        metrics.write_samples(7, [Written("a", None, "a7")])
-        new, old = metrics.write_samples(8, [Written("b", "", "b8"), Written("a", None, "a8")])
+        first = metrics.write_samples(6, [SampleAnswers("a", None, "a6", student_truncated=True)] * 2)
+        metrics.write_samples(7, [SampleAnswers("a", None, "a7")])
+        new, old = metrics.write_samples(8, [SampleAnswers("b", "", "b8"), SampleAnswers("a", None, "a8")])
     assert [each.answers for each in first] == [[("student now (step 6)", "a6", True)]] * 2
     assert new.answers == [("teacher", "", False), ("student now (step 8)", "b8", False)]
     assert old.answers == [("student before (step 6)", "a6", True), ("student now (step 8)", "a8", False)]
@@ -143,8 +144,8 @@ def test_tensorboard_renders_the_text_literally(tmp_path, markdown):
         "a | b\n---|---\n\n```py\n    x  = `1`\n```\n\n# *c* __d__ ![e](x.png) <img src=x.png> [f](g) <a@b.c>",
     ]
     with begin(tmp_path, tensorboard=True) as metrics:
-        metrics.write_samples(0, [Written(texts[0], texts[1], " \x1b\x02")])
-        metrics.write_samples(2, [Written(texts[0], texts[1], "", student_truncated=True)])
+        metrics.write_samples(0, [SampleAnswers(texts[0], texts[1], " \x1b\x02")])
+        metrics.write_samples(2, [SampleAnswers(texts[0], texts[1], "", student_truncated=True)])
     event = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/1/text_summary")[-1]
     page = Rendered(text_array_to_html(np.array(event.tensor_proto.string_val, dtype=object), markdown))
     labels = ["prompt", "teacher", "student before (step 0)", "student now (step 2), cut off"]
@@ -158,7 +159,7 @@ def test_wandb_gets_no_samples_and_validation_has_curves_of_its_own(tmp_path, mo
     with begin(tmp_path, wandb_project="project") as metrics:
         metrics.write({"split": "train", "step": 1, "answer_length": 3.0})
         metrics.write({"split": "val", "step": 1, "val_lm": 1.0, "answer_length": 4.0})
-        metrics.write_samples(1, [Written("private", "private", "private")])
+        metrics.write_samples(1, [SampleAnswers("private", "private", "private")])
     assert [call.args[0] for call in wandb.init.return_value.log.call_args_list] == [
         {"step": 1, "answer_length": 3.0},
         {"step": 1, "val_lm": 1.0, "val_answer_length": 4.0},

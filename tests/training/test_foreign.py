@@ -90,9 +90,9 @@ def test_both_backends_sample_the_same_tokens(job, tmp_path):
 
 
 def _states_alone_and_together(folder, lengths):
-    from nemo_kd.modeling.foreign import ForeignModel
+    from nemo_kd.backends.transformers.model import TransformersModel
 
-    model, examples = ForeignModel(folder, torch.float32), [torch.arange(3, 3 + length) for length in lengths]
+    model, examples = TransformersModel(folder, torch.float32), [torch.arange(3, 3 + length) for length in lengths]
     return [model.final_states([each])[0].tolist() for each in examples], [
         s.tolist() for s in model.final_states(examples)
     ]
@@ -182,15 +182,15 @@ def test_a_model_that_would_teach_something_else_is_refused_as_it_loads(job, gem
 
 
 def _load_with_a_twist(folder):
+    from nemo_kd.backends.transformers.model import TransformersModel
     from nemo_kd.errors import UserError
-    from nemo_kd.modeling.foreign import ForeignModel
 
     def twist(module, _, output):
         if isinstance(module, transformers.GenerationMixin):
             output.logits[..., 5] -= 1
 
     with torch.nn.modules.module.register_module_forward_hook(twist), pytest.raises(UserError) as refusal:
-        ForeignModel(folder, torch.float32)
+        TransformersModel(folder, torch.float32)
     return str(refusal.value)
 
 

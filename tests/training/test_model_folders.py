@@ -47,9 +47,9 @@ def test_24_a_teacher_keeps_the_rope_that_5_saved(build_case, capsys):
 
 
 def _logits(folders):
-    from nemo_kd.modeling.foreign import ForeignModel
+    from nemo_kd.backends.transformers.model import TransformersModel
 
-    models = (ForeignModel(folder, torch.float32) for folder in folders)
+    models = (TransformersModel(folder, torch.float32) for folder in folders)
     return [model.head(*model.final_states(LONG_TOKENS), model.weight).logits().tolist() for model in models]
 
 

@@ -12,10 +12,9 @@ from torch.nn.functional import cross_entropy
 
 from nemo_kd import convert
 from nemo_kd.checkpoints import open_model, write_nemo
+from nemo_kd.export.compressed import PackedStudent
+from nemo_kd.export.scheme import PROJ, row_factors
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.runs.quantized.packing import PackedStudent
-from nemo_kd.runs.quantized.scheme import PROJ
-from nemo_kd.runs.quantized.smoothing import row_factors
 from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits, packed_logits, small_architecture
 from tests.permissions import modes, umask
 from tests.ranks import run_ranks

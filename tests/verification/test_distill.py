@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nemo_kd.checkpoints import open_model, write_hf
-from nemo_kd.runs.adapter import Adapters
+from nemo_kd.export.adapter import TrainedAdapters
 from nemo_kd.verification.cases import ENDS, EXPERTS, LORA, PACK, PP, TP, VPP, Case
 from nemo_kd.verification.check import check
 from tests.ranks import run_ranks
@@ -119,7 +119,7 @@ def through_distill(spec, placement):
     write_hf(open_model(shutil.copytree(last, spec.folder.checkpoint(1))), spec.folder.hf)
     if spec.config.student.lora.rank:
         spec.folder.adapter.mkdir()
-        Adapters(open_model(last)).write(spec.folder.adapter, spec.config.student.lora.alpha, "", None)
+        TrainedAdapters(open_model(last)).write(spec.folder.adapter, spec.config.student.lora.alpha, "", None)
     spec.folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in logged))
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows import Message
 from nemo_kd.data.rows.cells import parsed
 from nemo_kd.data.rows.turns import IS_CALL

@@ -18,7 +18,7 @@ from nemo_kd.data.chat.stopping import Stops
 from nemo_kd.data.chat.template import Example, Template, any_of
 from nemo_kd.data.chat.tracing import Piece, trace
 from nemo_kd.data.chat.verdicts import losses, uncounted
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows import BadRow, Conversation, Message
 from nemo_kd.data.rows.cells import is_empty
 from nemo_kd.data.rows.turns import IS_CALL, IS_CUT, as_context, counts

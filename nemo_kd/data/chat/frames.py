@@ -5,7 +5,7 @@ from typing import Any
 
 from nemo_kd.data.chat.calls import in_form
 from nemo_kd.data.chat.dialect import Dialect
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows import Message
 
 _FRAME = re.compile(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nemo_kd.data.chat.tracing import Piece
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows import Message
 from nemo_kd.data.rows.turns import REASONING_FIELDS, reasoning_field
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.api_tools import chat_tools
 from nemo_kd.data.rows.api_turns import is_item
 from nemo_kd.data.rows.cells import bare_name, parsed

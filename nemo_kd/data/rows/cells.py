@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.decoding import is_unicode
 from nemo_kd.data.rows.content import BadRow
+from nemo_kd.data.sources.decoding import is_unicode
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 

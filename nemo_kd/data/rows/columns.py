@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.notices import Notice, is_metadata
+from nemo_kd.data.corpus.notices import Notice, is_metadata
 from nemo_kd.data.rows.cells import as_string, is_empty, parsed, texts_in, texts_of
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
 from nemo_kd.data.rows.finishing import take_cut, take_flag

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 
 Message = dict[str, Any]
 """A turn with `role`, and `content` as text. An assistant's turn with `weight` 0 is context only."""

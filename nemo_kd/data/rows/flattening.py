@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_kd.config.data import DataConfig, plain_name
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.api_replies import own_answer, places_of_replies, without_reply
 from nemo_kd.data.rows.api_requests import ANSWERS, TURNS, as_chat, holds_a_prompt, place_of_request
 from nemo_kd.data.rows.cells import bare_name, parsed

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from nemo_kd.data.batching.samples import UNCOUNTED
 from nemo_kd.data.rows.content import Content, Conversation, Tokenized
 from nemo_kd.data.rows.turns import IS_PREFILL, is_blank
-from nemo_kd.data.samples import UNCOUNTED
 
 
 def without_blank_answer(conversation: Conversation) -> Conversation:

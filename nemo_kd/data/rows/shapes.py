@@ -8,8 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import DataConfig, plain_name
-from nemo_kd.data.notices import Notice
-from nemo_kd.data.readers import MAX_ROW_CHARACTERS, TableRow, too_long
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.cells import as_string, texts_of
 from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import BadRow, Content, Continuation, Conversation, Document, Record
@@ -18,6 +17,7 @@ from nemo_kd.data.rows.finishing import take_cut
 from nemo_kd.data.rows.flattening import Flattener
 from nemo_kd.data.rows.teacher_only import teacher_only
 from nemo_kd.data.rows.tokenized import read_tokenized
+from nemo_kd.data.sources.readers import MAX_ROW_CHARACTERS, TableRow, too_long
 from nemo_kd.errors import UserError
 
 

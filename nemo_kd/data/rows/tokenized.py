@@ -4,11 +4,11 @@ import reprlib
 
 import numpy as np
 
-from nemo_kd.data.notices import Notice
+from nemo_kd.data.batching.samples import UNCOUNTED
+from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.cells import as_list, parsed
 from nemo_kd.data.rows.columns import Row
 from nemo_kd.data.rows.content import REPLY, BadRow, Tokenized
-from nemo_kd.data.samples import UNCOUNTED
 
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 _EXAMPLE_NUMBERS = ("attention_mask", "segment_ids", "document_ids", "sequence_id", "seq_idx")

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data.corpus import PREFIX
-from nemo_kd.data.encoding import Encoder
-from nemo_kd.data.ids_or_text import ids_or_text
+from nemo_kd.data.batching.samples import UNCOUNTED
+from nemo_kd.data.corpus.encoding import Encoder
+from nemo_kd.data.corpus.ids_or_text import ids_or_text
+from nemo_kd.data.corpus.storage import PREFIX
 from nemo_kd.data.rows import BadRow, Conversation, Record, Tokenized
 from nemo_kd.data.rows.teacher_only import CONTEXT, PROMPT
-from nemo_kd.data.samples import UNCOUNTED
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.privacy import EVERYONE, OWNER
 

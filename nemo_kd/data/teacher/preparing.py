@@ -10,15 +10,15 @@ import numpy as np
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
-from nemo_kd.data.corpus import Corpus
-from nemo_kd.data.encoding import Encoder, stop_token_ids
-from nemo_kd.data.examples import in_blocks
-from nemo_kd.data.loading import load_corpus
-from nemo_kd.data.notices import findings
-from nemo_kd.data.order import Chain
+from nemo_kd.data.batching.examples import in_blocks
+from nemo_kd.data.batching.order import Chain
+from nemo_kd.data.corpus.building import load_corpus
+from nemo_kd.data.corpus.encoding import Encoder, stop_token_ids
+from nemo_kd.data.corpus.notices import findings
+from nemo_kd.data.corpus.storage import Corpus
+from nemo_kd.data.prepared import Cut
 from nemo_kd.data.rows import Conversation, RowShapes
-from nemo_kd.data.sources import Source
-from nemo_kd.data.summary import Cut
+from nemo_kd.data.sources.finding import Source
 from nemo_kd.data.teacher.encoding import TeacherEncoder
 from nemo_kd.data.teacher.side import NO_ROW, TEACHERS, TeacherSide
 from nemo_kd.data.teacher.translation import Translation, Vocabulary
@@ -30,7 +30,7 @@ _FEW_ALIGNED = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reader:
+class TeacherTokens:
     """What the data has to know of a teacher."""
 
     config: TeacherConfig
@@ -41,7 +41,11 @@ class Reader:
 
 
 def teacher_encoder(
-    reader: Reader | None, tokenizer: Any, student: Encoder | None, corpora: Mapping[Source, Corpus], config: DataConfig
+    reader: TeacherTokens | None,
+    tokenizer: Any,
+    student: Encoder | None,
+    corpora: Mapping[Source, Corpus],
+    config: DataConfig,
 ) -> TeacherEncoder | None:
     """None if the teacher reads what the student does."""
     has_contexts = any(corpus.manifest.teacher_contexts for corpus in corpora.values())
@@ -109,7 +113,7 @@ def translation_between(
     vocab_size: int,
     chats: list[Conversation],
     corpora: Sequence[Mapping[Source, Corpus]],
-    reader: Reader,
+    reader: TeacherTokens,
 ) -> Translation:
     """Each sequence has the student's, and then the teacher's."""
     vocabularies = []
@@ -128,7 +132,7 @@ def teacher_side(
     encoders: tuple[Encoder, TeacherEncoder],
     translation: Translation | None,
     config: DataConfig,
-    reader: Reader,
+    reader: TeacherTokens,
 ) -> TeacherSide:
     prefix = np.array(encoders[1].prefix(), np.int64)
     in_example, in_sequence = np.max([cut.added_for_teacher(len(prefix)) for cut in cuts], axis=0).tolist()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nemo_kd.data.samples import UNCOUNTED, Frame, Prompt, Sample, counted_runs, make_sample
+from nemo_kd.data.batching.samples import UNCOUNTED, Frame, Prompt, Sample, counted_runs, make_sample
 from nemo_kd.data.teacher.translation import Translated, Translation, unchanged
 from nemo_kd.errors import UserError
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import nn
 
+from nemo_kd.backends.sampling import Generator
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.distillation.payload import States
-from nemo_kd.generation import Writer
 from nemo_kd.losses import Head
-from nemo_kd.losses.across import Across
+from nemo_kd.losses.across import CrossTokenizerTargets
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.spec import ModelSpec
 
-Targets = Head | Recorded | Across
+Targets = Head | Recorded | CrossTokenizerTargets
 """What the fused head compares the student with: one row for each counted token of a micro-batch."""
 
 
@@ -47,7 +47,7 @@ class Teacher(ABC):
         """On each stage, before the student: its hidden state and paired outputs, given those received."""
         return {}
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer | None:
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator | None:
         """After `load`, if it can answer prompts."""
         return None
 

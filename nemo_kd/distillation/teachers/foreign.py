@@ -9,23 +9,24 @@ from megatron.core import parallel_state
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_kd.backends.sampling import Generator
+from nemo_kd.backends.transformers.generator import TransformersGenerator
+from nemo_kd.backends.transformers.model import TransformersModel
 from nemo_kd.distillation.payload import States
 from nemo_kd.distillation.teachers.base import Teacher
-from nemo_kd.generation import ForeignGenerator, Writer
 from nemo_kd.losses import Head
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.foreign import ForeignModel
 from nemo_kd.modeling.spec import ModelSpec
 
 
-class ForeignTeacher(Teacher):
+class TransformersTeacher(Teacher):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._model: ForeignModel | None = None
+        self._model: TransformersModel | None = None
 
     def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
-            self._model = ForeignModel(self._folder, student.config.params_dtype)
+            self._model = TransformersModel(self._folder, student.config.params_dtype)
             self._weight = _share(self._model.weight, student.config.vocab_size)
 
     def targets(self, states: States, batch: Batch) -> Head:
@@ -41,8 +42,8 @@ class ForeignTeacher(Teacher):
             torch.distributed.all_reduce(hidden, group=group)
         return self._model.head(batch.counted_of(hidden), self._weight)
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer:
-        return ForeignGenerator(self._model, vocab_size, stop_tokens, batch_size)
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
+        return TransformersGenerator(self._model, vocab_size, stop_tokens, batch_size)
 
 
 def _share(weight: Tensor, rows: int) -> Tensor:

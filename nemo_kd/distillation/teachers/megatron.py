@@ -10,10 +10,11 @@ from megatron.core import parallel_state
 from nemo.collections import llm
 from torch import nn
 
+from nemo_kd.backends.megatron.generator import MegatronGenerator
+from nemo_kd.backends.sampling import Generator
 from nemo_kd.distillation.hooks import ActivationHooks, advance
 from nemo_kd.distillation.payload import TEACHER, Slot, States
 from nemo_kd.distillation.teachers.base import Teacher
-from nemo_kd.generation import Generator, Writer
 from nemo_kd.losses import Head
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import UNEVEN_SPLITS, build
@@ -53,8 +54,8 @@ class MegatronTeacher(Teacher):
     def targets(self, states: States, batch: Batch) -> Head:
         return run_output_layer(self._chunks[-1], states[self._slot], batch)
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer:
-        return Generator(list(self._chunks), vocab_size, stop_tokens, batch_size)
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
+        return MegatronGenerator(list(self._chunks), vocab_size, stop_tokens, batch_size)
 
     def paired_layers(self, chunk: int) -> list[str]:
         return self._hooks[chunk].names

@@ -13,13 +13,13 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from nemo_kd.backends.sampling import Generator
 from nemo_kd.data import PreparedData, Prompt, Sample
 from nemo_kd.data.teacher.side import NO_ROW, TEACHERS
 from nemo_kd.distillation.payload import TEACHER, States
 from nemo_kd.distillation.teachers.base import Teacher
-from nemo_kd.generation import Writer
 from nemo_kd.losses import Head, fused_head
-from nemo_kd.losses.across import Across
+from nemo_kd.losses.across import CrossTokenizerTargets
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import pad_vocabulary
 from nemo_kd.modeling.spec import ModelSpec
@@ -28,7 +28,7 @@ _SEQUENCE = ("tokens", "labels", "loss_mask", "position_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Translated(Across):
+class Translated(CrossTokenizerTargets):
     """With what it takes to measure each model on its own tokens."""
 
     own: Head
@@ -112,7 +112,7 @@ class OwnTokensTeacher(Teacher):
             teacher_bytes=teacher_sizes[own.labels].sum(),
         )
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Writer | None:
+    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator | None:
         if translation := self._side.translation:
             vocab_size, stop_tokens = translation.teacher.size, translation.teacher.stop_tokens
         return self._model.writer(vocab_size, stop_tokens, batch_size)

@@ -1,0 +1,1 @@
+"""Models of the native families, in Megatron-Core's layers."""

@@ -1,0 +1,1 @@
+"""Any causal model of `transformers`, in its own class."""

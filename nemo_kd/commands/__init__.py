@@ -1,0 +1,1 @@
+"""The commands. Each parses its arguments, calls a job and prints the result."""

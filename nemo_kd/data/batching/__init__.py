@@ -1,0 +1,1 @@
+"""Cutting corpora into samples, holding some out, and putting them in order."""

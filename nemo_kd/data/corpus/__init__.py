@@ -1,0 +1,1 @@
+"""Tokenizing a source once, into flat arrays in the cache."""

@@ -1,0 +1,1 @@
+"""Finding the files of `data.path`, and reading their rows."""

@@ -1,0 +1,1 @@
+"""What a user takes home from a run: the student for `transformers`, `peft` and servers."""

@@ -1,1 +1,0 @@
-"""A quantized student's `hf_quantized/`, whose weights are packed."""
