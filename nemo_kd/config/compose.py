@@ -18,11 +18,11 @@ from nemo_kd.config.distill_file import read_distill_file
 from nemo_kd.config.groups import Files, group_options, hydra_resolver, hydras_own
 from nemo_kd.config.overrides import Override
 from nemo_kd.config.section import Section
+from nemo_kd.config.traits import Trait, keys_with
 from nemo_kd.config.validation import flattened, keys_of, unknown
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, invalid, refuse, unused
 from nemo_kd.time_limit import OutOfTime, time_limit
 
-_MODEL_KEYS = ("teacher.path", "teacher.logits", "student.path", "student.architecture", "student.architecture_file")
 _IN_PLACE_OF = {"trainer.max_epochs": "trainer.max_steps", "trainer.max_steps": "trainer.max_epochs"}
 _SECONDS_TO_RESOLVE = 3
 _ABSENT = object()
@@ -92,7 +92,8 @@ class Composer:
         """The demo applies where nothing names a model."""
         layers, problems = self.files.compose(chosen)
         given = [*keys, *(key for key, value in flattened(_without_hydra(layers)).items() if value)]
-        if "recipe" in chosen or self.files.config or any(key.startswith(_MODEL_KEYS) for key in given):
+        models = tuple(keys_with(self.schema, Trait.MODEL))
+        if "recipe" in chosen or self.files.config or any(key.startswith(models) for key in given):
             return chosen, layers, problems
         return self._layers(chosen | {"recipe": "demo"}, keys)
 

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from nemo_kd.config.section import Section, Size
+from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.config.validation import flattened
 from nemo_kd.errors import Problem, UserError, unused
 
@@ -24,48 +25,51 @@ RESERVED_SETTINGS = {
 """What a template is given by other means than `chat_template_kwargs`."""
 _VAL_FRACTION = 0.01
 USUAL_LENGTH = 2048
+_READS_ROWS = Trait.BY_RESULT | Trait.INHERITED | Trait.FOR_ROWS
 
 
 class DataConfig(Section):
-    path: Paths | None = None
+    path: Annotated[Paths | None, Trait.INPUT, UsedBy.TRAIN_AND_RECORD] = None
     """The training data: a file, folder, glob, dataset name or `.bin`/`.idx` prefix; a list; or `[0.7, a, 0.3, b]`."""
-    val_path: Paths | None = None
+    val_path: Annotated[Paths | None, Trait.INPUT, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = None
     """The validation data. Default: `data.val_fraction` of the training data."""
-    val_fraction: float = Field(default=_VAL_FRACTION, ge=0, lt=1)
+    val_fraction: Annotated[float, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = Field(default=_VAL_FRACTION, ge=0, lt=1)
     """The share held out for validation; 0 for none."""
-    val_max_tokens: PositiveInt = 2_000_000
+    val_max_tokens: Annotated[PositiveInt, Trait.MAY_CHANGE, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = 2_000_000
     """The most tokens that one validation reads."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, Trait.HUB_INPUT, Trait.OR_ROLE, Trait.BY_RESULT] = None
     """`teacher`, `student` or a path. Default: the teacher's for chat data, else the student's."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, Trait.HUB_INPUT, Trait.OR_ROLE, Trait.BY_RESULT] = None
     """A Jinja file or text, `teacher`, `student`, a tokenizer's path, or `none`. Default: the tokenizer's own."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Annotated[dict[str, Any], Trait.BY_RESULT, Trait.INHERITED] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. A row's column of this name overrides them."""
-    reasoning: Reasoning = "auto"
+    reasoning: Annotated[Reasoning, _READS_ROWS] = "auto"
     """`auto` puts reasoning where the template shows it. Also `inline` (in the answer), `drop` and `as_given`."""
-    split_turns: bool = False
+    split_turns: Annotated[bool, Trait.BY_RESULT, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
     """Train each answer after the history that the model would see then, so that every turn keeps its reasoning."""
-    accept_lost: list[Vital] = Field(default_factory=list)
+    accept_lost: Annotated[list[Vital], _READS_ROWS] = Field(default_factory=list)
     """Go on though many rows lose `reasoning`, `system`, `prompt`, `answer`, `tools`, `media`, `marks` or `length`."""
-    rename: dict[str, str | None] = Field(default_factory=dict)
+    rename: Annotated[dict[str, str | None], _READS_ROWS] = Field(default_factory=dict)
     """New names for columns and turns' fields, as in `data.rename.passage=context`. `null` leaves one out."""
-    text_column: str | None = None
+    text_column: Annotated[str | None, _READS_ROWS] = None
     """The column of plain text. Default: detected."""
-    messages_column: str | None = None
+    messages_column: Annotated[str | None, _READS_ROWS] = None
     """The column of conversations. Here and in the keys beside it, `body.messages` is nested. Default: detected."""
-    prompt_column: str | None = None
+    prompt_column: Annotated[str | None, _READS_ROWS] = None
     """The column of prompts. Without `completion_column`, each row is a prompt alone. Default: detected."""
-    completion_column: str | None = None
+    completion_column: Annotated[str | None, _READS_ROWS] = None
     """The column of answers, with `prompt_column`. Default: detected."""
-    pack: bool = False
+    pack: Annotated[bool, Trait.BY_RESULT, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
     """Put several examples in one sequence, with no attention between them."""
-    skip_sequences: list[NonNegativeInt] = Field(default_factory=list)
+    skip_sequences: Annotated[list[NonNegativeInt], Trait.MAY_CHANGE, UsedBy.ALL_BUT_GENERATE] = Field(
+        default_factory=list
+    )
     """Sequences to leave out, by the numbers that a run names when they give a loss that is not finite."""
-    length: Size | None = Field(default=None, alias="seq_length")
+    length: Annotated[Size | None, Trait.INHERITED] = Field(default=None, alias="seq_length")
     """Tokens in a sequence. Default: 2048, or the models' positions if they have fewer."""
-    micro_batch_size: Size = 1
+    micro_batch_size: Annotated[Size, Trait.MAY_CHANGE, UsedBy.ALL_BUT_GENERATE] = 1
     """Sequences in one forward pass on one rank."""
-    global_batch_size: Size = 32
+    global_batch_size: Annotated[Size, UsedBy.TRAIN] = 32
     """Sequences in one optimizer step."""
 
     _reads_as_0_1: bool = False

@@ -1,15 +1,17 @@
 """The `teacher.*`, `student.*` and `record.*` keys."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.section import Section, Size
+from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.errors import Problem, unused
 
 Target = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+Fp8Format = Literal["fp8_real_quant", "fp8_blockwise_real_quant"]
 TARGETS: tuple[Target, ...] = get_args(Target)
 ATTENTION_TARGETS = TARGETS[:2]
 
@@ -45,21 +47,21 @@ class LoraConfig(Section):
 
 
 class TeacherConfig(Section):
-    path: str | None = None
+    path: Annotated[str | None, Trait.MODEL, Trait.HUB_INPUT, UsedBy.TRAIN_AND_RECORD] = None
     """A Hugging Face id, or a checkpoint in any format."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, Trait.HUB_INPUT, Trait.BY_RESULT, UsedBy.ALL_BUT_GENERATE] = None
     """A tokenizer, if the checkpoint has none."""
-    backend: Literal["auto", "megatron", "transformers"] = "auto"
+    backend: Annotated[Literal["auto", "megatron", "transformers"], Trait.MAY_CHANGE] = "auto"
     """What runs the teacher. `auto` takes Megatron-Core if a native family computes the model, else `transformers`."""
-    system_prompt: str | None = None
+    system_prompt: Annotated[str | None, Trait.INHERITED] = None
     """Text that only the teacher sees, before each example. A row's `teacher_context` does the same for that row."""
-    cross_tokenizer: bool = False
+    cross_tokenizer: Annotated[bool, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
     """Allow a teacher with another tokenizer. Each model then reads the data in its own tokens and chat template."""
-    seq_length: Size | None = None
+    seq_length: Annotated[Size | None, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = None
     """Across tokenizers, the most tokens in its sequence. Default: twice `data.seq_length`, plus its own prompts."""
-    logits: str | None = None
+    logits: Annotated[str | None, Trait.MODEL, Trait.OUTPUT, UsedBy.TRAIN_AND_RECORD] = None
     """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
-    real_quant_cfg: Literal["fp8_real_quant", "fp8_blockwise_real_quant"] | None = None
+    real_quant_cfg: Annotated[Fp8Format | None, UsedBy.TRAIN_AND_RECORD] = None
     """Refused: Megatron-Core's FP8 layers load only compressed weights, which no format here has."""
 
     @property
@@ -88,17 +90,17 @@ class TeacherConfig(Section):
 
 
 class StudentConfig(Section):
-    path: str | None = None
+    path: Annotated[str | None, Trait.MODEL, Trait.HUB_INPUT, UsedBy.TRAIN_AND_RECORD] = None
     """The starting weights. Default: cut from the teacher by `student.prune.*`."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, Trait.HUB_INPUT, Trait.BY_RESULT, UsedBy.ALL] = None
     """A tokenizer, if the checkpoint has none."""
     prune: PruneConfig = PruneConfig()
     lora: LoraConfig = LoraConfig()
-    architecture: dict[str, Any] = Field(default_factory=dict)
+    architecture: Annotated[dict[str, Any], Trait.MODEL, Trait.BY_RESULT] = Field(default_factory=dict)
     """Start from random weights, with these settings as `describe` names them. The rest are the teacher's."""
-    architecture_file: str | None = None
+    architecture_file: Annotated[str | None, Trait.MODEL, Trait.INPUT, Trait.BY_RESULT] = None
     """The same, from a `model_config.yaml`."""
-    quantize: str | None = None
+    quantize: Annotated[str | None, Trait.PUBLIC] = None
     """Calibrate, then distil with simulated quantization: `int8`, `int4`, `fp8`, or a ModelOpt config's name."""
     calibration_sequences: PositiveInt = 32
     """Training sequences for `student.quantize` to calibrate on."""

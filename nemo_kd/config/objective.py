@@ -3,11 +3,12 @@
 import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from nemo_kd.config.section import Section
+from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.errors import Problem, UserError, invalid, unused
 
 if TYPE_CHECKING:
@@ -31,9 +32,9 @@ class LossConfig(Section):
     """Compare only the teacher's top entries, and one bucket for the rest. Default: all entries."""
     top_p: float | None = Field(default=None, gt=0, le=1)
     """The same, for the fewest entries that hold this much of the teacher's mass. Default: 1."""
-    layers: tuple[str, str] | None = None
+    layers: Annotated[tuple[str, str] | None, Trait.PUBLIC] = None
     """A student and a teacher layer whose outputs are read as the logits. Default: the output layers."""
-    target: str | None = Field(default=None, alias="_target_")
+    target: Annotated[str | None, Trait.PUBLIC] = Field(default=None, alias="_target_")
     """Your own subclass of `nemo_kd.losses.Divergence`, as `module.Class`."""
     arguments: dict[str, Any] = Field(default_factory=dict)
     """Its arguments. They may also stand beside `_target_`."""
@@ -90,7 +91,7 @@ def pair_problems(key: str, pairs: list[list[str]] | None) -> Iterator[Problem]:
 class PairsConfig(Section):
     name: Literal["none", "final", "minitron"] = "none"
     """A ready-made set of pairs; `pairs=NAME` sets it."""
-    layers: list[list[str]] | None = None
+    layers: Annotated[list[list[str]] | None, Trait.PUBLIC] = None
     """Your own pairs, in its place: `[[STUDENT,TEACHER],[STUDENT,TEACHER,mse]]`. The loss is `cosine` unless named."""
     projection: Literal["shared", "per_pair"] = "shared"
     """One learned projection from the student's width to the teacher's, or one for each pair."""
@@ -141,7 +142,7 @@ class BalancerConfig(Section):
 
 
 class ObjectiveConfig(Section):
-    loss: LossConfig = LossConfig()
+    loss: Annotated[LossConfig, UsedBy.TRAIN_AND_RECORD] = LossConfig()
     pairs: PairsConfig = PairsConfig()
     balancer: BalancerConfig = BalancerConfig()
 

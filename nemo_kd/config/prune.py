@@ -12,6 +12,7 @@ from pydantic_core import PydanticCustomError
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.config.section import Section
+from nemo_kd.config.traits import Trait
 from nemo_kd.errors import Problem, UserError, invalid, refuse, unused
 
 WIDTH_AXES = ("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups")
@@ -19,6 +20,7 @@ AXES = ("num_layers", *WIDTH_AXES)
 # A comma must set thousands apart in a count with no unit, since "1,500B" could be either of two.
 _COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+$|\d[\d_]{0,20}(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbt])?", re.IGNORECASE)
 _SHARE = r"^(100|\d?\d)(\.\d{1,9})?%$"
+_Share = Annotated[str, Field(pattern=_SHARE)]
 # The settings that `pruning/forward.py` computes. A model that has any other is refused.
 _UNDERSTOOD = (
     *(*AXES, "kv_channels", "vocab_size", "max_positions", "share_embeddings_and_output_weights", "sliding_window"),
@@ -41,7 +43,7 @@ class PruneConfig(Section):
     """Attention heads to keep in each layer. Default: all the heads of the kept groups."""
     num_query_groups: PositiveInt | None = None
     """Key-value groups to keep in each layer. Default: all, or one for each kept head if the source has that."""
-    parameters: PositiveInt | Annotated[str, Field(pattern=_SHARE)] | None = None
+    parameters: Annotated[PositiveInt | _Share | None, Trait.PUBLIC] = None
     """A budget, such as `100M`, `4B` or `45%`. The sizes that aren't given are searched, for 90% to 100% of it."""
     refit: bool = True
     """After cutting, refit the kept weights to the source's activations."""

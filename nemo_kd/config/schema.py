@@ -1,11 +1,12 @@
 """The keys of a run. The models, `data`, `optim` and the objective have files of their own."""
 
+import functools
 import glob
 import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -14,25 +15,22 @@ from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.section import RankCount, Section, Size
 from nemo_kd.config.training import ExportConfig, OnPolicyConfig, OptimConfig
+from nemo_kd.config.traits import Trait, UsedBy, has_trait, keys_with
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
 
 NO_PAIRS = "gives the teacher a sequence of its own, so pairs and loss.layers can't be used. Remove those keys."
 NOTHING_TO_CHOOSE_BY = "needs validation data. Set data.val_path, or raise data.val_fraction."
+ROLES = ("teacher", "student", "none")
 _PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
-_FOLDERS_TO_WRITE = ("out_dir", "cache_dir", "teacher.logits")
-_PATHS = (
-    *("teacher.path", "teacher.tokenizer", "student.path", "student.tokenizer", "student.architecture_file"),
-    *("data.path", "data.val_path", "data.tokenizer", "data.chat_template", *_FOLDERS_TO_WRITE),
-)
 
 
 def _absolute(key: str, name: str) -> str:
     """An input that names nothing on disk, like a Hugging Face id or a weight, stays as it is."""
-    if key in _FOLDERS_TO_WRITE:
+    if has_trait(RunConfig, key, Trait.OUTPUT):
         return str(user_path(name).absolute())
-    is_keyword = key in ("data.tokenizer", "data.chat_template") and name in ("teacher", "student", "none")
+    is_keyword = has_trait(RunConfig, key, Trait.OR_ROLE) and name in ROLES
     if is_keyword or "{%" in name or "{{" in name:
         return name
     path = os.path.expanduser(name)  # noqa: PTH111
@@ -53,13 +51,13 @@ class ParallelConfig(Section):
     """Ranks that share out the experts of a mixture. They are taken from the data- and context-parallel ones."""
     sp: bool = False
     """Split norms and residuals along the sequence too, over the `tp` ranks."""
-    recompute: Literal["none", "selective", "full"] = "none"
+    recompute: Annotated[Literal["none", "selective", "full"], UsedBy.TRAIN] = "none"
     """Recompute in the backward pass: nothing, the student's attention and MLPs, or its whole layers."""
-    overlap_grad_reduce: bool = True
+    overlap_grad_reduce: Annotated[bool, UsedBy.TRAIN] = True
     """With several data-parallel ranks, reduce gradients during the backward pass."""
-    overlap_param_gather: bool = True
+    overlap_param_gather: Annotated[bool, UsedBy.TRAIN] = True
     """With several data-parallel ranks, gather the updated weights during the next forward pass."""
-    bucket_size: PositiveInt | None = None
+    bucket_size: Annotated[PositiveInt | None, UsedBy.TRAIN] = None
     """Parameters in each overlapped transfer. Default: Megatron's 40 million."""
 
     @property
@@ -91,25 +89,25 @@ class ParallelConfig(Section):
 
 
 class TrainerConfig(Section):
-    max_steps: PositiveInt | None = None
+    max_steps: Annotated[PositiveInt | None, Trait.MAY_CHANGE, UsedBy.TRAIN] = None
     """Optimizer steps in the whole run."""
-    max_epochs: float | None = Field(default=None, gt=0, le=10**6)
+    max_epochs: Annotated[float | None, Trait.MAY_CHANGE, UsedBy.TRAIN] = Field(default=None, gt=0, le=10**6)
     """In place of `max_steps`: passes over the training data, rounded up to a whole step."""
-    devices: RankCount | None = None
+    devices: Annotated[RankCount | None, Trait.MAY_CHANGE] = None
     """Ranks on each node. Default: what torchrun or srun started, else the fewest that the layout needs."""
-    num_nodes: Size | None = None
+    num_nodes: Annotated[Size | None, Trait.MAY_CHANGE] = None
     """Nodes. Default: what torchrun or srun started, else 1."""
-    accelerator: Literal["auto", "gpu", "cpu"] = "auto"
+    accelerator: Annotated[Literal["auto", "gpu", "cpu"], Trait.MAY_CHANGE] = "auto"
     """`auto` takes GPUs if there are any."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` keeps fp32 master weights. `auto` takes it on a GPU that has it, and `fp32` elsewhere."""
-    local_layers: bool = False
+    local_layers: Annotated[bool, Trait.MAY_CHANGE] = False
     """Use torch's layers even where Transformer Engine is installed."""
-    device_memory_gb: PositiveFloat | None = None
+    device_memory_gb: Annotated[PositiveFloat | None, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = None
     """Says that the run is meant for GPUs of this size. It warns if a rank is estimated to need more."""
-    timeout_minutes: PositiveFloat = 30.0
+    timeout_minutes: Annotated[PositiveFloat, Trait.MAY_CHANGE] = 30.0
     """How long a rank may make no progress before the job ends and names it. Loading or saving is one such wait."""
-    val_check_interval: PositiveInt = 250
+    val_check_interval: Annotated[PositiveInt, Trait.MAY_CHANGE, UsedBy.TRAIN] = 250
     """Steps between validations. There is always one before the first step and one after the last."""
 
     @field_validator("precision", mode="before")
@@ -148,27 +146,27 @@ class LogConfig(Section):
 
 
 class RunConfig(ObjectiveConfig):
-    teacher: TeacherConfig = TeacherConfig()
+    teacher: Annotated[TeacherConfig, UsedBy.ALL] = TeacherConfig()
     student: StudentConfig = StudentConfig()
-    data: DataConfig = DataConfig()
-    distill_file: str | None = None
+    data: Annotated[DataConfig, UsedBy.ALL] = DataConfig()
+    distill_file: Annotated[str | None, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = None
     """A NeMo, ModelOpt or Megatron-Bridge distillation YAML, resolved into `loss`, `pairs` and `balancer`."""
-    on_policy: OnPolicyConfig = OnPolicyConfig()
-    record: RecordConfig = RecordConfig()
-    parallel: ParallelConfig = ParallelConfig()
-    trainer: TrainerConfig = TrainerConfig()
+    on_policy: Annotated[OnPolicyConfig, UsedBy.TRAIN_AND_RECORD] = OnPolicyConfig()
+    record: Annotated[RecordConfig, Trait.BY_RESULT, UsedBy.TRAIN_AND_RECORD] = RecordConfig()
+    parallel: Annotated[ParallelConfig, Trait.MAY_CHANGE, UsedBy.ALL] = ParallelConfig()
+    trainer: Annotated[TrainerConfig, UsedBy.ALL] = TrainerConfig()
     optim: OptimConfig = OptimConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    resume: ResumeConfig = ResumeConfig()
-    log: LogConfig = LogConfig()
-    export: ExportConfig = ExportConfig()
-    cache_dir: str | None = None
+    checkpoint: Annotated[CheckpointConfig, Trait.MAY_CHANGE] = CheckpointConfig()
+    resume: Annotated[ResumeConfig, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = ResumeConfig()
+    log: Annotated[LogConfig, Trait.MAY_CHANGE] = LogConfig()
+    export: Annotated[ExportConfig, Trait.MAY_CHANGE] = ExportConfig()
+    cache_dir: Annotated[str | None, Trait.OUTPUT, Trait.MAY_CHANGE, UsedBy.ALL] = None
     """Converted weights and tokenized data. Default: `$NEMO_KD_CACHE`, else the user's cache folder."""
-    out_dir: str | None = None
+    out_dir: Annotated[str | None, Trait.OUTPUT, Trait.MAY_CHANGE] = None
     """Where the run writes. Running the same command again resumes from it."""
-    seed: int = Field(default=1234, ge=0, lt=2**31)
+    seed: Annotated[int, Trait.SAMPLING, UsedBy.ALL] = Field(default=1234, ge=0, lt=2**31)
     """Decides the order of samples, dropout, and the starting weights of projections and adapters."""
-    dry_run: bool = False
+    dry_run: Annotated[bool, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = False
     """Check everything, show the data and the memory plan, and train nothing."""
 
     @property
@@ -178,9 +176,9 @@ class RunConfig(ObjectiveConfig):
     def with_paths(self, change: Callable[[str, str], str]) -> "RunConfig":
         """A copy in which `change(key, text)` replaces each text that may name a file."""
         values = self.model_dump(by_alias=True)
-        for key in _PATHS:
-            section, _, name = key.rpartition(".")
-            owner = values[section] if section else values
+        for key in keys_with(type(self), Trait.INPUT | Trait.HUB_INPUT | Trait.OUTPUT):
+            *sections, name = key.split(".")
+            owner = functools.reduce(dict.__getitem__, sections, values)
             items = owner[name] if isinstance(owner[name], list) else [owner[name]]
             items = [change(key, item) if isinstance(item, str) and item else item for item in items]
             owner[name] = items if isinstance(owner[name], list) else items[0]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_kd.config.section import Section, Size
+from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.errors import Problem, unused
 
 
@@ -60,13 +61,13 @@ class OnPolicyConfig(Section):
     """The share of steps whose answers the student writes, evenly spread. With 1, the data needs only prompts."""
     start_step: PositiveInt = 1
     """The first such step. Earlier steps use the data's own answers."""
-    max_new_tokens: Size = 256
+    max_new_tokens: Annotated[Size, Trait.SAMPLING, UsedBy.ALL] = 256
     """The longest answer, for `log.samples` too. An answer also ends where `data.seq_length` does."""
-    temperature: NonNegativeFloat = 1.0
+    temperature: Annotated[NonNegativeFloat, Trait.SAMPLING, UsedBy.ALL] = 1.0
     """The temperature of sampling. With 0, the student takes its likeliest token."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: Annotated[float, Trait.SAMPLING, UsedBy.ALL] = Field(default=1.0, gt=0, le=1)
     """Sample only from the likeliest tokens that together have this probability."""
-    batch_size: Size = 64
+    batch_size: Annotated[Size, Trait.SAMPLING, Trait.FOR_ROWS, Trait.MAY_CHANGE, UsedBy.ALL] = 64
     """The most answers that a replica writes at once. More are faster, and need a larger key-value cache."""
 
     @property

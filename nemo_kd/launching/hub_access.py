@@ -5,12 +5,11 @@ from pathlib import Path
 
 from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.executor import ExecutorConfig
-from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.schema import ROLES, RunConfig
+from nemo_kd.config.traits import Trait, has_trait
 from nemo_kd.data.sources.finding import HubDataset, find_sources
 from nemo_kd.files import hub
 
-_MODEL_KEYS = ("teacher.path", "student.path", "teacher.tokenizer", "student.tokenizer")
-_TOKENIZER_KEYS, _DATA_KEYS = ("data.tokenizer", "data.chat_template"), ("data.path", "data.val_path")
 _CACHES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
 
 
@@ -51,10 +50,10 @@ def with_fixed_revisions(config: RunConfig) -> RunConfig:
     }
 
     def fixed(key: str, name: str) -> str:
-        if key in _DATA_KEYS:
+        if key in config.data.named_paths():
             return _fixed_dataset(name) if name in datasets else name
-        is_named = key in _MODEL_KEYS or (key in _TOKENIZER_KEYS and name.lower() not in ("teacher", "student", "none"))
-        if not is_named or not hub.hub_id(name.removeprefix("hf://")):
+        is_role = has_trait(RunConfig, key, Trait.OR_ROLE) and name.lower() in ROLES
+        if is_role or not has_trait(RunConfig, key, Trait.HUB_INPUT) or not hub.hub_id(name.removeprefix("hf://")):
             return name
         return hub.at_revision_of(name, hub.download(name, ["config.json", "tokenizer_config.json"], key))
 

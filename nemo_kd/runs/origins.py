@@ -3,13 +3,13 @@
 import functools
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 
 from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.validation import keys_of, values_of
+from nemo_kd.config.traits import public_values
 from nemo_kd.data.sources import demo_text
 from nemo_kd.errors import UserError
 from nemo_kd.files import hub
@@ -18,7 +18,6 @@ from nemo_kd.files.text import read_text
 Origin = dict[str, Any]  # `name`, `on_hub`, and for a model `licence`
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _LONGEST_FRONT_MATTER = 2**16
-_ON_THE_CARD = ("student.quantize", "student.prune.parameters", "pairs.layers", "loss.layers", "loss._target_")
 
 
 def origins_of(config: RunConfig, earlier: dict[str, list[Origin]]) -> dict[str, list[Origin]]:
@@ -36,12 +35,7 @@ def origins_of(config: RunConfig, earlier: dict[str, list[Origin]]) -> dict[str,
 
 def public_settings(config: RunConfig, origins: dict[str, list[Origin]]) -> dict[str, Any]:
     """The config without any free text, and with the models and the data as the card names them."""
-    known = keys_of(RunConfig)
-    values = {
-        key: value
-        for key, value in values_of(config).items()
-        if key in _ON_THE_CARD or not _takes_text(known[key].annotation)
-    }
+    values = public_values(config)
     for key, role in {"teacher.path": "teachers", "student.path": "base", "data.path": "data"}.items():
         values[key] = ", ".join(origin["name"] for origin in origins[role]) or None
     nested: dict[str, Any] = {}
@@ -49,10 +43,6 @@ def public_settings(config: RunConfig, origins: dict[str, list[Origin]]) -> dict
         *sections, name = key.split(".")
         functools.reduce(lambda inner, section: inner.setdefault(section, {}), sections, nested)[name] = value
     return nested
-
-
-def _takes_text(annotation: Any) -> bool:
-    return annotation in (str, Any) or any(map(_takes_text, get_args(annotation)))
 
 
 def _first_of_each_name(origins: list[Origin]) -> list[Origin]:
