@@ -45,14 +45,14 @@ def on_a_rank(rank: Rank, spec: RunSpec, prompts: list[list[int]], rounds: int) 
 
     portable.install()
     from nemo_kd.backends.sampling import Request, Sampling
-    from nemo_kd.distillation.payload import STUDENT
+    from nemo_kd.modeling.payload import STUDENT
     from nemo_kd.portable.speed import faster_kernels
     from nemo_kd.training.forward_only import load_frozen
     from nemo_kd.training.setup import frozen_model
 
     model = frozen_model(spec, spec.student, spec.student_weights, STUDENT)
     load_frozen(rank, spec, spec.student, {STUDENT: model})
-    generator = model.writer(spec.vocab_size, (), PROMPTS)
+    generator = model.generator(spec.vocab_size, (), PROMPTS)
 
     def ours(temperature: float, limit: int = NEW_TOKENS) -> list[list[int]]:
         requests = [Request(prompt, limit, (number,)) for number, prompt in enumerate(prompts)]

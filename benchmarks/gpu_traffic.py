@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from nemo_kd.config.objective import DIVERGENCES, LossConfig
 from nemo_kd.losses import Head, fused_head, head
 from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.targets import Targets
 
 TOKENS, VOCABULARY, WIDTH = 8192, 128256, 4096
 BYTES_A_SECOND, FLOPS = 3.35e12, 989e12  # an H100's peaks, in bf16
@@ -69,10 +70,10 @@ def _moved(kind: Any, args: Any, result: Any) -> int:
 def measure(loss: LossConfig, compiled: bool, labelled: bool = False, recorded: int = 0) -> Traffic:
     empty = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16)
     student = Head(empty(TOKENS, WIDTH).requires_grad_(), empty(VOCABULARY, WIDTH).requires_grad_())
-    teacher: Head | Recorded = Head(empty(TOKENS, WIDTH), empty(VOCABULARY, WIDTH))
+    teacher: Head | Targets = Head(empty(TOKENS, WIDTH), empty(VOCABULARY, WIDTH))
     if recorded:
         values = empty(TOKENS, recorded + 4, dtype=torch.float32)
-        teacher = Recorded.unpack(empty(TOKENS, recorded, dtype=torch.long), values)
+        teacher = Targets(recorded=Recorded.unpack(empty(TOKENS, recorded, dtype=torch.long), values))
     labels, traffic = empty(TOKENS, dtype=torch.long) if labelled else None, Traffic()
     torch.compiler.reset()
     choice = {"run": traffic.run_compiled} if compiled else {}

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nemo_kd import losses, recipes
     from nemo_kd.commands.from_python import run
+    from nemo_kd.distillation.api import distill, teacher_provider
     from nemo_kd.distillation.model import DistillationGPTModel
-    from nemo_kd.distillation.teachers.megatron import teacher_provider
     from nemo_kd.errors import UserError
-    from nemo_kd.training.api import distill
 
 __version__ = "0.2.0"
 __all__ = ["DistillationGPTModel", "UserError", "distill", "losses", "recipes", "run", "teacher_provider"]
@@ -17,9 +16,9 @@ __all__ = ["DistillationGPTModel", "UserError", "distill", "losses", "recipes", 
 _HOMES = {
     "run": "nemo_kd.commands.from_python",
     "UserError": "nemo_kd.errors",
-    "distill": "nemo_kd.training.api",
+    "distill": "nemo_kd.distillation.api",
     "DistillationGPTModel": "nemo_kd.distillation.model",
-    "teacher_provider": "nemo_kd.distillation.teachers.megatron",
+    "teacher_provider": "nemo_kd.distillation.api",
 }
 
 

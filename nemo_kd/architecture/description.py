@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from nemo_kd.architecture.limits import EXPERTS_IN_ALL_LAYERS, LEARNED_POSITIONS, over_limit
 from nemo_kd.architecture.rotary import LongRopeScaling, RopeScaling
@@ -35,6 +35,8 @@ class Architecture:
     Fields carry Megatron-Core's names where it has one. The defaults describe a Llama. A field that has no
     effect on the model at hand is reset, so two descriptions are equal when they describe the same model.
     """
+
+    backend: ClassVar[str] = "megatron"  # the key in `BACKENDS` of what runs it
 
     num_layers: int
     hidden_size: int

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP, Architecture
-from nemo_kd.architecture.outline import TransformersArchitecture
 
 Shape = tuple[int, ...]
 
@@ -24,7 +23,7 @@ _SPLIT_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|out_proj|rm_head)\.weig
 
 def tensor_shapes(arch: Architecture) -> dict[str, Shape]:
     """Every whole tensor of a language model, in the order of the forward pass."""
-    assert not isinstance(arch, TransformersArchitecture)
+    assert arch.backend == Architecture.backend
     shapes: dict[str, Shape] = {EMBEDDING: (arch.vocab_size, arch.hidden_size)}
     if arch.position_embedding_type == "learned_absolute":
         shapes[POSITIONS] = (arch.max_positions, arch.hidden_size)

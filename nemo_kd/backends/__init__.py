@@ -1,1 +1,50 @@
 """What can run a model: Megatron-Core, or `transformers`."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from nemo_kd import checkpoints
+from nemo_kd.architecture import Architecture
+from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles
+from nemo_kd.backends.megatron import MegatronBackend
+from nemo_kd.backends.transformers import TransformersBackend
+from nemo_kd.backends.transformers.opening import may_stand_in
+from nemo_kd.checkpoints import Model, NotNativeError
+from nemo_kd.errors import UserError
+
+log = logging.getLogger(__name__)
+
+BACKENDS: dict[str, Backend] = {"megatron": MegatronBackend(), "transformers": TransformersBackend()}
+
+
+def backend_of(arch: Architecture) -> Backend:
+    return BACKENDS[arch.backend]
+
+
+def open_for(backend: str, name: str, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:
+    """`auto` takes Megatron-Core if a native family computes the model, and `transformers` otherwise."""
+    if backend != "auto":
+        return BACKENDS[backend].open(name, tokenizer, cache_dir)
+    try:
+        return open_for("megatron", name, tokenizer, cache_dir)
+    except NotNativeError as refusal:
+        try:
+            model = open_for("transformers", name, tokenizer, cache_dir)
+        except UserError as error:
+            raise UserError(*refusal.problems, *error.problems) from error
+        if not (model.path and may_stand_in(model.path)):
+            raise
+        log.info("transformers will run %s, as Megatron-Core can't: %s", name, refusal.problems[0].text)
+        return model
+
+
+def has_fingerprint(model: Model, stored: str, cache_dir: Path) -> bool:
+    """Under any backend, as a run outlives a change of backend, also by a release that makes its teacher native."""
+    if checkpoints.is_same_model(model, stored, cache_dir):
+        return True
+    for other in (backend for backend in BACKENDS.values() if backend is not backend_of(model.architecture)):
+        with contextlib.suppress(UserError):
+            if model.format == "hf" and model.path and other.identity(model.path, cache_dir).matches(stored):
+                return True
+    return False

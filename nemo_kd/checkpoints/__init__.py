@@ -6,6 +6,6 @@ from nemo_kd.checkpoints.formats.megatron_writer import write_megatron
 from nemo_kd.checkpoints.formats.nemo2 import is_quantized, sharded_weights, write_nemo
 from nemo_kd.checkpoints.formats.nemo_context import write_nemo_context
 from nemo_kd.checkpoints.model import Layout, Model
-from nemo_kd.checkpoints.opening import is_same_model, open_foreign, open_model, write_model
+from nemo_kd.checkpoints.opening import is_same_model, open_model, write_model
 from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors
 from nemo_kd.checkpoints.storage.stored import DamagedError

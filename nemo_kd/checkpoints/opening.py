@@ -1,6 +1,5 @@
 """From any name of a model to a Model."""
 
-import contextlib
 import importlib
 import logging
 import os
@@ -10,15 +9,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
-from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.architecture.resolve import resolve
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import EMBEDDING
-from nemo_kd.checkpoints import foreign
 from nemo_kd.checkpoints.assemble import Found, assemble
 from nemo_kd.checkpoints.formats import hf, megatron, nemo2
 from nemo_kd.checkpoints.formats.hf_weights import weights_file
-from nemo_kd.checkpoints.identity import Identity, is_stamp
+from nemo_kd.checkpoints.identity import is_stamp
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import as_quantized
 from nemo_kd.config.formats import FORMATS
@@ -70,18 +67,15 @@ def open_model(
     return as_quantized(assemble(found, resolve(found.settings, shapes, found.path), tokenizer_dir, cache_dir))
 
 
-def open_foreign(name: str, *, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:
-    """Open a Hugging Face model for `transformers` to run, whether or not it has a native family."""
-    cache_dir = cache_dir or default_cache_dir()
-    try:
-        reader, folder = _locate(_as_path(name, foreign.check_config))
-        if reader is not hf:
-            raise UserError(f"{folder} is no Hugging Face model, which transformers needs. Use teacher.backend=auto.")
-        own = folder if has_tokenizer(folder) else None
-        chosen = tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(own, folder, cache_dir)
-        return foreign.read_foreign(folder, chosen, cache_dir)
-    except OSError as error:
-        raise UserError(f"Can't read {error.filename or name}: {error.strerror or error}.") from error
+def find_hf_folder(
+    name: str, tokenizer: str | None, cache_dir: Path, check: Callable[[Settings], object]
+) -> tuple[Path, Path | None]:
+    """A Hugging Face model of any family, and its tokenizer. `check` sees its config before weights are downloaded."""
+    reader, folder = _locate(_as_path(name, check))
+    if reader is not hf:
+        raise UserError(f"{folder} is no Hugging Face model, which transformers needs. Use teacher.backend=auto.")
+    own = folder if has_tokenizer(folder) else None
+    return folder, tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(own, folder, cache_dir)
 
 
 def write_model(model: Model, folder: Path, format_name: str) -> None:
@@ -94,23 +88,12 @@ def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
     if model.identity.matches(stored):
         return True
     if not is_stamp(stored):
-        other = _under_the_other_backend(model, cache_dir)
-        return bool(other and other.matches(stored))
+        return False
     # The files have been moved or touched since. What they held is known only from the copy that was made then.
     if not (folder := nemo2.copy_by_stamp(model, stored, cache_dir)).is_dir():
         return False
     copy = open_model(folder, cache_dir=cache_dir).tensors
     return all(model.tensor_to_write(name, shape).equal(copy[name]) for name, shape in model.shapes.items())
-
-
-def _under_the_other_backend(model: Model, cache_dir: Path) -> Identity | None:
-    """A run outlives a change of backend, also by a release that makes its teacher native."""
-    with contextlib.suppress(UserError):
-        if model.format == "hf" and model.path:
-            if isinstance(model.architecture, TransformersArchitecture):
-                return open_model(model.path, cache_dir=cache_dir).identity
-            return foreign.identity_of(model.path, cache_dir)
-    return None
 
 
 def checkpoint_files(folder: Path) -> list[str]:

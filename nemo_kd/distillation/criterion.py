@@ -1,20 +1,18 @@
 """The one criterion that ModelOpt calls, on the last pipeline stage."""
 
-from dataclasses import replace
-
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
-from nemo_kd.distillation.payload import Slot, States
-from nemo_kd.distillation.teachers import Targets, Translated
 from nemo_kd.distillation.tracker import LossTracker, Sums
 from nemo_kd.losses import ForwardKL, Head, LogitLoss, fused_head
 from nemo_kd.losses.head import TrainedRows
 from nemo_kd.losses.pairs import PairLoss
+from nemo_kd.losses.targets import Targets
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.payload import Slot, States
 
 
 class Criterion(_Loss):
@@ -32,13 +30,13 @@ class Criterion(_Loss):
     def forward(
         self,
         student: Head,
-        _: object,
+        _: object = None,
         *,
         targets: Targets | None,
         batch: Batch,
         states: States,
         validation: bool,
-        trained_rows: TrainedRows | None,
+        trained_rows: TrainedRows | None = None,
     ) -> Tensor:
         """The micro-batch's `Sums`, stacked. Validation computes every term, whatever its weight."""
         objective, weights = self.tracker.objective, self.tracker.weights()
@@ -75,35 +73,24 @@ class Criterion(_Loss):
             loss = loss + weights.kd_hidden * kd_hidden
         if batch.numbers is not None:
             # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
-            heads = [
-                each
-                for each in (student, targets.teacher if isinstance(targets, Translated) else targets)
-                if isinstance(each, Head)
-            ]
+            heads = [student, targets.head] if targets and targets.head else [student]
             terms = kd_logits + kd_hidden + head.lm
             self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
         tokens = torch.full_like(head.lm, len(batch.counted))
         sums = head._asdict() | {"loss": loss, "kd_logits": kd_logits, "kd_hidden": kd_hidden, "tokens": tokens}
-        if validation and self.tracker.has_kl:
-            is_kl = _is_plain_kl(objective.logits) and not isinstance(targets, Translated)
+        if validation and targets and self.tracker.has_kl:
+            is_kl = _is_plain_kl(objective.logits) and targets.is_plain
             sums["kl"] = head.kd_logits if is_kl else self._kl(student, targets)
-        return torch.stack(Sums.of(**sums | (targets.totals(validation) if isinstance(targets, Translated) else {})))
+        return torch.stack(Sums.of(**sums | (targets.totals(validation) if targets else {})))
 
-    def _kl(self, student: Head, targets: Targets | None) -> Tensor:
+    def _kl(self, student: Head, targets: Targets) -> Tensor:
         """The one measure that runs with different objectives share."""
         group = parallel_state.get_tensor_model_parallel_group()
-        return fused_head(student, divergence_alone(targets), vocab_size=self.vocab_size, group=group).kd_logits
+        return fused_head(student, targets.divergence_alone(), vocab_size=self.vocab_size, group=group).kd_logits
 
     def _whole(self, total: Tensor) -> Tensor:
         """Under sequence parallelism, each rank has summed only its slice. The gradient stays with that slice."""
         return tensor_parallel.reduce_from_tensor_model_parallel_region(total) if self.sequence_parallel else total
-
-
-def divergence_alone(targets: Targets | None) -> Targets | None:
-    """Across tokenizers, the loss also has a term for the labels. This leaves it out."""
-    if isinstance(targets, Translated):
-        return replace(targets, labelled=torch.zeros_like(targets.labelled))
-    return targets
 
 
 def _is_plain_kl(loss: LogitLoss) -> bool:

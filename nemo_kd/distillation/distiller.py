@@ -9,18 +9,18 @@ import modelopt.torch.opt as mto
 import torch
 from megatron.core import parallel_state
 from modelopt.torch.distill.registry import DistillationDMRegistry
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
 from nemo_kd.distillation.criterion import Criterion
-from nemo_kd.distillation.hooks import ActivationHooks, advance
-from nemo_kd.distillation.payload import STUDENT, TEACHER, Payload, Slot
 from nemo_kd.distillation.routing import hook_routers, with_router_loss
 from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.distillation.tracker import LossTracker
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import run_output_layer
+from nemo_kd.modeling.hooks import ActivationHooks, advance
+from nemo_kd.modeling.payload import STUDENT, TEACHER, Payload, Slot
 from nemo_kd.modeling.quantizing import with_halves_apart
 from nemo_kd.modeling.spec import ModelChunk
 from nemo_kd.modeling.token_rows import output_rows
@@ -48,7 +48,8 @@ class Distiller(mtd.DistillationModel):
         if type(student) not in DistillationDMRegistry:
             DistillationDMRegistry.register({type(student): "student_class"})(cls)
         # ModelOpt's hook hands the criterion the student's `Head`. The teacher's targets go to it as an argument.
-        criteria, teacher = {("output_layer", ""): criterion} if criterion else {}, stage.teacher.module(stage.chunk)
+        criteria = {("output_layer", ""): criterion} if criterion else {}
+        teacher = stage.teacher.model.module(stage.chunk) if stage.teacher.model else nn.Module()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "No distillation loss criterion")
             distiller = mtd.convert(student, [("kd_loss", {"teacher_model": lambda: teacher, "criterion": criteria})])
@@ -116,12 +117,11 @@ def make_distillers(
     config, tapped = students[0].config, tracker.objective.tapped
     routers = [hook_routers(student) for student in students]
     hooks = [ActivationHooks(student, (name for name, _ in tapped)) for student in students]
-    held = {
-        Slot(side.model, name): student.post_process
-        for chunk, student in enumerate(students)
-        for side, names in ((STUDENT, hooks[chunk].names), (TEACHER, teacher.paired_layers(chunk)))
-        for name in names
-    }
+    held: dict[Slot, bool] = {}
+    for chunk, student in enumerate(students):
+        theirs = teacher.model.paired_layers(chunk) if teacher.model else []
+        slots = [*(Slot("student", name) for name in hooks[chunk].names), *(Slot("teacher", name) for name in theirs)]
+        held |= dict.fromkeys(slots, student.post_process)
     widths = {"student": config.hidden_size, "teacher": teacher.width}
     slots = [STUDENT, TEACHER, *_sent_between_stages(held, tapped)]
     payload = Payload({slot: widths[slot.model] for slot in slots if widths[slot.model]}, config.hidden_size)

@@ -13,14 +13,15 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
-from nemo_kd.distillation.payload import Payload, Slot, order_exchanges
+from nemo_kd.backends import FrozenModel
 from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.payload import Payload, Slot, States, order_exchanges
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
-class _Stage(nn.Module):
+class _ScheduledChunk(nn.Module):
     """What the schedule asks of a chunk."""
 
     model_type = ModelType.encoder_or_decoder
@@ -60,23 +61,27 @@ def _exchanging(config: Any) -> Iterator[dict[str, Any]]:
 
 @torch.no_grad()
 def run_frozen(
-    models: Mapping[Slot, Teacher], config: Any, loader: Iterator[Any], count: int, finish: Callable[..., Result]
-) -> list[Result]:
-    """`finish(batch, *targets)` for each of `count` micro-batches, on the last stage. `config` is the first model's."""
+    models: Mapping[Slot, FrozenModel | Teacher],
+    config: Any,
+    loader: Iterator[Any],
+    count: int,
+    finish: Callable[[Batch, States], T],
+) -> list[T]:
+    """What `finish` gives for each of `count` micro-batches, on the last stage. `config` is the first model's."""
     payload = Payload({slot: model.width for slot, model in models.items() if model.width}, config.hidden_size)
 
-    def step(batches: Iterator[Any], stage: _Stage) -> tuple[Tensor, Callable[..., Result] | None]:
+    def step(batches: Iterator[Any], stage: _ScheduledChunk) -> tuple[Tensor, Callable[..., T] | None]:
         batch = Batch.from_loader(next(batches), config.sequence_parallel)
         states = payload.unpack(stage.received, len(batch.tokens))
         for model in models.values():
             states |= model.advance(stage.vp_stage or 0, states, batch)
         if not parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage.vp_stage):
             return payload.pack(states, config.pipeline_dtype), None
-        result = finish(batch, *(model.targets(states, batch) for model in models.values()))
+        result = finish(batch, states)
         return batch.tokens, lambda *_, **__: result
 
     chunks = config.virtual_pipeline_model_parallel_size
-    stages = [_Stage(config, index) for index in range(chunks)] if chunks else [_Stage(config, None)]
+    stages = [_ScheduledChunk(config, index) for index in range(chunks)] if chunks else [_ScheduledChunk(config, None)]
     first = next(loader)
     size, length = first["tokens"].shape
     with _exchanging(config) as exchanges:

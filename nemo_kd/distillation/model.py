@@ -12,11 +12,11 @@ from torch import Tensor
 
 from nemo_kd import portable
 from nemo_kd.architecture.description import real_tokens
+from nemo_kd.backends.megatron.model import MegatronModel
 from nemo_kd.config.distill_file import objective_from_file
 from nemo_kd.distillation.distiller import Distiller, make_distillers
-from nemo_kd.distillation.payload import order_exchanges
 from nemo_kd.distillation.step import DistillationSteps, SumReduction
-from nemo_kd.distillation.teachers import MegatronTeacher, NoTeacher, Teacher
+from nemo_kd.distillation.teachers import LiveTeacher, NoTeacher, Teacher
 from nemo_kd.distillation.tracker import LossTracker
 from nemo_kd.errors import UserError
 from nemo_kd.losses import Objective
@@ -24,6 +24,7 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import build, embedding_rows
 from nemo_kd.modeling.loading import norm_extra_states
 from nemo_kd.modeling.lora import AddAdapters, lora_of
+from nemo_kd.modeling.payload import order_exchanges
 from nemo_kd.modeling.spec import ModelSpec, PathLike, Transform
 from nemo_kd.portable.versions import check_versions
 
@@ -74,7 +75,7 @@ class DistillationGPTModel(llm.GPTModel):
         objective = objective_from_file(distillation_config_path) if distillation_config_path else objective
         objective = objective or Objective()
         if teacher_config is not None and teacher_ckpt_path is not None:
-            _teacher = MegatronTeacher(teacher_config, teacher_ckpt_path)
+            _teacher = LiveTeacher(MegatronModel(teacher_config, teacher_ckpt_path))
         self._teacher = teacher = _teacher or NoTeacher()
         if (objective.balancer.uses_teacher and not teacher.predicts) or (objective.tapped and not teacher.width):
             raise UserError("This objective needs a teacher: give teacher_config and teacher_ckpt_path.")

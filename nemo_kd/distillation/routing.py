@@ -13,8 +13,8 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, get_de
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from nemo_kd.distillation.hooks import ActivationHooks
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.hooks import ActivationHooks
 
 
 class _Router(TopKRouter):

@@ -59,13 +59,7 @@ class DistillationStep(MegatronStep):
         tracker, rows = self.pl_module.tracker, self.pl_module.core_module.payload.rows(self.micro_batch_size)
         tracker.sequences.clear()
         outputs = MegatronStep.__call__(dataclasses.replace(self, micro_batch_size=rows))
-        sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=torch.cuda.current_device())
-        if parallel_state.get_tensor_model_parallel_rank() == 0:  # the others hold copies
-            for output in outputs:
-                sums += output["sums"]
-        sums[Sums._fields.index("router")] = tracker.router
-        torch.distributed.all_reduce(sums)
-        tracker.sums, tracker.router = sums, 0.0
+        tracker.add_up(output["sums"] for output in outputs)
         return bool(outputs)
 
 

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_kd.losses import Objective
@@ -36,7 +37,7 @@ class Sums(NamedTuple):
         return cls(**dict.fromkeys(cls._fields, torch.zeros_like(given["tokens"])) | given)
 
 
-def across_tokenizers(sums: Mapping[str, float]) -> dict[str, float]:
+def _across_tokenizers(sums: Mapping[str, float]) -> dict[str, float]:
     """Losses per token can't be compared between tokenizers, and those per byte can."""
     return {
         "bits_per_byte": sums["lm"] / math.log(2) / sums["bytes"],
@@ -101,6 +102,16 @@ class LossTracker:
         self._balance.means = self._balance.means.cuda()
         return self.objective.balancer.weights(self._balance.means)
 
+    def add_up(self, micro_batches: Iterable[Tensor]) -> None:
+        """Leave the sums of all ranks' micro-batches in `sums`, on every rank."""
+        sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=torch.cuda.current_device())
+        if parallel_state.get_tensor_model_parallel_rank() == 0:  # the others hold copies
+            for each in micro_batches:
+                sums += each
+        sums[Sums._fields.index("router")] = self.router
+        torch.distributed.all_reduce(sums)
+        self.sums, self.router = sums, 0.0
+
     def learn(self) -> None:
         """Take the last step's means for the next step's ratios, unless it counted no token."""
         sums, balance = Sums(*self.sums), self._balance
@@ -128,7 +139,7 @@ class LossTracker:
         means = {name: values[name] / max(values["tokens"], 1) for name in names}
         if values["bytes"]:
             means.pop("teacher_lm", None)
-            across = across_tokenizers(values)
+            across = _across_tokenizers(values)
             means |= across if validation else {"aligned_share": across["aligned_share"]}
         means |= {"tokens": int(values["tokens"])} if validation else {}
         return {f"val_{name}" if validation else name: mean for name, mean in means.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nemo_kd.checkpoints import is_same_model
+from nemo_kd.backends import has_fingerprint
 from nemo_kd.data.answered import answer_text, answered_row
 from nemo_kd.data.corpus.notices import plural
 from nemo_kd.data.prompts import Questions, one_question, question_sources, read_questions
@@ -114,7 +114,7 @@ def _stop_tokens(spec: RunSpec, questions: Questions) -> list[int]:
 def _settings(spec: RunSpec, questions: Questions, earlier: dict[str, Any]) -> dict[str, Any]:
     """All that decides the answers. The layout and the batch size don't."""
     config, model, stored = spec.config, spec.student_source, earlier.get("model", [None])[0]
-    fingerprint = stored if stored and is_same_model(model, stored, config.cache) else model.identity.fingerprint
+    fingerprint = stored if stored and has_fingerprint(model, stored, config.cache) else model.identity.fingerprint
     is_of_0_1 = earlier and _READING not in earlier  # which knew fewer of a template's stop tokens
     return {
         "model": [fingerprint, earlier["model"][1] if is_of_0_1 else _stop_tokens(spec, questions)],

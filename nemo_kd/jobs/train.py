@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from nemo_kd import checkpoints
-from nemo_kd.checkpoints.respelling import has_rope_of_5
+from nemo_kd.backends.transformers.respelling import has_rope_of_5
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig

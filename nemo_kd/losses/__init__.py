@@ -8,9 +8,10 @@ from nemo_kd.losses.divergences.reverse_kl import ReverseKL
 from nemo_kd.losses.divergences.skew_kl import SkewKL
 from nemo_kd.losses.divergences.skew_reverse_kl import SkewReverseKL
 from nemo_kd.losses.divergences.tvd import TVD
-from nemo_kd.losses.head import Head, HeadSums, fused_head
+from nemo_kd.losses.head import HeadSums, fused_head
 from nemo_kd.losses.objective import LogitLoss, Objective
 from nemo_kd.losses.pairs import Pair
+from nemo_kd.losses.targets import Head
 
 __all__ = [
     "JSD",

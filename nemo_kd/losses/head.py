@@ -9,57 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_kd.errors import UserError
-from nemo_kd.losses.across import CrossTokenizerTargets
 from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
 from nemo_kd.losses.compiling import fastest
 from nemo_kd.losses.objective import LogitLoss
 from nemo_kd.losses.output_layer import OutputLayer
-from nemo_kd.losses.products import add_product, product, wide_type
-from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.products import add_product, wide_type
+from nemo_kd.losses.targets import CappedHead, Head, Targets
 from nemo_kd.losses.vocabulary import Shard
 
 # Logits in a chunk: enough for matrix products to run at full speed.
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 _LEAST_CHUNK_TOKENS = 128
-
-
-class Head(NamedTuple):
-    """Logits that have not been multiplied out."""
-
-    hidden: Tensor  # [tokens, width]
-    weight: Tensor  # [this rank's share of the vocabulary, width]
-
-    def logits(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """Of a few tokens, outside autograd."""
-        return self.finish(product(self.hidden[rows], self.weight.T))
-
-    def finish(self, products: Tensor) -> Tensor:
-        """Makes logits of them, in place."""
-        return products
-
-    def with_hidden(self, hidden: Tensor) -> "Head":
-        return Head(hidden, self.weight)
-
-
-class CappedHead(Head):
-    """Its logits approach `cap` and never reach it, as Gemma 2's do."""
-
-    cap: float
-
-    def __new__(cls, hidden: Tensor, weight: Tensor, cap: float) -> "CappedHead":
-        head = super().__new__(cls, hidden, weight)
-        head.cap = cap
-        return head
-
-    def finish(self, products: Tensor) -> Tensor:
-        return products.div_(self.cap).tanh_().mul_(self.cap)
-
-    def slopes(self, logits: Tensor) -> Tensor:
-        """The derivative of each logit by its product."""
-        return (logits / self.cap).square_().neg_().add_(1)
-
-    def with_hidden(self, hidden: Tensor) -> "CappedHead":
-        return CappedHead(hidden, self.weight, self.cap)
 
 
 class TrainedRows(NamedTuple):
@@ -81,7 +41,7 @@ class HeadSums(NamedTuple):
 
 def fused_head(
     student: Head,
-    teacher: Head | Recorded | CrossTokenizerTargets | None = None,
+    teacher: Head | Targets | None = None,
     labels: Tensor | None = None,
     *,
     loss: LogitLoss | None = None,
@@ -101,10 +61,13 @@ def fused_head(
     """
     columns = student.weight.size(0)
     shard = Shard(columns, vocab_size or columns * (group.size() if group else 1), group)
-    if isinstance(teacher, Head) and teacher.weight.size(0) != columns and shard.group:
-        raise UserError("Split over ranks, the teacher's output layer needs as many rows as the student's.")
-    if isinstance(teacher, Head) and teacher.weight.size(0) < shard.real:
-        raise UserError(f"The teacher's output layer has {teacher.weight.size(0)} rows for {shard.real} tokens.")
+    targets = teacher if isinstance(teacher, Targets) else Targets(head=teacher)
+    if targets.head:
+        rows, theirs = targets.head.weight.size(0), targets.shard(shard)
+        if rows != theirs.columns and shard.group:
+            raise UserError("Split over ranks, the teacher's output layer needs as many rows as the student's.")
+        if rows < theirs.real:
+            raise UserError(f"The teacher's output layer has {rows} rows for {theirs.real} tokens.")
     chunk_tokens = chunk_tokens or default_chunk_tokens(student.hidden.device, columns)
     # As tensors, so that a weight that changes doesn't have a kernel compiled again.
     zero = student.hidden.new_zeros((), dtype=wide_type(student.hidden))
@@ -114,7 +77,7 @@ def fused_head(
     capped = student if isinstance(student, CappedHead) else None
     settings = _HeadSettings(chunk_loss, chunk_tokens, torch.is_grad_enabled(), capped, student.weight, indices)
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        total, sums = _FusedHead.apply(student.hidden, trained, teacher, labels, settings)
+        total, sums = _FusedHead.apply(student.hidden, trained, targets, labels, settings)
     return HeadSums(total, *sums)
 
 
@@ -141,17 +104,15 @@ class _FusedHead(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         trained: Tensor,
-        teacher: Head | Recorded | CrossTokenizerTargets | None,
+        targets: Targets,
         labels: Tensor | None,
         settings: _HeadSettings,
     ) -> tuple[Tensor, Tensor]:
         loss, tokens, dtype = settings.loss, len(hidden), wide_type(hidden)
         capped, real, indices = settings.capped, loss.shard.real, settings.trained_indices
         ours = OutputLayer(settings.weight, loss.shard, dtype)
-        across = teacher if isinstance(teacher, CrossTokenizerTargets) else None
-        live = across.teacher if across else teacher if isinstance(teacher, Head) else None
-        their_shard = across.teacher_shard(loss.shard.group) if across else loss.shard
-        theirs = OutputLayer(live.weight, their_shard, wide_type(live.hidden)) if live else None
+        live = targets.head
+        theirs = OutputLayer(live.weight, targets.shard(loss.shard), wide_type(live.hidden)) if live else None
         wanted = [settings.with_gradient and needed for needed in ctx.needs_input_grad[:2]]
         hidden_gradient = torch.empty_like(hidden) if wanted[0] else None
         weight_gradient = None
@@ -161,7 +122,7 @@ class _FusedHead(torch.autograd.Function):
 
         def blank_chunk(rows: slice) -> LogitChunk:
             count = len(hidden[rows])
-            recorded = teacher.rows(rows) if isinstance(teacher, Recorded) else None
+            recorded = targets.recorded.rows(rows) if targets.recorded else None
             return LogitChunk(
                 ours.blank_logits(count),
                 theirs.blank_logits(count) if theirs else recorded,
@@ -171,13 +132,13 @@ class _FusedHead(torch.autograd.Function):
 
         for rows in _even_chunks(tokens, settings.chunk_tokens):
             chunk = blank_chunk(rows)
-            if not rows.start and not across:
+            if not rows.start and targets.is_plain:
                 loss = fastest(loss, chunk, tokens)
             ours.fill_logits(hidden[rows], capped.finish if capped else None)
             slopes = capped.slopes(chunk.student[:, :real]) if capped and any(wanted) else None
             if live and theirs:
                 theirs.fill_logits(live.hidden[rows], live.finish)
-            sums += (across.chunk_loss(loss, chunk, rows) if across else loss(chunk)).sum(0, dtype=torch.float64)
+            sums += targets.chunk_loss(loss, chunk, rows).sum(0, dtype=torch.float64)
             if chunk.gradient is not None and slopes is not None:
                 chunk.gradient[:, :real] *= slopes
             if chunk.gradient is not None and hidden_gradient is not None:

@@ -8,7 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from nemo_kd.errors import UserError
-from nemo_kd.losses.head import CappedHead, Head
+from nemo_kd.losses.targets import CappedHead, Head
 from nemo_kd.modeling.attention import Attention
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.spec import ModelChunk

@@ -3,11 +3,13 @@
 import pkgutil
 from typing import Any
 
+import torch
 from megatron.core.transformer.enums import AttnBackend
 from nemo.collections import llm
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.dialects.nemo2 import write_model
+from nemo_kd.config.schema import ParallelConfig
 from nemo_kd.modeling.layers import has_transformer_engine
 
 # NeMo's classes turn on some that raise without Transformer Engine.
@@ -34,6 +36,30 @@ def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settin
     if has_transformer_engine() and architecture.num_moe_experts:
         config.moe_grouped_gemm = not config.add_bias_linear  # grouped experts refuse biases under a fused dropout
     return config
+
+
+def config_in_layout(
+    architecture: Architecture, parallel: ParallelConfig, dtype: torch.dtype, length: int, **settings: Any
+) -> llm.GPTConfig:
+    """`length` is that of the model's longest example."""
+    dense = {} if architecture.num_moe_experts else {"expert_model_parallel_size": 1}
+    name = str(dtype).removeprefix("torch.")
+    config = nemo_config(architecture, name, **layout_settings(parallel, dtype) | dense | settings)
+    config.longest_sequence = length
+    return config
+
+
+def layout_settings(parallel: ParallelConfig, dtype: torch.dtype) -> dict[str, Any]:
+    """Under the names that Megatron's configs and NeMo's strategy share."""
+    return {
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.interleaved else None,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep,
+        "sequence_parallel": parallel.sp,
+        "pipeline_dtype": dtype,
+    }
 
 
 def _built(value: Any) -> Any:

@@ -1,15 +1,15 @@
 """An estimate of each rank's memory, from the architectures alone."""
 
 import math
-import re
 from typing import NamedTuple
 
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
-from nemo_kd.architecture.outline import TransformersArchitecture
-from nemo_kd.architecture.tensors import OUTPUT, sections, split_axis
+from nemo_kd.architecture.tensors import sections, split_axis
+from nemo_kd.backends import backend_of
+from nemo_kd.backends.megatron import layers_on
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.planning.devices import uses_gpu
@@ -40,7 +40,7 @@ def memory_report(spec: RunSpec, world_size: int, token_rows: int = 0) -> str:
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(_stages(spec, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
-    if isinstance(spec.teacher, TransformersArchitecture):
+    if _is_held_whole(spec.teacher):
         lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
     if on_policy:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
@@ -60,11 +60,15 @@ def memory_warning(spec: RunSpec, world_size: int, token_rows: int = 0) -> str |
     way_out = "lower data.micro_batch_size, or set parallel.recompute=full"
     way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
     advice = f"Raise parallel.tp or parallel.pp, {way_out}."
-    if isinstance(spec.teacher, TransformersArchitecture) and most.teacher > most.total / 2:
+    if _is_held_whole(spec.teacher) and most.teacher > most.total / 2:
         advice = (
             "No layout splits a teacher that transformers runs. Store its predictions first, with `nemo-kd record`."
         )
     return f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. {advice}"
+
+
+def _is_held_whole(teacher: Architecture | None) -> bool:
+    return teacher is not None and not backend_of(teacher).splits_models
 
 
 def _stages(spec: RunSpec, world_size: int, token_rows: int = 0) -> list[Memory]:
@@ -85,12 +89,12 @@ def estimate(
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
     columns = math.ceil(student.vocab_size / parallel.tp)
-    models = [student, teacher] if teacher and not isinstance(teacher, TransformersArchitecture) else [student]
+    models = [student, teacher] if teacher and not _is_held_whole(teacher) else [student]
 
     stages = []
     for stage in range(parallel.pp):
-        dense, experts = parameters(student, parallel, stage)
-        kept = [_kept_per_token(student, parallel, layer) for layer in _layers(student, parallel, stage)]
+        dense, experts = backend_of(student).held_parameters(student, parallel, stage)
+        kept = [_kept_per_token(student, parallel, layer) for layer in layers_on(student, parallel, stage)]
         ends = (stage == 0) + (stage == parallel.pp - 1)
         rows = (
             token_rows * student.hidden_size * (min(ends, 1) if student.share_embeddings_and_output_weights else ends)
@@ -119,16 +123,16 @@ def estimate(
             activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size * trains_vocabulary)
             if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
                 activations += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
-            if isinstance(teacher, TransformersArchitecture):
-                activations += size * data.micro_batch_size * data.seq_length * _at_work(teacher, data.seq_length)
+            at_work = backend_of(teacher).values_at_work(teacher, data.seq_length) if teacher else 0
+            activations += size * data.micro_batch_size * data.seq_length * at_work
         stages.append(
             Memory(
                 weights=size * (dense + experts + adapters + rows),  # the rows keep their first values too
                 gradients=4 * (trained + trained_experts),
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
-                teacher=size * sum(parameters(teacher, parallel, stage)) if teacher else 0,
+                teacher=size * sum(backend_of(teacher).held_parameters(teacher, parallel, stage)) if teacher else 0,
                 activations=activations,
-                cache=size * _while_writing(config, student, stage, sharers) if config.on_policy.fraction else 0,
+                cache=size * _while_generating(config, student, stage, sharers) if config.on_policy.fraction else 0,
             )
         )
     return stages
@@ -147,45 +151,16 @@ def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
     return count
 
 
-def _at_work(teacher: TransformersArchitecture, length: int) -> float:
-    """The values for each token in one layer of a model that `transformers` runs."""
-    scores = 3 * teacher.num_attention_heads * length if teacher.builds_scores else 0
-    return 4 * teacher.hidden_size + max(3 * teacher.ffn_hidden_size, scores)
-
-
-def _while_writing(config: RunConfig, student: Architecture, stage: int, writers: int) -> float:
+def _while_generating(config: RunConfig, student: Architecture, stage: int, writers: int) -> float:
     """The values in the cache if a prompt fills its sequence, and those of the layer that reads such a prompt."""
     parallel, data, rows = config.parallel, config.data, config.on_policy.batch_size
     if not data.pack:
         rows = min(rows, math.ceil(data.global_batch_size / writers))
-    layers = _layers(student, parallel, stage)
+    layers = layers_on(student, parallel, stage)
     cached = 0 if student.hybrid_override_pattern else len(layers)
     per_token = 2 * student.num_query_groups * student.kv_channels / parallel.tp
     at_work = max((_kept_per_token(student, parallel, layer) for layer in layers), default=0)
     return data.seq_length * (rows * cached * per_token + 2 * at_work)
-
-
-def parameters(arch: Architecture, parallel: ParallelConfig, stage: int) -> tuple[int, int]:
-    """Those on one rank: outside the experts, and in them."""
-    layers, is_last = _layers(arch, parallel, stage), stage == parallel.pp - 1
-    if isinstance(arch, TransformersArchitecture):
-        return arch.parameters * is_last, 0
-    shapes = tensor_shapes(arch)
-    if stage > 0:  # a tied output layer is a copy
-        shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)
-    counts = [0, 0]
-    for name, shape in shapes.items():
-        layer = re.match(r"decoder\.layers\.(\d+)", name)
-        if int(layer[1]) in layers if layer else stage == 0 if name.startswith("embedding") else is_last:
-            counts[".experts." in name] += math.prod(shape) // (1 if split_axis(name) is None else parallel.tp)
-    return counts[0], counts[1] // parallel.ep
-
-
-def _layers(arch: Architecture, parallel: ParallelConfig, stage: int) -> list[int]:
-    chunks = parallel.pp * (parallel.vpp or 1)
-    each, extra = divmod(arch.num_layers, chunks)
-    starts = ((chunk * each + min(chunk, extra), each + (chunk < extra)) for chunk in range(stage, chunks, parallel.pp))
-    return [layer for start, count in starts for layer in range(start, start + count)]
 
 
 def _stream(arch: Architecture, parallel: ParallelConfig) -> float:

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.outline import TransformersArchitecture
-from nemo_kd.checkpoints import Model, is_quantized, is_same_model, open_model
+from nemo_kd.backends import backend_of, has_fingerprint, open_for
+from nemo_kd.checkpoints import Model, is_quantized, open_model
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.budget import candidate_cuts
@@ -21,7 +21,6 @@ from nemo_kd.data.recording import MANIFEST, Recording
 from nemo_kd.data.sources.demo_text import with_demo_text
 from nemo_kd.errors import Problem, UserError, collecting, invalid, missing, refuse
 from nemo_kd.files.paths import user_path
-from nemo_kd.planning.models import open_frozen, open_language_model
 from nemo_kd.planning.quantizing import quantizing_problems
 from nemo_kd.planning.shapes import (
     layer_problems,
@@ -30,7 +29,6 @@ from nemo_kd.planning.shapes import (
     student_export_warning,
     suits_the_run,
     training_problems,
-    whole_model_problems,
 )
 from nemo_kd.planning.spec import Job, RunSpec
 from nemo_kd.runs.folder import Progress, RunFolder
@@ -92,8 +90,7 @@ def make_spec(job: Job, config: RunConfig, earlier_problems: Sequence[Problem] =
         stored = (begun.seq_length or USUAL_LENGTH) if begun else saved.settings.get("data.seq_length")
         config = config.with_data(length=stored or _default_length(job, config, list(shapes.values())))
         problems += config.length_problems() if stored else ()
-    problems += shape_problems(config, shapes)
-    problems += whole_model_problems(config.parallel, shapes.get("teacher" if job == "record" else "student"))
+    problems += shape_problems(config, shapes, "teacher" if job == "record" else "student")
     if job == "train" and "student" in shapes:
         problems += training_problems(config, shapes["student"])
         with collecting(problems):
@@ -142,14 +139,14 @@ def _default_length(job: Job, config: RunConfig, models: list[Architecture]) -> 
 def _open_student(job: Job, name: str, config: RunConfig) -> Model:
     """The model of `generate` writes a teacher's answers, and takes the teacher's key for its backend."""
     if job == "train":
-        return open_language_model(name, config.student.tokenizer, cache_dir=config.cache)
+        return open_for("megatron", name, config.student.tokenizer, config.cache)
     backend = config.teacher.backend if job == "generate" else "auto"
-    return open_frozen(name, backend, config.student.tokenizer, config.cache)
+    return open_for(backend, name, config.student.tokenizer, config.cache)
 
 
 def _open_teacher(job: Job, name: str, config: RunConfig) -> Model:
-    teacher = open_frozen(name, config.teacher.backend, config.teacher.tokenizer, config.cache)
-    if job == "train" and not config.student.path and isinstance(teacher.architecture, TransformersArchitecture):
+    teacher = open_for(config.teacher.backend, name, config.teacher.tokenizer, config.cache)
+    if job == "train" and not config.student.path and not backend_of(teacher.architecture).splits_models:
         raise UserError(
             "A student can't be cut from a teacher that transformers runs, nor take its settings. Name one with "
             "student.path."
@@ -166,7 +163,7 @@ def recorded_teacher_problems(recording: Recording, teacher: Model | None, confi
     by_stamp = is_stamp(recording.teacher)
     if (
         teacher
-        and not is_same_model(teacher, recording.teacher, config.cache)
+        and not has_fingerprint(teacher, recording.teacher, config.cache)
         and not (by_stamp and config.resume.allow_changes)
     ):
         way_out = STAMP_HINT if by_stamp else "Name the teacher that it was made with, or another folder."

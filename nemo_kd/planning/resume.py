@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.architecture.description import BY_LAYER
-from nemo_kd.checkpoints import is_same_model
+from nemo_kd.backends import has_fingerprint
 from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
 from nemo_kd.config.budget import LEAST_SHARE
 from nemo_kd.config.prune import AXES, PruneConfig
@@ -73,7 +73,7 @@ def _in_todays_terms(saved: dict[str, Any], settings: dict[str, Any], spec: RunS
     same = [
         key
         for key, model in models.items()
-        if model and saved[key] and is_same_model(model, saved[key], spec.config.cache)
+        if model and saved[key] and has_fingerprint(model, saved[key], spec.config.cache)
     ]
     same += ["data.path"] if saved["data.path"] == spec.data.fingerprint else []
     same += [] if saved.get("teacher.tokenizer") else ["teacher.tokenizer"]

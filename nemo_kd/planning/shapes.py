@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from nemo_kd.architecture import Architecture, pair_layers
 from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.architecture.families.advice import export_warning
-from nemo_kd.architecture.outline import TransformersArchitecture
+from nemo_kd.backends import backend_of
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.models import ATTENTION_TARGETS
-from nemo_kd.config.schema import NO_PAIRS, ParallelConfig, RunConfig
+from nemo_kd.config.schema import NO_PAIRS, RunConfig
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.errors import Problem, did_you_mean, unused
 from nemo_kd.losses import Objective
@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 Shapes = dict[str, Architecture]  # by role
 
 
-def shape_problems(config: RunConfig, shapes: Shapes) -> Iterator[Problem]:
+def shape_problems(config: RunConfig, shapes: Shapes, leader: str = "student") -> Iterator[Problem]:
+    """The `leader` is the model whose layout the job has."""
     for role, arch in shapes.items():
-        if not isinstance(arch, TransformersArchitecture):
-            yield from model_problems(role, arch, config.parallel, packed=config.data.pack)
+        yield from backend_of(arch).layout_problems(role, arch, config, leads=role == leader)
         if arch.position_embedding_type == "learned_absolute" and config.data.seq_length > arch.max_positions:
             yield config.invalid("data.seq_length", f"must be at most the {role}'s {arch.max_positions}.")
     parallel = config.parallel
@@ -72,13 +72,6 @@ def own_sequence_problems(config: RunConfig, teacher: Architecture | None, side:
         log.warning("%s", text)
 
 
-def whole_model_problems(parallel: ParallelConfig, first: Architecture | None) -> Iterator[Problem]:
-    """`first` is the model whose layout the job has."""
-    for axis in ("tp", "pp", "cp", "ep") if isinstance(first, TransformersArchitecture) else ():
-        if getattr(parallel, axis) > 1:
-            yield unused(f"parallel.{axis}", "on a model that transformers runs whole. Use trainer.devices instead.")
-
-
 def training_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
     parallel = config.parallel
     if student.num_moe_experts and parallel.tp > 1 and not parallel.sp:
@@ -99,7 +92,7 @@ def student_export_warning(config: RunConfig, student: Architecture, source: Arc
 
 
 def layer_problems(objective: Objective, shapes: Shapes) -> Iterator[str]:
-    if objective.tapped and isinstance(shapes.get("teacher"), TransformersArchitecture):
+    if objective.tapped and (teacher := shapes.get("teacher")) and not backend_of(teacher).pair_layers(teacher):
         yield "Pairs and loss.layers need a teacher's layers, which transformers keeps to itself. Remove those keys."
         return
     for names in objective.tapped:

@@ -17,7 +17,7 @@ from nemo_kd import checkpoints
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import forward_flops, parameter_count
 from nemo_kd.architecture.description import real_tokens
-from nemo_kd.architecture.outline import TransformersArchitecture
+from nemo_kd.backends import backend_of
 from nemo_kd.checkpoints import Model
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
@@ -283,8 +283,7 @@ class RunSpec:
         return self._weights_for_ranks(self.teacher_source) if self.teacher_source else None
 
     def _weights_for_ranks(self, model: Model) -> Path | None:
-        is_foreign = isinstance(model.architecture, TransformersArchitecture)
-        return model.path if is_foreign else checkpoints.sharded_weights(model, self.config.cache)
+        return backend_of(model.architecture).weights_for_ranks(model, self.config.cache)
 
 
 def _prune_into_the_cache(rank: Rank, *arguments: Any) -> None:

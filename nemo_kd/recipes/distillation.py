@@ -20,7 +20,7 @@ def distillation_recipe(
     In place of NeMo's mock data stands a `PreTrainingDataModule` with no paths: set `recipe.data.paths`, or replace
     `recipe.data`. It has the models' own tokenizer.
     """
-    from nemo_kd.training.api import distill, own_tokenizer  # before NeMo: it prepares Megatron's import
+    from nemo_kd.distillation.api import distill, own_tokenizer  # before NeMo: it prepares Megatron's import
 
     # isort: split
     from nemo.collections import llm

@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 
 from nemo_kd.backends.sampling import Request, Sampling
 from nemo_kd.data.prompts import Prompts
-from nemo_kd.distillation.payload import STUDENT
+from nemo_kd.modeling.payload import STUDENT
 from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.forward_only import load_frozen
@@ -21,7 +21,7 @@ def answer(rank: Rank, spec: RunSpec, prompts: Prompts, numbers: range, stop_tok
     config, settings = spec.config, spec.config.on_policy
     model = frozen_model(spec, spec.student, spec.student_weights, STUDENT)
     load_frozen(rank, spec, spec.student, {STUDENT: model})
-    generator = model.writer(spec.vocab_size, stop_tokens, settings.batch_size)
+    generator = model.generator(spec.vocab_size, stop_tokens, settings.batch_size)
     sampling, replicas = Sampling(settings.temperature, settings.top_p), parallel_state.get_data_parallel_group()
 
     def request(number: int) -> Request:

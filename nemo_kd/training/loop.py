@@ -80,7 +80,7 @@ class Loop(pl.Callback):
         self._policy, self._showcase = Policy(student, data, self.spec), None
         if self.config.log.samples:
             self._showcase = SampleGenerator(
-                student, data.teacher.writer(*writing_settings(self.spec)), data, self.spec
+                student, data.teacher.generator(*writing_settings(self.spec)), data, self.spec
             )
         if self.progress.step == 0:
             self._validate(trainer, model)

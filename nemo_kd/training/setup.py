@@ -9,24 +9,16 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
-from nemo.collections import llm
 from torch.distributed import distributed_c10d
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.outline import TransformersArchitecture
+from nemo_kd.backends import FrozenModel, ModelFiles, backend_of
 from nemo_kd.distillation.model import DistillationGPTModel
-from nemo_kd.distillation.payload import TEACHER, Slot
-from nemo_kd.distillation.teachers import (
-    MegatronTeacher,
-    NoTeacher,
-    OwnTokensTeacher,
-    RecordedTeacher,
-    Teacher,
-    TransformersTeacher,
-)
+from nemo_kd.distillation.teachers import LiveTeacher, NoTeacher, OwnTokensTeacher, RecordedTeacher, Teacher
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.lora import AddAdapters
-from nemo_kd.modeling.nemo_config import nemo_config
+from nemo_kd.modeling.nemo_config import config_in_layout, layout_settings
+from nemo_kd.modeling.payload import TEACHER, Slot
 from nemo_kd.modeling.quantizing import Quantize
 from nemo_kd.modeling.spec import Transform
 from nemo_kd.planning.quantizing import quantization_config
@@ -72,17 +64,19 @@ def make_teacher(spec: RunSpec) -> Teacher:
     if spec.teacher and spec.teacher_weights:
         side, length = spec.data.teacher_side, spec.config.data.seq_length
         model = frozen_model(spec, spec.teacher, spec.teacher_weights, TEACHER, side.longest_example if side else 0)
-        return OwnTokensTeacher(model, spec.data, length, spec.config.parallel.sequence_parts) if side else model
+        return (
+            OwnTokensTeacher(model, spec.data, length, spec.config.parallel.sequence_parts)
+            if side
+            else LiveTeacher(model)
+        )
     return NoTeacher()
 
 
 def frozen_model(
     spec: RunSpec, architecture: Architecture, weights: Path | None, slot: Slot, length: int = 0
-) -> MegatronTeacher | TransformersTeacher:
-    assert weights
-    if isinstance(architecture, TransformersArchitecture):
-        return TransformersTeacher(weights)
-    return MegatronTeacher(model_config(spec, architecture, length), Checked(weights), slot)
+) -> FrozenModel:
+    files = ModelFiles(architecture, weights, spec.dtype)
+    return backend_of(architecture).frozen(files, spec.config.parallel, length or spec.config.data.seq_length, slot)
 
 
 def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
@@ -101,7 +95,7 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
         transforms.append(Quantize(quantization_config(student.quantize), samples))
     optimizer = OptimizerConfig(lr=config.optim.lr, clip_grad=config.optim.clip_grad, use_distributed_optimizer=True)
     return DistillationGPTModel(
-        model_config(spec, spec.built_student, **settings),
+        config_in_layout(spec.built_student, config.parallel, spec.dtype, config.data.seq_length, **settings),
         teacher_config=None,
         teacher_ckpt_path=None,
         optim=nl.MegatronOptimizerModule(optimizer),
@@ -113,14 +107,6 @@ def make_model(spec: RunSpec, teacher: Teacher) -> DistillationGPTModel:
         _teacher=teacher,
         _transforms=transforms,
     )
-
-
-def model_config(spec: RunSpec, architecture: Architecture, length: int = 0, **settings: Any) -> llm.GPTConfig:
-    """`length` is that of its longest example, if that is not `data.seq_length`."""
-    layout = _layout(spec) | ({} if architecture.num_moe_experts else {"expert_model_parallel_size": 1})
-    config = nemo_config(architecture, str(spec.dtype).removeprefix("torch."), **layout | settings)
-    config.longest_sequence = length or spec.config.data.seq_length
-    return config
 
 
 def make_trainer(rank: Rank, spec: RunSpec, **options: Any) -> nl.Trainer:
@@ -136,7 +122,9 @@ def make_trainer(rank: Rank, spec: RunSpec, **options: Any) -> nl.Trainer:
         accelerator="gpu" if torch.cuda.is_available() else "cpu",
         devices=rank.placement.devices,
         num_nodes=rank.placement.num_nodes,
-        strategy=_Strategy(**_layout(spec), ckpt_async_save=spec.config.checkpoint.async_save, ddp=ddp),
+        strategy=_Strategy(
+            **layout_settings(parallel, spec.dtype), ckpt_async_save=spec.config.checkpoint.async_save, ddp=ddp
+        ),
         plugins=[nl.MegatronMixedPrecision(precision, params_dtype=spec.dtype), TorchElasticEnvironment()],
         limit_val_batches=0,
         num_sanity_val_steps=0,
@@ -149,17 +137,3 @@ def make_trainer(rank: Rank, spec: RunSpec, **options: Any) -> nl.Trainer:
     )
     trainer.strategy.store = rank.store()
     return trainer
-
-
-def _layout(spec: RunSpec) -> dict[str, Any]:
-    """Under the names that Megatron's configs and NeMo's strategy share."""
-    parallel = spec.config.parallel
-    return {
-        "tensor_model_parallel_size": parallel.tp,
-        "pipeline_model_parallel_size": parallel.pp,
-        "virtual_pipeline_model_parallel_size": parallel.vpp if parallel.interleaved else None,
-        "context_parallel_size": parallel.cp,
-        "expert_model_parallel_size": parallel.ep,
-        "sequence_parallel": parallel.sp,
-        "pipeline_dtype": spec.dtype,
-    }

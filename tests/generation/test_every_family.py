@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from nemo_kd.checkpoints import open_foreign
+from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.errors import UserError
 from tests.every_family import CAUSAL, SPAN, TOKENS, save_tiny, tiny_config
 from tests.ranks import run_ranks
@@ -64,7 +64,7 @@ def outcomes(folders):
     found = {}
     for name, folder in folders.items():
         try:
-            open_foreign(str(folder))
+            TransformersBackend().open(str(folder))
         except UserError as error:
             found[name] = f"refused: {error}"
     opened = {name: folder for name, folder in folders.items() if name not in found}

@@ -10,6 +10,7 @@ from nemo_kd.config.objective import DIVERGENCES, LossConfig
 from nemo_kd.errors import SlowPathWarning, UserError
 from nemo_kd.losses import Divergence, ForwardKL, Head, LogitLoss, compiling, fused_head
 from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.targets import Targets
 from tests.losses.helpers import TOKENS, assert_close, draw, exact, fused
 
 CASE = draw("jsd", 5)[1:4]
@@ -64,7 +65,9 @@ def test_value_and_gradient(loss):
 @pytest.mark.slow
 def test_a_whole_recording_gives_the_teachers_gradient():
     logits = CASE[1].hidden @ CASE[1].weight[:TOKENS].T
-    assert_close(gradients(Recorded.of(logits, CASE[2], TOKENS, 1.0, None)), exact(LossConfig(), *CASE, 0.3))
+    assert_close(
+        gradients(Targets(recorded=Recorded.of(logits, CASE[2], TOKENS, 1.0, None))), exact(LossConfig(), *CASE, 0.3)
+    )
     assert_compiled_whole()
 
 

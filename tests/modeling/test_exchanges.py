@@ -13,8 +13,8 @@ WIDTH = 64
 
 
 def _settings(store, layouts):
-    from nemo_kd.distillation.payload import order_exchanges
     from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.payload import order_exchanges
 
     found = []
     for vpp, overlap in layouts:
@@ -36,8 +36,8 @@ def _run_frozen(counts):
     from megatron.core import parallel_state
 
     from nemo_kd.distillation.frozen import run_frozen
-    from nemo_kd.distillation.payload import TEACHER
     from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.payload import TEACHER
 
     rank, stages = torch.distributed.get_rank(), torch.distributed.get_world_size()
     parallel_state.initialize_model_parallel(1, stages, 2)
@@ -53,15 +53,15 @@ def _run_frozen(counts):
             state = states.get(TEACHER, batch.tokens.T[..., None].expand(-1, -1, WIDTH))
             return {TEACHER: 10.0 * state + chunk * stages + rank + 1}
 
-        def targets(self, states, batch):
-            return states[TEACHER].unique().item()
+    def finish(batch, states):
+        return states[TEACHER].unique().item()
 
     def loader():
         ones = torch.ones(1, 8, dtype=torch.long)
         for number in range(1, 10):
             yield {"tokens": number * ones, "labels": ones, "loss_mask": ones, "position_ids": torch.arange(8)[None]}
 
-    results = [run_frozen({TEACHER: Digits()}, config, loader(), count, lambda _, state: state) for count in counts]
+    results = [run_frozen({TEACHER: Digits()}, config, loader(), count, finish) for count in counts]
     assert config.overlap_p2p_comm and config.overlap_p2p_comm_warmup_flush
     return results
 

@@ -8,6 +8,7 @@ import torch
 from nemo_kd import record
 from nemo_kd.losses import Head, fused_head
 from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.targets import Targets
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf, tiny_tokenizer
 from tests.training_runs import assert_same_run, on_this_machine, rows, run_train
@@ -41,7 +42,7 @@ def test_the_mean_of_sampled_gradients_converges_to_the_full_one():
         logits = student.repeat(count, 1).requires_grad_()
         offsets = torch.rand(count, generator=generator)
         drawn = Recorded.of(teacher.repeat(count, 1), torch.zeros(count).long(), 4, 1.0, offsets)
-        loss = fused_head(Head(logits, torch.eye(50)), drawn).loss
+        loss = fused_head(Head(logits, torch.eye(50)), Targets(recorded=drawn)).loss
         loss.backward()
         t, s = teacher.softmax(-1), student.softmax(-1)
         return (logits.grad.mean(0) - (s - t)).norm().item(), abs(loss / count - (t * (t / s).log()).sum()).item()

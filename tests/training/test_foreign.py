@@ -10,7 +10,8 @@ import transformers
 
 from nemo_kd import evaluate, generate, record, train
 from nemo_kd.architecture.costs import forward_flops
-from nemo_kd.checkpoints import open_foreign, open_model
+from nemo_kd.backends.transformers import TransformersBackend
+from nemo_kd.checkpoints import open_model
 from tests.generation.helpers import alone, answers_in, command_line, greedy, load, read_rows, run_generate, write_rows
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
@@ -121,7 +122,9 @@ def test_the_plan_has_it_whole_on_the_last_stage(job, tmp_path, capsys):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_its_flops_are_those_of_the_native_description(tmp_path, family):
     folder = str(tiny_hf(tmp_path, family))
-    native, outline = (forward_flops(read(folder).architecture, 64) for read in (open_model, open_foreign))
+    native, outline = (
+        forward_flops(read(folder).architecture, 64) for read in (open_model, TransformersBackend().open)
+    )
     assert outline == pytest.approx(native, rel=0.01)
 
 
@@ -211,8 +214,6 @@ def test_a_models_own_code_never_runs(job, gemma, tmp_path, capsys):
 
 
 def test_its_size_is_that_of_its_stored_weights(tmp_path):
-    from nemo_kd.checkpoints import open_foreign
-
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_hf(tmp_path, "olmo2"), dtype=torch.bfloat16)
     model.save_pretrained(tmp_path)
-    assert open_foreign(str(tmp_path)).dtype == torch.bfloat16
+    assert TransformersBackend().open(str(tmp_path)).dtype == torch.bfloat16

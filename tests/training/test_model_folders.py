@@ -13,9 +13,10 @@ import torch
 import transformers
 
 from nemo_kd import convert, describe, evaluate, generate, prune, train
-from nemo_kd.checkpoints import open_foreign, open_model
+from nemo_kd.backends import open_for
+from nemo_kd.backends.transformers import TransformersBackend
+from nemo_kd.checkpoints import open_model
 from nemo_kd.errors import UserError
-from nemo_kd.planning.models import open_frozen
 from tests.checkpoints.helpers import edit_json
 from tests.checkpoints.in_transformers import FOREIGN, LONG_TOKENS
 from tests.checkpoints.test_transformers_5 import PYTHON_5, in_transformers
@@ -57,7 +58,9 @@ def _logits(folders):
 @pytest.mark.skipif(not PYTHON_5.exists(), reason="needs `make .venv-transformers5/installed`")
 def test_models_that_5_saved_give_the_logits_that_5_gives(tmp_path):
     expected = in_transformers(5, "save_foreign", tmp_path)
-    (logits,) = run_ranks(_logits, 1, [open_foreign(str(tmp_path / name)).path for name in FOREIGN], on_gpu=False)
+    (logits,) = run_ranks(
+        _logits, 1, [TransformersBackend().open(str(tmp_path / name)).path for name in FOREIGN], on_gpu=False
+    )
     torch.testing.assert_close(dict(zip(FOREIGN, map(torch.tensor, logits), strict=True)), expected, atol=1e-4, rtol=0)
 
 
@@ -84,7 +87,7 @@ def test_what_4_would_pass_over_is_refused(tmp_path, family, settings, message):
     save_tiny(tmp_path, tiny_config(family))
     edit_json(tmp_path / "config.json", **settings)
     with pytest.raises(UserError, match=message):
-        open_frozen(str(tmp_path), "auto", None, tmp_path / "cache")
+        open_for("auto", str(tmp_path), None, tmp_path / "cache")
 
 
 def test_both_backends_refuse_to_tie_weights_that_differ(tmp_path):
@@ -92,11 +95,11 @@ def test_both_backends_refuse_to_tie_weights_that_differ(tmp_path):
     with pytest.raises(UserError, match="differ"):
         open_model(tmp_path).tensors["embedding.word_embeddings.weight"]
     with pytest.raises(UserError, match="tie_word_embeddings"):
-        open_foreign(str(tmp_path))
+        TransformersBackend().open(str(tmp_path))
     tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    assert open_foreign(str(tmp_path)).architecture.vocab_size == 50
+    assert TransformersBackend().open(str(tmp_path)).architecture.vocab_size == 50
 
 
 @pytest.mark.parametrize(("family", "stated", "expected"), [("gemma3", [2, 9], [2, 9]), ("llama", None, [])])
@@ -105,7 +108,7 @@ def test_both_backends_take_the_stop_tokens_that_the_config_states(tmp_path, fam
     (tmp_path / "generation_config.json").unlink()
     settings = json.loads((tmp_path / "config.json").read_text()) | {"eos_token_id": stated}
     (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in settings.items() if v is not None}))
-    assert [read(str(tmp_path)).stop_tokens for read in (open_model, open_foreign)] == [expected] * 2
+    assert [read(str(tmp_path)).stop_tokens for read in (open_model, TransformersBackend().open)] == [expected] * 2
 
 
 @pytest.mark.stack

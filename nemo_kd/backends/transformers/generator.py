@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nemo_kd.backends.sampling import NOT_FINITE, Answer, Request, Sampling
 from nemo_kd.backends.transformers.model import TransformersModel
-from nemo_kd.checkpoints.foreign import blaming
+from nemo_kd.backends.transformers.opening import blaming
 from nemo_kd.errors import LastingError
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.processes.watchdog import made_progress

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from nemo_kd.checkpoints.foreign import blaming, load_config
+from nemo_kd.backends.transformers.opening import blaming, load_config
 from nemo_kd.errors import UserError, listed
-from nemo_kd.losses.head import CappedHead, Head
+from nemo_kd.losses.targets import CappedHead, Head
 
 _SMALL, _HUGE = 2.0**-10, 2.0**30
 _PROBE_TOKENS = 8

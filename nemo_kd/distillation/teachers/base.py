@@ -4,37 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import nn
-
+from nemo_kd.backends import FrozenModel
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.data import Prompt, Sample
-from nemo_kd.distillation.payload import States
-from nemo_kd.losses import Head
-from nemo_kd.losses.across import CrossTokenizerTargets
-from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.targets import Targets
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.payload import States
 from nemo_kd.modeling.spec import ModelSpec
-
-Targets = Head | Recorded | CrossTokenizerTargets
-"""What the fused head compares the student with: one row for each counted token of a micro-batch."""
 
 
 class Teacher(ABC):
-    """Each rank has one. A teacher that has no layers on the student's stages needs only `targets`.
+    """Each rank has one. One that runs no `model` needs only `targets`, which like `advance` has no gradients."""
 
-    `chunk` is the index of a virtual stage on this rank. `advance` and `targets` run without gradients.
-    """
-
+    model: FrozenModel | None = None
     predicts = True
     gives_kl = True  # whether the KL at temperature 1 can be had from its targets
     width = 0  # of the hidden state that it sends from stage to stage, and that pairs read; 0 for none
 
     @abstractmethod
     def targets(self, states: States, batch: Batch) -> Targets | None:
-        """On the last stage, after `advance`."""
-
-    def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:  # noqa: B027
-        """Once, on every rank, when the ranks' groups exist. `paired` names its layers that the loss reads."""
+        """On the last stage, after `advance`, with a row for each of `batch.counted`."""
 
     def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         """In the data loader, add the columns that it will read from `batch`. A blank sample has no number.
@@ -43,20 +32,30 @@ class Teacher(ABC):
         """
         return sample
 
+    def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
+        """Once, on every rank, when the ranks' groups exist. `paired` names its layers that the loss reads."""
+        if self.model:
+            self.model.load(student, paired, strategy)
+
     def advance(self, chunk: int, states: States, batch: Batch) -> States:
-        """On each stage, before the student: its hidden state and paired outputs, given those received."""
-        return {}
+        """On each virtual stage, before the student: its hidden state and paired outputs, given those received."""
+        return self.model.advance(chunk, states, batch) if self.model else {}
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator | None:
+    def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator | None:
         """After `load`, if it can answer prompts."""
-        return None
+        return self.model.generator(vocab_size, stop_tokens, batch_size) if self.model else None
 
-    def paired_layers(self, chunk: int) -> list[str]:
-        return []
 
-    def module(self, chunk: int) -> nn.Module:
-        """What ModelOpt's `DistillationModel` holds as its `teacher_model`."""
-        return nn.Module()
+class LiveTeacher(Teacher):
+    """A model that a backend runs on the student's own sequence."""
+
+    model: FrozenModel
+
+    def __init__(self, model: FrozenModel) -> None:
+        self.model, self.width = model, model.width
+
+    def targets(self, states: States, batch: Batch) -> Targets:
+        return Targets(head=self.model.head(states, batch))
 
 
 class NoTeacher(Teacher):

@@ -10,25 +10,27 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.core import parallel_state
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_kd.backends import FrozenModel
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.data import PreparedData, Prompt, Sample
 from nemo_kd.data.teacher.side import NO_ROW, TEACHERS
-from nemo_kd.distillation.payload import TEACHER, States
-from nemo_kd.distillation.teachers.base import Teacher
+from nemo_kd.distillation.teachers.base import LiveTeacher
 from nemo_kd.losses import Head, fused_head
-from nemo_kd.losses.across import CrossTokenizerTargets
+from nemo_kd.losses.cross_tokenizer import CrossTokenizerTargets
+from nemo_kd.losses.targets import Targets
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import pad_vocabulary
+from nemo_kd.modeling.payload import TEACHER, States
 from nemo_kd.modeling.spec import ModelSpec
 
 _SEQUENCE = ("tokens", "labels", "loss_mask", "position_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Translated(CrossTokenizerTargets):
+class _MeasuredTargets(CrossTokenizerTargets):
     """With what it takes to measure each model on its own tokens."""
 
     own: Head
@@ -37,21 +39,23 @@ class Translated(CrossTokenizerTargets):
     teacher_bytes: Tensor
 
     def totals(self, score_teacher: bool) -> dict[str, Tensor]:
-        """Under the names of `Sums`."""
         totals = {"aligned": self.aligned.sum(), "bytes": self.bytes, "teacher_bytes": self.teacher_bytes}
         if score_teacher:
             group, size = parallel_state.get_tensor_model_parallel_group(), len(self.teacher_classes)
             totals["teacher_lm"] = fused_head(self.own, None, self.own_labels, vocab_size=size, group=group).lm
         return {name: total.float() for name, total in totals.items()}
 
+    def computed(self) -> Head:
+        return self.own
 
-class OwnTokensTeacher(Teacher):
+
+class OwnTokensTeacher(LiveTeacher):
     """Between stages, its states are folded into the shape of the student's sequence, which fixes the payload's."""
 
-    def __init__(self, model: Teacher, data: PreparedData, seq_length: int, parts: int) -> None:
+    def __init__(self, model: FrozenModel, data: PreparedData, seq_length: int, parts: int) -> None:
         """The layout needs a sequence's length to divide by `parts`."""
         assert data.teacher_side
-        self._model, self._sequences, self._side = model, data.sequences, data.teacher_side
+        self.model, self._sequences, self._side = model, data.sequences, data.teacher_side
         self._length = math.ceil(self._side.length / parts) * parts
         self._step = math.ceil(seq_length / (16 * parts)) * parts
         self.width = math.ceil(model.width * self._length / seq_length)
@@ -62,7 +66,7 @@ class OwnTokensTeacher(Teacher):
             student.config.vocab_size = translation.teacher.size
             pad_vocabulary(student)
         self._sequence_parallel = student.config.sequence_parallel
-        self._model.load(student, paired, strategy)
+        self.model.load(student, paired, strategy)
 
     def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         frames = [each.frame for each in answered] or ([] if number is None else self._sequences.frames(number))
@@ -74,18 +78,17 @@ class OwnTokensTeacher(Teacher):
             return {}
         own, received = self._own_batch(batch), {}
         if TEACHER in states:
-            shape = (self._held(own), len(own.tokens), self._model.width)
+            shape = (self._held(own), len(own.tokens), self.model.width)
             received[TEACHER] = states[TEACHER].flatten()[: math.prod(shape)].view(shape)
-        hidden = self._model.advance(chunk, received, own)[TEACHER]
+        hidden = self.model.advance(chunk, received, own)[TEACHER]
         if parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
             return {TEACHER: hidden}
         shape = (self._held(batch), len(batch.tokens), self.width)
         return {TEACHER: pad(hidden.flatten(), (0, math.prod(shape) - hidden.numel())).view(shape)}
 
-    def targets(self, states: States, batch: Batch) -> Head | Translated:
+    def targets(self, states: States, batch: Batch) -> Targets:
         own = self._own_batch(batch)
-        head = self._model.targets(states, own)
-        assert isinstance(head, Head)
+        head = self.model.head(states, own)
         # The teacher's counted tokens are numbered through its whole sequences. One more row stays zero.
         counted, rows = own.columns["loss_mask"] != 0, batch.columns[TEACHERS + "row"].cpu()
         numbers, blank = counted.flatten().cumsum(0).view_as(counted) - 1, int(counted.sum())
@@ -96,10 +99,10 @@ class OwnTokensTeacher(Teacher):
         wanted = _counted(batch, numbers.gather(1, rows.clamp(min=0)).where(rows != NO_ROW, blank))
         teacher = head.with_hidden(whole[wanted])
         if not self._side.translation:
-            return teacher
+            return Targets(head=teacher)
         student_classes, teacher_classes, sizes, teacher_sizes = self._tables
-        return Translated(
-            teacher=teacher,
+        return _MeasuredTargets(
+            head=teacher,
             student_classes=student_classes,
             teacher_classes=teacher_classes,
             class_count=self._class_count,
@@ -112,13 +115,10 @@ class OwnTokensTeacher(Teacher):
             teacher_bytes=teacher_sizes[own.labels].sum(),
         )
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator | None:
+    def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator | None:
         if translation := self._side.translation:
             vocab_size, stop_tokens = translation.teacher.size, translation.teacher.stop_tokens
-        return self._model.writer(vocab_size, stop_tokens, batch_size)
-
-    def module(self, chunk: int) -> nn.Module:
-        return self._model.module(chunk)
+        return self.model.generator(vocab_size, stop_tokens, batch_size)
 
     @cached_property
     def _tables(self) -> list[Tensor]:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.recording import Recording
-from nemo_kd.distillation.payload import States
 from nemo_kd.distillation.teachers.base import Teacher
 from nemo_kd.losses.recorded import Recorded
+from nemo_kd.losses.targets import Targets
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.payload import States
 
 
 class RecordedTeacher(Teacher):
@@ -18,5 +19,6 @@ class RecordedTeacher(Teacher):
     def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         return self._recording.attach(sample, number)
 
-    def targets(self, states: States, batch: Batch) -> Recorded:
-        return Recorded.unpack(batch.counted_rows("recorded_ids").long(), batch.counted_rows("recorded_values"))
+    def targets(self, states: States, batch: Batch) -> Targets:
+        ids, values = batch.counted_rows("recorded_ids").long(), batch.counted_rows("recorded_values")
+        return Targets(recorded=Recorded.unpack(ids, values))

@@ -9,27 +9,27 @@ from megatron.core import parallel_state
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_kd.backends.base import FrozenModel
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.backends.transformers.generator import TransformersGenerator
 from nemo_kd.backends.transformers.model import TransformersModel
-from nemo_kd.distillation.payload import States
-from nemo_kd.distillation.teachers.base import Teacher
 from nemo_kd.losses import Head
 from nemo_kd.modeling.batch import Batch
+from nemo_kd.modeling.payload import States
 from nemo_kd.modeling.spec import ModelSpec
 
 
-class TransformersTeacher(Teacher):
+class LastStageModel(FrozenModel):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._model: TransformersModel | None = None
 
-    def load(self, student: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
+    def load(self, like: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
-            self._model = TransformersModel(self._folder, student.config.params_dtype)
-            self._weight = _share(self._model.weight, student.config.vocab_size)
+            self._model = TransformersModel(self._folder, like.config.params_dtype)
+            self._weight = _share(self._model.weight, like.config.vocab_size)
 
-    def targets(self, states: States, batch: Batch) -> Head:
+    def head(self, states: States, batch: Batch) -> Head:
         """The ranks that hold parts of the same sequences share out the examples."""
         assert self._model
         group, tokens = parallel_state.get_tensor_and_context_parallel_group(), batch.columns["tokens"].cpu()
@@ -42,7 +42,7 @@ class TransformersTeacher(Teacher):
             torch.distributed.all_reduce(hidden, group=group)
         return self._model.head(batch.counted_of(hidden), self._weight)
 
-    def writer(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
+    def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
         return TransformersGenerator(self._model, vocab_size, stop_tokens, batch_size)
 
 

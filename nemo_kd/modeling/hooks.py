@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_kd.distillation.payload import Slot, States
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import run_layers
+from nemo_kd.modeling.payload import Slot, States
 
 
 def find_layer(chunk: nn.Module, name: str) -> nn.Module | None:

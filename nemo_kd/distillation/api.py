@@ -1,4 +1,4 @@
-"""`distill`, in place of NeMo's."""
+"""`distill` and `teacher_provider`, in place of NeMo's."""
 
 import os
 from pathlib import Path
@@ -8,23 +8,26 @@ import lightning.pytorch as pl
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers import AutoTokenizer
+from torch import nn
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.description import ATTENTION
+from nemo_kd.backends import open_for
 from nemo_kd.checkpoints import Model
 from nemo_kd.data import check_same_vocabulary, count_tokens
 from nemo_kd.distillation.model import DistillationGPTModel
 from nemo_kd.errors import UserError, refuse
+from nemo_kd.modeling.building import build
 from nemo_kd.modeling.nemo_config import nemo_config
-from nemo_kd.planning.models import open_language_model
+from nemo_kd.modeling.spec import ModelSpec, PathLike
 
 
 def distill(
-    student_model_path: str | os.PathLike[str],
-    teacher_model_path: str | os.PathLike[str],
+    student_model_path: PathLike,
+    teacher_model_path: PathLike,
     data: pl.LightningDataModule,
     trainer: nl.Trainer,
-    distillation_config_path: str | os.PathLike[str] | None = None,
+    distillation_config_path: PathLike | None = None,
     log: nl.NeMoLogger | None = None,
     resume: nl.AutoResume | None = None,
     optim: nl.OptimizerModule | None = None,
@@ -57,13 +60,22 @@ def distill(
     return Path(llm.train(model, data, trainer, log=log, resume=resume, optim=optim, tokenizer=tokenizer))
 
 
-def own_tokenizer(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> AutoTokenizer:
+def teacher_provider(config: llm.GPTConfig, ckpt_path: PathLike, tokenizer: Any, trainer: pl.Trainer) -> nn.Module:
+    """The frozen teacher's share of this rank: a Megatron model, or under interleaving a `ModuleList` of its chunks.
+
+    `ckpt_path` names a model in any format. Every tensor must match, whatever the strategy's `ckpt_load_strictness`.
+    """
+    chunks = build(ModelSpec(role="teacher", config=config, weights=ckpt_path, tokenizer=tokenizer), trainer.strategy)
+    return (chunks[0] if len(chunks) == 1 else nn.ModuleList(chunks)).requires_grad_(False).eval()
+
+
+def own_tokenizer(student: PathLike, teacher: PathLike) -> AutoTokenizer:
     """For one of NeMo's data modules, which would otherwise download GPT-2's."""
     return AutoTokenizer(str(_tokenizer_folder(*_open(student, teacher))), use_fast=True)
 
 
-def _open(student: str | os.PathLike[str], teacher: str | os.PathLike[str]) -> tuple[Model, Model]:
-    return open_language_model(os.fspath(student)), open_language_model(os.fspath(teacher))
+def _open(student: PathLike, teacher: PathLike) -> tuple[Model, Model]:
+    return open_for("megatron", os.fspath(student)), open_for("megatron", os.fspath(teacher))
 
 
 def _tokenizer_folder(student: Model, teacher: Model) -> Path:

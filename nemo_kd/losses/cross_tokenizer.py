@@ -5,24 +5,21 @@ applies to the classes just as it does to tokens.
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
+from nemo_kd.losses.targets import Head, Targets
 from nemo_kd.losses.vocabulary import ABSENT, Shard
-
-if TYPE_CHECKING:
-    from nemo_kd.losses.head import Head
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossTokenizerTargets:
+class CrossTokenizerTargets(Targets):
     """A teacher's predictions in its own vocabulary, with a row for each of the student's tokens."""
 
-    teacher: "Head"
+    head: Head
     student_classes: Tensor  # of each token in the whole vocabulary
     teacher_classes: Tensor  # the same, with `class_count` for one that is left out
     class_count: int
@@ -30,11 +27,15 @@ class CrossTokenizerTargets:
     labels: Tensor  # [tokens]
     labelled: Tensor  # [tokens]: false where the label is the student's own sample, which teaches nothing
 
-    def teacher_shard(self, group: dist.ProcessGroup | None) -> Shard:
-        return Shard(len(self.teacher.weight), len(self.teacher_classes), group)
+    is_plain = False
+
+    def shard(self, student: Shard) -> Shard:
+        return Shard(len(self.head.weight), len(self.teacher_classes), student.group)
+
+    def divergence_alone(self) -> "CrossTokenizerTargets":
+        return replace(self, labelled=torch.zeros_like(self.labelled))
 
     def chunk_loss(self, loss: ChunkLoss, chunk: LogitChunk, rows: slice) -> Tensor:
-        """In the place of `loss(chunk)`, for the chunk that holds these `rows`."""
         student, teacher, labels, out = chunk
         assert isinstance(teacher, Tensor)
         shard, temperature, aligned = loss.shard, loss.loss.temperature, self.aligned[rows, None]
@@ -43,7 +44,7 @@ class CrossTokenizerTargets:
         def blank(like: Tensor) -> Tensor | None:
             return None if out is None else torch.empty_like(like)
 
-        theirs, _ = self._pooled(teacher, self.teacher_classes, self.teacher_shard(shard.group), temperature)
+        theirs, _ = self._pooled(teacher, self.teacher_classes, self.shard(shard), temperature)
         ours, shares = self._pooled(student, self.student_classes, shard, temperature)
         whole = Shard(self.class_count, self.class_count, None)
         sums = replace(loss, shard=whole)(LogitChunk(ours, theirs, None, by_class := blank(ours))).where(aligned, 0)

@@ -1,24 +1,26 @@
-"""Hugging Face models that have no native family. `transformers` runs them, frozen, from their own files."""
+"""Opening a Hugging Face folder for `transformers` to run, from its config and its headers."""
 
 import contextlib
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.costs import multiplied_parameters, parameter_count
 from nemo_kd.architecture.families import FAMILIES
 from nemo_kd.architecture.families.accounting import NEUTRAL
 from nemo_kd.architecture.limits import over_limit
-from nemo_kd.architecture.outline import TransformersArchitecture
 from nemo_kd.architecture.settings import Settings
+from nemo_kd.backends.transformers.respelling import config_in_4
 from nemo_kd.checkpoints.formats.hf import generation_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_files
 from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
-from nemo_kd.checkpoints.respelling import config_in_4
 from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.errors import UserError, first_line
@@ -30,6 +32,21 @@ log = logging.getLogger(__name__)
 _NOT_FOLLOWED = ("is_causal", "is_encoder_decoder", "configuration_files", "transformers_weights")
 _ABOUT_THE_FILES = ("_name_or_path", "transformers_version")
 _NO_LIMIT = 2**20  # positions, for a model whose config names none
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformersArchitecture(Architecture):
+    """The sizes that a plan needs. No model is ever built from them, and they name no tensors."""
+
+    backend = "transformers"
+
+    parameters: int
+    multiplied: int
+    builds_scores: bool  # whether its attention makes a score for each pair of tokens
+
+
+parameter_count.register(TransformersArchitecture, lambda arch: arch.parameters)
+multiplied_parameters.register(TransformersArchitecture, lambda arch: arch.multiplied)
 
 
 def check_config(config: Settings) -> None:
@@ -54,8 +71,8 @@ def check_config(config: Settings) -> None:
                 raise settings.error(key, reason)
 
 
-def read_foreign(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> Model:
-    """Its `architecture` is an `TransformersArchitecture`, and it offers no tensors."""
+def read_model(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> Model:
+    """It offers no tensors."""
     settings = read_json(folder / "config.json")
     check_config(settings)
     if (folder / "modelopt_state.pth").exists():
@@ -64,13 +81,13 @@ def read_foreign(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> M
     stored, _ = read_files(folder)
     with blaming(folder):
         model = _without_weights(config := load_config(folder))
-        outline = _outline(model, config.get_text_config())
+        architecture = _architecture(model, config.get_text_config())
         _check_tied(folder, model, stored)
         _check_scaled(folder, model)
     if "auto_map" in settings:
         log.warning(f"{folder} has code of its own, which is never run. transformers' {type(model).__name__} runs it.")
     return Model(
-        architecture=outline,
+        architecture=architecture,
         tensors={},
         dtype=max(stored.values(), key=lambda tensor: math.prod(tensor.shape)).dtype,
         format="hf",
@@ -162,7 +179,7 @@ def _check_scaled(folder: Path, model: Any) -> None:
         )
 
 
-def _outline(model: Any, config: Any) -> TransformersArchitecture:
+def _architecture(model: Any, config: Any) -> TransformersArchitecture:
     rows, width = model.get_output_embeddings().weight.shape
     counts = (getattr(config, key, None) for key in ("num_local_experts", "n_routed_experts", "num_experts"))
     active = (getattr(config, "num_experts_per_tok", None) or 1) / next(filter(None, counts), 1)
