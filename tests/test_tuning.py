@@ -8,7 +8,7 @@ import pytest
 
 THREADS = """
 import threading, torch
-from nemo_kd.processes.tuning import use_threads
+from nemo_kd.processes.children import use_threads
 use_threads(3)
 other = threading.Thread(target=lambda: print(torch.get_num_threads()))
 other.start(), other.join()
@@ -16,7 +16,7 @@ print(torch.get_num_threads())
 """
 FAULTS = """
 import resource
-from nemo_kd.processes.tuning import keep_freed_memory
+from nemo_kd.processes.children import keep_freed_memory
 keep_freed_memory()
 b"x" * 2**26
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -42,6 +42,13 @@ def write_bytes(path: Path, content: bytes, mode: int = EVERYONE) -> None:
         staged.unlink(missing_ok=True)
 
 
+def remember(path: Path, text: str) -> None:
+    """Write a note that only saves later work. A cache may be read-only, so a failure is passed over."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, text)
+
+
 def clear_partial_files(folder: Path, older_than_seconds: float = 0) -> None:
     """Remove what `write_bytes` left in `folder` when it was killed."""
     for file in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):

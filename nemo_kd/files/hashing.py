@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from nemo_kd.files.atomic import write_text
+from nemo_kd.files.atomic import remember
 
 _BLOCK = 2**20
 _READERS = 16  # a cluster's file system answers slowly, but many at once
@@ -83,10 +83,8 @@ def content_hash(stretches: Sequence[Stretch], memory: Path | None = None) -> st
                 return known
     is_settled = all(time.time() - changed / 1e9 > _SETTLED_SECONDS for *_, changed in states)
     found = xxhash.xxh3_128_hexdigest("".join(_checksums(stretches)).encode())
-    with contextlib.suppress(OSError):  # a cache may be read-only
-        if note and is_settled:
-            note.parent.mkdir(parents=True, exist_ok=True)
-            write_text(note, f"{found} {digest(note.name, found)}\n")
+    if note and is_settled:
+        remember(note, f"{found} {digest(note.name, found)}\n")
     return found
 
 

@@ -1,6 +1,5 @@
 """Names on the Hugging Face Hub, and downloads from it."""
 
-import contextlib
 import json
 import logging
 import os
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from nemo_kd.errors import TYPED_NAMES, UserError, first_line
-from nemo_kd.files.atomic import is_disk_full, write_text
+from nemo_kd.files.atomic import is_disk_full, remember
 from nemo_kd.files.text import read_object
 
 log = logging.getLogger(__name__)
@@ -85,7 +84,10 @@ def download(name: str, patterns: Sequence[str], what: str) -> Path:
 
 
 class _Repository:
-    """Its part of the Hub's cache. The library can't tell a whole snapshot, so each commit's list of files is kept."""
+    """Its part of the Hub's cache, whose folders (`refs/`, `snapshots/`) are read as huggingface_hub lays them out.
+
+    The library can't tell a whole snapshot, so each commit's list of files is kept.
+    """
 
     def __init__(self, name: str, patterns: Sequence[str]) -> None:
         self._name, self._patterns = name, patterns
@@ -107,7 +109,7 @@ class _Repository:
         if files is None:
             found = model_info(self._name, revision=revision, timeout=30)
             commit, files = str(found.sha), [file.rfilename for file in found.siblings or ()]
-            _note(self._listing(commit), json.dumps({"version": 1, "files": files}))
+            remember(self._listing(commit), json.dumps({"version": 1, "files": files}))
 
         def get(name: str) -> str:
             return hf_hub_download(self._name, name, revision=commit, cache_dir=_cache())
@@ -115,7 +117,7 @@ class _Repository:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(get, self._wanted(files)))
         if commit != revision:
-            _note(self._folder / "refs" / revision, commit)
+            remember(self._folder / "refs" / revision, commit)
         return self._folder / "snapshots" / commit
 
     def _listing(self, commit: str) -> Path:
@@ -123,12 +125,6 @@ class _Repository:
 
     def _wanted(self, files: Sequence[str]) -> list[str]:
         return [name for name in files if any(fnmatchcase(name, pattern) for pattern in self._patterns)]
-
-
-def _note(file: Path, text: str) -> None:
-    with contextlib.suppress(OSError):  # a cache may be read-only
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_text(file, text)
 
 
 def with_retries(request: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import yaml
-from omegaconf._utils import get_yaml_loader
+from omegaconf._utils import get_yaml_loader  # private; no public function gives Hydra's way of reading YAML
 
 from nemo_kd.errors import UserError
 from nemo_kd.files.paths import user_path

@@ -1,6 +1,7 @@
 """What lets Megatron-Core run without CUDA or Transformer Engine.
 
-Every patch to another package lives here. Importing this package changes nothing; `install` does.
+Every patch to another package lives here. Importing this package changes nothing; `install` does. The patches replace
+private names, and names as upstream modules have imported them, so check each when a bound in `versions.py` moves.
 """
 
 import functools
@@ -11,12 +12,10 @@ def install() -> None:
     """Fill in what this machine lacks, and mend how checkpoints load."""
     import torch
 
-    from nemo_kd.portable import absent, accumulation, adam, cpu, mamba, restoring
+    from nemo_kd.portable import adam, any_device, cpu, mamba
 
     adam.install()
-    accumulation.install()
     mamba.install()
-    absent.install()
-    restoring.install()
+    any_device.install()
     if not torch.cuda.is_available():
         cpu.install()

@@ -1,11 +1,13 @@
 """The ranks that are children of this process: starting them, hearing from them, and ending them."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import pickle
+import platform
 import signal
 import sys
 import threading
@@ -23,9 +25,9 @@ from nemo_kd.portable.collectives import seal_objects
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.secret import Secret
 from nemo_kd.processes.signals import deaf_children
-from nemo_kd.processes.tuning import keep_freed_memory, use_threads
 from nemo_kd.processes.watchdog import Pulse, pulse_interval
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _sending = threading.Lock()
 
 
@@ -154,6 +156,7 @@ class Children:
         for process in processes.values():
             process.join(max(deadline - time.monotonic(), 0))
             # One that is stuck in a driver or on a dead mount outlives SIGKILL, and Python would wait for it at exit.
+            # Only this private set lets go of it.
             multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
 
 
@@ -221,3 +224,26 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
     rank._send(*outcome)
     # Leaving now would break a collective that a slower rank is still in. The parent ends them all at once.
     threading.Event().wait()
+
+
+def use_threads(count: int) -> None:
+    """Let the calling thread compute on `count` threads, and every other thread on itself alone.
+
+    gloo's threads would otherwise start teams of their own. Once OpenMP has more threads than cores, it puts them
+    to sleep between any two operations.
+    """
+    import torch
+
+    torch.set_num_threads(count)
+    torch.get_num_threads()  # undocumented: a thread takes the latest count once, when it first asks
+    others = threading.Thread(target=torch.set_num_threads, args=(1,))
+    others.start()
+    others.join()
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, which then has to find and clear its pages for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,3 +1,3 @@
 """Cutting a student from a larger model, by importance measured on calibration data."""
 
-from nemo_kd.pruning.student import Pruned, prune, pruned_student
+from nemo_kd.pruning.student import Pruned, pruned_student

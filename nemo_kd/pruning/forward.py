@@ -1,11 +1,11 @@
-"""A dense transformer in plain torch, in pieces, so that only one piece's weights are in memory at a time.
+"""A dense transformer in plain torch, with only the weights of one layer in memory at a time.
 
 Everything is fp32: bf16 products are hundreds of times slower on many CPUs, and rankings shouldn't hang on rounding.
 States are [tokens, hidden].
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Block(NamedTuple):
+class ResidualBlock(NamedTuple):
     """Half a layer. It normalizes the state, reads it with one matrix, mixes, and writes back with another."""
 
     layer: int
@@ -53,8 +53,8 @@ class Block(NamedTuple):
         return f"decoder.layers.{self.layer}.{of_attention if self.attends else of_mlp}"
 
 
-class Piece:
-    """Some of a model's modules. Each weight is read on first use and freed with the piece."""
+class LazyModules:
+    """Some of a model's modules. Each weight is read on first use and freed with this object."""
 
     def __init__(self, model: Model, device: str, observe: Observer | None = None) -> None:
         self.arch, self._tensors, self._device, self._observe = model.architecture, model.tensors, device, observe
@@ -67,12 +67,12 @@ class Piece:
         return state * self.arch.hidden_size**0.5 if self.arch.scales_embedding else state
 
     def layer(self, index: int, state: Tensor, batch: Documents) -> Tensor:
-        for block in (Block(index, attends=True), Block(index, attends=False)):
+        for block in (ResidualBlock(index, attends=True), ResidualBlock(index, attends=False)):
             read = self.linear(block.reader, self.norm(block.norm, state))
             state = state + self.write(block, self.mix(block, read, batch))
         return state
 
-    def mix(self, block: Block, read: Tensor, batch: Documents) -> Tensor:
+    def mix(self, block: ResidualBlock, read: Tensor, batch: Documents) -> Tensor:
         if block.attends:
             return self._attention(block.layer, read, batch)
         activation = _ACTIVATIONS[self.arch.activation]
@@ -81,7 +81,7 @@ class Piece:
             return activation(gate) * up
         return activation(read)
 
-    def write(self, block: Block, mixed: Tensor) -> Tensor:
+    def write(self, block: ResidualBlock, mixed: Tensor) -> Tensor:
         written = self.linear(block.writer, mixed)
         return self.norm(f"{block.writer}.post_layernorm", written) if self.arch.post_norms else written
 
@@ -142,13 +142,43 @@ def require_finite(state: Tensor) -> Tensor:
     return state
 
 
+def embed(model: Model, batches: list[Documents], device: str) -> list[Tensor]:
+    return list(map(LazyModules(model, device).embed, batches))
+
+
+def run_layers(
+    model: Model, layers: Iterable[int], states: list[Tensor], batches: list[Documents], observe: Observer | None = None
+) -> list[Tensor]:
+    """Advance each batch's state through these layers. The list changes in place, so no state is held twice."""
+    for layer in layers:
+        modules = LazyModules(model, str(states[0].device), observe)
+        for index, batch in enumerate(batches):
+            states[index] = modules.layer(layer, states[index], batch)
+    return states
+
+
+def at_loss_tokens(model: Model, states: list[Tensor], batches: list[Documents]) -> Tensor:
+    """What the output layer reads there, from the states after the last layer."""
+    kept = torch.cat([state[batch.loss_mask] for state, batch in zip(states, batches, strict=True)])
+    return LazyModules(model, str(kept.device)).final_norm(kept)
+
+
+def final_states(model: Model, batches: list[Documents], device: str) -> Tensor:
+    states = run_layers(model, range(model.architecture.num_layers), embed(model, batches, device), batches)
+    return at_loss_tokens(model, states, batches)
+
+
+def logits(arch: Architecture, final: Tensor, weight: Tensor) -> Tensor:
+    return capped(F.linear(final, weight), arch.final_logit_softcapping)
+
+
 def capped(values: Tensor, cap: float | None) -> Tensor:
     return (values / cap).tanh() * cap if cap else values
 
 
-def likeliest_rows(final: Tensor, weight: Tensor, cap: float | None, count: int) -> Tensor:
+def likeliest_rows(arch: Architecture, final: Tensor, weight: Tensor, count: int) -> Tensor:
     """The entries of the vocabulary that are likeliest anywhere. A small model's whole head outweighs its layers."""
-    peaks = torch.stack([capped(F.linear(rows, weight), cap).softmax(-1).amax(0) for rows in final.split(256)]).amax(0)
+    peaks = torch.stack([logits(arch, rows, weight).softmax(-1).amax(0) for rows in final.split(256)]).amax(0)
     return peaks.topk(min(count, len(peaks))).indices
 
 
@@ -163,9 +193,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, arch: Architecture, windo
     if cap and mask is not None:  # a head at a time, as its scores have to exist
         scores = (capped(q @ k.T * scale, cap).where(mask, -torch.inf) for q, k in zip(query[0], key[0], strict=True))
         return torch.stack([each.softmax(-1) @ v for each, v in zip(scores, value[0], strict=True)], 1)
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)[0].transpose(
-        0, 1
-    )
+    attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+    return attended[0].transpose(0, 1)
 
 
 @functools.cache

@@ -29,9 +29,9 @@ class Candidate(BaseModel):
     kl: float  # from the source, after a short calibration
 
 
-class Refit(BaseModel):
+class RefitRecord(BaseModel):
     corpus_tokens: int
-    written_tokens: int
+    written_tokens: int  # that the source generated
     checksum: str  # of the fitted weights
 
 
@@ -43,7 +43,7 @@ class Plan(BaseModel):
     removals: list[Removal]
     width: Width
     candidates: list[Candidate] = []  # the shapes that were compared for a budget
-    refit: Refit | None = None
+    refit: RefitRecord | None = None
 
 
 def sizes_of(arch: Architecture) -> dict[str, int]:

@@ -3,7 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nemo_kd.pruning.calibration import calibration_batches
-from nemo_kd.pruning.forward import Piece, capped
+from nemo_kd.pruning.forward import LazyModules, capped
+from nemo_kd.pruning.student import apply_plan, measure
 
 CPU = torch.device("cpu")
 
@@ -22,11 +23,11 @@ SAMPLES = [sample(row) for row in TOKENS.tolist()]
 
 def our_logits(model, samples=SAMPLES):
     (batch,) = calibration_batches(samples, 1000, CPU)
-    piece = Piece(model, CPU)
-    state = piece.embed(batch)
+    modules = LazyModules(model, CPU)
+    state = modules.embed(batch)
     for layer in range(model.architecture.num_layers):
-        state = piece.layer(layer, state, batch)
-    return capped(piece.final_norm(state) @ piece.output_weight().T, model.architecture.final_logit_softcapping)
+        state = modules.layer(layer, state, batch)
+    return capped(modules.final_norm(state) @ modules.output_weight().T, model.architecture.final_logit_softcapping)
 
 
 @torch.no_grad()
@@ -36,3 +37,10 @@ def hf_logits(folder, tokens=TOKENS):
     )
     assert not any(loading.values()), loading
     return model(tokens).logits.flatten(0, 1)
+
+
+def prune(model, config, samples):
+    """As `pruned_student`, in memory."""
+    fitted = {}
+    plan = measure(model, [config], samples, "cpu", fitted.update)
+    return apply_plan(model, plan, {name: tensor.clone for name, tensor in fitted.items()})

@@ -14,7 +14,7 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.data import prepare_data
 from nemo_kd.files.owned import incoming
 from nemo_kd.prune import main
-from nemo_kd.pruning.writing import Answered
+from nemo_kd.pruning.generating import AnsweredPrompts
 from tests.data.helpers import jsonl
 from tests.pruning.helpers import hf_logits
 from tests.tiny import tiny_hf
@@ -115,7 +115,7 @@ def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
     tokenizers = dict.fromkeys(("teacher_tokenizer", "student_tokenizer"), Path(source))
     inputs = {"vocab_size": 50, "cache_dir": tmp_path, "seed": 0, "answer_room": 1} | tokenizers
     data = prepare_data(DataConfig(path=str(prompts), val_fraction=0), **inputs)
-    samples, log_likelihoods = list(Answered(open_model(source), data, "cpu")), []
+    samples, log_likelihoods = list(AnsweredPrompts(open_model(source), data, "cpu")), []
     asked = {tuple(sample["tokens"][: sample["loss_mask"].argmax() + 1]) for sample in samples}
     assert asked == {tuple(prompt.tokens) for at in range(20) for prompt in data.sequences.prompts(at)}
     for sample in samples:
@@ -126,7 +126,7 @@ def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
 
 
 def test_a_log_gets_a_line_at_each_interval(source, text, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("nemo_kd.pruning.progress.SECONDS_BETWEEN_LINES", 0.001)
+    monkeypatch.setattr("nemo_kd.pruning.calibration.SECONDS_BETWEEN_LINES", 0.001)
     assert main([source, str(tmp_path / "out"), "--num-layers", "1", "--data", text]) == 0
     printed = capsys.readouterr().err
     assert re.search(r"^Pruning: .* \d+ of \d+ \(00:\d\d\)$", printed, re.M) and "\r" not in printed

@@ -65,7 +65,7 @@ def test_calibration_takes_its_budget_from_the_ends_of_documents():
     (batch,) = calibration_batches([blank, prompted, prompted, prompted], tokens=5, device=CPU, window=3)
     assert batch.tokens.tolist() == [3, 4, 5, 4, 5]
     assert batch.positions.tolist() == [0, 1, 2, 0, 1]
-    assert batch.counted.tolist() == [False, True, True, True, True]
+    assert batch.loss_mask.tolist() == [False, True, True, True, True]
     with pytest.raises(UserError, match="no counted token"):
         calibration_batches([blank], tokens=5, device=CPU)
 

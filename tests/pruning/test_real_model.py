@@ -6,8 +6,7 @@ from benchmarks.pruning import MODEL, SHARES, truncated
 from nemo_kd.checkpoints import open_model
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import load_tokenizer
-from nemo_kd.pruning import prune
-from tests.pruning.helpers import our_logits, sample
+from tests.pruning.helpers import our_logits, prune, sample
 
 pytestmark = pytest.mark.hub
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.pruning import prune, writing
-from nemo_kd.pruning.ridge import Ridge
-from tests.pruning.helpers import hf_logits, sample
+from nemo_kd.pruning import generating
+from nemo_kd.pruning.refit import Ridge
+from tests.pruning.helpers import hf_logits, prune, sample
 from tests.tiny import tiny_hf
 
 ROWS = torch.randint(50, (72, 24), generator=torch.Generator().manual_seed(1))
@@ -71,10 +71,10 @@ def test_the_ridge_follows_the_noise():
 @pytest.mark.parametrize("room", [0, 2**30], ids=["weights read again", "weights kept"])
 @torch.no_grad()
 def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_HOST_BYTES", room)
+    monkeypatch.setattr(generating, "_HOST_BYTES", room)
     folder = tiny_hf(tmp_path, family)
     ids = torch.stack(
-        [torch.tensor(each["tokens"]) for each in writing.written_samples(open_model(folder), 200, "cpu")]
+        [torch.tensor(each["tokens"]) for each in generating.generated_samples(open_model(folder), 200, "cpu")]
     )
     draws = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")

@@ -17,8 +17,8 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.data import prepare_data
 from nemo_kd.errors import UserError
-from nemo_kd.pruning import prune, pruned_student, writing
-from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits, our_logits
+from nemo_kd.pruning import generating, pruned_student
+from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits, our_logits, prune
 from tests.tiny import tiny_hf
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "nemotron", "gpt2", "gemma2", "gemma3_text", "smollm3"]
@@ -153,7 +153,7 @@ class Watched(UserDict):
 
 @pytest.mark.parametrize("refit", [False, True])
 def test_one_layer_is_in_memory_at_a_time(models, refit, monkeypatch):
-    monkeypatch.setattr(writing, "_HOST_BYTES", 0)  # as for a large model
+    monkeypatch.setattr(generating, "_HOST_BYTES", 0)  # as for a large model
     tensors, config = Watched(models["llama"].tensors), EVERY_AXIS.model_copy(update={"refit": refit})
     student = prune(replace(models["llama"], tensors=tensors), config, SAMPLES).model
     assert tensors.most == 1

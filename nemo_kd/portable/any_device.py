@@ -1,19 +1,30 @@
-"""Loading weights and optimizer states, on any device and with either kind of layers."""
+"""Patches for every device: absent names, gradient accumulation without Apex, and loading checkpoints."""
 
 import functools
+import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core import model_parallel_config
 from megatron.core.dist_checkpointing import ShardedObject
 from megatron.core.dist_checkpointing.dict_utils import extract_matching_values, nested_values
 from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer.moe import moe_utils
+from nemo.lightning import nemo_logger
 from nemo.lightning.io.pl import MegatronCheckpointIO
 from nemo.lightning.megatron_parallel import MegatronParallel
+from torch import Tensor
 from torch.distributed.checkpoint import FileSystemReader
+
+from nemo_kd.losses.products import add_product
 
 
 def install() -> None:
+    _bind_absent_names()
+    _fuse_gradient_accumulation()
     # In fp32 the master weights are views of the parameters, and resuming writes to them under autograd's eyes.
     DistributedOptimizer.load_state_dict = torch.no_grad()(DistributedOptimizer.load_state_dict)
     MegatronParallel.init_ddp = _synchronized(MegatronParallel.init_ddp)
@@ -43,7 +54,7 @@ def _without_absent_extra_states(load: Callable[..., Any]) -> Callable[..., Any]
 
     @functools.wraps(load)
     def run(self: Any, path: Any, sharded_state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
-        folder = self._preprocess_checkpoint_load_path(path)
+        folder = self._preprocess_checkpoint_load_path(path)  # private to NeMo; it finds `weights/`
         if any(map(is_extra_state, nested_values(sharded_state_dict or {}))) and (folder / ".metadata").is_file():
             stored = FileSystemReader(folder).read_metadata().state_dict_metadata
             _, sharded_state_dict = extract_matching_values(
@@ -52,3 +63,21 @@ def _without_absent_extra_states(load: Callable[..., Any]) -> Callable[..., Any]
         return load(self, path, sharded_state_dict, *args, **kwargs)
 
     return run
+
+
+def _bind_absent_names() -> None:
+    """Upstream code reads these though nothing has bound them, mostly as an optional package is absent."""
+    vars(moe_utils).setdefault("te_general_gemm", None)  # Transformer Engine's, in the router
+    vars(model_parallel_config).setdefault("warnings", warnings)  # never imported, and used with experts and TP
+    if not nemo_logger.HAVE_RES:  # nvidia-resiliency-ext's, in an `isinstance` that sets up checkpoints
+        nemo_logger.lcp = SimpleNamespace(LocalCheckpointCallback=())
+
+
+def _fuse_gradient_accumulation() -> None:
+    """On any device. Megatron would need Apex, whose kernel also lets cuBLAS round fp32 factors to half precision."""
+
+    def accumulate(inputs: Tensor, output_gradient: Tensor, weight_gradient: Tensor) -> None:
+        add_product(weight_gradient, output_gradient.T, inputs)
+
+    kernels = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate)
+    layers.fused_weight_gradient_mlp_cuda, layers._grad_accum_fusion_available = kernels, True

@@ -1,4 +1,4 @@
-"""Calibration text that the source writes itself: in the domains that the corpus lacks, and for prompts alone."""
+"""Calibration text that the source generates itself: in the domains that the corpus lacks, and for prompts alone."""
 
 import itertools
 import math
@@ -6,23 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_kd.architecture import tensor_shapes
 from nemo_kd.checkpoints import Model
 from nemo_kd.data import PreparedData, Sample
-from nemo_kd.pruning.calibration import Documents
-from nemo_kd.pruning.forward import Piece, capped, require_finite
-from nemo_kd.pruning.progress import counted
+from nemo_kd.pruning.calibration import Documents, with_progress
+from nemo_kd.pruning.forward import LazyModules, capped, logits, require_finite
 
 _LENGTH = 128
-_ROWS = 256  # passages written together
+_ROWS = 256  # passages generated together
 _LONGEST_PROMPT, _FIRST_PROMPTS = 384, 8
 _HOST_BYTES = 2 * 2**30  # of weights that stay in a CPU's memory from one token to the next
 
 
-def written_samples(model: Model, tokens: int, device: str) -> list[Sample]:
+def generated_samples(model: Model, tokens: int, device: str) -> list[Sample]:
     """The starts of documents, sampled at temperature 1."""
     length, generator = min(_LENGTH, model.architecture.short_length), torch.Generator().manual_seed(0)
     count = math.ceil(tokens / length)
@@ -30,12 +28,12 @@ def written_samples(model: Model, tokens: int, device: str) -> list[Sample]:
     given = torch.full(draws.shape, -1, device=device)
     given[:, 0] = _first_tokens(model, draws[:, 0])
     batches = zip(given.split(_ROWS), draws.split(_ROWS), strict=True)
-    passages = torch.cat([_write(model, *batch, device) for batch in batches]).cpu().numpy()
+    passages = torch.cat([_generate(model, *batch, device) for batch in batches]).cpu().numpy()
     return [{"tokens": ids, "position_ids": np.arange(length), "loss_mask": np.ones(length)} for ids in passages]
 
 
-class Answered:
-    """Prompts with the source's answers, sampled at temperature 1. It writes only as many as are read."""
+class AnsweredPrompts:
+    """Prompts with the source's answers, sampled at temperature 1. It generates only as many as are read."""
 
     def __init__(self, model: Model, data: PreparedData, device: str) -> None:
         self._model, self._device, self._stops = model, device, [*model.stop_tokens, *data.stop_token_ids]
@@ -61,8 +59,8 @@ class Answered:
         for row, prompt in zip(given, prompts, strict=True):
             row[: len(prompt)] = torch.from_numpy(prompt)
         draws = torch.rand(given.shape, generator=self._generator).to(self._device)
-        written = _write(self._model, given.to(self._device), draws, self._device).cpu().numpy()
-        for ids, start in zip(written, map(len, prompts), strict=True):
+        generated = _generate(self._model, given.to(self._device), draws, self._device).cpu().numpy()
+        for ids, start in zip(generated, map(len, prompts), strict=True):
             end = start + min(np.flatnonzero(np.isin(ids[start:], self._stops)), default=self._room - 1)
             positions = np.arange(min(end, start + self._room - 1))
             self._samples.append(
@@ -71,27 +69,25 @@ class Answered:
         return True
 
 
-def _write(model: Model, given: Tensor, draws: Tensor, device: str) -> Tensor:
+def _generate(model: Model, given: Tensor, draws: Tensor, device: str) -> Tensor:
     """Fills in the tokens that are `given` as -1."""
     arch, (rows, length) = model.architecture, draws.shape
-    ends, layers = Piece(model, device), [_Remembering(model, device, rows, length) for _ in range(arch.num_layers)]
+    ends = LazyModules(model, device)
+    layers = [_CachedLayer(model, device, rows, length) for _ in range(arch.num_layers)]
     resident = _layers_that_fit(model, device)
-    written = [given[:, 0]]
-    for position in counted(range(1, length), "Writing calibration text", "token"):
-        positions = torch.full_like(written[-1], position - 1)
-        batch = Documents(written[-1], positions, counted=positions >= 0, lengths=[1] * rows)
+    generated = [given[:, 0]]
+    for position in with_progress(range(1, length), "Generating calibration text", "token"):
+        positions = torch.full_like(generated[-1], position - 1)
+        batch = Documents(generated[-1], positions, loss_mask=positions >= 0, lengths=[1] * rows)
         state = ends.embed(batch)
         for index, layer in enumerate(layers):
             state = layer.layer(index, state, batch)
             if index >= resident:
                 layer.loaded.clear()
-        logits = capped(
-            F.linear(require_finite(ends.final_norm(state)), ends.output_weight()), arch.final_logit_softcapping
-        )
-        below = logits.softmax(-1).cumsum(-1)
+        below = logits(arch, require_finite(ends.final_norm(state)), ends.output_weight()).softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(below, draws[:, position, None] * below[:, -1:])[:, 0]
-        written.append(drawn.where(given[:, position] < 0, given[:, position]))
-    return torch.stack(written, 1)
+        generated.append(drawn.where(given[:, position] < 0, given[:, position]))
+    return torch.stack(generated, 1)
 
 
 def _first_tokens(model: Model, draws: Tensor) -> Tensor:
@@ -109,7 +105,7 @@ def _layers_that_fit(model: Model, device: str) -> int:
     return room // (4 * sum(math.prod(shape) for name, shape in shapes.items() if ".layers.0." in name))
 
 
-class _Remembering(Piece):
+class _CachedLayer(LazyModules):
     """One layer, which is given the next token of each passage and keeps the keys and values of those before."""
 
     def __init__(self, model: Model, device: str, rows: int, length: int) -> None:
