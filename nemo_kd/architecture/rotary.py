@@ -1,4 +1,7 @@
-"""The ways in which rotary positions are stretched for a longer context."""
+"""The ways in which rotary positions are stretched for a longer context.
+
+Stored NeMo checkpoints name these classes by this module's path, so they stay here.
+"""
 
 import math
 from dataclasses import dataclass, fields

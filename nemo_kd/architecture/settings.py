@@ -18,7 +18,7 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 
 class Settings:
-    """A key that is null counts as absent. It remembers which keys were asked for."""
+    """A key that is null counts as absent. It remembers which keys were asked for, so `get` marks one as known."""
 
     def __init__(self, values: object, where: object) -> None:
         if not isinstance(values, Mapping):
@@ -117,3 +117,9 @@ def build(fields: Fields, where: object) -> Architecture:
     arch = Architecture(**(usual | fields))
     refuse(f"{where}: {problem}" for problem in arch.problems())
     return arch
+
+
+def lost_settings(arch: Architecture, read_back: Fields, where: object) -> list[str]:
+    """The fields that didn't survive being written in someone's spelling and read again."""
+    held = build(read_back, where)
+    return [name for name, value in vars(held).items() if value != getattr(arch, name)]

@@ -34,8 +34,8 @@ class Found:
 
     format: str
     path: Path
-    tensors: dict[str, list[Shards]]
-    settings: Fields
+    tensors: dict[str, list[Shards]] = field(default_factory=dict)
+    settings: Fields = field(default_factory=dict)
     files: Sequence[Span]  # those that hold the weights
     tokenizer: Path | str | None = None  # a folder, a file, or a Hugging Face id
     generation_config: dict[str, Any] = field(default_factory=dict)

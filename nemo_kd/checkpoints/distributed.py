@@ -2,10 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-
-import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.tensors import Shape, sections, split_axis
@@ -14,7 +11,7 @@ from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import is_weight, to_local, to_transformer_engine, without_wrappers
 from nemo_kd.checkpoints.quantizers import IS_QUANTIZER, QUANTIZER_STATE
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.chunked_writer import Piece, write_torch_dist
+from nemo_kd.checkpoints.storage.chunked_writer import PlacedTensor, write_torch_dist
 from nemo_kd.checkpoints.storage.stored import Files, Stored, damaged
 from nemo_kd.checkpoints.writing import stream
 
@@ -50,15 +47,9 @@ def read_distributed(
             else:
                 tensors.setdefault(local, []).append([stored])
     for name, found in parts.items():
-        ordered = [found[part] for part in _MAMBA_PARTS if part in found]
-        shape = (sum(part.shape[0] for part in ordered), *ordered[0].shape[1:])
-        tensors[name] = [[Stored.made_of(ordered, shape, partial(_concatenate, ordered))]]
+        tensors[name] = [[Stored.concatenated([found[part] for part in _MAMBA_PARTS if part in found])]]
     has_optimizer = any(key.startswith("optimizer.") for key in [*chunked, *objects])
     return tensors, ("optimizer state",) * has_optimizer + (QUANTIZER_STATE,) * any(map(IS_QUANTIZER.search, chunked))
-
-
-def _concatenate(parts: list[Stored]) -> torch.Tensor:
-    return torch.cat([part.load() for part in parts])
 
 
 def write_distributed(model: Model, folder: Path, *, for_any_spec: bool) -> None:
@@ -68,17 +59,17 @@ def write_distributed(model: Model, folder: Path, *, for_any_spec: bool) -> None
     """
     arch = model.architecture
 
-    def pieces() -> Iterator[Piece]:
+    def pieces() -> Iterator[PlacedTensor]:
         for name, tensor in stream(model):
             key, index, stack = _place(arch, name)
             axis, fused = split_axis(name), len(sections(arch, name)) or 1
             if parts := _stored_parts(arch, name):
                 for part, rows in zip(parts, tensor.split(list(parts.values())), strict=True):
-                    yield Piece([f"{key}.{part}"], index, stack, rows, axis, _MOST_RANKS)
+                    yield PlacedTensor([f"{key}.{part}"], index, stack, rows, axis, _MOST_RANKS)
             elif for_any_spec and arch.num_moe_experts and ".pre_mlp_layernorm." in name:
-                yield Piece([key, _unfused(key)], index, stack, tensor)
+                yield PlacedTensor([key, _unfused(key)], index, stack, tensor)
             else:
-                yield Piece([key], index, stack, tensor, axis, _MOST_RANKS * fused)
+                yield PlacedTensor([key], index, stack, tensor, axis, _MOST_RANKS * fused)
             del tensor  # before the next is read
 
     extra_states = []

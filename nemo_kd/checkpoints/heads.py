@@ -8,7 +8,7 @@ import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.tensors import OUTPUT, Shape
-from nemo_kd.checkpoints.model import Kind, Model
+from nemo_kd.checkpoints.model import Model, ModelKind
 from nemo_kd.checkpoints.storage.stored import LazyTensors
 from nemo_kd.errors import UserError
 
@@ -16,7 +16,7 @@ LINEAR_HEAD = "rm_head.weight"  # NeMo-Aligner's, and Hugging Face's `score`
 TOKEN_TYPES = "embedding.tokentype_embeddings.weight"
 
 
-def expected_head(arch: Architecture, stored: Mapping[str, Shape]) -> tuple[Kind, dict[str, Shape]]:
+def expected_head(arch: Architecture, stored: Mapping[str, Shape]) -> tuple[ModelKind, dict[str, Shape]]:
     """The kind of model that the stored tensors point to, and all that such a head must hold."""
     hidden = arch.hidden_size
     owners = {name.split(".")[0] for name in stored}
@@ -63,7 +63,7 @@ def with_new_head(model: Model, scores: int, seed: int = 0) -> Model:
     return _with_head(model, "reward", head)
 
 
-def _with_head(model: Model, kind: Kind, head: dict[str, torch.Tensor]) -> Model:
+def _with_head(model: Model, kind: ModelKind, head: dict[str, torch.Tensor]) -> Model:
     body = {name: partial(model.tensors.__getitem__, name) for name in model.shapes if name not in model.head}
     tensors = LazyTensors(body | {name: tensor.clone for name, tensor in head.items()})
     shapes = {name: tuple(tensor.shape) for name, tensor in head.items()}

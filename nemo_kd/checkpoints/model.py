@@ -12,7 +12,7 @@ from nemo_kd.architecture.tensors import OUTPUT, Shape
 from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.errors import UserError
 
-Kind = Literal["lm", "reward", "bert"]
+ModelKind = Literal["lm", "reward", "bert"]
 Names = Literal["legacy", "local", "transformer_engine"]
 
 
@@ -44,13 +44,13 @@ class Model:
     tokenizer_dir: Path | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)
     identity: Identity
-    kind: Kind = "lm"
+    kind: ModelKind = "lm"
 
     head: Mapping[str, Shape] = field(default_factory=dict)  # the tensors that a reward model or BERT adds
     full_precision: frozenset[str] = frozenset()  # the tensors that a half-precision source keeps in fp32
     skipped: tuple[str, ...] = ()  # what else the source holds, in words: "optimizer state"
 
-    unquantized: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)  # what its quantizers round
+    unquantized: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)  # before its quantizers
     # What only one format can say, kept for the way back to it.
     hf_settings: dict[str, Any] = field(default_factory=dict)
     megatron_args: dict[str, Any] = field(default_factory=dict, repr=False)

@@ -3,10 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
-
-import torch
 
 from nemo_kd.architecture.tensors import split_axis
 from nemo_kd.checkpoints.assemble import Shards
@@ -65,16 +62,10 @@ def _weights(state: dict[str, Any]) -> dict[str, list[Stored]]:
     weights: dict[str, list[Stored]] = {}
     for key, value in pairs:
         if key in ups:  # NeMo 1's own layers keep the gate and the up projection apart
-            value = Stored.made_of(
-                (value, ups[key]), (2 * value.shape[0], *value.shape[1:]), partial(_gated, value, ups[key])
-            )
+            value = Stored.concatenated([value, ups[key]])
         if "dense_h_to_4h_2" not in key:
             weights.setdefault(to_local(key), []).append(value)
     return weights
-
-
-def _gated(gate: Stored, up: Stored) -> torch.Tensor:
-    return torch.cat([gate.load(), up.load()])
 
 
 def _count(pattern: re.Pattern[str], names: Mapping[str, None]) -> int:

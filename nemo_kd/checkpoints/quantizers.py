@@ -1,4 +1,4 @@
-"""What ModelOpt adds to a checkpoint, read as data."""
+"""What ModelOpt adds to a checkpoint, read as data. Its keys and files are no public interface of ModelOpt's."""
 
 import re
 from collections.abc import Mapping
@@ -12,9 +12,8 @@ import torch
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import without_wrappers
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.pickles import refuse_unknown, unknown_in
 from nemo_kd.checkpoints.storage.stored import Files, LazyTensors, Span, Stored, damaged
-from nemo_kd.checkpoints.storage.torch_file import read_torch_file
+from nemo_kd.checkpoints.storage.torch_file import read_torch_file, refuse_unknown, unknown_in
 from nemo_kd.errors import UserError, first_line
 
 QUANTIZER_STATE = "ModelOpt quantizer state"  # as `Model.skipped` lists it
@@ -66,7 +65,7 @@ def quantize_config(model: Model) -> dict[str, Any]:
 
 
 def as_quantized(model: Model) -> Model:
-    """With the weights that its layers multiply by: rounded, and times the factors of their inputs."""
+    """With the weights that its layers multiply by: quantized, and times the factors of their inputs."""
     if model.format not in ("nemo", "megatron"):
         return model
     if QUANTIZER_STATE not in model.skipped and not (weights_of(model) / "modelopt_state").is_dir():
@@ -93,11 +92,11 @@ class _Quantizers:
         weight, module = self._model.tensors[name], name.removesuffix(".weight")
         if not re.search(r"\.(linear_\w+|in_proj|out_proj)\.weight$", name):
             return weight
-        rounded = self._rounded(module, weight) if self._config else weight
-        return _times(rounded, self._tensors.get(module + INPUT_FACTORS))
+        quantized = self._quantized(module, weight) if self._config else weight
+        return _times(quantized, self._tensors.get(module + INPUT_FACTORS))
 
     @torch.no_grad()
-    def _rounded(self, module: str, weight: torch.Tensor) -> torch.Tensor:
+    def _quantized(self, module: str, weight: torch.Tensor) -> torch.Tensor:
         """By ModelOpt itself, in a model of this one layer. Its FP4 and MX numbers need a GPU."""
         import modelopt.torch.quantization as mtq
 
@@ -106,7 +105,7 @@ class _Quantizers:
         root.weight = torch.nn.Parameter(weight.cuda() if has_gpu_kernel else weight)
         for name in reversed(module.split(".")):  # the config's patterns go by the name
             root = torch.nn.ModuleDict({name: root})  # type: ignore[assignment]
-        try:
+        try:  # the steps of `mtq.quantize`, of which the first and the third are internal
             mtq.conversion.replace_quant_module(root)
             mtq.set_quantizer_by_cfg(root, self._config)
             mtq.model_calib.max_calibrate(root)  # gives the ranges their shape

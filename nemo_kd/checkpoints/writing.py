@@ -1,9 +1,7 @@
 """What the writers share: a stream of tensors with a progress bar, and the notes that keep a round trip exact."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,6 +11,7 @@ from nemo_kd.architecture.settings import given
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.files.read_ahead import read_ahead
 
 _NOTES, _NOTES_VERSION = "nemo_kd.json", 1
 
@@ -22,13 +21,10 @@ def stream(model: Model, names: Iterable[str] | None = None) -> Iterator[tuple[s
     shapes = model.shapes
     sizes = [(name, math.prod(shapes[name]) * model.dtype_of(name).itemsize) for name in names or shapes]
     total = sum(size for _, size in sizes)
-    bar = tqdm(desc="Writing", total=total, unit="B", unit_scale=True, delay=1, mininterval=1)
-    with bar, ThreadPoolExecutor(1) as reader:
-        reads = (reader.submit(model.tensor_to_write, name, shapes[name]) for name, _ in sizes)
-        begun = list(itertools.islice(reads, 1))
+    tensors = read_ahead((model.tensor_to_write(name, shapes[name]) for name, _ in sizes), 1)
+    with tqdm(desc="Writing", total=total, unit="B", unit_scale=True, delay=1, mininterval=1) as bar:
         for name, size in sizes:
-            begun += itertools.islice(reads, 1)
-            yield name, begun.pop(0).result()
+            yield name, next(tensors)
             bar.update(size)
 
 

@@ -1,4 +1,4 @@
-"""Reading ahead of the step."""
+"""Reading ahead of a training step, or of a checkpoint's writer."""
 
 import collections
 from collections.abc import Generator, Iterator

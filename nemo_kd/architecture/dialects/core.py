@@ -5,6 +5,8 @@ from nemo_kd.architecture.settings import Fields, Settings, given
 
 POSITION_TYPES = {name: name for name in ("rope", "learned_absolute", "none")}
 NORMALIZATIONS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
+# Megatron-LM and NeMo 1 have a setting only for the factor.
+LLAMA31_SCALING: Fields = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_length": 8192}
 
 # Each changes what a model computes unless it has this value.
 _NEUTRAL = {
@@ -72,21 +74,16 @@ def write_core(arch: Architecture, experts_key: str = "num_moe_experts") -> Fiel
         names += ["hybrid_override_pattern", "mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads"]
     if arch.num_moe_experts:
         names += ["moe_router_topk", "moe_router_pre_softmax"]
-    layers = range(arch.num_layers)
-    kinds = (
-        {"no_rope_freq": [int(each in arch.layers_without_rope) for each in layers]} if arch.layers_without_rope else {}
-    )
+    settings, layers = {name: getattr(arch, name) for name in names}, range(arch.num_layers)
+    if arch.layers_without_rope:
+        settings["no_rope_freq"] = [int(each in arch.layers_without_rope) for each in layers]
     if arch.full_attention_layers:
-        kinds["window_attn_skip_freq"] = [int(each not in arch.full_attention_layers) for each in layers]
-    return (
-        {name: getattr(arch, name) for name in names}
-        | kinds
-        | {
-            "window_size": (arch.sliding_window - 1, 0) if arch.sliding_window else None,
-            experts_key: arch.num_moe_experts,
-            "moe_ffn_hidden_size": arch.ffn_hidden_size if arch.num_moe_experts else None,
-        }
-    )
+        settings["window_attn_skip_freq"] = [int(each not in arch.full_attention_layers) for each in layers]
+    return settings | {
+        "window_size": (arch.sliding_window - 1, 0) if arch.sliding_window else None,
+        experts_key: arch.num_moe_experts,
+        "moe_ffn_hidden_size": arch.ffn_hidden_size if arch.num_moe_experts else None,
+    }
 
 
 def _read_layers(settings: Settings, key: str, flag: int) -> tuple[int, ...] | None:

@@ -1,21 +1,16 @@
 """The `args` that Megatron-LM saves in a checkpoint."""
 
-from dataclasses import fields as dataclass_fields
 from typing import Any
 
 from nemo_kd.architecture.description import Activation, Architecture
-from nemo_kd.architecture.dialects.core import NORMALIZATIONS, POSITION_TYPES, read_core, write_core
+from nemo_kd.architecture.dialects.core import LLAMA31_SCALING, NORMALIZATIONS, POSITION_TYPES, read_core, write_core
 from nemo_kd.architecture.rotary import Llama3RopeScaling
-from nemo_kd.architecture.settings import Fields, Settings, build, given
+from nemo_kd.architecture.settings import Fields, Settings, given, lost_settings
 
 # The legacy model class reads none of these.
 _CORE_ONLY = (
-    "rotary_base",
-    "rotary_interleaved",
-    "rope_scaling",
-    "sliding_window",
-    "qk_layernorm",
-    "layers_without_rope",
+    *("rotary_base", "rotary_interleaved", "rope_scaling", "layers_without_rope"),
+    *("sliding_window", "qk_layernorm"),
 )
 
 
@@ -48,10 +43,7 @@ def read_args(args: Settings, *, legacy: bool) -> Fields:
         seq_len_interpolation_factor=args.number("rotary_seq_len_interpolation_factor"),
     )
     if args.flag("use_rope_scaling"):
-        factor = args.number("rope_scaling_factor", 8.0)
-        fields["rope_scaling"] = Llama3RopeScaling(
-            factor=factor, low_freq_factor=1.0, high_freq_factor=4.0, original_length=8192
-        )
+        fields["rope_scaling"] = Llama3RopeScaling(factor=args.number("rope_scaling_factor", 8.0), **LLAMA31_SCALING)
     if args.get("tokenizer_type") == "NullTokenizer" and "vocab_size" in args:
         fields["vocab_size"] = args.integer("vocab_size") + 1  # it adds an end-of-document token
     fields |= read_core(args, experts_key="num_experts")
@@ -95,8 +87,7 @@ def ignored_settings(arch: Architecture, *, legacy: bool) -> list[str]:
     if legacy and (unknown := [name for name in ("num_moe_experts", "hybrid_override_pattern") if getattr(arch, name)]):
         return unknown
     fields = read_args(Settings(write_args(arch, legacy=legacy), "args"), legacy=legacy)
-    held = build(fields | {"vocab_size": arch.vocab_size}, "args")
-    return [field.name for field in dataclass_fields(arch) if getattr(held, field.name) != getattr(arch, field.name)]
+    return lost_settings(arch, fields | {"vocab_size": arch.vocab_size}, "args")
 
 
 def _read_activation(args: Settings, legacy: bool, bias: bool) -> Activation:

@@ -1,6 +1,6 @@
 """NeMo 1's `model_config.yaml`. It may leave settings out, so only those that it states are read."""
 
-from nemo_kd.architecture.dialects.core import NORMALIZATIONS, POSITION_TYPES, read_core
+from nemo_kd.architecture.dialects.core import LLAMA31_SCALING, NORMALIZATIONS, POSITION_TYPES, read_core
 from nemo_kd.architecture.rotary import Llama3RopeScaling
 from nemo_kd.architecture.settings import Fields, Settings, given
 
@@ -51,8 +51,7 @@ def read_config(config: Settings) -> Fields:
     if "seq_len_interpolation_factor" in config.values:
         fields["seq_len_interpolation_factor"] = config.number("seq_len_interpolation_factor")
     if "scale_positional_embedding" in config:
-        factor = config.number("scale_factor", 8.0)
-        scaling = Llama3RopeScaling(factor=factor, low_freq_factor=1.0, high_freq_factor=4.0, original_length=8192)
+        scaling = Llama3RopeScaling(factor=config.number("scale_factor", 8.0), **LLAMA31_SCALING)
         fields["rope_scaling"] = scaling if config.flag("scale_positional_embedding") else None
     return fields | _read_normalization(config) | _read_activation(config)
 

@@ -87,9 +87,8 @@ def read_config(config: Settings) -> Fields:
             original_length=config.integer("old_context_len", 8192),
         )
     if is_extended:
-        fields |= {key: config.number(key) for key in _EXTRA_NUMBERS} | {
-            key: config.flag(key, False) for key in _EXTRA_FLAGS
-        }
+        fields |= {key: config.number(key) for key in _EXTRA_NUMBERS}
+        fields |= {key: config.flag(key, False) for key in _EXTRA_FLAGS}
         fields["rope_scaling"] = _read_scaling(config)
     return fields | read_core(config, gates_shared_expert=is_extended)
 
@@ -102,7 +101,7 @@ def _read_scaling(config: Settings) -> RopeScaling | None:
         raise config.error("rope_scaling", "Those are not the settings of any kind of scaling.") from error
 
 
-def extras(arch: Architecture) -> list[str]:
+def _extras(arch: Architecture) -> list[str]:
     """The settings for which none of NeMo's own configs has a place."""
     scaled = arch.rope_scaling and not isinstance(arch.rope_scaling, Llama3RopeScaling)
     return [name for name in _EXTRAS if getattr(arch, name)] + ["rope_scaling"] * bool(scaled)
@@ -129,7 +128,7 @@ def write_model(arch: Architecture, dtype: str) -> dict[str, Any]:
     }
     config |= given(softmax_scale=arch.softmax_scale)
     if arch.hybrid_override_pattern:
-        if lost := [*["rope_scaling"] * bool(arch.rope_scaling), *extras(arch)]:
+        if lost := [*["rope_scaling"] * bool(arch.rope_scaling), *_extras(arch)]:
             raise UserError(
                 f"NeMo's hybrid models would ignore {lost[0]}. Use another format, or for a student from random "
                 f"weights, set student.architecture.{lost[0]}={'false' if lost[0] in _EXTRA_FLAGS else 'null'}."
@@ -138,7 +137,7 @@ def write_model(arch: Architecture, dtype: str) -> dict[str, Any]:
         return {"_target_": f"{_MODELS}.ssm.MambaModel", "config": config}
     config["vocab_size"] = arch.vocab_size
     scaling = arch.rope_scaling
-    if extras(arch):
+    if _extras(arch):
         config |= {name: getattr(arch, name) for name in _EXTRAS} | {"_target_": _EXTENDED}
         config["rope_scaling"] = scaling and {
             "_target_": f"{scaling.__module__}.{type(scaling).__name__}",

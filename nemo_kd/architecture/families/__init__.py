@@ -1,29 +1,17 @@
 """The Hugging Face families. To add one, write its file and list it here."""
 
+import importlib
+
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families.family import Family
-from nemo_kd.architecture.families.gemma2 import GEMMA2
-from nemo_kd.architecture.families.gemma3 import GEMMA3
-from nemo_kd.architecture.families.gpt2 import GPT2
-from nemo_kd.architecture.families.llama import LLAMA
-from nemo_kd.architecture.families.mamba2 import MAMBA2
-from nemo_kd.architecture.families.mistral import MISTRAL
-from nemo_kd.architecture.families.mixtral import MIXTRAL
-from nemo_kd.architecture.families.nemotron import NEMOTRON
-from nemo_kd.architecture.families.phi3 import PHI3
-from nemo_kd.architecture.families.qwen2 import QWEN2
-from nemo_kd.architecture.families.qwen2_moe import QWEN2_MOE
-from nemo_kd.architecture.families.qwen3 import QWEN3
-from nemo_kd.architecture.families.qwen3_moe import QWEN3_MOE
-from nemo_kd.architecture.families.smollm3 import SMOLLM3
 
-FAMILIES = {
-    family.model_type: family
-    for family in (
-        *(LLAMA, MISTRAL, QWEN2, QWEN3, NEMOTRON, GPT2, MIXTRAL, QWEN3_MOE, MAMBA2),
-        *(GEMMA2, GEMMA3, PHI3, SMOLLM3, QWEN2_MOE),
-    )
-}
+# Modules of this folder, each with a `FAMILY`. Of two that hold an architecture, the earlier is exported.
+_MODULES = (
+    *("llama", "mistral", "qwen2", "qwen3", "nemotron", "gpt2", "mixtral", "qwen3_moe", "mamba2"),
+    *("gemma2", "gemma3", "phi3", "smollm3", "qwen2_moe"),
+)
+_LISTED: list[Family] = [importlib.import_module(f"{__name__}.{module}").FAMILY for module in _MODULES]
+FAMILIES = {family.model_type: family for family in _LISTED}
 
 
 def nearest_family(arch: Architecture, preferred: str | None = None) -> Family:
@@ -36,7 +24,8 @@ def nearest_family(arch: Architecture, preferred: str | None = None) -> Family:
 
     def distance(family: Family) -> tuple[int, bool, bool]:
         is_other = family.model_type != preferred
-        return len(family.differences(arch)), not family.loads_in_5(arch) or (family is SMOLLM3 and is_other), is_other
+        is_unfit = not family.loads_in_5(arch) or (is_other and not family.is_widely_loaded)
+        return len(family.differences(arch)), is_unfit, is_other
 
     return min(FAMILIES.values(), key=distance)
 

@@ -73,9 +73,8 @@ def read_architecture(family: Family, config: Settings) -> Architecture:
 
 
 def unknown_keys(config: Settings) -> list[str]:
-    return [
-        key for key in config.unread() if key not in INERT and not key.startswith("_") and not key.endswith("_token_id")
-    ]
+    unread = (key for key in config.unread() if key not in INERT)
+    return [key for key in unread if not key.startswith("_") and not key.endswith("_token_id")]
 
 
 def _check_layer_types(config: Settings, arch: Architecture) -> None:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from nemo_kd.architecture.description import ATTENTION, Architecture
 from nemo_kd.architecture.families import nearest_family
 
-Sizes = dict[str, int]
-
 
 def export_warning(arch: Architecture, key: Callable[[str], str], source: Architecture | None = None) -> str | None:
     """`key` spells a size as the user sets it. No size that is offered is larger than that of the `source`."""
@@ -34,7 +32,7 @@ def loads_in_both(arch: Architecture) -> bool:
     return not family.differences(arch) and family.loads_in_5(arch)
 
 
-def _nearby(arch: Architecture) -> Iterator[Sizes]:
+def _nearby(arch: Architecture) -> Iterator[dict[str, int]]:
     """Widths and head counts that divide as some class wants them to."""
     if not arch.has(ATTENTION):
         step = arch.mamba_num_groups

@@ -1,10 +1,8 @@
 """Gemma 2: scaled embeddings, a norm after each block too, a window in every other layer, and capped logits."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope, windows
-from nemo_kd.architecture.families.family import ACTIVATIONS, Family
+from nemo_kd.architecture.families.family import ACTIVATIONS, ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 MODULES = llama.MODULES | llama.in_each_layer(
@@ -34,11 +32,11 @@ def read_decoder(config: Settings, period: int) -> Fields:
     return llama.read_decoder(config) | windows.read_windows(config, usual) | own
 
 
-def write_decoder(arch: Architecture) -> dict[str, Any]:
+def write_decoder(arch: Architecture) -> ConfigJson:
     config = llama.write_decoder(arch) | rope.write_rope(arch)
-    del config["hidden_act"]
+    activation = config.pop("hidden_act")
     return config | {
-        "hidden_activation": {"gelu_tanh": "gelu_pytorch_tanh"}.get(arch.activation, llama.activation_name(arch)),
+        "hidden_activation": "gelu_pytorch_tanh" if arch.activation == "gelu_tanh" else activation,
         "query_pre_attn_scalar": max(round(arch.softmax_scale**-2), 1) if arch.softmax_scale else arch.kv_channels,
         "sliding_window": arch.sliding_window or arch.max_positions,  # transformers needs one even if no layer does
         "layer_types": windows.layer_types(arch),
@@ -53,11 +51,4 @@ def read_config(config: Settings) -> Fields:
     return read_decoder(config, period=2) | rope.read_rope(config) | own
 
 
-GEMMA2 = Family(
-    model_type="gemma2",
-    class_prefix="Gemma2",
-    read_config=read_config,
-    write_config=write_decoder,
-    modules=MODULES,
-    loads_in_5=llama.LLAMA.loads_in_5,
-)
+FAMILY = Family("gemma2", "Gemma2", read_config, write_decoder, MODULES, loads_in_5=llama.heads_divide_width)

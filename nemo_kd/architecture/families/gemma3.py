@@ -1,10 +1,8 @@
 """Gemma 3's text model: a Gemma 2 with norms on queries and keys, whose windowed layers rotate at their own rate."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import gemma2, llama, qwen3, rope, windows
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 
@@ -26,17 +24,17 @@ def _read_rope(config: Settings) -> Fields:
     return rope.read_rope(config, default_base=1e6) | {"local_rotary_base": base}
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     own = {"rope_local_base_freq": arch.local_rotary_base or arch.rotary_base, "attn_logit_softcapping": None}
     return gemma2.write_decoder(arch) | own
 
 
-GEMMA3 = Family(
-    model_type="gemma3_text",
-    class_prefix="Gemma3",
-    read_config=read_config,
-    write_config=write_config,
-    modules=qwen3.MODULES | gemma2.MODULES,
+FAMILY = Family(
+    "gemma3_text",
+    "Gemma3",
+    read_config,
+    write_config,
+    qwen3.MODULES | gemma2.MODULES,
     has_classifier=False,
-    loads_in_5=llama.LLAMA.loads_in_5,
+    loads_in_5=llama.heads_divide_width,
 )

@@ -1,10 +1,21 @@
 """GPT-2: LayerNorm, biases and learned positions."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, Family
+from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, ConfigJson, Family, ModuleNames
 from nemo_kd.architecture.settings import Fields, Settings
+
+MODULES: ModuleNames = {
+    "embedding.word_embeddings": ("transformer.wte",),
+    "embedding.position_embeddings": ("transformer.wpe",),
+    "decoder.layers.{}.input_layernorm": ("transformer.h.{}.ln_1",),
+    "decoder.layers.{}.self_attention.linear_qkv": ("transformer.h.{}.attn.c_attn",),
+    "decoder.layers.{}.self_attention.linear_proj": ("transformer.h.{}.attn.c_proj",),
+    "decoder.layers.{}.pre_mlp_layernorm": ("transformer.h.{}.ln_2",),
+    "decoder.layers.{}.mlp.linear_fc1": ("transformer.h.{}.mlp.c_fc",),
+    "decoder.layers.{}.mlp.linear_fc2": ("transformer.h.{}.mlp.c_proj",),
+    "decoder.final_layernorm": ("transformer.ln_f",),
+    "output_layer": ("lm_head",),
+}
 
 
 def read_config(config: Settings) -> Fields:
@@ -30,7 +41,7 @@ def read_config(config: Settings) -> Fields:
     }
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     return {
         "n_layer": arch.num_layers,
         "n_embd": arch.hidden_size,
@@ -44,24 +55,13 @@ def write_config(arch: Architecture) -> dict[str, Any]:
     }
 
 
-GPT2 = Family(
-    model_type="gpt2",
-    class_prefix="GPT2",
+FAMILY = Family(
+    "gpt2",
+    "GPT2",
+    read_config,
+    write_config,
+    MODULES,
     language_model_suffix="LMHeadModel",
-    read_config=read_config,
-    write_config=write_config,
     base_prefix="transformer.",
     transposed=True,
-    modules={
-        "embedding.word_embeddings": ("transformer.wte",),
-        "embedding.position_embeddings": ("transformer.wpe",),
-        "decoder.layers.{}.input_layernorm": ("transformer.h.{}.ln_1",),
-        "decoder.layers.{}.self_attention.linear_qkv": ("transformer.h.{}.attn.c_attn",),
-        "decoder.layers.{}.self_attention.linear_proj": ("transformer.h.{}.attn.c_proj",),
-        "decoder.layers.{}.pre_mlp_layernorm": ("transformer.h.{}.ln_2",),
-        "decoder.layers.{}.mlp.linear_fc1": ("transformer.h.{}.mlp.c_fc",),
-        "decoder.layers.{}.mlp.linear_fc2": ("transformer.h.{}.mlp.c_proj",),
-        "decoder.final_layernorm": ("transformer.ln_f",),
-        "output_layer": ("lm_head",),
-    },
 )

@@ -1,16 +1,14 @@
 """Llama, and what the families that descend from it share."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, Family
+from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, ConfigJson, Family, ModuleNames
 from nemo_kd.architecture.families.rope import read_rope, write_rope
 from nemo_kd.architecture.settings import Fields, Settings, given
 
 _OURS, _THEIRS = "decoder.layers.{}.", "model.layers.{}."
 
 
-def in_each_layer(modules: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+def in_each_layer(modules: ModuleNames) -> ModuleNames:
     return {_OURS + ours: tuple(_THEIRS + name for name in theirs) for ours, theirs in modules.items()}
 
 
@@ -53,7 +51,7 @@ def read_bias(config: Settings) -> Fields:
     return {"add_bias_linear": config.flag("mlp_bias", False)}
 
 
-def write_decoder(arch: Architecture) -> dict[str, Any]:
+def write_decoder(arch: Architecture) -> ConfigJson:
     return {
         "num_hidden_layers": arch.num_layers,
         "hidden_size": arch.hidden_size,
@@ -64,24 +62,25 @@ def write_decoder(arch: Architecture) -> dict[str, Any]:
         "vocab_size": arch.vocab_size,
         "max_position_embeddings": arch.max_positions,
         "rms_norm_eps": arch.layernorm_epsilon,
-        "hidden_act": activation_name(arch),
+        "hidden_act": ACTIVATION_NAMES[arch.activation],
         "tie_word_embeddings": arch.share_embeddings_and_output_weights,
     }
 
 
-def activation_name(arch: Architecture) -> str:
-    return ACTIVATION_NAMES[arch.activation]
-
-
-def write_bias(arch: Architecture) -> dict[str, Any]:
+def write_bias(arch: Architecture) -> ConfigJson:
     return {"attention_bias": arch.add_bias_linear, "mlp_bias": arch.add_bias_linear}
 
 
-LLAMA = Family(
-    model_type="llama",
-    class_prefix="Llama",
-    read_config=lambda config: read_decoder(config) | read_rope(config) | read_bias(config),
-    write_config=lambda arch: write_decoder(arch) | write_rope(arch) | write_bias(arch),
-    modules=MODULES,
-    loads_in_5=lambda arch: arch.hidden_size % arch.num_attention_heads == 0,
-)
+def read_config(config: Settings) -> Fields:
+    return read_decoder(config) | read_rope(config) | read_bias(config)
+
+
+def write_config(arch: Architecture) -> ConfigJson:
+    return write_decoder(arch) | write_rope(arch) | write_bias(arch)
+
+
+def heads_divide_width(arch: Architecture) -> bool:
+    return arch.hidden_size % arch.num_attention_heads == 0
+
+
+FAMILY = Family("llama", "Llama", read_config, write_config, MODULES, loads_in_5=heads_divide_width)

@@ -1,10 +1,9 @@
 """Mamba-2, with the gated norm taken per group, as the CUDA kernels have it."""
 
 import math
-from typing import Any
 
 from nemo_kd.architecture.description import MAMBA, Architecture
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family, ModuleNames
 from nemo_kd.architecture.settings import Fields, Settings
 from nemo_kd.architecture.tensors import MAMBA_CONV_WIDTH
 
@@ -15,6 +14,15 @@ _FIXED = {
     "use_conv_bias": True,
     "hidden_act": "silu",
     "layer_norm_epsilon": 1e-5,
+}
+MODULES: ModuleNames = {
+    "embedding.word_embeddings": ("backbone.embeddings",),
+    **{
+        f"decoder.layers.{{}}.{module}": (f"backbone.layers.{{}}.{module}",)
+        for module in ("norm", "mixer", "mixer.in_proj", "mixer.conv1d", "mixer.norm", "mixer.out_proj")
+    },
+    "decoder.final_norm": ("backbone.norm_f",),
+    "output_layer": ("lm_head",),
 }
 
 
@@ -39,7 +47,7 @@ def read_config(config: Settings) -> Fields:
     }
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     expand = (arch.mamba_num_heads or 0) * arch.mamba_head_dim / arch.hidden_size
     return _FIXED | {
         "num_hidden_layers": arch.num_layers,
@@ -55,21 +63,13 @@ def write_config(arch: Architecture) -> dict[str, Any]:
     }
 
 
-MAMBA2 = Family(
-    model_type="mamba2",
-    class_prefix="Mamba2",
-    read_config=read_config,
-    write_config=write_config,
+FAMILY = Family(
+    "mamba2",
+    "Mamba2",
+    read_config,
+    write_config,
+    MODULES,
     loads_in_5=lambda arch: isinstance(write_config(arch)["expand"], int),
     has_classifier=False,
     base_prefix="backbone.",
-    modules={
-        "embedding.word_embeddings": ("backbone.embeddings",),
-        **{
-            f"decoder.layers.{{}}.{module}": (f"backbone.layers.{{}}.{module}",)
-            for module in ("norm", "mixer", "mixer.in_proj", "mixer.conv1d", "mixer.norm", "mixer.out_proj")
-        },
-        "decoder.final_norm": ("backbone.norm_f",),
-        "output_layer": ("lm_head",),
-    },
 )

@@ -1,10 +1,8 @@
 """Mistral: a Llama with a sliding window."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 
@@ -19,14 +17,8 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config) | read_window(config, kinds)
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     return llama.write_decoder(arch) | rope.write_rope(arch) | {"sliding_window": arch.sliding_window}
 
 
-MISTRAL = Family(
-    model_type="mistral",
-    class_prefix="Mistral",
-    read_config=read_config,
-    write_config=write_config,
-    modules=llama.MODULES,
-)
+FAMILY = Family("mistral", "Mistral", read_config, write_config, llama.MODULES)

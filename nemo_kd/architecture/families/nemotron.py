@@ -1,11 +1,11 @@
 """Nemotron: LayerNorm that stores its gain minus one, squared ReLU without a gate, and partial RoPE."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope
-from nemo_kd.architecture.families.family import ACTIVATIONS, Family
+from nemo_kd.architecture.families.family import ACTIVATIONS, ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
+
+MODULES = llama.MODULES | llama.in_each_layer({"mlp.linear_fc1": ("mlp.up_proj",)})
 
 
 def read_config(config: Settings) -> Fields:
@@ -20,16 +20,10 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config, default_share=0.5) | llama.read_bias(config) | own
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     config = llama.write_decoder(arch) | llama.write_bias(arch)
     config["norm_eps"] = config.pop("rms_norm_eps")
     return config | {"rope_theta": arch.rotary_base, "partial_rotary_factor": arch.rotary_percent}
 
 
-NEMOTRON = Family(
-    model_type="nemotron",
-    class_prefix="Nemotron",
-    read_config=read_config,
-    write_config=write_config,
-    modules=llama.MODULES | llama.in_each_layer({"mlp.linear_fc1": ("mlp.up_proj",)}),
-)
+FAMILY = Family("nemotron", "Nemotron", read_config, write_config, MODULES)

@@ -1,11 +1,10 @@
 """Phi-3 and Phi-4: a Mistral whose projections are stored fused, with partial RoPE and LongRoPE."""
 
 import math
-from typing import Any
 
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, mistral, rope
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.rotary import LongRopeScaling
 from nemo_kd.architecture.settings import Fields, Settings
 
@@ -18,6 +17,9 @@ _NEUTRAL = {
     "interpolate_factor": 1,
     "full_attn_mod": 1,
 }
+MODULES = llama.MODULES | llama.in_each_layer(
+    {"self_attention.linear_qkv": ("self_attn.qkv_proj",), "mlp.linear_fc1": ("mlp.gate_up_proj",)}
+)
 
 
 def read_config(config: Settings) -> Fields:
@@ -48,25 +50,12 @@ def _read_long_rope(scaling: Settings, config: Settings) -> Fields:
     return {"rope_scaling": LongRopeScaling(**factors, original_length=original, attention_factor=factor)}
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
-    own: dict[str, Any] = {
-        "partial_rotary_factor": arch.rotary_percent,
-        "rope_scaling": None,
-        _ORIGINAL: arch.max_positions,
-    }
+def write_config(arch: Architecture) -> ConfigJson:
+    config = mistral.write_config(arch) | {"partial_rotary_factor": arch.rotary_percent}
     if isinstance(scaling := arch.rope_scaling, LongRopeScaling):
         factors = {"short_factor": list(scaling.short_factor), "long_factor": list(scaling.long_factor)}
-        own |= {"rope_scaling": {"type": "longrope", **factors}, _ORIGINAL: scaling.original_length}
-    return mistral.write_config(arch) | own
+        return config | {"rope_scaling": {"type": "longrope", **factors}, _ORIGINAL: scaling.original_length}
+    return config | {"rope_scaling": None, _ORIGINAL: arch.max_positions}
 
 
-PHI3 = Family(
-    model_type="phi3",
-    class_prefix="Phi3",
-    read_config=read_config,
-    write_config=write_config,
-    modules=llama.MODULES
-    | llama.in_each_layer(
-        {"self_attention.linear_qkv": ("self_attn.qkv_proj",), "mlp.linear_fc1": ("mlp.gate_up_proj",)}
-    ),
-)
+FAMILY = Family("phi3", "Phi3", read_config, write_config, MODULES)

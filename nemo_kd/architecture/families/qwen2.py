@@ -1,10 +1,8 @@
 """Qwen2: a Llama with biases on queries, keys and values."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope, windows
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 
@@ -15,11 +13,9 @@ def read_window(config: Settings) -> Fields:
     return windowed if config.flag("use_sliding_window") else {}
 
 
-def write_window(arch: Architecture) -> dict[str, Any]:
-    window, kinds = (
-        arch.sliding_window,
-        {"layer_types": windows.layer_types(arch)} if arch.full_attention_layers else {},
-    )
+def write_window(arch: Architecture) -> ConfigJson:
+    window = arch.sliding_window
+    kinds = {"layer_types": windows.layer_types(arch)} if arch.full_attention_layers else {}
     return {"use_sliding_window": window is not None, "sliding_window": window, "max_window_layers": 0} | kinds
 
 
@@ -27,10 +23,8 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config) | read_window(config) | {"add_qkv_bias": True}
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     return llama.write_decoder(arch) | rope.write_rope(arch) | write_window(arch)
 
 
-QWEN2 = Family(
-    model_type="qwen2", class_prefix="Qwen2", read_config=read_config, write_config=write_config, modules=llama.MODULES
-)
+FAMILY = Family("qwen2", "Qwen2", read_config, write_config, llama.MODULES)

@@ -1,13 +1,18 @@
 """Qwen2-MoE: a Qwen2 whose MLPs are mixtures of experts, each beside a shared expert with a gate."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, qwen3_moe, rope
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 _OURS, _THEIRS = "mlp.shared_experts.", "mlp.shared_expert."
+MODULES = qwen3_moe.MODULES | llama.in_each_layer(
+    {
+        _OURS + "linear_fc1": (_THEIRS + "gate_proj", _THEIRS + "up_proj"),
+        _OURS + "linear_fc2": (_THEIRS + "down_proj",),
+        _OURS + "gate": ("mlp.shared_expert_gate",),
+    }
+)
 
 
 def read_config(config: Settings) -> Fields:
@@ -25,22 +30,9 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config) | own
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     own = {"qkv_bias": arch.add_qkv_bias, "shared_expert_intermediate_size": arch.moe_shared_expert_intermediate_size}
     return llama.write_decoder(arch) | rope.write_rope(arch) | qwen3_moe.write_experts(arch) | own
 
 
-QWEN2_MOE = Family(
-    model_type="qwen2_moe",
-    class_prefix="Qwen2Moe",
-    read_config=read_config,
-    write_config=write_config,
-    modules=qwen3_moe.QWEN3_MOE.modules
-    | llama.in_each_layer(
-        {
-            _OURS + "linear_fc1": (_THEIRS + "gate_proj", _THEIRS + "up_proj"),
-            _OURS + "linear_fc2": (_THEIRS + "down_proj",),
-            _OURS + "gate": ("mlp.shared_expert_gate",),
-        }
-    ),
-)
+FAMILY = Family("qwen2_moe", "Qwen2Moe", read_config, write_config, MODULES)

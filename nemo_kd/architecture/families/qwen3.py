@@ -15,6 +15,4 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config) | qwen2.read_window(config) | own
 
 
-QWEN3 = Family(
-    model_type="qwen3", class_prefix="Qwen3", read_config=read_config, write_config=qwen2.write_config, modules=MODULES
-)
+FAMILY = Family("qwen3", "Qwen3", read_config, qwen2.write_config, MODULES)

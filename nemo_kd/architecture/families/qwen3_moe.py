@@ -1,13 +1,18 @@
 """Qwen3-MoE: a Qwen3 whose MLPs are mixtures of experts."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, mistral, qwen2, qwen3, rope
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 _EXPERT = "mlp.experts.{}."
+MODULES = qwen3.MODULES | llama.in_each_layer(
+    {
+        "mlp.router": ("mlp.gate",),
+        "mlp.experts.local_experts.{}.linear_fc1": (_EXPERT + "gate_proj", _EXPERT + "up_proj"),
+        "mlp.experts.local_experts.{}.linear_fc2": (_EXPERT + "down_proj",),
+    }
+)
 
 
 def read_config(config: Settings) -> Fields:
@@ -23,11 +28,11 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config) | window | own
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
+def write_config(arch: Architecture) -> ConfigJson:
     return qwen2.write_config(arch) | write_experts(arch)
 
 
-def write_experts(arch: Architecture) -> dict[str, Any]:
+def write_experts(arch: Architecture) -> ConfigJson:
     return {
         "moe_intermediate_size": arch.ffn_hidden_size,
         "num_experts": arch.num_moe_experts,
@@ -36,17 +41,4 @@ def write_experts(arch: Architecture) -> dict[str, Any]:
     }
 
 
-QWEN3_MOE = Family(
-    model_type="qwen3_moe",
-    class_prefix="Qwen3Moe",
-    read_config=read_config,
-    write_config=write_config,
-    modules=qwen3.MODULES
-    | llama.in_each_layer(
-        {
-            "mlp.router": ("mlp.gate",),
-            "mlp.experts.local_experts.{}.linear_fc1": (_EXPERT + "gate_proj", _EXPERT + "up_proj"),
-            "mlp.experts.local_experts.{}.linear_fc2": (_EXPERT + "down_proj",),
-        }
-    ),
-)
+FAMILY = Family("qwen3_moe", "Qwen3Moe", read_config, write_config, MODULES)

@@ -17,10 +17,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def read_rope(
-    config: Settings,
-    default_base: float = 10000.0,
-    default_share: float | None = None,
-    scalings: Scalings | None = None,
+    config: Settings, default_base: float = 1e4, default_share: float | None = None, scalings: Scalings | None = None
 ) -> Fields:
     """A family that has no `default_share` rotates whole heads."""
     keys = [key for key in ("rope_scaling", "rope_parameters") if config.get(key)]  # both releases prefer the first

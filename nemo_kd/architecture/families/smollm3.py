@@ -1,10 +1,8 @@
 """SmolLM3: a Llama in which some layers have no rotary positions."""
 
-from typing import Any
-
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope, windows
-from nemo_kd.architecture.families.family import Family
+from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.settings import Fields, Settings
 
 
@@ -25,8 +23,8 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config, default_base=2e6) | llama.read_bias(config) | own
 
 
-def write_config(arch: Architecture) -> dict[str, Any]:
-    return llama.LLAMA.write_config(arch) | {
+def write_config(arch: Architecture) -> ConfigJson:
+    return llama.write_config(arch) | {
         "no_rope_layers": [int(layer not in arch.layers_without_rope) for layer in range(arch.num_layers)],
         "use_sliding_window": arch.sliding_window is not None,
         "sliding_window": arch.sliding_window,
@@ -34,10 +32,4 @@ def write_config(arch: Architecture) -> dict[str, Any]:
     }
 
 
-SMOLLM3 = Family(
-    model_type="smollm3",
-    class_prefix="SmolLM3",
-    read_config=read_config,
-    write_config=write_config,
-    modules=llama.MODULES,
-)
+FAMILY = Family("smollm3", "SmolLM3", read_config, write_config, llama.MODULES, is_widely_loaded=False)

@@ -2,11 +2,11 @@
 
 import contextlib
 import itertools
+import json
 import logging
 import math
-import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,80 +14,40 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
-from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture import tensor_shapes
 from nemo_kd.architecture.families import FAMILIES, Family, nearest_family
 from nemo_kd.architecture.families.accounting import NEUTRAL, read_architecture
 from nemo_kd.architecture.settings import Settings
-from nemo_kd.architecture.tensors import OUTPUT, Shape, sections
+from nemo_kd.architecture.tensors import OUTPUT
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
-from nemo_kd.checkpoints.formats.hf_fp8 import FP8, Block, block_of
-from nemo_kd.checkpoints.formats.hf_tokenizer import export_tokenizer
 from nemo_kd.checkpoints.formats.hf_tower import VISION, text_settings
-from nemo_kd.checkpoints.formats.hf_weights import read_weights, weights_file
+from nemo_kd.checkpoints.formats.hf_weights import FP8, Fp8Block, Fusion, block_of, read_weights, weights_file
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE
 from nemo_kd.checkpoints.storage.safetensors_file import stream_safetensors
-from nemo_kd.checkpoints.storage.stored import Stored, allocate
+from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.checkpoints.storage.text import read_json, write_json
 from nemo_kd.checkpoints.writing import stream
-from nemo_kd.data import tokenizer
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.data.tokenizer import FILES as TOKENIZER_FILES
+from nemo_kd.data.tokenizer import copy_tokenizer, has_tokenizer, load_tokenizer
+from nemo_kd.data.tokenizer_settings import SETTINGS, USUAL_TOKENS, as_generic, is_taken_as_it_is, write_settings
+from nemo_kd.errors import NAMED_AT_MOST, UserError, refuse
 from nemo_kd.files import hub
+from nemo_kd.files.text import read_object
 
 logger = logging.getLogger(__name__)
 
 FILES = (
-    *("config.json", "generation_config.json", "modelopt_state.pth", *tokenizer.FILES),
+    *("config.json", "generation_config.json", "modelopt_state.pth", *TOKENIZER_FILES),
     *(f"model{part}.safetensors{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
     *(f"pytorch_model{part}.bin{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
 )
+LOOKS_LIKE = "config.json"
 _ADAPTER = "adapter_config.json"
 _CLASSIFIER = "ForSequenceClassification"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _KEPT_SETTINGS = ("model_type", *_TOKEN_IDS, "id2label", "label2id", "problem_type", "chunk_size")
-
-
-@dataclass(frozen=True)
-class _Fusion:
-    """How one of Megatron's tensors is made from Hugging Face's: `groups` times, a share of each part's rows."""
-
-    shapes: dict[str, Shape]
-    rows: list[int]
-    groups: int
-    transposed: bool
-
-    @classmethod
-    def of(cls, family: Family, arch: Architecture, name: str, shape: Shape) -> "_Fusion":
-        module, _, leaf = name.replace(".gate_weight", ".gate.weight").rpartition(".")
-        patterns = (family.modules | {"rm_head": ("score",)})[re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)]
-        names = [f"{pattern.format(*re.findall(r'[.]([0-9]+)(?=[.])', module))}.{leaf}" for pattern in patterns]
-        rows, groups = list(sections(arch, name).values()) if names[1:] else [shape[0]], 1
-        if module.endswith("linear_qkv"):
-            groups = arch.num_query_groups
-            rows = [heads * arch.kv_channels for heads in (arch.num_attention_heads, groups, groups)]
-        transposed = family.transposed and len(shape) == 2 and ".layers." in name
-        parts = [(size, *shape[1:]) for size in rows] if names[1:] else [shape]
-        shapes = {name: part[::-1] if transposed else part for name, part in zip(names, parts, strict=True)}
-        return cls(shapes, rows, groups, transposed)
-
-    def _views(self, fused: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return fused.unflatten(0, (self.groups, -1)).split([size // self.groups for size in self.rows], dim=1)
-
-    def join(self, shape: Shape, sources: list[Stored]) -> torch.Tensor:
-        parts = (source.load().T if self.transposed else source.load() for source in sources)
-        if len(self.rows) == 1:
-            return next(parts).contiguous()
-        fused = allocate(shape, sources[0].dtype)
-        for view, part in zip(self._views(fused), parts if sources[1:] else next(parts).split(self.rows), strict=True):
-            view.copy_(part.unflatten(0, (self.groups, -1)))
-        return fused
-
-    def split(self, fused: torch.Tensor) -> list[torch.Tensor]:
-        parts = [view.flatten(0, 1) for view in self._views(fused)]
-        if len(parts) > len(self.shapes):
-            parts = [torch.cat(parts)]
-        return [part.T if self.transposed else part for part in parts]
 
 
 class NotNativeError(UserError):
@@ -96,7 +56,7 @@ class NotNativeError(UserError):
 
 def download(name: str, check: Callable[[Settings], object] | None = None) -> Path:
     """Fetch one kind of weights, and only once the config has shown that we can use them."""
-    folder = hub.download(name, ["config.json", "generation_config.json", _ADAPTER, *tokenizer.FILES], "model")
+    folder = hub.download(name, ["config.json", "generation_config.json", _ADAPTER, *TOKENIZER_FILES], "model")
     refuse_adapter(folder)
     (check or _describe)(read_json(folder / "config.json"))
     name = hub.at_revision_of(name, folder)
@@ -141,7 +101,7 @@ def read(folder: Path, cache_dir: Path) -> Found:
         shapes[LINEAR_HEAD] = (stored["score.weight"].shape[0] if "score.weight" in stored else 1, arch.hidden_size)
         if "lm_head.weight" not in stored:
             shapes.pop(OUTPUT, None)
-    fusions = {name: _Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
+    fusions = {name: Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
     expected = {name: shape for fusion in fusions.values() for name, shape in fusion.shapes.items()}
     refuse(name_problems(folder, expected, stored))
     misfits = (
@@ -149,7 +109,7 @@ def read(folder: Path, cache_dir: Path) -> Found:
         for name, shape in expected.items()
         if stored[name].shape != shape
     )
-    refuse(itertools.islice(misfits, 8))
+    refuse(itertools.islice(misfits, NAMED_AT_MOST))
 
     tensors: dict[str, list[Shards]] = {}
     for name, fusion in fusions.items():
@@ -161,7 +121,7 @@ def read(folder: Path, cache_dir: Path) -> Found:
         tensors=tensors,
         settings=asdict(arch),
         files=files,
-        tokenizer=folder if tokenizer.has_tokenizer(folder) else None,
+        tokenizer=folder if has_tokenizer(folder) else None,
         skipped=(QUANTIZER_STATE,) * (folder / "modelopt_state.pth").is_file()
         + (VISION,) * is_tower
         + (FP8,) * bool(block),
@@ -175,7 +135,7 @@ def generation_settings(folder: Path) -> dict[str, Any]:
     return dict(read_json(file).values) if file.is_file() else {}
 
 
-def _describe(whole: Settings) -> tuple[Settings, Family, bool, Block | None]:
+def _describe(whole: Settings) -> tuple[Settings, Family, bool, Fp8Block | None]:
     """The language model's own settings and its family, whether it is a part of more, and its blocks of FP8."""
     whole.require("model_type")
     with _as_not_native():
@@ -203,7 +163,7 @@ def write_hf(model: Model, folder: Path, *, shard_bytes: int = 5 * 10**9) -> Non
         shapes.pop("rm_head.bias", None)  # it is zero
         if shapes.pop(OUTPUT, None):
             logger.info(f"The output layer is left out: a {family.class_prefix}{_CLASSIFIER} has none.")
-    fusions = {name: _Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
+    fusions = {name: Fusion.of(family, arch, name, shape) for name, shape in shapes.items()}
     sizes = {name: math.prod(shape) * model.dtype_of(name).itemsize for name, shape in shapes.items()}
     shards = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=shard_bytes
@@ -234,12 +194,12 @@ def write_for_generating(model: Model, folder: Path) -> None:
     if model.generation_config:
         write_json(folder / "generation_config.json", _with_valid_ids(model.generation_config, model))
     if model.tokenizer_dir:
-        export_tokenizer(model.tokenizer_dir, folder, _family_for(model).model_type)
+        _export_tokenizer(model.tokenizer_dir, folder, _family_for(model).model_type)
 
 
 def for_hf_modules(model: Model, module: str, values: torch.Tensor, *, by_row: bool) -> dict[str, torch.Tensor]:
     """Something known of one of Megatron's linear layers, for each of Hugging Face's that it fuses."""
-    fusion = _Fusion.of(_family_for(model), model.architecture, f"{module}.weight", model.shapes[f"{module}.weight"])
+    fusion = Fusion.of(_family_for(model), model.architecture, f"{module}.weight", model.shapes[f"{module}.weight"])
     parts = fusion.split(values) if by_row else [values] * len(fusion.shapes)
     return {name.removesuffix(".weight"): part for name, part in zip(fusion.shapes, parts, strict=True)}
 
@@ -286,3 +246,43 @@ def _with_valid_ids(settings: dict[str, Any], model: Model) -> dict[str, Any]:
     rows = range(model.architecture.vocab_size)
     invalid = [key for key in _TOKEN_IDS if isinstance(settings.get(key), int) and settings[key] not in rows]
     return settings | dict.fromkeys(invalid) if model.kind == "lm" else settings
+
+
+def _export_tokenizer(source: Path, folder: Path, model_type: str) -> None:
+    """It has to give the ids of training in transformers 4 and 5."""
+    copy_tokenizer(source, folder)
+    settings, definition = read_object(folder / SETTINGS) or {}, read_object(folder / "tokenizer.json")
+    # Whether transformers mends Mistral's regex depends on the source's config. The export gets the result.
+    if settings.pop("fix_mistral_regex", False) or not definition or not is_taken_as_it_is(settings, definition):
+        try:
+            settings, definition = _as_loaded(source, folder, settings)
+        except UserError as error:  # such as for one with code of its own; the weights are of use all the same
+            logger.warning(f"The tokenizer of {source} is copied unchecked. {error}")
+            return
+    if model_type == "qwen2":  # transformers 5 uses Qwen's class all the same, which has defaults for these
+        settings = dict.fromkeys(USUAL_TOKENS) | settings
+    write_settings(folder, as_generic(settings, definition))
+    if model_type == "qwen2" and not _splits_as_qwen(definition):
+        logger.warning(
+            "In transformers 5, AutoTokenizer gives every Qwen2 model Qwen's rules for splitting text, and this "
+            "tokenizer has others. There, open it with PreTrainedTokenizerFast.from_pretrained."
+        )
+
+
+def _as_loaded(source: Path, folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings and the `tokenizer.json`, which is rewritten if need be, with all that its class adds on loading."""
+    from tokenizers import Tokenizer
+
+    tokenizer, file = load_tokenizer(source), folder / "tokenizer.json"
+    backend = tokenizer.backend_tokenizer
+    definition = backend.to_str()
+    if not file.is_file() or Tokenizer.from_file(str(file)).to_str() != definition:
+        file.write_text(backend.to_str(pretty=True), encoding="utf-8")
+    return settings | {"padding_side": tokenizer.padding_side} | tokenizer.special_tokens_map, json.loads(definition)
+
+
+def _splits_as_qwen(definition: dict[str, Any]) -> bool:
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    has_regex = json.dumps(PRETOKENIZE_REGEX) in json.dumps(definition.get("pre_tokenizer"))
+    return has_regex and '"NFC"' in json.dumps(definition.get("normalizer"))

@@ -16,12 +16,8 @@ _TOWERS: dict[str, dict[str, Any]] = {
     "qwen3_vl": {"model_type": "qwen3", "rope_theta": 5e6},
 }
 _FROM_OUTSIDE = (
-    "tie_word_embeddings",
-    "quantization_config",
-    "auto_map",
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
+    *("tie_word_embeddings", "quantization_config", "auto_map"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
 )
 _OF_IMAGES = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
 _OF_TEXT = re.compile(r"^language_model\.(?=model\.|lm_head\.)|(?<=^model\.)language_model\.")

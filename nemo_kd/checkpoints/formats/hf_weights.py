@@ -1,15 +1,21 @@
 """The weights in a Hugging Face folder, under the names that a family gives them, however they were saved."""
 
+import math
 import re
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import Family
-from nemo_kd.checkpoints.formats.hf_fp8 import Block, dequantized
+from nemo_kd.architecture.settings import Settings
+from nemo_kd.architecture.tensors import Shape, sections
 from nemo_kd.checkpoints.formats.hf_tower import text_name
 from nemo_kd.checkpoints.quantizers import with_input_factors
 from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors
-from nemo_kd.checkpoints.storage.stored import Span, Stored, damaged
+from nemo_kd.checkpoints.storage.stored import Span, Stored, allocate, damaged
 from nemo_kd.checkpoints.storage.text import read_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError, refuse
@@ -27,10 +33,13 @@ _NOT_PLAIN = {
 }
 _FUSED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.experts\.(gate_up|down)_proj")
 _ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.gate\.weight")
+Fp8Block = tuple[int, int]
+FP8 = "FP8 quantization"
+_SCALES = "_scale_inv"  # despite the name, the stored values are multiplied by them
 
 
 def read_weights(
-    folder: Path, family: Family, arch: Architecture, *, is_tower: bool, block: Block | None
+    folder: Path, family: Family, arch: Architecture, *, is_tower: bool, block: Fp8Block | None
 ) -> tuple[dict[str, Stored], list[Span]]:
     saved, files = read_files(folder)
     if is_tower:
@@ -89,3 +98,93 @@ def read_files(folder: Path) -> tuple[dict[str, Stored], list[Span]]:
             raise damaged(file, "it holds more than tensors")
         tensors |= content
     return {name: tensor for name, tensor in with_input_factors(tensors).items() if not _BUFFERS.search(name)}, files
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """How one of Megatron's tensors is made from Hugging Face's: `groups` times, a share of each part's rows."""
+
+    shapes: dict[str, Shape]
+    rows: list[int]
+    groups: int
+    transposed: bool
+
+    @classmethod
+    def of(cls, family: Family, arch: Architecture, name: str, shape: Shape) -> "Fusion":
+        module, _, leaf = name.replace(".gate_weight", ".gate.weight").rpartition(".")
+        patterns = (family.modules | {"rm_head": ("score",)})[re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)]
+        names = [f"{pattern.format(*re.findall(r'[.]([0-9]+)(?=[.])', module))}.{leaf}" for pattern in patterns]
+        rows, groups = list(sections(arch, name).values()) if names[1:] else [shape[0]], 1
+        if module.endswith("linear_qkv"):
+            groups = arch.num_query_groups
+            rows = [heads * arch.kv_channels for heads in (arch.num_attention_heads, groups, groups)]
+        transposed = family.transposed and len(shape) == 2 and ".layers." in name
+        parts = [(size, *shape[1:]) for size in rows] if names[1:] else [shape]
+        shapes = {name: part[::-1] if transposed else part for name, part in zip(names, parts, strict=True)}
+        return cls(shapes, rows, groups, transposed)
+
+    def _views(self, fused: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return fused.unflatten(0, (self.groups, -1)).split([size // self.groups for size in self.rows], dim=1)
+
+    def join(self, shape: Shape, sources: list[Stored]) -> torch.Tensor:
+        parts = (source.load().T if self.transposed else source.load() for source in sources)
+        if len(self.rows) == 1:
+            return next(parts).contiguous()
+        fused = allocate(shape, sources[0].dtype)
+        for view, part in zip(self._views(fused), parts if sources[1:] else next(parts).split(self.rows), strict=True):
+            view.copy_(part.unflatten(0, (self.groups, -1)))
+        return fused
+
+    def split(self, fused: torch.Tensor) -> list[torch.Tensor]:
+        parts = [view.flatten(0, 1) for view in self._views(fused)]
+        if len(parts) > len(self.shapes):
+            parts = [torch.cat(parts)]
+        return [part.T if self.transposed else part for part in parts]
+
+
+def block_of(config: Settings) -> Fp8Block | None:
+    """None unless the config names FP8."""
+    if not isinstance(values := config.values.get("quantization_config"), dict) or values.get("quant_method") != "fp8":
+        return None
+    settings = config.section("quantization_config")
+    settings.allow_only({"activation_scheme": "dynamic"})
+    match settings.get("weight_block_size"):
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return rows, columns
+    raise settings.error("weight_block_size", "Only FP8 with a scale for each block, such as [128, 128], is supported.")
+
+
+def dequantized(folder: Path, saved: dict[str, Stored], block: Fp8Block) -> dict[str, Stored]:
+    """FP8 weights with a scale for each block, as DeepSeek and Qwen publish them, multiplied out as they are read.
+
+    They get the type of the largest tensor that isn't quantized, which is the embedding.
+    """
+    tensors = {name: tensor for name, tensor in saved.items() if not _is_scale(name, saved)}
+    plain = (tensor for tensor in tensors.values() if tensor.dtype.itemsize > 1)
+    largest = max(plain, key=lambda tensor: math.prod(tensor.shape), default=None)
+    dtype = largest.dtype if largest else torch.bfloat16
+    for name, tensor in tensors.items():
+        if tensor.dtype.itemsize > 1 and name + _SCALES not in saved:
+            continue
+        scales = saved.get(name + _SCALES)
+        blocks = [-(-size // step) for size, step in zip(tensor.shape, block, strict=False)]
+        if len(tensor.shape) != 2 or scales is None or list(scales.shape) != blocks:
+            raise UserError(
+                f"{folder}: in blocks of {list(block)}, {name} must be a matrix with {name}{_SCALES} of the shape "
+                f"{blocks}. Check that the folder is whole, and that config.json describes it."
+            )
+        load = partial(_multiplied, tensor, scales, block, dtype)
+        tensors[name] = Stored(tensor.shape, dtype, load, tensor.spans + scales.spans)
+    return tensors
+
+
+def _is_scale(name: str, saved: dict[str, Stored]) -> bool:
+    return name.endswith(_SCALES) and name.removesuffix(_SCALES) in saved
+
+
+def _multiplied(values: Stored, scales: Stored, block: Fp8Block, dtype: torch.dtype) -> torch.Tensor:
+    weight = values.load().float()
+    columns = torch.arange(weight.size(1)) // block[1]
+    for rows, row_scales in zip(weight.split(block[0]), scales.load().float(), strict=True):
+        rows *= row_scales[columns]
+    return weight.to(dtype)

@@ -17,9 +17,8 @@ from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.model import Layout
 from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
-from nemo_kd.checkpoints.storage.pickles import Placeholder
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
-from nemo_kd.checkpoints.storage.torch_file import read_torch_file
+from nemo_kd.checkpoints.storage.torch_file import Placeholder, read_torch_file
 from nemo_kd.checkpoints.writing import read_notes
 from nemo_kd.data.tokenizer import FILES as TOKENIZER_FILES
 from nemo_kd.data.tokenizer import has_tokenizer
@@ -32,6 +31,7 @@ FILES = (
     *DISTRIBUTED_FILES,
     *(f"{TOKENIZER}/{name}" for name in TOKENIZER_FILES),
 )
+LOOKS_LIKE = TRACKER
 
 
 def iteration_folder(iteration: int | Literal["release"]) -> str:
@@ -61,7 +61,7 @@ def locate(path: Path) -> Path | None:
 
 def read(folder: Path, cache_dir: Path) -> Found:
     files = Files.of(folder)
-    found = Found(format="megatron", path=folder, tensors={}, settings={}, files=[*files.values()])
+    found = Found(format="megatron", path=folder, files=[*files.values()])
     rank_files = [name for name in files if re.fullmatch(rf"mp_rank_[\d_]+/{RANK_FILE}", name)]
     first = files[rank_files[0] if rank_files else "common.pt"]
     content = _read_dict(first)

@@ -23,6 +23,7 @@ FILES = (
     *("model_config.yaml", "model_weights.ckpt", "[mt]p_rank_*/model_weights.ckpt"),
     *(f"model_weights/{name}" for name in DISTRIBUTED_FILES),
 )
+LOOKS_LIKE = "a .nemo archive or model_weights"
 _RANK_FILE = re.compile(r"(?:(?:mp|tp)_rank_(\d+)(?:_pp_rank_(\d+))?/)?model_weights\.ckpt")
 
 
@@ -35,7 +36,7 @@ def locate(path: Path) -> Path | None:
 
 def read(path: Path, cache_dir: Path) -> Found:
     files, folder = _open_archive(path, cache_dir) if path.is_file() else (Files.of(path), path)
-    found = Found(format="nemo1", path=path, tensors={}, settings={}, files=[*files.values()])
+    found = Found(format="nemo1", path=path, files=[*files.values()])
     if distributed := files.under("model_weights"):
         found.tensors, found.skipped = read_distributed(distributed)
         if read_distributed(distributed, lambda key: key.endswith(INPUT_FACTORS))[0]:

@@ -30,6 +30,7 @@ FILES = (
     *(f"weights/{name}" for name in (*DISTRIBUTED_FILES, "model_config.yaml")),
     *("model_config.yaml", "progress.json", "checksums.json"),
 )
+LOOKS_LIKE = "context/ and weights/"
 _CACHE_VERSION = 3
 
 
@@ -43,7 +44,7 @@ def read(folder: Path, cache_dir: Path) -> Found:
     tensors, skipped = read_distributed(files)
     if "common.pt" in files:
         read_torch_file(files["common.pt"])
-    found = Found(format="nemo", path=folder, tensors=tensors, settings={}, files=[*files.values()], skipped=skipped)
+    found = Found(format="nemo", path=folder, tensors=tensors, files=[*files.values()], skipped=skipped)
     if context.is_dir():
         described = read_model_object(context)
         found.settings = DEFAULTS | nemo2.read_config(described.section("config"))

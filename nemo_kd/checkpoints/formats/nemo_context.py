@@ -1,6 +1,7 @@
 """The `context/` folder of a NeMo 2 checkpoint, read and written as data.
 
 It describes one model twice: `model.yaml` as nested `_target_` objects, and `io.json` as Fiddle's graph of them.
+The layout of that graph is Fiddle's own affair, so check it when NeMo's release moves.
 """
 
 import itertools

@@ -1,4 +1,7 @@
-"""Megatron's distributed checkpoints, `torch_dist` and the older `zarr`: global tensors stored in chunks."""
+"""Megatron's distributed checkpoints, `torch_dist` and the older `zarr`: global tensors stored in chunks.
+
+`.metadata` is read and written by the layout of torch's own classes, the private `_StorageInfo` among them.
+"""
 
 import io
 import itertools
@@ -21,7 +24,7 @@ _ZARR_DTYPES = {"<f4": torch.float32, "<f2": torch.float16, "<f8": torch.float64
 
 
 @dataclass(frozen=True)
-class Chunk:
+class StoredChunk:
     offsets: Shape
     shape: Shape
     span: Span
@@ -32,39 +35,34 @@ class Chunk:
 class Chunked:
     shape: Shape
     dtype: torch.dtype
-    chunks: Sequence[Chunk]
+    chunks: Sequence[StoredChunk]
 
     def is_whole(self) -> bool:
         return sum(math.prod(chunk.shape) for chunk in self.chunks) == math.prod(self.shape)
 
     def unstack(self, axes: int) -> dict[Shape, Stored]:
         """The tensor at each index of the leading axes, on which Megatron stacks layers and experts."""
-        groups: dict[Shape, list[Chunk]] = {}
+        groups: dict[Shape, list[StoredChunk]] = {}
         for chunk in self.chunks:
             ranges = (range(chunk.offsets[axis], chunk.offsets[axis] + chunk.shape[axis]) for axis in range(axes))
             for index in itertools.product(*ranges):
                 groups.setdefault(index, []).append(chunk)
-        shape = self.shape[axes:]
-        return {
-            index: Stored(
-                shape,
-                self.dtype,
-                partial(_gather, index, shape, self.dtype, chunks),
-                tuple(chunk.span for chunk in chunks),
-            )
-            for index, chunks in groups.items()
-        }
+        return {index: self._stored(index, chunks) for index, chunks in groups.items()}
+
+    def _stored(self, index: Shape, chunks: list[StoredChunk]) -> Stored:
+        shape, spans = self.shape[len(index) :], tuple(chunk.span for chunk in chunks)
+        return Stored(shape, self.dtype, partial(_gather, index, shape, self.dtype, chunks), spans)
 
 
-def _read_chunk(chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+def _read_chunk(chunk: StoredChunk, dtype: torch.dtype) -> torch.Tensor:
     stored = Stored.at(chunk.span, dtype, chunk.shape) if chunk.raw else read_torch_file(chunk.span, strict=True)
     if not isinstance(stored, Stored) or math.prod(stored.shape) != math.prod(chunk.shape):
         raise damaged(chunk.span, "a chunk is not what its index says")
     return stored.load().view(chunk.shape)
 
 
-def _gather(index: Shape, shape: Shape, dtype: torch.dtype, chunks: list[Chunk]) -> torch.Tensor:
-    def read(chunk: Chunk) -> torch.Tensor:
+def _gather(index: Shape, shape: Shape, dtype: torch.dtype, chunks: list[StoredChunk]) -> torch.Tensor:
+    def read(chunk: StoredChunk) -> torch.Tensor:
         within = tuple(position - offset for position, offset in zip(index, chunk.offsets, strict=False))
         return _read_chunk(chunk, dtype)[within]
 
@@ -102,7 +100,7 @@ def _read_torch_dist(metadata: dict[str, Any], files: Files) -> tuple[dict[str, 
         places = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
         properties = entry.state["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        chunks = [Chunk(offsets, sizes, spans[key, offsets]) for offsets, sizes in places]
+        chunks = [StoredChunk(offsets, sizes, spans[key, offsets]) for offsets, sizes in places]
         tensors[key] = Chunked(entry.state["size"], dtype, chunks)
     return tensors, objects
 
@@ -117,7 +115,9 @@ def _read_zarr(files: Files) -> dict[str, Chunked]:
         chunks = []
         for cell in itertools.product(*(range(total // size) for total, size in zip(shape, step, strict=True))):
             span = files[f"{key}/{'.'.join(map(str, cell)) or 0}"].part(0, math.prod(step) * dtype.itemsize)
-            chunks.append(Chunk(tuple(at * size for at, size in zip(cell, step, strict=True)), step, span, raw=True))
+            chunks.append(
+                StoredChunk(tuple(at * size for at, size in zip(cell, step, strict=True)), step, span, raw=True)
+            )
         tensors[key] = Chunked(shape, dtype, chunks)
     return tensors
 

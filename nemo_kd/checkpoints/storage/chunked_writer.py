@@ -18,7 +18,7 @@ _SMALLEST_CHUNK_BYTES = 2**15
 
 
 @dataclass(frozen=True)
-class Piece:
+class PlacedTensor:
     """A tensor, and its place in the global tensor that is stored under each of `keys`."""
 
     keys: Sequence[str]
@@ -40,7 +40,9 @@ class Piece:
             yield torch.Size([*self.index, *offsets]), alone.view(*[1] * len(self.index), *part.shape)
 
 
-def write_torch_dist(folder: Path, pieces: Iterable[Piece], empty_objects: Iterable[str], common: object) -> None:
+def write_torch_dist(
+    folder: Path, pieces: Iterable[PlacedTensor], empty_objects: Iterable[str], common: object
+) -> None:
     from torch.distributed.checkpoint import filesystem
     from torch.distributed.checkpoint import metadata as md
 

@@ -126,6 +126,11 @@ class Stored:
         return cls(shape, parts[0].dtype, load, tuple(span for part in parts for span in part.spans))
 
     @classmethod
+    def concatenated(cls, parts: Sequence["Stored"]) -> "Stored":
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        return cls.made_of(parts, shape, partial(_concatenate, parts))
+
+    @classmethod
     def at(cls, span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None = None) -> "Stored":
         """The tensor that begins where `span` does."""
         count = math.prod(shape)
@@ -141,6 +146,10 @@ class Stored:
         assert self.row_major
         size = math.prod(shape) * self.dtype.itemsize
         return Stored.at(self.spans[0].part(index * size, size), self.dtype, shape)
+
+
+def _concatenate(parts: Sequence[Stored]) -> torch.Tensor:
+    return torch.cat([part.load() for part in parts])
 
 
 def _read(span: Span, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None) -> torch.Tensor:
