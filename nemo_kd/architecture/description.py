@@ -1,7 +1,7 @@
 """One description of a model, whatever format it came in."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
 from nemo_kd.architecture.limits import EXPERTS_IN_ALL_LAYERS, LEARNED_POSITIONS, over_limit
@@ -11,29 +11,21 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"]
 
 MAMBA, ATTENTION, MLP = "M", "*", "-"  # the symbols of a hybrid pattern
 
-_ROPE_FIELDS: tuple[str, ...] = (
-    "rotary_base",
-    "rotary_percent",
-    "rotary_interleaved",
-    "seq_len_interpolation_factor",
-    "rope_scaling",
+_ROPE_FIELDS = (
+    *("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor", "rope_scaling"),
+    *("layers_without_rope", "local_rotary_base"),
 )
-_ROPE_FIELDS += ("layers_without_rope", "local_rotary_base")
 BY_LAYER = ("full_attention_layers", "layers_without_rope")
 _MAMBA_FIELDS = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
-
-
-def _since_the_first_release(default: Any) -> Any:
-    """Release 0.1.0 stored hashes of an architecture's `repr`, which such a field must stay out of."""
-    return field(default=default, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """Everything that decides a model's function, and nothing that belongs to a run (layout, dtype, fusions).
 
-    Fields carry Megatron-Core's names where it has one. The defaults describe a Llama. A field that has no
+    ArchFields carry Megatron-Core's names where it has one. The defaults describe a Llama. A field that has no
     effect on the model at hand is reset, so two descriptions are equal when they describe the same model.
+    A new field needs a default that changes nothing, and then leaves every fingerprint as it is.
     """
 
     backend: ClassVar[str] = "megatron"  # the key in `BACKENDS` of what runs it
@@ -75,15 +67,15 @@ class Architecture:
     mamba_num_groups: int = 8
     mamba_num_heads: int | None = None  # None makes the mixer twice as wide as the model
 
-    full_attention_layers: tuple[int, ...] = _since_the_first_release(())  # those that have no window
-    layers_without_rope: tuple[int, ...] = _since_the_first_release(())
-    local_rotary_base: float | None = _since_the_first_release(None)  # in windowed layers, which then have no scaling
-    softmax_scale: float | None = _since_the_first_release(None)  # None is kv_channels ** -0.5
-    attn_logit_softcapping: float | None = _since_the_first_release(None)
-    final_logit_softcapping: float | None = _since_the_first_release(None)
-    scales_embedding: bool = _since_the_first_release(False)  # by the root of hidden_size
-    post_norms: bool = _since_the_first_release(False)  # on the output of each attention and MLP
-    moe_shared_expert_intermediate_size: int | None = _since_the_first_release(None)  # it has a gate
+    full_attention_layers: tuple[int, ...] = ()  # those that have no window
+    layers_without_rope: tuple[int, ...] = ()
+    local_rotary_base: float | None = None  # in windowed layers, which then have no scaling
+    softmax_scale: float | None = None  # None is kv_channels ** -0.5
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    scales_embedding: bool = False  # by the root of hidden_size
+    post_norms: bool = False  # on the output of each attention and MLP
+    moe_shared_expert_intermediate_size: int | None = None  # it has a gate
 
     def __post_init__(self) -> None:
         self._set(**{name: tuple(sorted(set(getattr(self, name)))) for name in BY_LAYER})
@@ -130,9 +122,8 @@ class Architecture:
     @property
     def short_length(self) -> int:
         """The positions within which it rotates in one way. Beyond those, LongRoPE changes its factors."""
-        return (
-            self.rope_scaling.original_length if isinstance(self.rope_scaling, LongRopeScaling) else self.max_positions
-        )
+        scaling = self.rope_scaling
+        return scaling.original_length if isinstance(scaling, LongRopeScaling) else self.max_positions
 
     def with_layers(self, kept: Sequence[int]) -> "Architecture":
         """Of these layers alone, each of the kind that it was."""

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
-from nemo_kd.architecture.settings import Fields
+from nemo_kd.architecture.settings import ArchFields
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, VOCABULARY_TENSORS, Shape, sections, split_axis
 from nemo_kd.checkpoints.heads import expected_head
 from nemo_kd.checkpoints.identity import Identity, stated_settings
@@ -35,7 +35,7 @@ class Found:
     format: str
     path: Path
     tensors: dict[str, list[Shards]] = field(default_factory=dict)
-    settings: Fields = field(default_factory=dict)
+    settings: ArchFields = field(default_factory=dict)
     files: Sequence[Span]  # those that hold the weights
     tokenizer: Path | str | None = None  # a folder, a file, or a Hugging Face id
     generation_config: dict[str, Any] = field(default_factory=dict)
@@ -65,15 +65,13 @@ def assemble(found: Found, arch: Architecture, tokenizer_dir: Path | None, cache
     for name, shape in expected.items():
         tensors[name] = partial(_load, found.path, name, shape, list(sections(arch, name).values()), copies[name])
     dtype = statistics.mode(dtypes[name] for name, shape in expected.items() if len(shape) == 2)
-    stamps = [(span.path.resolve(), span.size, span.path.stat().st_mtime_ns) for span in found.files]
     spans = [span for name in expected for shard in copies[name][0] for span in shard.spans]
     spans += [span for span in found.files if span.path.parent.name == "modelopt_state"]  # how it is quantized
-    released = {each.name: asdict(arch)[each.name] for each in fields(arch) if each.repr}
     identity = Identity(
         settings=digest(stated_settings(arch), str(dtype), head),
         weights=tuple(dict.fromkeys(Stretch(span.path, span.start, span.size) for span in spans)),
         memory=cache_dir / HASHES,
-        stamp=digest(released, str(dtype), head, stamps),
+        files=tuple(found.files),
     )
     return Model(
         architecture=arch,

@@ -7,6 +7,7 @@ from pathlib import Path
 import xxhash
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.checkpoints.storage.stored import Span
 from nemo_kd.files.hashing import Stretch, checksum, content_hash, digest
 
 _BY_CONTENT = "content:"
@@ -25,8 +26,8 @@ class Identity:
     weights: tuple[Stretch, ...] = ()
     memory: Path | None = None
     """Where the hash of the weights is remembered."""
-    stamp: str = ""
-    """A hash of the files' paths and times, which the earliest runs and recordings hold in place of `fingerprint`."""
+    files: tuple[Span, ...] = ()
+    """Those that hold the weights."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -42,7 +43,7 @@ class Identity:
         return _BY_CONTENT + digest(self.settings, xxhash.xxh3_128_hexdigest(checksums.encode()))
 
     def matches(self, stored: str) -> bool:
-        return stored in (self.fingerprint, self.stamp) or stored == self.sampled_fingerprint
+        return stored == self.fingerprint or stored == self.sampled_fingerprint
 
     def derived(self, *change: object) -> "Identity":
         """That of a model which is computed from this one."""

@@ -9,13 +9,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
-from nemo_kd.architecture.resolve import resolve
-from nemo_kd.architecture.settings import Settings
+from nemo_kd.architecture.settings import Settings, resolve
 from nemo_kd.architecture.tensors import EMBEDDING
 from nemo_kd.checkpoints.assemble import Found, assemble
-from nemo_kd.checkpoints.formats import hf, megatron, nemo2
+from nemo_kd.checkpoints.formats import hf, megatron
 from nemo_kd.checkpoints.formats.hf_weights import weights_file
-from nemo_kd.checkpoints.identity import is_stamp
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import as_quantized
 from nemo_kd.config.formats import FORMATS
@@ -29,7 +27,7 @@ from nemo_kd.files.text import read_object
 logger = logging.getLogger(__name__)
 
 _PACKAGE = "nemo_kd.checkpoints.formats"
-_READERS = [importlib.import_module(f"{_PACKAGE}.{entry.reader}") for entry in FORMATS.values()]
+_READERS = {name: importlib.import_module(f"{_PACKAGE}.{entry.reader}") for name, entry in FORMATS.items()}
 _INNER_FOLDERS = ("weights", "context", "nemo_tokenizer", "artifacts", "model_weights", "mp_rank_*", "tp_rank_*")
 
 
@@ -83,22 +81,9 @@ def write_model(model: Model, folder: Path, format_name: str) -> None:
     pkgutil.resolve_name(f"{_PACKAGE}.{FORMATS[format_name].writer}")(model, folder)
 
 
-def is_same_model(model: Model, stored: str, cache_dir: Path) -> bool:
-    """Whether a run or a recording that stored this fingerprint, or this stamp, was made with `model`."""
-    if model.identity.matches(stored):
-        return True
-    if not is_stamp(stored):
-        return False
-    # The files have been moved or touched since. What they held is known only from the copy that was made then.
-    if not (folder := nemo2.copy_by_stamp(model, stored, cache_dir)).is_dir():
-        return False
-    copy = open_model(folder, cache_dir=cache_dir).tensors
-    return all(model.tensor_to_write(name, shape).equal(copy[name]) for name, shape in model.shapes.items())
-
-
 def checkpoint_files(folder: Path) -> list[str]:
     """Those of the folder's files that make up the checkpoint in it. Empty if it is none."""
-    for reader in _READERS:
+    for reader in _READERS.values():
         if located := reader.locate(folder):
             inner = located.relative_to(folder)  # Megatron-LM's current iteration
             patterns = [(parent / pattern).as_posix() for parent in (Path(), inner) for pattern in reader.FILES]
@@ -150,14 +135,12 @@ def _locate(path: Path) -> tuple[ModuleType, Path]:
             candidates += archives
     for candidate in candidates:
         hf.refuse_adapter(candidate)
-        for reader in _READERS:
+        for reader in _READERS.values():
             if location := reader.locate(candidate):
                 return reader, location
     if (path / ".metadata").is_file():  # NeMo's weights without the rest
         return megatron, path
     if (path / "config.yaml").is_file():
         raise UserError(f"The run in {path} has saved no checkpoint yet.")
-    raise UserError(
-        f"{path} is not a checkpoint. Expected config.json (Hugging Face), context/ and weights/ (NeMo 2), a .nemo "
-        f"archive or model_weights (NeMo 1), {megatron.TRACKER} (Megatron-LM), or the out_dir of a run."
-    )
+    expected = ", ".join(f"{reader.LOOKS_LIKE} ({FORMATS[name].title})" for name, reader in _READERS.items())
+    raise UserError(f"{path} is not a checkpoint. Expected {expected}, or the out_dir of a run.")

@@ -13,7 +13,7 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.architecture.limits import over_limit
-from nemo_kd.architecture.settings import Fields, build
+from nemo_kd.architecture.settings import ArchFields, build
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.checkpoints.formats.model_config import open_model_config
 from nemo_kd.checkpoints.identity import Identity
@@ -54,7 +54,7 @@ def random_model(
     )
 
 
-def _stated(config: StudentConfig) -> Fields:
+def _stated(config: StudentConfig) -> ArchFields:
     stated, problems = {}, []
     if config.architecture_file:
         with open_model_config(user_path(config.architecture_file)) as file:
@@ -75,7 +75,7 @@ def _stated(config: StudentConfig) -> Fields:
     return stated
 
 
-def _architecture(stated: Fields, inherited: Fields) -> Architecture:
+def _architecture(stated: ArchFields, inherited: ArchFields) -> Architecture:
     for name in ("hybrid_override_pattern", "num_moe_experts", "mamba_num_heads"):  # dense, unless it says otherwise
         inherited.pop(name, None)
     if "num_attention_heads" in stated:

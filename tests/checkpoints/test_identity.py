@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nemo_kd.checkpoints import identity, open_model, sharded_weights
+from nemo_kd.checkpoints import identity, migrate, open_model, sharded_weights
 from nemo_kd.files import hashing
 from tests.checkpoints.helpers import random_model
 from tests.tiny import tiny_hf
@@ -76,10 +76,10 @@ def test_one_weight_between_the_blocks_that_release_0_1_0_sampled_makes_another_
     assert converted.tensors["decoder.layers.0.mlp.linear_fc2.weight"][200, 7] == torch.tensor(9)
 
 
-def test_architectures_that_print_alike_share_no_entry_of_the_cache(tmp_path):
+def test_architectures_that_the_first_release_hashed_alike_share_no_entry_of_the_cache(tmp_path):
     one = random_model()
     other = replace(one, architecture=replace(one.architecture, final_logit_softcapping=2.0))
-    assert repr(one.architecture) == repr(other.architecture)
+    assert migrate.copy_by_stamp(one, "stamp", tmp_path) == migrate.copy_by_stamp(other, "stamp", tmp_path)
     assert sharded_weights(one, tmp_path) != sharded_weights(other, tmp_path)
 
 

@@ -1,12 +1,12 @@
 """The settings that all three dialects take from Megatron-Core, under its names."""
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.settings import Fields, Settings, given
+from nemo_kd.architecture.settings import ArchFields, Settings, given
 
 POSITION_TYPES = {name: name for name in ("rope", "learned_absolute", "none")}
 NORMALIZATIONS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
 # Megatron-LM and NeMo 1 have a setting only for the factor.
-LLAMA31_SCALING: Fields = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_length": 8192}
+LLAMA31_SCALING: ArchFields = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_length": 8192}
 
 # Each changes what a model computes unless it has this value.
 _NEUTRAL = {
@@ -30,7 +30,9 @@ _NEUTRAL_IN_MIXTURES: dict[str, object] = {
 }
 
 
-def read_core(settings: Settings, experts_key: str = "num_moe_experts", *, gates_shared_expert: bool = False) -> Fields:
+def read_core(
+    settings: Settings, experts_key: str = "num_moe_experts", *, gates_shared_expert: bool = False
+) -> ArchFields:
     settings.allow_only(_NEUTRAL)
     fields = given(
         num_layers=settings.integer("num_layers"),
@@ -66,7 +68,7 @@ def read_core(settings: Settings, experts_key: str = "num_moe_experts", *, gates
     return fields
 
 
-def write_core(arch: Architecture, experts_key: str = "num_moe_experts") -> Fields:
+def write_core(arch: Architecture, experts_key: str = "num_moe_experts") -> ArchFields:
     names = ["num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"]
     names += ["normalization", "add_bias_linear", "add_qkv_bias", "qk_layernorm", "position_embedding_type"]
     names += ["rotary_base", "rotary_percent", "rotary_interleaved"]

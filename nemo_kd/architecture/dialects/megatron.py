@@ -5,7 +5,7 @@ from typing import Any
 from nemo_kd.architecture.description import Activation, Architecture
 from nemo_kd.architecture.dialects.core import LLAMA31_SCALING, NORMALIZATIONS, POSITION_TYPES, read_core, write_core
 from nemo_kd.architecture.rotary import Llama3RopeScaling
-from nemo_kd.architecture.settings import Fields, Settings, given, lost_settings
+from nemo_kd.architecture.settings import ArchFields, Settings, given, lost_settings
 
 # The legacy model class reads none of these.
 _CORE_ONLY = (
@@ -14,7 +14,7 @@ _CORE_ONLY = (
 )
 
 
-def read_args(args: Settings, *, legacy: bool) -> Fields:
+def read_args(args: Settings, *, legacy: bool) -> ArchFields:
     """What Megatron-LM would build from these args. A flag that an old release didn't have is off."""
     args.require("num_layers", "hidden_size", "num_attention_heads")
     args.allow_only({"quick_geglu": False, "retro_add_retriever": False})

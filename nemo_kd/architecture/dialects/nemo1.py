@@ -2,7 +2,7 @@
 
 from nemo_kd.architecture.dialects.core import LLAMA31_SCALING, NORMALIZATIONS, POSITION_TYPES, read_core
 from nemo_kd.architecture.rotary import Llama3RopeScaling
-from nemo_kd.architecture.settings import Fields, Settings, given
+from nemo_kd.architecture.settings import ArchFields, Settings, given
 
 REQUIRED = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
 
@@ -26,7 +26,7 @@ _NEUTRAL = {
 _PLAIN_LAYERS = ("", "te_gpt", "megatron_gpt_full_te_layer_autocast", "modelopt", "ammo", "local", "mamba")
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     config.require(*REQUIRED)
     config.allow_only(_NEUTRAL)
     config.section("mcore_customization_config").allow_only(
@@ -56,7 +56,7 @@ def read_config(config: Settings) -> Fields:
     return fields | _read_normalization(config) | _read_activation(config)
 
 
-def _read_normalization(config: Settings) -> Fields:
+def _read_normalization(config: Settings) -> ArchFields:
     centered = config.flag("layernorm_zero_centered_gamma")
     if "normalization" not in config:
         return given(layernorm_zero_centered_gamma=centered)
@@ -66,7 +66,7 @@ def _read_normalization(config: Settings) -> Fields:
     }
 
 
-def _read_activation(config: Settings) -> Fields:
+def _read_activation(config: Settings) -> ArchFields:
     if "activation" not in config:
         return {}
     activation, gated = config.choice("activation", _ACTIVATIONS)

@@ -6,7 +6,7 @@ from typing import Any
 from nemo_kd.architecture.description import Activation, Architecture
 from nemo_kd.architecture.dialects.core import NORMALIZATIONS, POSITION_TYPES, read_core, write_core
 from nemo_kd.architecture.rotary import Llama3RopeScaling, RopeScaling, scaling_of
-from nemo_kd.architecture.settings import Fields, Settings, given
+from nemo_kd.architecture.settings import ArchFields, Settings, given
 from nemo_kd.errors import UserError
 
 _MODELS = "nemo.collections.llm.gpt.model"
@@ -48,7 +48,7 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     module, _, name = str(config.get("_target_")).rpartition(".")
     is_plain = module in [f"{_MODELS}.{plain}" for plain in _PLAIN_MODULES] and not name.startswith("Llama4")
     if not (is_extended := config.get("_target_") == _EXTENDED) and not is_plain:

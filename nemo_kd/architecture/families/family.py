@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from nemo_kd.architecture.description import Activation, Architecture
-from nemo_kd.architecture.settings import Fields, Settings, lost_settings
+from nemo_kd.architecture.settings import ArchFields, Settings, lost_settings
 from nemo_kd.errors import UserError
 
 ConfigJson = dict[str, Any]
@@ -29,7 +29,7 @@ ACTIVATION_NAMES = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items(
 class Family:
     model_type: str
     class_prefix: str
-    read_config: Callable[[Settings], Fields]
+    read_config: Callable[[Settings], ArchFields]
     write_config: Callable[[Architecture], ConfigJson]
     modules: ModuleNames
     _: KW_ONLY

@@ -3,7 +3,7 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope, windows
 from nemo_kd.architecture.families.family import ACTIVATIONS, ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 MODULES = llama.MODULES | llama.in_each_layer(
     {
@@ -14,7 +14,7 @@ MODULES = llama.MODULES | llama.in_each_layer(
 )
 
 
-def read_decoder(config: Settings, period: int) -> Fields:
+def read_decoder(config: Settings, period: int) -> ArchFields:
     """Every `period`-th layer has no window."""
     config.allow_only({"attention_bias": False, "use_bidirectional_attention": False})
     config.get("sliding_window_size")  # the first release's name, which its files still have beside today's
@@ -45,7 +45,7 @@ def write_decoder(arch: Architecture) -> ConfigJson:
     }
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     own = {key: config.number(key) if key in config.values else usual for key, usual in caps.items()}  # null is none
     return read_decoder(config, period=2) | rope.read_rope(config) | own

@@ -3,17 +3,17 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import gemma2, llama, qwen3, rope, windows
 from nemo_kd.architecture.families.family import ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     config.allow_only({"attn_logit_softcapping": None})  # transformers accepts it, and leaves it out
     period = max(config.integer(config.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6), 1)
     own = {"qk_layernorm": True, "final_logit_softcapping": config.number("final_logit_softcapping")}
     return gemma2.read_decoder(config, period) | _read_rope(config) | own
 
 
-def _read_rope(config: Settings) -> Fields:
+def _read_rope(config: Settings) -> ArchFields:
     base, by_kind = config.number("rope_local_base_freq", 10000.0), config.section("rope_parameters")
     if windows.FULL in by_kind or windows.SLIDING in by_kind:  # as transformers 5 writes it
         config.allow_only({"rope_scaling": None})

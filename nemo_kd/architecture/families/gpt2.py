@@ -2,7 +2,7 @@
 
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, ConfigJson, Family, ModuleNames
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 MODULES: ModuleNames = {
     "embedding.word_embeddings": ("transformer.wte",),
@@ -18,7 +18,7 @@ MODULES: ModuleNames = {
 }
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     # transformers takes the other families' names too, and prefers them.
     layers, heads = config.spelling("num_hidden_layers", "n_layer"), config.spelling("num_attention_heads", "n_head")
     width = config.spelling("hidden_size", "n_embd")

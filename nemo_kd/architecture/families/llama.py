@@ -3,7 +3,7 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families.family import ACTIVATION_NAMES, ACTIVATIONS, ConfigJson, Family, ModuleNames
 from nemo_kd.architecture.families.rope import read_rope, write_rope
-from nemo_kd.architecture.settings import Fields, Settings, given
+from nemo_kd.architecture.settings import ArchFields, Settings, given
 
 _OURS, _THEIRS = "decoder.layers.{}.", "model.layers.{}."
 
@@ -28,7 +28,7 @@ MODULES = {
 )
 
 
-def read_decoder(config: Settings) -> Fields:
+def read_decoder(config: Settings) -> ArchFields:
     config.require("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
     return given(
         num_layers=config.integer("num_hidden_layers"),
@@ -45,7 +45,7 @@ def read_decoder(config: Settings) -> Fields:
     )
 
 
-def read_bias(config: Settings) -> Fields:
+def read_bias(config: Settings) -> ArchFields:
     if config.flag("attention_bias", False) != config.flag("mlp_bias", False):
         raise config.error("attention_bias", "Megatron has biases in all linear layers or none: mlp_bias must match.")
     return {"add_bias_linear": config.flag("mlp_bias", False)}
@@ -71,7 +71,7 @@ def write_bias(arch: Architecture) -> ConfigJson:
     return {"attention_bias": arch.add_bias_linear, "mlp_bias": arch.add_bias_linear}
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     return read_decoder(config) | read_rope(config) | read_bias(config)
 
 

@@ -4,7 +4,7 @@ import math
 
 from nemo_kd.architecture.description import MAMBA, Architecture
 from nemo_kd.architecture.families.family import ConfigJson, Family, ModuleNames
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 from nemo_kd.architecture.tensors import MAMBA_CONV_WIDTH
 
 # Megatron's mixer has no setting for these. The epsilon is that of its gated norm.
@@ -26,7 +26,7 @@ MODULES: ModuleNames = {
 }
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     config.require("num_hidden_layers", "hidden_size", "vocab_size")
     config.allow_only(_FIXED)
     if config.get("time_step_limit") != [0.0, {"__float__": "Infinity"}]:  # as transformers 5 writes it

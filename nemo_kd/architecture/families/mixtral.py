@@ -3,7 +3,7 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, mistral, rope
 from nemo_kd.architecture.families.family import ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 _EXPERT = "block_sparse_moe.experts.{}."
 MODULES = llama.MODULES | llama.in_each_layer(
@@ -15,7 +15,7 @@ MODULES = llama.MODULES | llama.in_each_layer(
 )
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     own = {
         "layernorm_epsilon": config.number("rms_norm_eps", 1e-5),
         "sliding_window": config.integer("sliding_window"),

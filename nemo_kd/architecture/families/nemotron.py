@@ -3,12 +3,12 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope
 from nemo_kd.architecture.families.family import ACTIVATIONS, ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 MODULES = llama.MODULES | llama.in_each_layer({"mlp.linear_fc1": ("mlp.up_proj",)})
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     config.allow_only({"rope_scaling": None})
     own = {
         "normalization": "LayerNorm",

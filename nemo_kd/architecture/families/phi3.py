@@ -6,7 +6,7 @@ from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, mistral, rope
 from nemo_kd.architecture.families.family import ConfigJson, Family
 from nemo_kd.architecture.rotary import LongRopeScaling
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 _ORIGINAL = "original_max_position_embeddings"
 # The published files have these beside code of their own. With these values, that code computes what transformers does.
@@ -22,7 +22,7 @@ MODULES = llama.MODULES | llama.in_each_layer(
 )
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     config.allow_only(_NEUTRAL)
     config.get(_ORIGINAL)
     own = {"layernorm_epsilon": config.number("rms_norm_eps", 1e-5), "sliding_window": config.integer("sliding_window")}
@@ -30,12 +30,12 @@ def read_config(config: Settings) -> Fields:
     return llama.read_decoder(config) | rope.read_rope(config, default_share=1.0, scalings=scalings) | own
 
 
-def _read_plain(scaling: Settings, config: Settings) -> Fields:
+def _read_plain(scaling: Settings, config: Settings) -> ArchFields:
     scaling.get(_ORIGINAL)  # transformers 5 copies it here
     return {}
 
 
-def _read_long_rope(scaling: Settings, config: Settings) -> Fields:
+def _read_long_rope(scaling: Settings, config: Settings) -> ArchFields:
     original = config.integer(_ORIGINAL, scaling.integer(_ORIGINAL, 4096))
     scaling.allow_only({_ORIGINAL: original, "factor": None, "attention_factor": None})
     share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))

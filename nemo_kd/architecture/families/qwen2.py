@@ -3,10 +3,10 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope, windows
 from nemo_kd.architecture.families.family import ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 
-def read_window(config: Settings) -> Fields:
+def read_window(config: Settings) -> ArchFields:
     """Qwen gives the window to its later layers only."""
     first = config.integer("max_window_layers", 28)
     windowed = windows.read_windows(config, (layer >= first for layer in windows.layers(config)))
@@ -19,7 +19,7 @@ def write_window(arch: Architecture) -> ConfigJson:
     return {"use_sliding_window": window is not None, "sliding_window": window, "max_window_layers": 0} | kinds
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     return llama.read_decoder(config) | rope.read_rope(config) | read_window(config) | {"add_qkv_bias": True}
 
 

@@ -3,7 +3,7 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, qwen3_moe, rope
 from nemo_kd.architecture.families.family import ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 _OURS, _THEIRS = "mlp.shared_experts.", "mlp.shared_expert."
 MODULES = qwen3_moe.MODULES | llama.in_each_layer(
@@ -15,7 +15,7 @@ MODULES = qwen3_moe.MODULES | llama.in_each_layer(
 )
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     # Which of its layers would have the window differs between the kernels and releases of transformers.
     config.allow_only({"use_sliding_window": False, "decoder_sparse_step": 1, "mlp_only_layers": []})
     config.get("sliding_window")

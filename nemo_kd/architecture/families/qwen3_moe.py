@@ -3,7 +3,7 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, mistral, qwen2, qwen3, rope
 from nemo_kd.architecture.families.family import ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 _EXPERT = "mlp.experts.{}."
 MODULES = qwen3.MODULES | llama.in_each_layer(
@@ -15,7 +15,7 @@ MODULES = qwen3.MODULES | llama.in_each_layer(
 )
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     config.allow_only({"attention_bias": False, "decoder_sparse_step": 1, "mlp_only_layers": []})
     own = {
         "qk_layernorm": True,

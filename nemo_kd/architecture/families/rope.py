@@ -8,17 +8,17 @@ from typing import Any
 
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.rotary import Llama3RopeScaling, YarnScaling
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 logger = logging.getLogger(__name__)
-Scalings = Mapping[str, Callable[[Settings, Settings], Fields]]
+Scalings = Mapping[str, Callable[[Settings, Settings], ArchFields]]
 """For each `rope_type`, what reads its section, given that and the whole config."""
 _ORIGINAL = "original_max_position_embeddings"
 
 
 def read_rope(
     config: Settings, default_base: float = 1e4, default_share: float | None = None, scalings: Scalings | None = None
-) -> Fields:
+) -> ArchFields:
     """A family that has no `default_share` rotates whole heads."""
     keys = [key for key in ("rope_scaling", "rope_parameters") if config.get(key)]  # both releases prefer the first
     rope = config.section(keys[0] if keys else "rope_scaling")
@@ -43,24 +43,24 @@ def _inner_or_outer(rope: Settings, config: Settings, key: str, default: float) 
     return value
 
 
-def _read_scaling(rope: Settings, config: Settings, scalings: Scalings) -> Fields:
+def _read_scaling(rope: Settings, config: Settings, scalings: Scalings) -> ArchFields:
     if "rope_type" in rope and rope.get("type", rope.get("rope_type")) != rope.get("rope_type"):
         raise rope.error("type", "transformers 4 follows that, and 5 follows rope_type. Remove one of them.")
     return rope.choice(rope.spelling("rope_type", "type"), scalings, "default")(rope, config)
 
 
-def _read_linear(rope: Settings, config: Settings) -> Fields:
+def _read_linear(rope: Settings, config: Settings) -> ArchFields:
     rope.require("factor")
     return {"seq_len_interpolation_factor": rope.number("factor")}
 
 
-def _read_llama3(rope: Settings, config: Settings) -> Fields:
+def _read_llama3(rope: Settings, config: Settings) -> ArchFields:
     rope.require("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)
     factors = {key: rope.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
     return {"rope_scaling": Llama3RopeScaling(**factors, original_length=_original_length(rope, config))}
 
 
-def _read_yarn(rope: Settings, config: Settings) -> Fields:
+def _read_yarn(rope: Settings, config: Settings) -> ArchFields:
     rope.require("factor")
     factor, weights = rope.number("factor"), [rope.number(key) for key in ("mscale", "mscale_all_dim")]
     usual = _yarn_gain(factor, weights[0]) / _yarn_gain(factor, weights[1]) if all(weights) else _yarn_gain(factor)

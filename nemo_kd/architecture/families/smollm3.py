@@ -3,10 +3,10 @@
 from nemo_kd.architecture.description import Architecture
 from nemo_kd.architecture.families import llama, rope, windows
 from nemo_kd.architecture.families.family import ConfigJson, Family
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 
-def read_config(config: Settings) -> Fields:
+def read_config(config: Settings) -> ArchFields:
     layers, period = windows.layers(config), max(config.integer("no_rope_layer_interval", 4), 1)
     rotates = config.sequence("no_rope_layers") or [(layer + 1) % period for layer in layers]  # despite its name
     if len(rotates) < len(layers):

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.settings import Fields, Settings
+from nemo_kd.architecture.settings import ArchFields, Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-def read_windows(config: Settings, usual: Iterable[bool], default: int | None = 4096) -> Fields:
+def read_windows(config: Settings, usual: Iterable[bool], default: int | None = 4096) -> ArchFields:
     """`usual` says for each layer whether it has the window, unless the config has `layer_types`."""
     kinds = config.sequence("layer_types") or [SLIDING if slides else FULL for slides in usual]
     window = config.integer("sliding_window") if "sliding_window" in config.values else default  # null turns it off

@@ -9,8 +9,7 @@ from typing import Any, Literal
 import torch
 
 from nemo_kd.architecture.dialects.megatron import read_args
-from nemo_kd.architecture.resolve import DEFAULTS
-from nemo_kd.architecture.settings import Settings
+from nemo_kd.architecture.settings import DEFAULTS, Settings
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import read_distributed

@@ -9,8 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_kd.architecture.dialects import nemo1
-from nemo_kd.architecture.resolve import DEFAULTS
-from nemo_kd.architecture.settings import Settings
+from nemo_kd.architecture.settings import DEFAULTS, Settings
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.text import read_yaml
