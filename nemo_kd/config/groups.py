@@ -27,7 +27,9 @@ from nemo_kd.config.validation import flattened
 from nemo_kd.errors import Problem, UserError, unused
 from nemo_kd.files.text import read_text, read_yaml
 
-_CONF = Path(__file__).parents[1] / "conf"
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""Our config groups: inside the package once it is installed or bundled, and beside it in a checkout."""
 _ROOT, _USERS_FILE = "nemo_kd_command_line", "nemo_kd_users_file"
 _OPTIONS = ("[!.]*/*.yaml", "[!.]*/[!.]*/*.yaml")
 _DESCRIBES_THE_JOB = ("hydra.runtime.", "hydra.searchpath", "hydra.job.config_name", "hydra.job.name")
@@ -38,7 +40,7 @@ INFO = ("plugins", "searchpath", "defaults-tree", "defaults")
 def group_options(config_dir: Path | None) -> dict[str, list[str]]:
     """Each config group with its options, ours and the user's."""
     groups = {"loss": set(DIVERGENCES)}
-    for root in filter(None, (_CONF, config_dir)):
+    for root in filter(None, (CONF, config_dir)):
         for file in (file for pattern in _OPTIONS for file in root.glob(pattern)):
             groups.setdefault(file.parent.relative_to(root).as_posix(), set()).add(file.stem)
     return {group: sorted(options) for group, options in groups.items()}
@@ -149,7 +151,7 @@ def _own_hydra() -> Iterator[None]:
     kinds: tuple[type, ...] = (GlobalHydra, JobRuntime, VersionBase)
     theirs = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
     try:
-        with hydra.initialize_config_dir(str(_CONF), job_name="nemo_kd", version_base="1.3"):
+        with hydra.initialize_config_dir(str(CONF), job_name="nemo_kd", version_base="1.3"):
             yield
     finally:
         for kind in kinds:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import nemo_kd
 from nemo_kd.config.command_line import to_yaml
+from nemo_kd.config.groups import CONF
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.privacy import OWNER
@@ -16,11 +17,13 @@ from nemo_kd.launching.checks import Launch
 from nemo_kd.processes.placement import END_CHAIN
 
 END_CHAIN_FILE, _PRIVATE = "end_chain", "variables.sh"
+_NOT_CODE = shutil.ignore_patterns("__pycache__", ".*")
 
 
 def write_bundle(folder: Path, config: RunConfig, launch: Launch) -> None:
     """Not from a git archive, which would drop uncommitted edits."""
     _copy(Path(nemo_kd.__file__).parent, folder)
+    _copy(CONF, folder / "nemo_kd")
     if config.loss.target and (module := _users_module(config.loss.target)):
         _copy(module, folder)
     write_text(folder / "config.yaml", to_yaml(config), OWNER)
@@ -60,6 +63,6 @@ def _users_module(target: str) -> Path | None:
 
 def _copy(source: Path, folder: Path) -> None:
     if source.is_dir():
-        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(source, folder / source.name, ignore=_NOT_CODE, dirs_exist_ok=True)
     else:
         shutil.copy(source, folder)

@@ -69,6 +69,7 @@ def test_a_container_gets_the_code_the_variables_and_its_own_paths(dry, job, tmp
 
     (code,) = tmp_path.glob("jobs/experiments/*/*/train_1/code")
     assert (code / "nemo_kd/launching/bundle.py").read_bytes() == Path(bundle.__file__).read_bytes()
+    assert "num_layers: 15" in succeed([sys.executable, "-m", "nemo_kd.train", "--cfg", "job"], cwd=code)
     assert yaml.safe_load((code / "config.yaml").read_text())["data"]["path"] == "/in/rows.jsonl"
     (tmp_path / "python").write_text('#!/bin/sh\necho "$LD_PRELOAD|$PYTHONPATH"')
     (tmp_path / "python").chmod(0o755)

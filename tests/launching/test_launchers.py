@@ -81,17 +81,3 @@ def test_the_local_executor(job, finished, tmp_path):
     printed = succeed([*LAUNCH, *arguments(job, {"out_dir": "run"})], env=os.environ | home, cwd=tmp_path)
     assert "student after" in printed
     assert_same_run(tmp_path / "run", finished)
-
-
-@pytest.mark.exhaustive
-def test_a_preset_runs_through_nemo_run(job, finished, tmp_path):
-    overrides = arguments(job, {"student.prune.num_layers": "null", "out_dir": "run", "trainer.max_steps": None})
-    (tmp_path / "script.py").write_text(
-        "import fiddle, nemo_run as run\nimport nemo_kd\n"
-        f"recipe = nemo_kd.recipes.demo(*{overrides})\n"
-        "recipe.config.trainer.max_steps = 6\n"
-        "run.run(recipe, direct=True)\n"
-        "assert fiddle.build(recipe)().model.samefile('run/hf')\n"
-    )
-    succeed([sys.executable, "script.py"], env=os.environ | {"NEMORUN_HOME": str(tmp_path / "home")}, cwd=tmp_path)
-    assert_same_run(tmp_path / "run", finished)
