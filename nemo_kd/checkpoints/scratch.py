@@ -15,7 +15,7 @@ from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.architecture.limits import over_limit
 from nemo_kd.architecture.settings import ArchFields, build
 from nemo_kd.architecture.tensors import Shape
-from nemo_kd.checkpoints.formats.model_config import open_model_config
+from nemo_kd.checkpoints.formats.nemo1 import open_model_config
 from nemo_kd.checkpoints.identity import Identity
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors

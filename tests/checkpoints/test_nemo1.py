@@ -12,7 +12,7 @@ import zarr
 
 from nemo_kd.architecture.dialects import nemo1
 from nemo_kd.checkpoints import open_model
-from nemo_kd.checkpoints.formats.model_config import open_model_config
+from nemo_kd.checkpoints.formats.nemo1 import open_model_config
 from nemo_kd.checkpoints.names import flatten
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files, Span, Stored

@@ -13,7 +13,7 @@ from nemo_kd.architecture.settings import DEFAULTS, Settings
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import read_distributed
-from nemo_kd.checkpoints.formats.model_config import apply_model_config
+from nemo_kd.checkpoints.formats.nemo1 import apply_model_config
 from nemo_kd.checkpoints.model import Layout
 from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged

@@ -1,23 +1,31 @@
-"""NeMo 1: a `.nemo` archive, or the folder that it unpacks to."""
+"""NeMo 1: a `.nemo` archive or the folder that it unpacks to, and the `model_config.yaml` in it."""
 
 import itertools
 import re
 import shutil
 import tarfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_kd.architecture.dialects import nemo1
+from nemo_kd.architecture.settings import DEFAULTS, Settings
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import read_distributed
-from nemo_kd.checkpoints.formats.model_config import apply_model_config
 from nemo_kd.checkpoints.model import Layout
 from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
 from nemo_kd.checkpoints.quantizers import INPUT_FACTORS
 from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
-from nemo_kd.errors import UserError
+from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.cache import HASHES, cached_folder
 from nemo_kd.files.hashing import file_hashes
+from nemo_kd.files.text import read_yaml
 
 FILES = (
     *("model_config.yaml", "model_weights.ckpt", "[mt]p_rank_*/model_weights.ckpt"),
@@ -25,6 +33,18 @@ FILES = (
 )
 LOOKS_LIKE = "a .nemo archive or model_weights"
 _RANK_FILE = re.compile(r"(?:(?:mp|tp)_rank_(\d+)(?:_pp_rank_(\d+))?/)?model_weights\.ckpt")
+
+_CONFIG = "model_config.yaml"
+_DEEPEST = 32  # OmegaConf takes a dozen frames of the stack for each level
+_TOKENIZER_KEYS = ("model", "tokenizer_model", "vocab_file")
+_TOKENIZER_PATHS = [(*block, "tokenizer", key) for block in ((), ("model",)) for key in _TOKENIZER_KEYS]
+
+# NeMo built the model of a file that it saved itself with these at their defaults, and with GELU.
+_NEMO_DEFAULTS = (
+    *("rotary_base", "rotary_percent", "rotary_interleaved", "seq_len_interpolation_factor", "rope_scaling"),
+    *("sliding_window", "layernorm_zero_centered_gamma", "moe_router_pre_softmax", "moe_router_topk"),
+    "layernorm_epsilon",
+)
 
 
 def locate(path: Path) -> Path | None:
@@ -101,5 +121,63 @@ def _members(archive: tarfile.TarFile, path: Path) -> dict[str, tarfile.TarInfo]
         if member.isfile():
             members[name] = member
     # Packing a folder by its name puts everything one level down.
-    root = min((name.parent for name in members if name.name == "model_config.yaml"), default=PurePosixPath())
+    root = min((name.parent for name in members if name.name == _CONFIG), default=PurePosixPath())
     return {str(name.relative_to(root)): member for name, member in members.items() if name.is_relative_to(root)}
+
+
+@contextmanager
+def open_model_config(file: Path) -> Iterator[Settings]:
+    """The settings of a saved config, or of a training config's `model:` block.
+
+    A value is resolved when it is asked for, since most are of no concern here and some can't be resolved.
+    """
+    document = read_yaml(file, of_a_model=True)
+    nested = document.get("num_layers") is None and isinstance(document.get("model"), dict)
+    try:
+        root = OmegaConf.create(_without_resolvers(document))
+        yield Settings(root["model"] if nested else root, file)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{file}: {error.full_key} can't be resolved: {first_line(error)} Write its value.") from error
+
+
+def apply_model_config(found: Found, *folders: Path) -> None:
+    """Any format may have this file in one of its folders, and its word on the architecture is final."""
+    file = next((folder / _CONFIG for folder in folders if (folder / _CONFIG).is_file()), None)
+    if file is None:
+        if not found.settings:
+            raise UserError(
+                f"{found.path} doesn't describe its architecture. Put a {_CONFIG} beside the weights, "
+                f"with at least {', '.join(nemo1.REQUIRED)}."
+            )
+        return
+    with open_model_config(file) as config:
+        if "nemo_version" in config:
+            found.settings = {name: DEFAULTS[name] for name in _NEMO_DEFAULTS} | {"activation": "gelu"} | found.settings
+        found.settings |= nemo1.read_config(config)
+        found.tokenizer = found.tokenizer or _tokenizer(config.section("tokenizer"), file.parent)
+
+
+def _tokenizer(block: Settings, folder: Path) -> Path | str | None:
+    """A `.nemo` holds the files as `nemo:<hash>_tokenizer.model`; a training config has paths, or nothing."""
+    for key in _TOKENIZER_KEYS:
+        named = Path(str(block.get(key, "")).removeprefix("nemo:"))
+        if file := next((file for file in (folder / named.name, named) if file.is_file()), None):
+            return file
+    return str(block.get("type")) if block.get("library") == "huggingface" and "type" in block else None
+
+
+def _without_resolvers(value: Any, path: tuple[str, ...] = ()) -> Any:
+    """`${.other_key}` stays. `${oc.env:_CONFIG}` and its like would call functions, and become plain text.
+
+    So does a value with several references, as a chain of those grows exponentially. A tokenizer's path may have a few.
+    """
+    if len(path) > _DEEPEST:
+        raise UserError(f"{_CONFIG} is nested too deeply at {path[0]}, over the limit of {_DEEPEST} levels. Check it.")
+    if isinstance(value, Mapping):
+        return {str(key): _without_resolvers(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_resolvers(item, (*path, "")) for item in value]
+    most = 3 if path in _TOKENIZER_PATHS else 1
+    if isinstance(value, str) and (value.count("${") > most or ":" in value.partition("${")[2]):
+        return value.replace("${", "$ {")
+    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -19,7 +19,7 @@ from nemo_kd.architecture.settings import DEFAULTS, Settings
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import has_local_spec_keys, read_distributed, write_distributed
-from nemo_kd.checkpoints.formats.model_config import apply_model_config
+from nemo_kd.checkpoints.formats.nemo1 import apply_model_config
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE, modelopt_state, weights_of
 from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors

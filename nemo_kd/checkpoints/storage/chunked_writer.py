@@ -1,4 +1,4 @@
-"""Writing a `torch_dist` checkpoint without a process group and with one tensor in memory, which torch can't."""
+"""Writing a `torch_dist` checkpoint."""
 
 import math
 import pickle
@@ -43,6 +43,7 @@ class PlacedTensor:
 def write_torch_dist(
     folder: Path, pieces: Iterable[PlacedTensor], empty_objects: Iterable[str], common: object
 ) -> None:
+    """Without a process group and with one tensor in memory, which torch can't."""
     from torch.distributed.checkpoint import filesystem
     from torch.distributed.checkpoint import metadata as md
 
