@@ -1,13 +1,16 @@
-"""Earlier releases, taken from git history and run in processes of their own."""
+"""What earlier releases wrote. `write_stored.py` had them write it."""
 
+import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
-RELEASES = ["06febca", "d5843d1"]
+from tests.released.releases import RELEASES, STORED
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,18 +25,21 @@ def run_with(code, script, *arguments):
     return result.stdout
 
 
-def package_of(commit, tmp_path_factory):
-    """A folder with that release's package, which is named after the commit."""
-    try:
-        archive = subprocess.run(["git", "archive", commit, "nemo_kd"], cwd=ROOT, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs the git history, with the release {commit}")
-    folder = tmp_path_factory.mktemp("release") / commit
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+def interface_of(code):
+    described = json.loads(run_with(code, "print_interface.py").splitlines()[-1])
+    assert described["package"] == str(code)
+    return set(described["interface"])
+
+
+def unpacked(commit, tmp_path_factory):
+    """A folder with all that this release wrote, which is named after the commit."""
+    parent = tmp_path_factory.mktemp("released")
+    with tarfile.open(STORED / f"{commit}.tar.xz") as archive:
+        archive.extractall(parent, filter="tar")
+    return parent / commit
 
 
 @pytest.fixture(scope="session", params=RELEASES)
 def release(request, tmp_path_factory):
-    return package_of(request.param, tmp_path_factory)
+    """Tests copy what they change."""
+    return unpacked(request.param, tmp_path_factory)

@@ -1,6 +1,5 @@
 """What d5843d1 was the first to store, and what it stored wrongly."""
 
-import json
 import shutil
 
 import peft
@@ -9,48 +8,19 @@ import torch
 
 from nemo_kd import train
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.verification.inputs import write_rows as write_token_rows
 from tests.checkpoints.helpers import TOKENS, hf_logits, packed_logits
-from tests.generation.helpers import alone, command_line, read_rows, run_generate, write_rows
-from tests.released.conftest import package_of, run_with
-from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, run_train, tiny_job
+from tests.generation.helpers import read_rows, run_generate
+from tests.released.conftest import unpacked
+from tests.released.releases import ANSWERING, WRITTEN_IN, job_in, overlapping, short_runs
+from tests.training_runs import arguments, assert_same_run, run_train
 
 pytestmark = pytest.mark.stack
-
-ANSWERING = ["--max-new-tokens", "4", "--batch-size", "1"]
-SHORT = {"pairs": None, "trainer.max_steps": 2}
-RUNS = {
-    "awq": SHORT | {"student.quantize": "int4_awq", "student.calibration_sequences": 2},
-    "lora": SHORT | {"student.lora.rank": 2},
-    "kept": SHORT | {"checkpoint.keep_every": 1},
-}
-
-
-def overlapping(folder):
-    """Today, these rows are refused for their length, and the validation rows among them are not trained on."""
-    return {"data.path": folder / "d", "data.val_path": folder / "d/val.jsonl", "data.val_fraction": 0}
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    job = tiny_job(folder) | {"cache_dir": folder / "cache", "trainer.accelerator": "cpu"}
-    (folder / "d").mkdir()
-    write_token_rows(folder / "d/val.jsonl", [9] * 4, seed=3)
-    write_rows(folder / "d/long.jsonl", [{"input_ids": [5 + row] * 30} for row in range(8)])
-    prompts = write_rows(folder / "prompts.jsonl", alone([[5 + row % 7] * (1 + row % 4) for row in range(40)]))
-
-    def answering(name):
-        return ["generate", *command_line(job["teacher.path"], prompts, folder / name, *ANSWERING)]
-
-    (folder / ".begun.jsonl.partial").symlink_to(folder / "absent/file")  # so that the job ends before its last step
-    commands = [({}, answering("whole.jsonl")), ({"STATUS": "1"}, answering("begun.jsonl"))]
-    commands += [({}, ["train", *arguments(job, keys, {"out_dir": folder / name})]) for name, keys in RUNS.items()]
-    for variables, name in (({}, "whole"), (OUT_OF_TIME, "begun")):
-        commands.append((variables, ["train", *arguments(job, overlapping(folder), {"out_dir": folder / name})]))
-    commands.append(({}, ["train", "-m", *arguments(job, {"trainer.max_steps": "2,3", "out_dir": folder / "sweep"})]))
-    run_with(package_of("d5843d1", tmp_path_factory), "run_commands.py", json.dumps(commands))
-    return folder, job
+    folder = unpacked("d5843d1", tmp_path_factory)
+    return folder, job_in(folder)
 
 
 def test_a_journal_is_finished(stored, capsys):
@@ -78,7 +48,7 @@ def test_an_export_without_awqs_factors_is_mended_by_the_same_command(stored, tm
     folder, job = stored
     run, trained = shutil.copytree(folder / "awq", tmp_path / "run"), packed_logits(folder / "awq/hf_quantized")
     assert (hf_logits(run / "hf", strict=False) - trained).abs().max() > 0.1
-    run_train(run, job, RUNS["awq"])
+    run_train(run, job, short_runs(folder)["awq"])
     torch.testing.assert_close(hf_logits(run / "hf"), trained, atol=1e-3, rtol=0)
     assert not list(run.glob("hf*/*.pth")) and not list(run.glob("*/*.new"))
 
@@ -86,15 +56,18 @@ def test_an_export_without_awqs_factors_is_mended_by_the_same_command(stored, tm
 def test_an_adapter_gets_its_base(stored, tmp_path, monkeypatch):
     folder, job = stored
     monkeypatch.chdir(tmp_path)
-    run = run_train(shutil.copytree(folder / "lora", tmp_path / "run"), job, RUNS["lora"])
-    assert str(folder) not in (run / "adapter/adapter_config.json").read_text()
+    run = run_train(shutil.copytree(folder / "lora", tmp_path / "run"), job, short_runs(folder)["lora"])
+    config = (run / "adapter/adapter_config.json").read_text()
+    assert str(folder) not in config and str(WRITTEN_IN) not in config
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter")
     torch.testing.assert_close(adapted(TOKENS).logits, hf_logits(folder / "lora/hf"), atol=1e-4, rtol=0)
 
 
 def test_a_lora_run_goes_on_with_no_token_rows(stored, tmp_path):
     folder, job = stored
-    run = run_train(shutil.copytree(folder / "lora", tmp_path / "run"), job, RUNS["lora"], {"trainer.max_steps": 3})
+    run = run_train(
+        shutil.copytree(folder / "lora", tmp_path / "run"), job, short_runs(folder)["lora"], {"trainer.max_steps": 3}
+    )
     assert RunFolder(run).steps()[-1] == 3
     assert "trainable_token_indices" not in (run / "adapter/adapter_config.json").read_text()
 

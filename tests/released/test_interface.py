@@ -4,25 +4,19 @@ import json
 
 import pytest
 
-from tests.released.conftest import ROOT, run_with
+from tests.released.conftest import ROOT, interface_of
 
 pytestmark = pytest.mark.stack
 IN_THE_CHANGELOG = {"data.seq_length=2048"}
 
 
-def interface(code):
-    described = json.loads(run_with(code, "print_interface.py").splitlines()[-1])
-    assert described["package"] == str(code)
-    return set(described["interface"])
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def today():
-    return interface(ROOT)
+    return interface_of(ROOT)
 
 
 def test_commands_flags_keys_and_signatures_stay(release, today):
-    released = interface(release)
+    released = set(json.loads((release / "interface.json").read_text()))
     samples = ["convert --to hf", "train optim.lr=0.0001", "launch executor=slurm", "nemo_kd.distill(trainer at 3)"]
     assert set(samples) <= released
     assert {line.rpartition(" ")[2] for line in released - today if " requires " not in line} <= IN_THE_CHANGELOG

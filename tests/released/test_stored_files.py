@@ -1,8 +1,8 @@
 """What a release stored opens, whole, with today's code."""
 
 import functools
-import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,51 +11,30 @@ from nemo_kd import record
 from nemo_kd.checkpoints import open_model
 from nemo_kd.files.owned import files_in
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.verification.inputs import write_rows
 from tests import training_runs
 from tests.checkpoints.helpers import assert_same
-from tests.released.conftest import run_with
+from tests.released.conftest import unpacked
+from tests.released.releases import FORMATS, QUANTIZED, RECORDED, TEACHER, WRITTEN_IN, apart, job_in, resumed_runs
 from tests.tiny import tiny_hf
-from tests.training_runs import OUT_OF_TIME, arguments, rows, run_train, tiny_job
+from tests.training_runs import arguments, rows, run_train
 
 assert_same_run = functools.partial(training_runs.assert_same_run, without=["val_kl", "val_tokens"])  # newer columns
 
 pytestmark = pytest.mark.stack
 TOLERANCE = 1e-4  # a later release may round differently
-RECORDED = {"pairs": None, "student.path": None, "student.prune.num_layers": 2, "record.shard_size": 16}
 AS_RELEASED = {"06febca": {"student.prune.refit": False}}
-QUANTIZED = {"student.quantize": "int8"}
-FORMATS = {"hf": [], "nemo": [], "megatron": ["--tp", "2", "--pp", "3"]}
 
 
-def apart(folder):
-    """Validation data that is given leaves no choice of rows, so a new run equals one of the release."""
-    return {"data.val_path": folder / "val.jsonl", "data.val_fraction": 0}
-
-
-@pytest.fixture(scope="module")
-def stored(release, tmp_path_factory):
-    """The folder of all that the release wrote, and the keys of its runs. Tests copy what they change."""
-    folder = tmp_path_factory.mktemp("stored")
-    job = tiny_job(folder) | {"cache_dir": folder / "cache", "trainer.accelerator": "cpu"}
-    recorded = RECORDED | {"teacher.logits": folder / "logits"}
-    commands = [({}, ["record", *arguments(job, recorded)])]
-    for name, keys in (("pairs", {}), ("quantized", QUANTIZED), ("recorded", recorded)):
-        train = ["train", *arguments(job, keys)]
-        commands.append(({}, [*train, f"out_dir={folder / name}_whole"]))
-        commands += [(OUT_OF_TIME, [*train, f"out_dir={folder / name}"])] * 2  # each makes one step
-    write_rows(folder / "val.jsonl", [9, 12, 5], seed=2)
-    commands.append(({}, ["train", *arguments(job, apart(folder), {"out_dir": folder / "apart"})]))
-    for name, flags in FORMATS.items():
-        commands.append(({}, ["convert", str(job["teacher.path"]), str(folder / name), "--to", name, *flags]))
-    run_with(release, "run_commands.py", json.dumps(commands))
-    return folder, job
+@pytest.fixture
+def stored(release):
+    """The folder of all that the release wrote, and the keys of its runs."""
+    return release, job_in(release)
 
 
 @pytest.mark.parametrize("name", ["pairs", "quantized", "recorded"])
 def test_a_run_that_stopped_midway_resumes(stored, tmp_path, name):
     folder, job = stored
-    keys = {"pairs": {}, "quantized": QUANTIZED, "recorded": RECORDED | {"teacher.logits": folder / "logits"}}[name]
+    keys = resumed_runs(folder)[name]
     run, whole = shutil.copytree(folder / name, tmp_path / "run"), folder / f"{name}_whole"
     assert RunFolder(run).steps() == [1, 2]
     assert_same_run(run_train(run, job, keys), whole, TOLERANCE)
@@ -106,8 +85,23 @@ def test_a_converted_checkpoint_opens_and_teaches(stored, tmp_path, name):
 @pytest.mark.parametrize("name", ["pairs", "recorded"])
 def test_a_copy_of_the_teacher_still_matches_and_another_teacher_does_not(stored, tmp_path, name):
     folder, job = stored
-    keys = job | (RECORDED | {"teacher.logits": folder / "logits"} if name == "recorded" else {})
+    keys = job | resumed_runs(folder)[name]
     run = shutil.copytree(folder / name, tmp_path / "run")
-    run_train(run, keys, {"teacher.path": tiny_hf(tmp_path / "other", hidden_size=40, num_hidden_layers=3)}, status=2)
+    other = tiny_hf(tmp_path / "other", **TEACHER)
+    run_train(run, keys, {"teacher.path": other}, status=2)
     copy = shutil.copytree(job["teacher.path"], tmp_path / "copy", copy_function=shutil.copyfile)
     assert_same_run(run_train(run, keys, {"teacher.path": copy}), folder / f"{name}_whole", TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["pairs", "recorded"])
+def test_without_its_cache_06febca_knows_the_models_where_it_left_them(tmp_path_factory, tmp_path, monkeypatch, name):
+    """It stored a hash of their files' paths and times. The archive keeps the times, and `resolve` gives the paths."""
+    folder, resolve = unpacked("06febca", tmp_path_factory), Path.resolve
+    keys = job_in(folder) | resumed_runs(folder)[name] | {"cache_dir": tmp_path / "cache"}
+    run_train(folder / name, keys, status=2)
+    as_written = {
+        resolve(folder / file): WRITTEN_IN / folder.name / file
+        for file in ("teacher/model.safetensors", "student/model.safetensors")
+    }
+    monkeypatch.setattr(Path, "resolve", lambda *args, **more: as_written.get(path := resolve(*args, **more), path))
+    assert_same_run(run_train(folder / name, keys), folder / f"{name}_whole", TOLERANCE)
