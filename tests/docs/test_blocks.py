@@ -24,7 +24,7 @@ NOT_RUN = {
     "srun --account=lab": "It needs Pyxis, and GPUs.",
 }
 # These take minutes or install programs, and are left to `make test-all`.
-SLOW = re.compile(r"benchmarks/|make demo|pip |lm_eval|llama[._/]|transformers import pipeline|LocalExecutor")
+SLOW = re.compile(r"benchmarks/|make demo|pip |lm_eval|llama[._/]|transformers import pipeline")
 # Their commands are much like the README's.
 SLOW_PAGES = ("tutorial.md", "pruning.md")
 # Lines of a command: those of a here-document, within quotes, or after a backslash.
@@ -46,16 +46,14 @@ def cases():
         marks = [pytest.mark.slurm] * (page.name == "clusters.md")
         if not all(map(SLOW.search, texts)) and page.name not in SLOW_PAGES:
             yield pytest.param(page, False, id=page.name, marks=marks)
-        if any(map(SLOW.search, texts)):
+        if any(map(SLOW.search, texts)) or page.name in SLOW_PAGES:
             yield pytest.param(page, True, id=f"{page.name}, all", marks=[*marks, pytest.mark.exhaustive])
 
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    from tests.ranks import run_ranks
-
     folder = tmp_path_factory.mktemp("world")
-    run_ranks(tiny_world.write_world, 1, folder)
+    tiny_world.write_world(folder)
     return folder
 
 
@@ -67,9 +65,6 @@ def test_it_runs_as_typed(page, with_slow, world, tmp_path, monkeypatch, request
     monkeypatch.setattr("sys.stdin", io.StringIO())  # nemo-run passes it on to its commands
     monkeypatch.setenv("PATH", os.pathsep.join([*map(str, tiny_world.as_a_checkout(folder)), os.environ["PATH"]]))
     monkeypatch.setenv("NEMORUN_HOME", str(tmp_path / "nemo_run"))
-    (tmp_path / "shared/data").mkdir(parents=True)
-    for file in (tmp_path / "shared/data/wikitext-2-valid.txt", folder / "wikitext-2-test.txt"):
-        file.write_text(tiny_world.TEXT[:200_000])
     names = {"/scratch/lab": str(folder), "recipe=llama31_8b_to_4b_width": "recipe=smollm2_360m_to_135m"}
     if page.name == "clusters.md":
         slurm = request.getfixturevalue("slurm")

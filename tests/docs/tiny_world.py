@@ -8,7 +8,6 @@ import venv
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
@@ -28,8 +27,6 @@ MODELS = {
     SMOL: DEEP,
     f"{SMOL}-Instruct": {"num_hidden_layers": 2},
     "HuggingFaceTB/SmolLM2-360M-Instruct": {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 128},
-    "models/student": {"num_hidden_layers": 2},
-    "models/teacher": {"num_hidden_layers": 3},
 }
 
 
@@ -53,26 +50,20 @@ def write_model(folder, tokenizer, family="llama", **settings):
 
 
 def write_world(folder):
-    from nemo_kd import portable
-
-    portable.install()
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-
     tokenizer = byte_level(512)
     for name, settings in MODELS.items():
         write_model(folder / name, tokenizer, max_position_embeddings=2048, **settings)
     write_model(folder / "distilbert/distilgpt2", byte_level(400, TEXT[:50_000]), "gpt2", n_positions=1024)
 
     (folder / "corpus.txt").write_text(TEXT[:30_000])
-    questions = [{"role": "user", "content": f"What is {topic}?"} for topic in topics]
+    for name in ("valid.txt", "test.txt"):  # in place of WikiText-2
+        (folder / name).write_text(TEXT[:200_000])
+    prompts = [{"prompt": f"What is {topic}?"} for topic in topics]
+    questions = [{"role": "user", "content": row["prompt"]} for row in prompts]
     answers = [{"role": "assistant", "content": " ".join(text.split()[:12])} for text in topics.values()]
-    for name, rows in (("prompts", zip(questions)), ("chats", zip(questions, answers, strict=True))):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
-    (folder / "data").mkdir()
-    builder = IndexedDatasetBuilder(str(folder / "data/corpus_text_document.bin"))
-    for document in np.array_split(tokenizer(TEXT).input_ids, 1000):
-        builder.add_document(document, [len(document)])
-    builder.finalize(str(folder / "data/corpus_text_document.idx"))
+    chats = [{"messages": turns} for turns in zip(questions, answers, strict=True)]
+    for name, rows in (("prompts", prompts), ("chats", chats)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def as_a_checkout(folder):
