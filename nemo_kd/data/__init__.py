@@ -1,8 +1,17 @@
-"""From the user's files to training samples.
+"""From the user's files to training samples, and to the prompts that `generate` answers.
 
-`sources` finds the files, `readers` yields their rows and `rows` says what a row means. `chat` renders
-conversations, and `encoding` tokenizes once into a `corpus`, with `notices` of whatever was passed over. `documents`
-and `examples` cut a corpus into samples, and `order` deals those out.
+Every row takes the same way, through these folders in turn:
+
+    sources/   finds the files, and reads their rows
+    rows/      turns a row of any shape into a `Record`: a document, a conversation or ids
+    chat/      renders a conversation with the chat template, and finds its answers there
+    corpus/    tokenizes the records once, into the cache, with a notice of whatever was passed over
+    batching/  holds some rows out, cuts and packs the rest into samples, and orders those
+    teacher/   makes the teacher's own sequence, for context distillation and across tokenizers
+
+`prepare` leads that way for training, and `prompts` for `generate`, whose answers `answered` turns into rows again.
+`tokenizer` opens and chooses tokenizers, `recording` stores a teacher's logits, and `readings` lets a run that has
+begun keep its tokens.
 """
 
 from nemo_kd.data.batching.samples import Prompt, Sample, blank_sample

@@ -8,8 +8,7 @@ import numpy as np
 from nemo_kd.data.batching.samples import UNCOUNTED
 from nemo_kd.data.corpus.encoding import Encoder
 from nemo_kd.data.prompts import Question
-from nemo_kd.data.rows import BadRow, Conversation, Message
-from nemo_kd.data.rows.turns import IS_CALL, IS_CUT, IS_PREFILL, counts
+from nemo_kd.data.rows.content import IS_CALL, IS_CUT, IS_PREFILL, Conversation, Message, counts, without
 from nemo_kd.errors import UserError
 
 _PLACE = "An answered row"
@@ -36,8 +35,7 @@ def answered_row(
         return {"input_ids": prompt + tokens, "labels": labels + tokens} | row
     if asked is None:
         text = _continuation(encoder, prompt, tokens, truncated)
-        opening = len(encoder.start) if prompt[: len(encoder.start)] == encoder.start else 0
-        row |= {"prompt_text": encoder.decode(prompt[opening:]), "completion_text": text}
+        row |= {"prompt_text": encoder.decode(encoder.without_start(prompt)), "completion_text": text}
         row |= {} if truncated or tokens[-1:] == encoder.end else {"stop_token": encoder.decode(tokens[-1:])}
         row |= _marks(encoder, row["prompt_text"] + text)
     else:
@@ -50,10 +48,9 @@ def answered_row(
             trained = _trained_on(replace(whole, stop_token=row["stop_token"]), encoder)
         said = (text for text in whole.messages[-1].values() if isinstance(text, str))
         row |= _marks(encoder, "\n".join(said), row.get("stop_token"))
-        if _is_as_written(*trained, prompt, tokens, encoder) and not (truncated and "special_tokens" in row):
+        if _is_as_generated(*trained, prompt, tokens, encoder) and not (truncated and "special_tokens" in row):
             return row
-        asked_for = encoder.format.examples(asked, set(), as_prompt=True)[-1]
-        labels = encoder.example(_PLACE, asked_for)[1].tolist()  # earlier answers count
+        labels = _last_example(asked, encoder, as_prompt=True)[1].tolist()  # earlier answers are trained on too
     return row | {"input_ids": prompt + tokens, "labels": labels + tokens, "vocabulary_hash": encoder.vocabulary}
 
 
@@ -66,11 +63,11 @@ def _continuation(encoder: Encoder, prompt: list[int], tokens: list[int], trunca
 def _with_answer(
     asked: Conversation, prompt: list[int], tokens: list[int], truncated: bool, encoder: Encoder
 ) -> Conversation:
-    is_prefilled, ending = IS_PREFILL in asked.messages[-1], encoder.decode(prompt[-32:])
-    text = (
-        _continuation(encoder, prompt, tokens, truncated) if is_prefilled else answer_text(encoder, tokens, truncated)
-    )
-    turn = encoder.format.turn(asked, "" if is_prefilled else ending, text, truncated)
+    if is_prefilled := IS_PREFILL in asked.messages[-1]:
+        ending, text = "", _continuation(encoder, prompt, tokens, truncated)
+    else:
+        ending, text = encoder.decode(prompt[-32:]), answer_text(encoder, tokens, truncated)
+    turn = encoder.format.turn(asked, ending, text, is_cut=truncated)
     if is_prefilled and "tool_calls" not in turn:  # no part of the turn's frame is left to take off
         turn = {"role": "assistant", "content": text}
     return replace(asked, messages=[*asked.messages, turn], truncated=truncated)
@@ -83,19 +80,22 @@ def _marks(encoder: Encoder, text: str, stop: str | None = None) -> dict[str, li
 
 
 def _as_written(turn: Message) -> Message:
-    written = {name: value for name, value in turn.items() if name not in _AS_WRITTEN}
+    written = without(turn, *_AS_WRITTEN)
     for flag in turn.keys() & _AS_WRITTEN:
         written |= _AS_WRITTEN[flag]
     return written
 
 
+def _last_example(turns: Conversation, encoder: Encoder, *, as_prompt: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    return next(encoder.tokenize(encoder.conversation_segments(_PLACE, turns, set(), as_prompt=as_prompt)[-1:]))
+
+
 def _trained_on(whole: Conversation, encoder: Encoder) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the labels that training makes of the turns, up to the last label."""
-    nothing = np.empty(0, np.int32)
     try:
-        ids, labels = encoder.example(_PLACE, encoder.format.examples(whole, set())[-1])
-    except (BadRow, UserError):  # a template may refuse what the model wrote
-        return nothing, nothing
+        ids, labels = _last_example(whole, encoder)
+    except UserError:  # a template may refuse what the model generated
+        return np.empty(0, np.int32), np.empty(0, np.int32)
     counted = [
         at for at in np.flatnonzero(labels != UNCOUNTED)[-4:] if whole.truncated or encoder.decode([ids[at]]).strip()
     ]
@@ -103,7 +103,9 @@ def _trained_on(whole: Conversation, encoder: Encoder) -> tuple[np.ndarray, np.n
     return ids[:end], labels[:end]
 
 
-def _is_as_written(ids: np.ndarray, labels: np.ndarray, prompt: list[int], tokens: list[int], encoder: Encoder) -> bool:
+def _is_as_generated(
+    ids: np.ndarray, labels: np.ndarray, prompt: list[int], tokens: list[int], encoder: Encoder
+) -> bool:
     """Whether they are the prompt's ids, and then the answer's text to its very end. A broken character is no text."""
     learned, written = labels[len(prompt) :], encoder.decode(prompt[-1:] + tokens)
     if ids[: len(prompt)].tolist() != prompt or (learned == UNCOUNTED).any() or "\ufffd" in written:

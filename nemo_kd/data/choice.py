@@ -21,19 +21,15 @@ ModelTokenizers = Mapping[str, Path | None]
 
 
 def choose_tokenizer(
-    config: DataConfig, models: ModelTokenizers, chat: bool, cache: Path
+    config: DataConfig, models: ModelTokenizers, cache: Path, *, chat: bool
 ) -> tuple["PreTrainedTokenizerFast", Path] | tuple[None, None]:
     """The tokenizer with the run's template, and a folder that holds just that."""
     if config.tokenizer is not None:
-        folders = [_folder("data.tokenizer", config.tokenizer, models, cache)]
+        folders = [_named_folder("data.tokenizer", config.tokenizer, models, cache)]
         for model, folder in models.items():
             if folder and config.tokenizer not in models:
-                check_same_vocabulary(
-                    folder,
-                    folders[0],
-                    names=(f"the {model}", "data.tokenizer"),
-                    way_out="Name one with the model's vocabulary.",
-                )
+                names, way_out = (f"the {model}", "data.tokenizer"), "Name one with the model's vocabulary."
+                check_same_vocabulary(folder, folders[0], names=names, way_out=way_out)
     else:
         preferred = ("teacher", "student") if chat else ("student", "teacher")
         folders = [folder for model in preferred if (folder := models[model])]
@@ -47,7 +43,7 @@ def choose_tokenizer(
         if lacks_template and (other := load_tokenizer(folders[1])).chat_template:
             return other, folders[1]
         return tokenizer, folder
-    tokenizer.chat_template = _template(config.chat_template, models, cache)
+    tokenizer.chat_template = _named_template(config.chat_template, models, cache)
     return tokenizer, _saved(tokenizer, cache)
 
 
@@ -74,7 +70,7 @@ def _saved(tokenizer: "PreTrainedTokenizerFast", cache: Path) -> Path:
     return cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
 
 
-def _folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:
+def _named_folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:
     if name not in models:
         path = user_path(name)
         in_a_model = path.is_file() and path.with_name("config.json").exists()  # then it stands for that folder
@@ -87,7 +83,7 @@ def _folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:
     return folder
 
 
-def _template(name: str, models: ModelTokenizers, cache: Path) -> Any:
+def _named_template(name: str, models: ModelTokenizers, cache: Path) -> Any:
     if name.lower() == "none":
         return None
     if "{{" in name or "{%" in name:
@@ -95,6 +91,6 @@ def _template(name: str, models: ModelTokenizers, cache: Path) -> Any:
     path = user_path(name)
     if name not in models and path.is_file() and path.suffix.lower() != ".json":
         return read_text(path)
-    if template := load_tokenizer(_folder("data.chat_template", name, models, cache)).chat_template:
+    if template := load_tokenizer(_named_folder("data.chat_template", name, models, cache)).chat_template:
         return template
     raise UserError(f"data.chat_template={name} has no chat template. Give a Jinja file or an instruct model.")

@@ -1,5 +1,7 @@
 """From the `data.*` keys to training and validation samples."""
 
+import logging
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,37 +11,22 @@ import numpy as np
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples, Fit, Selection
-from nemo_kd.data.batching.holdout import Division, Rows, Split
-from nemo_kd.data.batching.order import Chain, TrainingSamples
+from nemo_kd.data.batching.holdout import Division, Split, UsableRows
+from nemo_kd.data.batching.samples import Chain, TrainingSamples
 from nemo_kd.data.choice import choose_tokenizer
-from nemo_kd.data.corpus.building import load_corpus, read_records
-from nemo_kd.data.corpus.encoding import Encoder, stop_token_ids
+from nemo_kd.data.corpus.building import Corpora, SourceReader, unused_chat_keys
+from nemo_kd.data.corpus.encoding import Encoder, marks_of
 from nemo_kd.data.corpus.storage import VERSION, Corpus, array_hash
-from nemo_kd.data.prepared import (
-    Cut,
-    PreparedData,
-    check_length,
-    describe_source,
-    total,
-    totals,
-    warn_of_small_validation,
-)
-from nemo_kd.data.rows import RowShapes
+from nemo_kd.data.prepared import Cut, PreparedData, check_length, describe_source, describe_total, total, warn_if_few
+from nemo_kd.data.readings import for_resuming
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.finding import Source, find_sources, source_problems
-from nemo_kd.data.teacher.preparing import (
-    TeacherTokens,
-    describe_side,
-    teacher_corpus,
-    teacher_encoder,
-    teacher_side,
-    translation_between,
-)
+from nemo_kd.data.teacher.preparing import TeacherData, TeacherTokens, describe_side
 from nemo_kd.data.tokenizer import load_tokenizer
-from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
 from nemo_kd.errors import Problem, UserError, listed, refuse
 from nemo_kd.files.hashing import digest
-from nemo_kd.files.paths import user_path
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,64 +55,61 @@ def prepare_data(
 
     `begun` is the split of a run or a recording that has begun on this data. What that lost then stops nothing now.
     The `optional` keys need not have an effect on it.
-    `answer_room` is the most tokens that the student may write. With 0, rows that have no answer are dropped.
+    `answer_room` is the most tokens that the student may generate. With 0, rows that have no answer are dropped.
     Without a `teacher`, nothing is prepared that only a teacher would read.
     """
     if config.path is None:
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
     refuse([*config.problems(), *source_problems(config)])
-    config = config.accepting_all_losses() if begun else config
-    config = config.as_in_0_1() if begun and not begun.by_content else config
+    config = for_resuming(config, is_split_by_content=begun.by_content) if begun else config
 
     def refuse_unused(problems: Iterator[Problem]) -> None:
         groups = {key.rpartition(".")[0] for key in optional if key.count(".") > 1}  # a mapping is refused as a whole
         refuse(each for each in problems if not each.key.startswith(tuple(optional)) and each.key not in groups)
 
-    cache = user_path(cache_dir).absolute() / "data"
     training, validation = _groups("data.path", config), _groups("data.val_path", config)
     sources = list(dict.fromkeys(source for group in training + validation for source in group.sources))
+    reader = SourceReader(config, sources, cache_dir, on_policy=answer_room > 0)
+    refuse_unused(reader.unused_columns())
+    cache, chats = reader.cache, reader.chats
 
-    shapes = RowShapes(config)
-    firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
-    refuse_unused(unused_columns(shapes, firsts))
-    chats = [chat for record in firsts if (chat := record.conversation)]
-    other = (
-        load_tokenizer(teacher_tokenizer) if teacher and teacher.config.cross_tokenizer and teacher_tokenizer else None
-    )
+    other_dir = teacher_tokenizer if teacher and teacher.config.cross_tokenizer else None
+    other = load_tokenizer(other_dir) if other_dir else None
     models = {"teacher": None if other else teacher_tokenizer, "student": student_tokenizer}
-    tokenizer, tokenizer_dir = choose_tokenizer(config, models, bool(chats), cache)
-    marks = [mark for mark in Encoder(other, config).marks if mark in str(other.chat_template)] if other else []
+    tokenizer, tokenizer_dir = choose_tokenizer(config, models, cache, chat=bool(chats))
+    marks = [mark for mark in marks_of(other) if mark in str(other.chat_template)] if other else []
     encoder = Encoder(tokenizer, config, marks) if tokenizer is not None else None
-    refuse_unused(unused_chat_keys(config, [each and each.chat_template for each in (tokenizer, other)], bool(chats)))
-    corpora = {source: load_corpus(source, shapes, encoder, cache, answer_room > 0) for source in sources}
+    templates = [each and each.chat_template for each in (tokenizer, other)]
+    refuse_unused(unused_chat_keys(config, templates, chat=bool(chats)))
+    corpora = {source: reader.corpus(source, encoder) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
-    refuse_unused(unused_renames(shapes, corpora.values()))
+    refuse_unused(reader.unused_renames(corpora.values()))
 
-    their_encoder = teacher_encoder(teacher, other or tokenizer, encoder, corpora, config)
-    theirs = {
-        source: teacher_corpus(source, corpus, shapes, their_encoder, config, cache, answer_room > 0)
-        for source, corpus in corpora.items()
-        if their_encoder and corpus.manifest.has_labels
-    }
+    teacher_data, contexts = None, sum(corpus.manifest.teacher_contexts for corpus in corpora.values())
+    if teacher and (contexts or teacher.config.reads_own_tokens):
+        teacher_data = TeacherData(teacher, other or tokenizer, encoder, reader, corpora)
+    elif contexts:
+        log.warning("The column teacher_context is not read, as there is no teacher to see it.")
+    theirs = teacher_data.corpora if teacher_data else {}
 
     selection = Selection(config.seq_length, config.pack, answer_room)
     fits = {source: Fit(corpus, selection, cache) for source, corpus in corpora.items() if corpus.manifest.has_labels}
-    report, described = [], set()
+    report, shares = [], dict[Source, str]()
     for groups in (training, validation):
         for group in groups:
             share = f" (weight {group.weight / sum(each.weight for each in groups):.3g})" if groups[1:] else ""
-            for source in (source for source in dict.fromkeys(group.sources) if source not in described):
-                described.add(source)
-                counts = fits[source].counts if source in fits else {}
-                report += describe_source(source, share, corpora[source], counts, config, answer_room > 0)
-                check_length(source, counts, config, is_default_length or config.length is None)
+            shares = dict.fromkeys(group.sources, share) | shares
+    for source, corpus in corpora.items():
+        counts = fits[source].counts if source in fits else Counter[str]()
+        report += describe_source(source, shares[source], corpus, counts, config, on_policy=answer_room > 0)
+        check_length(source, counts, config, is_default=is_default_length or config.length is None)
 
-    def rows_of(groups: list[_Group]) -> dict[Source, Rows]:
-        named = (source for group in groups for source in group.sources)
-        return {
-            source: Rows(corpora[source], fits[source].rows.values if source in fits else _all_rows(corpora[source]))
-            for source in named
-        }
+    def usable(source: Source) -> UsableRows:
+        corpus = corpora[source]
+        return UsableRows(corpus, fits[source].rows.values if source in fits else np.arange(corpus.rows))
+
+    def rows_of(groups: list[_Group]) -> dict[Source, UsableRows]:
+        return {source: usable(source) for group in groups for source in group.sources}
 
     def cut(source: Source, part: np.ndarray, max_tokens: int | None = None) -> Cut:
         if source not in fits:
@@ -136,41 +120,33 @@ def prepare_data(
     split = begun or Split(config.held_out_share)
     division = Division(rows_of(training), rows_of(validation), split)
     train = [[cut(source, division.trained[source]) for source in group.sources] for group in training]
-    for group in (group for group, cuts in zip(training, train, strict=True) if not any(map(len, cuts))):
+    if spent := [group for group, cuts in zip(training, train, strict=True) if not any(map(len, cuts))]:
         raise UserError(
-            f"Every row of {listed([source.name for source in group.sources])} is a validation row, so none is left "
-            "to train on. Take it out of data.path, or validate on other rows."
+            f"Every row of {listed([source.name for source in spent[0].sources])} is a validation row, so none is "
+            "left to train on. Take it out of data.path, or validate on other rows."
         )
     parts = division.validated if validation else division.held_out if config.val_fraction and split.fraction else {}
     budgets = _budgets(validation or training, corpora, config.val_max_tokens) if parts else []
     val = [cut(source, parts[source], budget) for source, budget in budgets]
     if validation and any(map(len, parts.values())) and not any(map(len, val)):
         raise UserError(f"data.val_max_tokens={config.val_max_tokens} is less than any validation example. Raise it.")
-    other_side = (
-        "validation rows too, and are not trained on" if split.avoids_val_path else "trained on, and not scored"
-    )
-    report += (
-        f"{source.name}: {count:,} row(s) are {other_side}" for source, count in division.shared.items() if count
-    )
+    fate = "validation rows too, and are not trained on" if split.avoids_val_path else "trained on, and not scored"
+    report += (f"{source.name}: {count:,} row(s) are {fate}" for source, count in division.shared.items() if count)
     if parts and not division.is_one_set:
-        warn_of_small_validation(val, config)
+        warn_if_few(total(val), config)
 
     trained = [each for cuts in train for each in cuts]
-    report.append(totals("Training", trained, config))
+    report.append(describe_total("Training", trained, config))
     title = "Validation, on the training data itself" if division.is_one_set else "Validation"
-    report.append(totals(title if validation else "Held out for validation", val, config))
+    report.append(describe_total(title if validation else "Held out for validation", val, config))
     if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
-    side = translation = None
-    if teacher and encoder and their_encoder:
-        if other and tokenizer_dir and teacher_tokenizer:
-            folders = (tokenizer_dir, teacher_tokenizer)
-            translation = translation_between(
-                (encoder, their_encoder), folders, vocab_size, chats, (corpora, theirs), teacher
-            )
-        side = teacher_side(trained + val, (encoder, their_encoder), translation, config, teacher)
-        report += describe_side(side, Chain(trained), corpora)
+    side = None
+    if teacher_data and tokenizer_dir:
+        translation = teacher_data.translation(tokenizer_dir, other_dir, vocab_size) if other_dir else None
+        side = teacher_data.side(trained + val, translation)
+        report += describe_side(side, Chain(trained), contexts)
 
     def content(source: Source) -> str:
         own = corpora[source].manifest.fingerprint
@@ -192,7 +168,7 @@ def prepare_data(
         packing = room(training) if config.pack else []
         return digest(VERSION, contents(training), *weights, cutting | {"fraction": fraction or 0}, *packing, *chosen)
 
-    is_answering = answer_room > 0 and any(corpus.manifest.has_labels for corpus in corpora.values())
+    has_turns = (answer_room > 0 and bool(fits)) or config.chat_template is not None
     weights = [[group.weight for group in groups] for groups in (training, validation)]
     limits = [config.val_max_tokens, *room(validation or training)]
     validated = [(content(source), array_hash(parts[source]), budget) for source, budget in budgets]
@@ -206,15 +182,13 @@ def prepare_data(
         validates_on_training_data=division.is_one_set,
         files=tuple(path for source in sources for path in source.paths),
         tokenizer_dir=tokenizer_dir,
-        stop_token_ids=stop_token_ids(
-            encoder, chats, is_answering or config.chat_template is not None, corpora.values()
-        ),
+        stop_token_ids=encoder.stop_tokens(chats, corpora.values(), has_turns=has_turns) if encoder else (),
         report=tuple(report),
         has_examples=bool(fits),
-        has_answers=total(trained, "counted") > 0 or any(isinstance(each, DocumentSamples) for each in trained),
-        prompts_alone=total(trained + val, "prompts") > 0,
+        has_answers=total(trained)["counted"] > 0 or any(isinstance(each, DocumentSamples) for each in trained),
+        prompts_alone=total(trained + val)["prompts"] > 0,
         teacher_side=side,
-        teacher_tokenizer=their_encoder.fingerprint if their_encoder and other else None,
+        teacher_tokenizer=teacher_data.encoder.fingerprint if teacher_data and other else None,
     )
 
 
@@ -227,21 +201,12 @@ def _groups(key: str, config: DataConfig) -> list[_Group]:
 
 
 def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterator[str]:
-    manifest = corpus.manifest
-    if manifest.highest_id >= vocab_size:
-        yield (
-            f"{manifest.highest_id_place}: the id {manifest.highest_id} is beyond the models' vocabulary of "
-            f"{vocab_size}. Tokenize the data with the models' tokenizer."
-        )
-    if not manifest.has_labels and corpus.size < 2:
+    yield from corpus.id_problems(vocab_size, "models'")
+    if not corpus.manifest.has_labels and corpus.size < 2:
         yield f"{source.name} is empty: it has no text to train on. Fill it, or leave it out."
 
 
-def _all_rows(corpus: Corpus) -> np.ndarray:
-    return np.arange(len(corpus.offsets.values) - 1)
-
-
-def _budgets(groups: list[_Group], corpora: dict[Source, Corpus], tokens: int) -> list[tuple[Source, int]]:
+def _budgets(groups: list[_Group], corpora: Corpora, tokens: int) -> list[tuple[Source, int]]:
     """Groups share the validation tokens by weight, and the sources of a group by size."""
     budgets, weight = [], sum(group.weight for group in groups)
     for group in groups:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,67 +13,64 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples
 from nemo_kd.data.batching.holdout import Split
-from nemo_kd.data.batching.order import Chain, TrainingSamples
-from nemo_kd.data.corpus.notices import MOST_LOST, findings, metadata_line, names_of, plural
+from nemo_kd.data.batching.samples import Chain, TrainingSamples
+from nemo_kd.data.corpus.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata
 from nemo_kd.data.corpus.storage import Corpus
-from nemo_kd.data.sources.finding import DataFiles, Source
+from nemo_kd.data.sources.finding import Source, skipped_files
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.data.tokenizer import load_tokenizer
-from nemo_kd.errors import Problem, UserError, listed, refuse
+from nemo_kd.errors import Problem, UserError, listed
 from nemo_kd.files.text import visible
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Cut = DocumentSamples | ExampleSamples
 FEW_VALIDATION_TOKENS = 1000
+_SHOWN = 400
 
 
 def describe_source(
-    source: Source, share: str, corpus: Corpus, counts: dict[str, int], config: DataConfig, on_policy: bool
+    source: Source, share: str, corpus: Corpus, counts: Counter[str], config: DataConfig, *, on_policy: bool
 ) -> list[str]:
     """Its lines in the summary, with the `counts` of its `Fit`. What was lost is logged, and too much is an error."""
     rows = ", ".join(f"{plural(count, 'row')} of {shape}" for shape, count in corpus.manifest.shapes.items())
     limit = f"data.seq_length={config.seq_length}"
     losses = {
-        f"truncated to {limit}": counts.get("truncated"),
-        f"dropped, because {limit} cuts off the whole answer": counts.get("answer_cut_off"),
-        f"dropped, because the prompt leaves no room for an answer in {limit}": counts.get("no_room"),
-        "dropped for having no answer to count": counts.get("no_answer"),
+        f"truncated to {limit}": counts["truncated"],
+        f"dropped, because {limit} cuts off the whole answer": counts["answer_cut_off"],
+        f"dropped, because the prompt leaves no room for an answer in {limit}": counts["no_room"],
+        "dropped for having no answer to count": counts["no_answer"],
         "dropped for being empty": corpus.manifest.empty_rows,
     }
     notes = [f"{plural(count, 'row')} {what}" for what, count in losses.items() if count]
-    if isinstance(source, DataFiles) and source.skipped:
-        notes.append(f"{plural(len(source.skipped), 'file')} in no known format skipped, such as {source.skipped[0]}")
-    tally, accepted = corpus.manifest.notices, config.accepted_losses
-    found = list(findings(tally, sum(corpus.manifest.shapes.values()) - corpus.manifest.empty_rows, accepted))
-    refuse(f"{source.name}: {finding.message}" for finding in found if finding.stops)
-    for finding in found:
-        logger.warning("%s: %s", source.name, finding.message)
+    notes += filter(None, [skipped_files(source)])
+    tally = corpus.manifest.notices
+    lost = report_losses(tally, corpus.manifest.filled_rows, config.accepted_losses, f"{source.name}: ")
     if counts and counts["examples"] == (is_too_long := counts["answer_cut_off"] + counts["no_room"]):
         way_out = f"Raise data.seq_length: {_fitting_length(counts)}" if is_too_long else _way_to_answers(corpus)
         text = f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}"
         raise UserError(Problem("data.seq_length" if is_too_long else "", "invalid", text))
     if notes:
-        logger.warning("%s: %s.", source.name, "; ".join(notes))
-    if on_policy and counts.get("all_counted"):
+        log.warning("%s: %s.", source.name, "; ".join(notes))
+    if on_policy and counts["all_counted"]:
         notes.append(
             f"{plural(counts['all_counted'], 'row')} in which every token counts, taken as plain text: the first "
             "quarter is the prompt. Labels of -100 mark a prompt."
         )
-    notes += [finding.summary for finding in found] + metadata_line(tally)
+    notes += [*lost, f"not trained on: {names}"] if (names := unread_metadata(tally)) else lost
     return [f"{source.name}{share}: {rows}, {corpus.size:,} tokens", *(f"  {note}" for note in notes)]
 
 
-def check_length(source: Source, counts: dict[str, int], config: DataConfig, is_default: bool) -> None:
-    lost = sum(counts.get(kind, 0) for kind in ("truncated", "answer_cut_off", "no_room"))
-    if "length" not in config.accept_lost and lost > (MOST_LOST if is_default else 0.5) * counts.get("examples", 0):
+def check_length(source: Source, counts: Counter[str], config: DataConfig, *, is_default: bool) -> None:
+    lost = counts["truncated"] + counts["answer_cut_off"] + counts["no_room"]
+    if "length" not in config.accept_lost and lost > (MOST_LOST if is_default else 0.5) * counts["examples"]:
         length = f"{'the default ' * is_default}data.seq_length={config.seq_length}"
         ways = f"Set data.seq_length: {_fitting_length(counts)} To train on what fits, set data.accept_lost=length."
         text = f"{source.name}: {length} cuts tokens off {lost:,} of {plural(counts['examples'], 'example')}. {ways}"
         raise UserError(Problem("data.seq_length", "invalid", text))
 
 
-def _fitting_length(counts: dict[str, int]) -> str:
+def _fitting_length(counts: Counter[str]) -> str:
     longest = counts["longest"]
     return f"the longest needs {longest:,} tokens, and data.seq_length={-(-longest // 16) * 16} fits them all."
 
@@ -93,18 +91,19 @@ def _way_to_answers(corpus: Corpus) -> str:
     return text
 
 
-def total(cuts: list[Cut], count: str) -> int:
-    """One of the `counts` of examples, over all cuts that have examples."""
-    return sum(cut.counts[count] for cut in cuts if isinstance(cut, ExampleSamples))
+def total(cuts: list[Cut]) -> Counter[str]:
+    """The sum of their `counts`. Plain text has only `samples`, `tokens` and, for those same tokens, `text`."""
+    return sum((cut.counts for cut in cuts), Counter[str]())
 
 
-def totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
-    samples, tokens = sum(map(len, cuts)), sum(cut.tokens for cut in cuts)
+def describe_total(name: str, cuts: list[Cut], config: DataConfig) -> str:
+    counts = total(cuts)
+    samples, tokens = counts["samples"], counts["tokens"]
     if not samples:
         return f"{name}: nothing"
     line = f"{name}: {tokens:,} tokens in {plural(samples, 'sequence')} of {config.seq_length:,}"
     if any(isinstance(cut, ExampleSamples) for cut in cuts):
-        rows, counted, prompts, room = (total(cuts, count) for count in ("rows", "counted", "prompts", "room"))
+        rows, counted, prompts, room = (counts[count] for count in ("rows", "counted", "prompts", "room"))
         padding = max(1 - tokens / (samples * config.seq_length), 0)
         line += f" ({padding:.0%} padding); {plural(rows, 'example')}"
         if counted or not prompts:
@@ -116,18 +115,12 @@ def totals(name: str, cuts: list[Cut], config: DataConfig) -> str:
     return line
 
 
-def warn_of_small_validation(cuts: list[Cut], config: DataConfig) -> None:
-    tokens = sum(cut.counts["counted"] if isinstance(cut, ExampleSamples) else cut.tokens for cut in cuts)
-    tokens += total(cuts, "room")
-    if tokens < FEW_VALIDATION_TOKENS:
+def warn_if_few(validated: Counter[str], config: DataConfig) -> None:
+    if (tokens := validated["counted"] + validated["text"] + validated["room"]) < FEW_VALIDATION_TOKENS:
         key = "Add to data.val_path" if config.val_path else "Raise data.val_fraction, or set data.val_path"
         key = "Raise data.val_max_tokens" if config.val_max_tokens < FEW_VALIDATION_TOKENS else key
-        logger.warning(
-            "Validation rests on only %s held out, too few to compare runs by. %s.", plural(tokens, "token"), key
-        )
-
-
-_SHOWN = 400
+        few = plural(tokens, "token")
+        log.warning("Validation rests on only %s held out, too few to compare runs by. %s.", few, key)
 
 
 @dataclass(frozen=True)
@@ -149,7 +142,7 @@ class PreparedData:
     has_examples: bool
     """As against plain text."""
     has_answers: bool
-    """Whether any training row has counted tokens of its own."""
+    """Whether any training row has loss tokens of its own."""
     prompts_alone: bool
     """Whether any training or validation row is a prompt that awaits its answer."""
     teacher_side: TeacherSide | None = None
@@ -167,7 +160,7 @@ class PreparedData:
         return "\n".join(self.report)
 
     def example(self) -> str:
-        """The first example of the first training sample, with its counted tokens between ⟦ and ⟧."""
+        """The first example of the first training sample, with its loss tokens between ⟦ and ⟧."""
         sample = self.train[0]
         counted = np.concatenate([[False], sample["loss_mask"] > 0])
         ids = np.where(counted, np.concatenate([[0], sample["labels"]]), np.append(sample["tokens"], 0))

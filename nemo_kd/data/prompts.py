@@ -10,35 +10,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from nemo_kd.config.data import UNDECIDED, DataConfig, weighted_paths
-from nemo_kd.data.batching.samples import UNCOUNTED
+from nemo_kd.data.batching.samples import UNCOUNTED, counted_runs
 from nemo_kd.data.choice import choose_tokenizer
-from nemo_kd.data.corpus.building import READING, file_states, read_records
-from nemo_kd.data.corpus.encoding import Encoder, stop_token_ids
-from nemo_kd.data.corpus.ids_or_text import ids_or_text
-from nemo_kd.data.corpus.notices import add_to_tally, findings, names_of, plural
-from nemo_kd.data.corpus.storage import VERSION, Corpus, write_corpus
-from nemo_kd.data.rows import (
-    Conversation,
-    Document,
-    Record,
-    RowShapes,
-    Tokenized,
-    is_prompt_alone,
-    without_blank_answer,
-)
-from nemo_kd.data.rows.teacher_only import CONTEXT
-from nemo_kd.data.rows.turns import counts, is_blank
+from nemo_kd.data.corpus.building import SourceReader, unused_chat_keys
+from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
+from nemo_kd.data.corpus.notices import plural, report_losses, unread_metadata
+from nemo_kd.data.corpus.storage import Corpus, write_corpus
+from nemo_kd.data.rows import RowShapes
+from nemo_kd.data.rows.content import Conversation, Document, Record, Tokenized, counts, is_blank
 from nemo_kd.data.sources.api_batches import with_batches_joined
-from nemo_kd.data.sources.finding import DataFiles, IndexedPair, Source, find_sources
-from nemo_kd.data.teacher.encoding import TeacherEncoder
-from nemo_kd.data.unused import unused_chat_keys, unused_columns, unused_renames
+from nemo_kd.data.sources.decoding import OnBytes
+from nemo_kd.data.sources.finding import DataFiles, IndexedPair, Source, find_sources, skipped_files
+from nemo_kd.data.teacher.preparing import TeacherEncoder
 from nemo_kd.errors import UserError, listed, missing, refuse
-from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import checksums_of, digest
-from nemo_kd.files.privacy import EVERYONE, allowed_mode
 
 log = logging.getLogger(__name__)
 
@@ -57,24 +44,23 @@ class Question(NamedTuple):
 
 
 class Prompts:
-    """The ids alone, for a rank. It pickles as a few paths."""
+    """The ids alone, for a rank."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._tokens, self._offsets = corpus.tokens, corpus.offsets
+        self._corpus = corpus
 
     def __len__(self) -> int:
-        return len(self._offsets.values) - 1
+        return self._corpus.rows
 
     def __getitem__(self, number: int) -> list[int]:
-        start, end = self._offsets.values[number : number + 2]
-        return list(self._tokens.values[start:end].tolist())
+        return list(self._corpus.tokens.values[self._corpus.span(number)].tolist())
 
 
 class Questions:
-    def __init__(self, folder: Path, encoder: Encoder | None, stop_tokens: tuple[int, ...]) -> None:
-        """`stop_tokens` are those of the template and the tokenizer."""
-        self._folder, self.encoder, self.stop_tokens = folder, encoder, stop_tokens
-        self.corpus = Corpus(folder)
+    def __init__(self, folder: Path, encoder: Encoder | None, chats: list[Conversation]) -> None:
+        self._folder, self.encoder, self.corpus = folder, encoder, Corpus(folder)
+        self.stop_tokens = encoder.stop_tokens(chats, [self.corpus], has_turns=True) if encoder else ()
+        """Those of the template and the tokenizer."""
         self.prompts = Prompts(self.corpus)
         self.notes = Counter[str](json.loads((folder / _NOTES).read_bytes()))
 
@@ -89,12 +75,8 @@ class Questions:
                 yield Question(prompt, fields and Conversation(**fields), teacher_only)
 
     def problems(self, seq_length: int, vocab_size: int) -> Iterator[str]:
-        manifest, lengths = self.corpus.manifest, np.diff(self.corpus.offsets.values)
-        if manifest.highest_id >= vocab_size:
-            yield (
-                f"{manifest.highest_id_place}: the id {manifest.highest_id} is beyond the model's vocabulary of "
-                f"{vocab_size}. Tokenize the data with the model's tokenizer."
-            )
+        yield from self.corpus.id_problems(vocab_size, "model's")
+        lengths = self.corpus.lengths()
         if len(full := np.flatnonzero(lengths >= seq_length)):
             others = f", as {'does' if len(full) == 2 else 'do'} {len(full) - 1:,} more" if len(full) > 1 else ""
             yield (
@@ -124,36 +106,21 @@ def read_questions(
     system_prompt: str | None = None,
 ) -> Questions:
     """From the cache, if these files have been read before. Logs what of the rows did not reach a prompt."""
-    cache, shapes = cache_dir / "data", RowShapes(config)
-    files = [file_states(source, cache) for source in sources]
-    firsts = [record for source in sources if (record := next(read_records(source, shapes), None))]
-    refuse(unused_columns(shapes, firsts))
-    chats = [chat for record in firsts if (chat := record.conversation)]
-    encoder = _encoder(config, tokenizer, bool(chats), cache, system_prompt)
-    refuse(unused_chat_keys(config, encoder and encoder.tokenizer.chat_template, bool(chats)))
+    reader, names = SourceReader(config, sources, cache_dir), [source.name for source in sources]
+    refuse(reader.unused_columns())
+    encoder = _encoder(config, tokenizer, reader.cache, system_prompt, chat=bool(reader.chats))
 
-    def build(folder: Path) -> None:
-        records = itertools.chain.from_iterable(read_records(source, shapes) for source in sources)
-        _write(tqdm(records, desc="Reading", unit=" rows", delay=5, mininterval=5), encoder, folder)
-        if [file_states(source, cache) for source in sources] != files:
-            raise UserError("data.path changed while it was read. Run again once it is complete.")
+    def write(folder: Path, progress: OnBytes) -> None:
+        files = (records for source in sources for records in reader.records(source, progress))
+        _write(itertools.chain.from_iterable(files), encoder, folder)
 
-    names = [source.name for source in sources]
-    key = digest(VERSION, READING, names, files, shapes.key, encoder and encoder.key)
-    try:
-        mode = allowed_mode([path for source in sources for path in source.paths], cache)
-        folder = cached_folder(cache / f"questions-{key}", build, mode=mode & (encoder.mode if encoder else EVERYONE))
-    except OSError as error:
-        raise UserError(
-            f"Can't prepare the prompts in {cache}: {error}. Check the free space and rights, or set cache_dir."
-        ) from error
-    questions = Questions(folder, encoder, stop_token_ids(encoder, chats, True, [Corpus(folder)]))
-    refuse(unused_renames(shapes, [questions.corpus]))
-    if not len(questions.prompts):
+    whole = DataFiles("data.path", tuple(path for source in sources for path in source.paths))
+    questions = Questions(reader.cached("questions", whole, write, names, encoder), encoder, reader.chats)
+    refuse(reader.unused_renames([questions.corpus]))
+    if not questions.prompts:
         raise UserError(f"{listed(names)} holds no prompt. {_ONE_A_ROW}")
-    for source in sources:
-        if isinstance(source, DataFiles) and (skipped := source.skipped):
-            log.warning("%s in no known format skipped, such as %s.", plural(len(skipped), "file"), skipped[0])
+    for note in filter(None, map(skipped_files, sources)):
+        log.warning("%s.", note)
     _tell_losses(questions, config)
     return questions
 
@@ -167,24 +134,24 @@ def one_question(
     system_prompt: str | None = None,
 ) -> Questions:
     """`text` is a user's turn if there is a chat template, and is continued if there is none. `folder` is empty."""
-    encoder = _encoder(config, tokenizer, True, cache_dir / "data", system_prompt)
-    template = encoder and encoder.tokenizer.chat_template
-    refuse(unused_chat_keys(config, template, chat=True))
-    row = {"messages": [{"role": "user", "content": text}]} if template else {"text": text}
+    encoder = _encoder(config, tokenizer, cache_dir / "data", system_prompt, chat=True)
+    is_chat = encoder and encoder.tokenizer.chat_template
+    row = {"messages": [{"role": "user", "content": text}]} if is_chat else {"text": text}
     _write(RowShapes(config).records("--prompt", row), encoder, folder)
-    questions = Questions(folder, encoder, stop_token_ids(encoder, [], True, []))
-    if not len(questions.prompts):
+    questions = Questions(folder, encoder, [])
+    if not questions.prompts:
         raise UserError("--prompt is empty. Give the text to answer.")
     _tell_losses(questions, config)
     return questions
 
 
 def _encoder(
-    config: DataConfig, folder: Path | None, chat: bool, cache: Path, system_prompt: str | None
+    config: DataConfig, folder: Path | None, cache: Path, system_prompt: str | None, *, chat: bool
 ) -> TeacherEncoder | None:
-    tokenizer, _ = choose_tokenizer(config, {"teacher": None, "student": folder}, chat, cache)
+    tokenizer, _ = choose_tokenizer(config, {"teacher": None, "student": folder}, cache, chat=chat)
     if tokenizer is None and system_prompt:
         raise UserError(missing("data.tokenizer", "Name one for teacher.system_prompt, as the model came with none."))
+    refuse(unused_chat_keys(config, tokenizer and tokenizer.chat_template, chat=chat))
     return None if tokenizer is None else TeacherEncoder(tokenizer, config, system_prompt, None)
 
 
@@ -201,27 +168,16 @@ def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Pa
             record = ids_or_text(record, encoder) if encoder else record
             added = list(_prompts(record, encoder, notes))
             for prompt, asked in added:
-                seen = _as_the_teacher_sees(record, prompt, asked, encoder)
+                if encoder is None and record.teacher_only:
+                    raise UserError(missing("data.tokenizer", f"Name one for the teacher_context of {record.place}."))
+                seen = encoder.told_prompt(record, prompt, asked) if encoder else prompt
                 writer.add(record.place, np.array(seen, np.int32))
-                conversations.write(
-                    json.dumps(asked and {name: getattr(asked, name) for name in _STORED}, default=str) + "\n"
-                )
+                stored = asked and {name: getattr(asked, name) for name in _STORED}
+                conversations.write(json.dumps(stored, default=str) + "\n")
                 private.write(json.dumps(None if seen == prompt else [prompt, record.teacher_only]) + "\n")
-            writer.manifest.shapes[record.shape] += 1
+            writer.count(record)
             writer.manifest.empty_rows += not added
-            add_to_tally(writer.manifest.notices, record.notices, record.place)
     (folder / _NOTES).write_text(json.dumps(notes), encoding="ascii")
-
-
-def _as_the_teacher_sees(
-    record: Record, prompt: list[int], asked: Conversation | None, encoder: TeacherEncoder | None
-) -> list[int]:
-    if encoder is None and record.teacher_only:
-        raise UserError(missing("data.tokenizer", f"Name one for the teacher_context of {record.place}."))
-    if encoder is None or asked is None:
-        return encoder.prefixed(prompt, record.teacher_only.get(CONTEXT, "")) if encoder else prompt
-    told = encoder.told(asked, record.teacher_only)
-    return prompt if told is asked else encoder.prompt(record.place, told, record.notices)
 
 
 def _prompts(
@@ -233,20 +189,19 @@ def _prompts(
         raise UserError(f"{place} is plain text, which is read as one document. {_ONE_A_ROW}")
     if isinstance(content, Tokenized):
         for ids, labels in content.examples:
-            starts = np.flatnonzero(np.diff(labels != UNCOUNTED, prepend=False) & (labels != UNCOUNTED))
-            answer = starts[-1] if len(starts) else 0  # with no prompt before it, it is no answer
+            runs = counted_runs(labels != UNCOUNTED)
+            answer = runs[-1].start if runs else 0  # with no prompt before it, it is no answer
             notes["replaced"] += bool(answer)
             yield ids[: answer or None].tolist(), None
     elif encoder is None:
         raise UserError(missing("data.tokenizer", f"Name one: {place} is text, and the model came with none."))
     elif isinstance(content, Document):
-        # No piece is the last, which would get an end token.
-        if pieces := [replace(piece, last=False) for piece in encoder.document_pieces(place, content)]:
-            encoded = zip(pieces, encoder.encode(pieces), strict=True)
-            yield [token for piece, encoding in encoded for token in encoder.framed(piece, encoding.ids)], None
+        # No segment is the last, which would get an end token.
+        if segments := [segment._replace(last=False) for segment in encoder.document_segments(place, content)]:
+            yield encoder.joined(segments), None
     else:
-        messages = without_blank_answer(content).messages
-        end = len(messages) if is_prompt_alone(content) else _last_answer(messages)
+        messages = content.without_blank_answer().messages
+        end = len(messages) if record.is_prompt_alone else _last_answer(messages)
         asked = replace(content, messages=messages[:end], truncated=False, stop_token="")
         if not all(map(is_blank, asked.messages)) and (prompt := encoder.prompt(place, asked, record.notices)):
             notes.update(replaced=int(end < len(messages)), trailing=int(end < len(messages) - 1))
@@ -254,7 +209,7 @@ def _prompts(
 
 
 def _last_answer(messages: list[dict[str, Any]]) -> int:
-    """The last turn that counts, or else the assistant's last. With neither, the answer is still to come."""
+    """The last turn that is trained on, or else the assistant's last. With neither, the answer is still to come."""
     answers = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
     return max([index for index in answers if counts(messages[index])] or answers, default=len(messages))
 
@@ -262,13 +217,10 @@ def _last_answer(messages: list[dict[str, Any]]) -> int:
 def _tell_losses(questions: Questions, config: DataConfig) -> None:
     manifest = questions.corpus.manifest
     accepted = [*config.accepted_losses, UNDECIDED]  # the answer that a label rates is replaced
-    found = list(findings(manifest.notices, sum(manifest.shapes.values()) - manifest.empty_rows, accepted))
-    refuse(finding.message for finding in found if finding.stops)
-    for finding in found:
-        log.warning("%s", finding.message)
+    report_losses(manifest.notices, manifest.filled_rows, accepted)
     if manifest.empty_rows:
         log.warning("%s dropped for having no prompt.", plural(manifest.empty_rows, "row"))
     if trailing := questions.notes["trailing"]:
         log.warning("%s lost the turns after the answer that is replaced.", plural(trailing, "row"))
-    if names := names_of("metadata", manifest.notices):
-        log.info("Not read: %s.", listed([name or "a column with no name" for name in names], most=40))
+    if names := unread_metadata(manifest.notices):
+        log.info("Not read: %s.", names)

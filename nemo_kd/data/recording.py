@@ -113,7 +113,7 @@ class Recording:
         return [key for key in keys if getattr(self, key) != getattr(other, key)]
 
     def write_shard(self, index: int, predictions: Sequence[tuple[np.ndarray, np.ndarray]], mode: int) -> None:
-        """For each sample's counted tokens: rising ids [tokens, k], and values as `attach` gives them."""
+        """For each sample's loss tokens: rising ids [tokens, k], and values as `attach` gives them."""
         blobs = [_encode(*prediction) for prediction in predictions]
         checksums = [self._checksum(number, blob) for number, blob in zip(self.numbers_in(index), blobs, strict=True)]
         tensors = {

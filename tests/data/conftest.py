@@ -47,8 +47,8 @@ def prepare(tokenizer_dir, tmp_path):
 def show(prepare, tmp_path, monkeypatch):
     """Prepares rows, and gives their samples as text, the warnings and the summary."""
     numbers, warnings = itertools.count(), []
-    logger = logging.getLogger("nemo_kd.data.prepared")
-    monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
+    for logger in map(logging.getLogger, ("nemo_kd.data.prepared", "nemo_kd.data.corpus.notices")):
+        monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
 
     def show(*rows, suffix=".jsonl", **keys):
         warnings.clear()

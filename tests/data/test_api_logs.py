@@ -84,6 +84,14 @@ def test_a_batchs_results_meet_its_requests(prepare, tmp_path, caplog, api, how)
     assert "2 rows dropped for having no answer" in caplog.text
 
 
+def test_a_batch_that_is_cached_is_not_joined_again(prepare, tmp_path, monkeypatch):
+    path = jsonl(tmp_path / "all.jsonl", batch(chat, "n1", *chat()))
+    first = prepare(path, chat_template=AGENT, seq_length=1024)
+    monkeypatch.setattr("nemo_kd.data.corpus.building.joined_rows", lambda *_: pytest.fail("it was read again"))
+    again = prepare(path, chat_template=AGENT, seq_length=1024)
+    assert texts(again) == [WHOLE] and again.stop_token_ids == first.stop_token_ids
+
+
 def test_results_need_their_own_requests(prepare, tmp_path):
     request, result = batch(chat, "n1", *chat())
     files = [jsonl(tmp_path / f"{name}.jsonl", [row]) for name, row in enumerate([request, result, request])]

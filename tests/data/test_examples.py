@@ -47,7 +47,7 @@ def test_bad_ids_are_refused(prepare, tmp_path, row, message):
 
 
 def test_rows_that_lose_their_answer_are_dropped_and_counted(prepare, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("nemo_kd.data.prepared.logger.handlers", [caplog.handler])
+    monkeypatch.setattr("nemo_kd.data.prepared.log.handlers", [caplog.handler])
     rows = [{"input_ids": list(range(10)), "labels": [-100] * start + list(range(start, 10))} for start in (4, 5, 9)]
     path = jsonl(tmp_path / "a.jsonl", rows)
     data = prepare(path, teacher=None, seq_length=4, accept_lost="length")

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_kd.data.batching.holdout import Division, Rows, Split
+from nemo_kd.data.batching.holdout import Division, Split, UsableRows
 from nemo_kd.errors import UserError
 from tests.data.helpers import answers, by_id, counted, jsonl, numbered, prose, store, turns
 
@@ -107,7 +107,8 @@ def test_documents_are_divided_into_two_parts_that_share_no_token(lengths, fract
     keys = np.random.default_rng(lengths).integers(2**64, size=len(lengths), dtype=np.uint64)
     arrays = {"offsets": SimpleNamespace(values=offsets), "keys": SimpleNamespace(values=keys)}
     corpus = SimpleNamespace(manifest=SimpleNamespace(has_labels=False), size=offsets[-1], **arrays)
-    division = Division({"a": Rows(corpus, np.arange(len(lengths)))}, {}, Split(fraction, by_content))
+    corpus.lengths = lambda: np.diff(offsets)
+    division = Division({"a": UsableRows(corpus, np.arange(len(lengths)))}, {}, Split(fraction, by_content))
     held_out, rest = division.held_out["a"], division.trained["a"]
     assert (np.diff([0, *held_out.ravel(), offsets[-1]]) >= 0).all()
     assert min(np.diff(held_out).sum(), np.diff(rest).sum()) >= 2

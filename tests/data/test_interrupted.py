@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_kd.data.corpus import encoding
+from nemo_kd.data.corpus import building, storage
 from tests.data.helpers import by_id, counted, jsonl, prose
 
 
@@ -23,16 +23,16 @@ def test_it_goes_on_where_it_stopped(prepare, tmp_path, monkeypatch, write, harm
     for name in ("whole", "broken"):
         (tmp_path / name).mkdir()
         write(tmp_path / name)
-    monkeypatch.setattr(encoding, "_BATCH_PER_CORE", 200)
-    monkeypatch.setattr(encoding, "SAVE_SECONDS", 0)
-    add, written, allowed = encoding.Encoder.write, [], [10**6]
+    monkeypatch.setattr(building, "_BATCH_PER_CORE", 200)
+    monkeypatch.setattr(building, "SAVE_SECONDS", 0)
+    add, written, allowed = storage.CorpusWriter.add, [], [10**6]
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         if len(written) == allowed[0]:
             raise KeyboardInterrupt
-        written.append(add(*arguments))
+        written.append(add(*arguments, **options))
 
-    monkeypatch.setattr(encoding.Encoder, "write", counting)
+    monkeypatch.setattr(storage.CorpusWriter, "add", counting)
     whole = prepare(tmp_path / "whole", seq_length=4096)
     pieces, jobs = len(written), 0
     written.clear()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data.batching.order import shuffled
+from nemo_kd.data.batching.samples import shuffled
 from nemo_kd.data.corpus import building
 from nemo_kd.errors import UserError
 from tests.data.helpers import CHATML, by_id, counted, jsonl, numbered, prose, save_tokenizer
@@ -72,8 +72,8 @@ def test_mistakes_in_the_keys(keys, message):
 
 def test_simultaneous_jobs_tokenize_once_and_write_nothing_beside_the_input(prepare, tmp_path, monkeypatch):
     path = jsonl(tmp_path / "input" / "a.jsonl", [{"text": prose(5000)}])
-    calls, encode = [], building.encode_records
-    monkeypatch.setattr(building, "encode_records", lambda *arguments: calls.append(encode(*arguments)))
+    calls, encode = [], building.encode_segments
+    monkeypatch.setattr(building, "encode_segments", lambda *arguments: calls.append(encode(*arguments)))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda seed: prepare(path, seed=seed, seq_length=8 + seed), range(4)))
     assert len(calls) == 1

@@ -10,8 +10,8 @@ from tokenizers import normalizers
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
 from nemo_kd.data import count_tokens, load_tokenizer, prepare_data
-from nemo_kd.data.teacher.matching import in_common
 from nemo_kd.data.teacher.preparing import TeacherTokens
+from nemo_kd.data.teacher.spelling import in_common
 from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from nemo_kd.verification.texts import make_tokenizer

@@ -1,11 +1,12 @@
 """Samples of plain text: the documents run on, end to end, and are cut every `seq_length` tokens."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED, Frame, Prompt, Sample, make_sample, prompt_of_text
+from nemo_kd.data.batching.samples import UNCOUNTED, Example, Prompt, Sample, make_sample, prompt_of_text
 from nemo_kd.data.corpus.storage import Corpus, MappedArray, array_hash
 from nemo_kd.files.cache import cached_folder
 
@@ -13,7 +14,7 @@ from nemo_kd.files.cache import cached_folder
 class DocumentSamples:
     """Windows over some runs of a corpus. Neighbours share one token, so that each is predicted exactly once.
 
-    A document's first token is never counted: nothing before it belongs to it.
+    A document's first token is never a loss token: nothing before it belongs to it.
     """
 
     def __init__(
@@ -26,26 +27,18 @@ class DocumentSamples:
             np.append(0, np.cumsum(runs[:, 1] - runs[:, 0])).tofile(folder / "edges")
 
         folder = cached_folder(cache / f"runs-{array_hash(runs)}", build)  # there may be too many to send to the ranks
-        self._runs = MappedArray(folder / "starts", "int64"), MappedArray(folder / "edges", "int64")
-        self.tokens = int(self._edges[-1])
+        self._starts = MappedArray(folder / "starts")  # of each run, in the corpus
+        self._edges = MappedArray(folder / "edges")  # between the runs, laid end to end
+        tokens = int(self._edges.values[-1])
         self._width = min(seq_length, max_tokens or seq_length)
-        self._count = self._windows = -(-max(self.tokens - 1, 0) // self._width)
-        if max_tokens is not None and self.tokens - 1 > max_tokens:
+        self._count = self._windows = -(-max(tokens - 1, 0) // self._width)
+        if max_tokens is not None and tokens - 1 > max_tokens:
             self._count = max_tokens // self._width
-            self.tokens = self._count * self._width
+            tokens = self._count * self._width
+        self.counts = Counter(samples=self._count, tokens=tokens, text=tokens)
 
     def __len__(self) -> int:
         return self._count
-
-    @property
-    def _starts(self) -> np.ndarray:
-        """Of each run, in the corpus."""
-        return self._runs[0].values
-
-    @property
-    def _edges(self) -> np.ndarray:
-        """Between the runs, laid end to end."""
-        return self._runs[1].values
 
     def places(self, index: int) -> list[str]:
         ends = (np.searchsorted(self._corpus.offsets.values, [at + 1, at + size]) for at, size in self._parts(index))
@@ -53,12 +46,12 @@ class DocumentSamples:
 
     def _parts(self, index: int) -> Iterator[tuple[int, int]]:
         """The start in the corpus, and the size, of each run's share of a window."""
-        at = index * self._windows // self._count * self._width
-        end = min(at + self._width + 1, int(self._edges[-1]))
+        at, edges = index * self._windows // self._count * self._width, self._edges.values
+        end = min(at + self._width + 1, int(edges[-1]))
         while at < end:
-            run = np.searchsorted(self._edges, at, "right") - 1
-            size = int(min(end, self._edges[run + 1]) - at)
-            yield self._starts[run] + at - self._edges[run], size
+            run = np.searchsorted(edges, at, "right") - 1
+            size = int(min(end, edges[run + 1]) - at)
+            yield self._starts.values[run] + at - edges[run], size
             at += size
 
     def _window(self, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,15 +70,16 @@ class DocumentSamples:
         prompt = prompt_of_text(tokens[: self._width])
         return [prompt._replace(tokens=prompt.tokens[: firsts[0]]) if self._pack and len(firsts) else prompt]
 
-    def frames(self, index: int) -> list[Frame | None]:
+    def frames(self, index: int) -> list[Example | None]:
         return []
 
     def added_for_teacher(self, prefix: int) -> tuple[int, int]:
         """The most tokens that the teacher's prompts add to an example, and to a sequence."""
-        if not (self._pack and prefix and self.tokens):
+        if not (self._pack and prefix and self.counts["tokens"]):
             return prefix, prefix
-        offsets, firsts = self._corpus.offsets.values, [self._edges]
-        for start, edge, size in zip(self._starts, self._edges, np.diff(self._edges), strict=False):
+        offsets, edges = self._corpus.offsets.values, self._edges.values
+        firsts = [edges]
+        for start, edge, size in zip(self._starts.values, edges, np.diff(edges), strict=False):
             firsts.append(offsets[slice(*np.searchsorted(offsets, [start + 1, start + size]))] - start + edge)
         return prefix, prefix * (int(np.bincount(np.concatenate(firsts) // self._width).max()) + 1)
 

@@ -2,7 +2,7 @@
 
 import bisect
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED, Frame, Prompt, Sample, counted_runs, make_sample, prompt_of_text
+from nemo_kd.data.batching.samples import UNCOUNTED, Example, Prompt, Sample, counted_runs, make_sample, prompt_of_text
 from nemo_kd.data.corpus.storage import PREFIX, PROMPT_ALONE, VERSION, Corpus, MappedArray, array_hash
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
@@ -34,8 +34,8 @@ class Fit:
     def __init__(self, corpus: Corpus, selection: Selection, cache: Path) -> None:
         name = f"fit-{digest(VERSION, corpus.manifest.fingerprint, selection.seq_length, selection.answer_room)}"
         folder = cached_folder(cache / name, partial(_measure, corpus, selection))
-        self.rows, self.counted = MappedArray(folder / "rows", "int64"), MappedArray(folder / "counted", "int64")
-        self.counts: dict[str, int] = json.loads((folder / "counts.json").read_bytes())
+        self.rows, self.counted = MappedArray(folder / "rows"), MappedArray(folder / "counted")
+        self.counts = Counter[str](json.loads((folder / "counts.json").read_bytes()))
 
 
 class ExampleSamples:
@@ -51,9 +51,8 @@ class ExampleSamples:
         self._corpus, self._teachers, self._seq_length = corpus, teachers, selection.seq_length
         name = f"samples-{digest(VERSION, corpus.manifest.fingerprint, vars(selection), array_hash(rows))}"
         folder = cached_folder(cache / name, partial(_plan, corpus, fit, rows, selection))
-        self._rows, self._bounds = MappedArray(folder / "rows", "int64"), MappedArray(folder / "bounds", "int64")
-        self.counts: dict[str, int] = json.loads((folder / "counts.json").read_bytes())
-        self.tokens = self.counts["tokens"]
+        self._rows, self._bounds = MappedArray(folder / "rows"), MappedArray(folder / "bounds")
+        self.counts = Counter[str](json.loads((folder / "counts.json").read_bytes()))
 
     def __len__(self) -> int:
         return self.counts["samples"]
@@ -65,9 +64,9 @@ class ExampleSamples:
         return [self._prompt(row) for row in self._rows_of(index)]
 
     def _prompt(self, row: int) -> Prompt:
-        start, end = self._corpus.offsets.values[row : row + 2]
-        tokens = self._corpus.tokens.values[start:end][: self._seq_length].astype(np.int64)
-        labels = self._corpus.labels.values[start:end][: self._seq_length + 1]
+        span = self._corpus.span(row)
+        tokens = self._corpus.tokens.values[span][: self._seq_length].astype(np.int64)
+        labels = self._corpus.labels.values[span][: self._seq_length + 1]
         answers, frame = counted_runs(labels >= 0), self._frame(row)
         if alone := labels[0] == PROMPT_ALONE:
             prompt = Prompt(tokens, alone=True)
@@ -76,32 +75,32 @@ class ExampleSamples:
             prompt = Prompt(tokens[:first], alone=False) if first else prompt_of_text(tokens[:stop])
         if frame and not frame.is_prefix:
             asked = frame.tokens[: None if alone else counted_runs(frame.counted)[len(answers) - 1].start]
-            frame = Frame(asked, np.zeros(len(asked), bool), is_prefix=False)
+            frame = Example(asked, np.zeros(len(asked), bool))
         return prompt._replace(frame=frame)
 
-    def frames(self, index: int) -> list[Frame | None]:
+    def frames(self, index: int) -> list[Example | None]:
         return [self._frame(row) for row in self._rows_of(index)]
 
-    def _frame(self, row: int) -> Frame | None:
+    def _frame(self, row: int) -> Example | None:
         if (corpus := self._teachers) is None:
             return None
-        span = slice(*corpus.offsets.values[row : row + 2])
+        span = corpus.span(row)
         tokens, labels = corpus.tokens.values[span].astype(np.int64), corpus.labels.values[span]
         if not len(labels) or labels[0] == PREFIX:
-            return Frame(tokens, labels >= 0, is_prefix=True)
+            return Example(tokens, labels >= 0, is_prefix=True)
         if self._corpus.labels.values[self._corpus.offsets.values[row]] >= 0:  # the student's has no prompt
             size = (labels >= 0).argmax()
-            return Frame(tokens[:size], np.zeros(size, bool), is_prefix=True)
-        return Frame(tokens, labels >= 0, is_prefix=False)
+            return Example(tokens[:size], np.zeros(size, bool), is_prefix=True)
+        return Example(tokens, labels >= 0)
 
     def added_for_teacher(self, prefix: int) -> tuple[int, int]:
         """The most tokens that the teacher's prompts add to an example, and to a sequence."""
         if not len(self):
             return 0, 0
-        added = np.full(len(self._corpus.offsets.values) - 1, prefix)
+        added = np.full(self._corpus.rows, prefix)
         if self._teachers:
             ours, theirs = (
-                np.diff(corpus.offsets.values) - _counted_tokens(corpus, self._seq_length)[1]
+                corpus.lengths() - _counted_tokens(corpus, self._seq_length)[1]
                 for corpus in (self._corpus, self._teachers)
             )
             added = np.where(self._teachers.prefix_rows(), theirs, np.maximum(theirs - ours, 0))
@@ -125,7 +124,7 @@ class ExampleSamples:
 
 
 def _measure(corpus: Corpus, selection: Selection, folder: Path) -> None:
-    lengths, first_labels = np.diff(corpus.offsets.values), corpus.first_labels()
+    lengths, first_labels = corpus.lengths(), corpus.first_labels()
     counted, counted_if_whole = _counted_tokens(corpus, selection.seq_length)
     alone = first_labels == PROMPT_ALONE
     kept = np.where(alone, lengths < selection.seq_length, counted > 0)
@@ -145,7 +144,7 @@ def _measure(corpus: Corpus, selection: Selection, folder: Path) -> None:
 
 
 def _plan(corpus: Corpus, fit: Fit, rows: np.ndarray, selection: Selection, folder: Path) -> None:
-    lengths, alone = np.diff(corpus.offsets.values), corpus.first_labels() == PROMPT_ALONE
+    lengths, alone = corpus.lengths(), corpus.first_labels() == PROMPT_ALONE
     sizes = np.minimum(lengths + alone * min(selection.answer_room, selection.seq_length), selection.seq_length)
     if selection.max_tokens is not None:
         rows = rows[_within(sizes[rows], selection.max_tokens)]
@@ -169,7 +168,7 @@ def _write_counts(folder: Path, counts: dict[str, int]) -> None:
 
 
 def _counted_tokens(corpus: Corpus, seq_length: int) -> np.ndarray:
-    """[2, rows]: the counted tokens of each row, after truncation and before."""
+    """[2, rows]: the loss tokens of each row, after truncation and before."""
     counts = [np.zeros((2, 0), np.int64)]
     for labels, starts, ends in in_blocks(corpus):
         before = np.concatenate([[0], np.cumsum(labels != UNCOUNTED)])
@@ -181,7 +180,7 @@ def _counted_tokens(corpus: Corpus, seq_length: int) -> np.ndarray:
 
 def in_blocks(corpus: Corpus) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """The labels of a few rows at a time, and where among them each row starts and ends."""
-    for first in range(0, len(corpus.offsets.values) - 1, _ROWS_AT_ONCE):
+    for first in range(0, corpus.rows, _ROWS_AT_ONCE):
         offsets = corpus.offsets.values[first : first + _ROWS_AT_ONCE + 1]
         yield corpus.labels.values[offsets[0] : offsets[-1]], offsets[:-1] - offsets[0], offsets[1:] - offsets[0]
 

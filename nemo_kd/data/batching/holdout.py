@@ -1,15 +1,14 @@
 """Dividing the data between training and validation. Rows are known by their content, so equal ones stay together."""
 
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from nemo_kd.data.corpus.storage import Corpus, key_of_ids
-
-Name = TypeVar("Name", bound=Hashable)
+from nemo_kd.data.sources.finding import Source
 
 _MOST_RUNS = 1024
 _TOKEN_RUN = 512
@@ -25,12 +24,12 @@ class Split:
     fraction: float
     """The share that is held out of the training data."""
     by_content: bool = True
-    """Release 0.1.0 chose rows by their positions, and didn't look for validation rows among the training rows."""
+    """Otherwise rows are held out by position, and none of `data.val_path` is looked for among the training rows."""
     avoids_val_path: bool = True
     """Rows that are in both are validated on. Otherwise they are trained on."""
 
 
-class Rows(NamedTuple):
+class UsableRows(NamedTuple):
     """A corpus, and those of its rows that can become samples."""
 
     corpus: Corpus
@@ -41,8 +40,7 @@ class Rows(NamedTuple):
         return self.corpus.keys.values[self.usable]
 
     def ids(self, row: int) -> np.ndarray:
-        offsets = self.corpus.offsets.values
-        return self.corpus.tokens.values[offsets[row] : offsets[row + 1]]
+        return self.corpus.tokens.values[self.corpus.span(row)]
 
     @property
     def came_tokenized(self) -> bool:
@@ -56,17 +54,21 @@ class Rows(NamedTuple):
     def without(self, part: np.ndarray) -> np.ndarray:
         if self.corpus.manifest.has_labels:
             return np.setdiff1d(self.usable, part, assume_unique=True)
-        return complement(part, self.corpus.size)
+        rest = np.concatenate([[0], part.ravel(), [self.corpus.size]]).reshape(-1, 2)
+        return rest[rest[:, 0] < rest[:, 1]]
 
 
-class Division(Generic[Name]):
-    """Each source's part, in the form that `Rows.part` gives."""
+_BySource = Mapping[Source, UsableRows]
 
-    def __init__(self, training: Mapping[Name, Rows], validation: Mapping[Name, Rows], split: Split) -> None:
+
+class Division:
+    """Each source's part, in the form that `UsableRows.part` gives."""
+
+    def __init__(self, training: _BySource, validation: _BySource, split: Split) -> None:
         self.held_out = _held_out(training, split)
         self.trained = {name: rows.without(self.held_out[name]) for name, rows in training.items()}
         self.validated = {name: rows.part(np.ones(len(rows.usable), bool)) for name, rows in validation.items()}
-        self.shared: dict[Name, int] = {}
+        self.shared: dict[Source, int] = {}
         """How many of a source's rows it leaves to the other side."""
         self.is_one_set = False
         """Both sides are the same rows, which is a request to measure the fit to the training data."""
@@ -92,7 +94,7 @@ class Division(Generic[Name]):
             self.shared[name] = int(is_seen.sum())
 
 
-def _comparable_keys(side: Mapping[Name, Rows], other: Mapping[Name, Rows]) -> dict[Name, np.ndarray]:
+def _comparable_keys(side: _BySource, other: _BySource) -> dict[Source, np.ndarray]:
     """A row of text takes the key of its tokens if the other side has those, with or without a start and an end."""
     keys = {name: rows.keys for name, rows in side.items()}
     texts = [name for name, rows in side.items() if not rows.came_tokenized]
@@ -103,7 +105,7 @@ def _comparable_keys(side: Mapping[Name, Rows], other: Mapping[Name, Rows]) -> d
     return keys
 
 
-def _held_out(training: Mapping[Name, Rows], split: Split) -> dict[Name, np.ndarray]:
+def _held_out(training: _BySource, split: Split) -> dict[Source, np.ndarray]:
     if not split.by_content:
         return {name: _by_position(rows, split.fraction) for name, rows in training.items()}
     chosen = [_chosen(rows, split.fraction) for rows in training.values()] if split.fraction else []
@@ -115,7 +117,7 @@ def _held_out(training: Mapping[Name, Rows], split: Split) -> dict[Name, np.ndar
     return parts
 
 
-def _chosen(rows: Rows, fraction: float) -> tuple[np.ndarray, list[tuple[np.uint64, int, int]]]:
+def _chosen(rows: UsableRows, fraction: float) -> tuple[np.ndarray, list[tuple[np.uint64, int, int]]]:
     """The keys of whole rows or, where documents are few or too unequal, passages: a key, a start and an end."""
     keys, corpus = rows.keys, rows.corpus
     if not len(keys):
@@ -125,7 +127,7 @@ def _chosen(rows: Rows, fraction: float) -> tuple[np.ndarray, list[tuple[np.uint
     is_held = ((keys < np.uint64(fraction * 2**64)) | (keys == low)) & (keys != high)
     if corpus.manifest.has_labels:
         return keys[is_held], []
-    lengths = np.diff(corpus.offsets.values)
+    lengths = corpus.lengths()
     if _is_near(lengths[is_held].sum() / corpus.size, fraction) and len(np.unique(keys[:10_000])) >= _FEW_DOCUMENTS:
         return keys[is_held], []
     firsts = np.sort(np.unique(keys, return_index=True)[1])
@@ -149,7 +151,7 @@ def _in_each_copy(corpus: Corpus, passages: list[tuple[np.uint64, int, int]]) ->
     ]
 
 
-def _by_position(rows: Rows, fraction: float) -> np.ndarray:
+def _by_position(rows: UsableRows, fraction: float) -> np.ndarray:
     corpus, count = rows.corpus, len(rows.usable)
     held = min(max(round(count * fraction), 1), count - 1)
     runs = _spread(count, held, min(held, _MOST_RUNS)) if fraction and count > 1 else _NO_RUNS
@@ -180,7 +182,7 @@ def _spread(count: int, held: int, runs: int) -> np.ndarray:
     return np.stack([left + taken[:-1], left + taken[1:]], axis=1)
 
 
-def _touched(rows: Rows, part: np.ndarray) -> np.ndarray:
+def _touched(rows: UsableRows, part: np.ndarray) -> np.ndarray:
     """Whether each usable row has a token in the part."""
     if rows.corpus.manifest.has_labels:
         return np.isin(rows.usable, part)
@@ -204,8 +206,3 @@ def _merged(runs: np.ndarray) -> np.ndarray:
     ends = np.maximum.accumulate(ends)
     has_gap = starts[1:] > ends[:-1]
     return np.stack([starts[np.append(True, has_gap)], ends[np.append(has_gap, True)]], 1)
-
-
-def complement(runs: np.ndarray, count: int) -> np.ndarray:
-    rest = np.concatenate([[0], runs.ravel(), [count]]).reshape(-1, 2)
-    return rest[rest[:, 0] < rest[:, 1]]

@@ -9,13 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from nemo_kd.data.chat.dialect import Dialect
-from nemo_kd.data.chat.template import STAND_IN, Span, Template, TemplateFails
-from nemo_kd.data.chat.tracing import Piece, trace
-from nemo_kd.data.rows import BadRow, Message
-from nemo_kd.data.rows.turns import REASONING_FIELDS, counts
+from nemo_kd.data.chat.template import STAND_IN, Template, TemplateFails, TextSpan
+from nemo_kd.data.chat.tracing import Traced, trace
+from nemo_kd.data.rows.content import REASONING_FIELDS, BadRow, Message, counts
 
 SAID = ("content", "<think>", "tool_calls", *REASONING_FIELDS)
-"""The pieces of an assistant's turn that it writes itself."""
+"""The pieces of an assistant's turn that it generates itself."""
 _CUT_OPENING, _CUT_ENDING, _LAST_TAG = map(re.compile, (r"^[^<]*>\s*", r"<[^>]*$", r"<[^<>]*>\s*$"))
 
 
@@ -28,12 +27,12 @@ def _shared_end(one: str, other: str) -> int:
     return _shared_start(one[::-1], other[::-1])
 
 
-def overlaps(span: Span, others: list[Span]) -> bool:
+def overlaps(span: TextSpan, others: list[TextSpan]) -> bool:
     return any(start < span[1] and span[0] < end for start, end in others)
 
 
 class Rendering:
-    """One conversation as one template writes it."""
+    """One conversation as one template renders it."""
 
     def __init__(self, dialect: Dialect, template: Template, messages: list[Message], attachments: dict[str, Any]):
         self.messages, self._dialect, self._attachments = messages, dialect, attachments
@@ -47,28 +46,25 @@ class Rendering:
         return Rendering(self._dialect, template, self.messages[:end], self._attachments)
 
     @cached_property
-    def pieces(self) -> list[Piece]:
-        def render(messages: list[Message], attachments: dict[str, Any]) -> str:
-            return self._template.given(attachments).text(messages)
-
-        return trace(render, self.messages, self._attachments, self.text)
+    def pieces(self) -> list[Traced]:
+        return trace(self._template, self.messages, self._attachments, self.text)
 
     @cached_property
-    def _said(self) -> dict[int, list[Span]]:
+    def _said(self) -> dict[int, list[TextSpan]]:
         """Where each turn's own words stand. A call's name may stand a second time, beside its result."""
-        said: dict[int, list[Span]] = {index: [] for index in range(len(self.messages))}
+        said: dict[int, list[TextSpan]] = {index: [] for index in range(len(self.messages))}
         for piece in self.pieces:
             if piece.turn is not None and piece.name in SAID:
                 said[piece.turn] += piece.spans[:1]
         return said
 
-    def answers(self) -> list[Span]:
-        """The spans that count."""
+    def answers(self) -> list[TextSpan]:
+        """The spans that the loss is taken over."""
         if self._template.has_tags:
             return self._within_tags()
         if spans := self._copied or self._verbatim():
             return [self._through_ending(span) for turn, span in spans.items() if counts(self.messages[turn])]
-        found = [(turn, span) for turn in self._counted for span in self._answer(turn)]
+        found = [(turn, span) for turn in self._trained for span in self._answer(turn)]
         if any(overlaps(span, self._words_of_others(turn)) for turn, span in found):
             raise BadRow(
                 "the answers can't be told from the other turns in what the chat template writes. "
@@ -77,14 +73,14 @@ class Rendering:
         return [span for _, span in found]
 
     @cached_property
-    def _counted(self) -> list[int]:
+    def _trained(self) -> list[int]:
         """What is left of a turn whose words are all dropped would teach the student to say nothing."""
         shown = {piece.turn for piece in self.pieces if piece.name in SAID and piece.kept}
         return [turn for turn in self._turns if turn in shown and counts(self.messages[turn])]
 
-    def _within_tags(self) -> list[Span]:
+    def _within_tags(self) -> list[TextSpan]:
         spans = [self._through_stop_token(span) for span in self._tagged]
-        context = [turn for turn in self._turns if turn not in self._counted]
+        context = [turn for turn in self._turns if turn not in self._trained]
         if len(spans) == len(self._turns):
             spans = [span for span, turn in zip(spans, self._turns, strict=True) if turn not in context]
         elif context:
@@ -96,7 +92,7 @@ class Rendering:
             spans = [part for a, b in spans for part in ((a, min(b, start)), (max(a, end), b)) if part[0] < part[1]]
         return spans
 
-    def _without_context(self, spans: list[Span], context: list[int]) -> list[Span]:
+    def _without_context(self, spans: list[TextSpan], context: list[int]) -> list[TextSpan]:
         """For tags that aren't one pair for each answer. A pair with no words in it goes with the nearest words."""
         words = sorted((span, turn in context) for turn in self._turns for span in self._said[turn])
         kept = []
@@ -113,13 +109,13 @@ class Rendering:
             kept += [] if nearest[1] else [span]
         return kept
 
-    def _through_ending(self, span: Span) -> Span:
+    def _through_ending(self, span: TextSpan) -> TextSpan:
         ending = self._dialect.ending.match(self.text, span[1])
         return (span[0], ending.end()) if ending and span[0] < span[1] else span
 
-    def _through_stop_token(self, span: Span) -> Span:
+    def _through_stop_token(self, span: TextSpan) -> TextSpan:
         """Unless it ends with that already. Templates differ on whether it is inside their tags."""
-        inside, stop = self.text[span[0] : span[1]].rstrip(), self._dialect.stop_token
+        inside, stop = self.text[span[0] : span[1]].rstrip(), self._dialect.end_of_turn
         ending = self._dialect.ending.match(self.text, span[1])
         if ending and stop and ending[0].strip() == stop and not inside.endswith(stop):
             return span[0], ending.end()
@@ -135,14 +131,14 @@ class Rendering:
             hollow[turn] = {"role": "assistant", "content": STAND_IN}
         return self._template.text(hollow).split(STAND_IN)
 
-    def _verbatim(self) -> dict[int, Span]:
+    def _verbatim(self) -> dict[int, TextSpan]:
         """Where the template copies at least each answer, perhaps trimmed. Else empty."""
         if not self._turns or any("tool_calls" in message for message in self.messages):
             return {}
         return self._filled_into(self._around(self._turns), self._turns)
 
     @cached_property
-    def _copied(self) -> dict[int, Span]:
+    def _copied(self) -> dict[int, TextSpan]:
         """The most usual case, with no more rendering: turns of text alone, all copied into a known frame."""
         if self._attachments or not all(turn.keys() <= {"role", "content", "weight"} for turn in self.messages):
             return {}
@@ -154,7 +150,7 @@ class Rendering:
         """If so, nothing is lost and there is no need for `pieces`."""
         return bool(self._copied) and not self._template.has_tags
 
-    def _filled_into(self, around: list[str], turns: Sequence[int]) -> dict[int, Span]:
+    def _filled_into(self, around: list[str], turns: Sequence[int]) -> dict[int, TextSpan]:
         """Each turn's span, if those turns' texts between `around` give the whole text."""
         for trim in (str, str.strip) if len(around) == len(turns) + 1 else ():
             rebuilt, spans = around[0], {}
@@ -166,7 +162,7 @@ class Rendering:
                 return spans
         return {}
 
-    def _answer(self, turn: int) -> list[Span]:
+    def _answer(self, turn: int) -> list[TextSpan]:
         """For tool calls and reasoning."""
         if "tool_calls" in self.messages[turn] and turn < len(self.messages) - 1:
             alone = self.until(turn + 1)  # measured before its result, as templates refuse a result with no call
@@ -181,19 +177,19 @@ class Rendering:
                 return [span]
         return list(self._around_its_words(turn))
 
-    def _holds(self, turn: int, span: Span) -> bool:
+    def _holds(self, turn: int, span: TextSpan) -> bool:
         """An answer has all the words of its turn, and none of another."""
         is_whole = all(span[0] <= start and end <= span[1] for start, end in self._said[turn])
         return is_whole and not overlaps(span, self._words_of_others(turn))
 
-    def _words_of_others(self, turn: int) -> list[Span]:
+    def _words_of_others(self, turn: int) -> list[TextSpan]:
         return [span for index, spans in self._said.items() if index != turn for span in spans]
 
     def _end_of_words_before(self, turn: int) -> int:
         nearest = next(filter(None, (self._said[index] for index in reversed(range(turn)))), [])
         return max((end for _, end in nearest), default=0)
 
-    def _what_changes(self, turn: int) -> Span:
+    def _what_changes(self, turn: int) -> TextSpan:
         """Whatever changes in the text when this turn is replaced."""
         text, around = self.text, self._around([turn])
         if len(around) == 1:
@@ -207,8 +203,8 @@ class Rendering:
         """Where the prompt that a server would build for this turn ends, if that is no later than `latest`."""
         if not turn:
             return None
-        before = self._template.given({"add_generation_prompt": False})
-        prompt, bare = before.prompt(self.messages[:turn]), before.text(self.messages[:turn])
+        prompt = self._template.given({"add_generation_prompt": True}).text(self.messages[:turn])
+        bare = self._template.given({"add_generation_prompt": False}).text(self.messages[:turn])
         if prompt == bare:
             return None
         if self.text.startswith(prompt):
@@ -217,7 +213,7 @@ class Rendering:
         found = self.text.rfind(header, self._end_of_words_before(turn), latest)
         return found + len(header) if found >= 0 else None
 
-    def _around_its_words(self, turn: int) -> Iterator[Span]:
+    def _around_its_words(self, turn: int) -> Iterator[TextSpan]:
         """For a template that writes a result inside the turn that called.
 
         The turn's words count with as much around them as they have where the turn ends the conversation.
@@ -238,7 +234,7 @@ class Rendering:
             left, right = self._widened((first[0], last[1]), before, after, others)
             yield (None if number else self._start_of_generation(turn, first[0])) or left, right
 
-    def _widened(self, span: Span, before: str, after: str, others: list[Span]) -> Span:
+    def _widened(self, span: TextSpan, before: str, after: str, others: list[TextSpan]) -> TextSpan:
         """By as much of `before` and `after` as stands around it. What two tags have in common belongs to neither."""
         start, end = span
         shared = _shared_end(before, self.text[:start])

@@ -1,33 +1,92 @@
-"""How one template wants turns spelled. That is found by trying small conversations on it, once each."""
+"""How one template wants turns and tool calls spelled. That is found by trying small conversations on it, once each."""
 
 import itertools
+import json
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from nemo_kd.data.chat.calls import CallSpelling, in_form, with_calls
-from nemo_kd.data.chat.template import STAND_IN, Template, TemplateFails
-from nemo_kd.data.rows import BadRow, Message
-from nemo_kd.data.rows.turns import REASONING_FIELDS
+from nemo_kd.data.chat.template import STAND_IN, Template, TemplateFails, any_of
+from nemo_kd.data.rows.cells import parsed
+from nemo_kd.data.rows.content import REASONING_FIELDS, Message, without
+from nemo_kd.files.hashing import digest
 
 _QUESTION = {"role": "user", "content": "probe_question"}
-_ANSWER = {"role": "assistant", "content": STAND_IN}
+ANSWER = {"role": "assistant", "content": STAND_IN}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOL = {"name": "probe_tool", "description": "probe_description", "parameters": _PARAMETERS}
 _CALL = {"name": "probe_call", "arguments": {"key": "probe_value"}}
 _RESULT = {"role": "tool", "content": "probe_result"}
 
 
+class CallSpelling(NamedTuple):
+    flat: bool
+    """The name and the arguments stand in the call itself, and not under `function`."""
+    as_text: bool = False
+    """The arguments are JSON text."""
+    with_ids: bool = False
+    wants_none: bool = False
+    with_new_ids: bool = False
+    """It takes only ids of nine letters and digits, as Mistral's do."""
+
+
+def in_form(item: dict[str, Any], *, flat: bool) -> dict[str, Any]:
+    """A tool or a call, with its name at the top or under `function`."""
+    is_nested = isinstance(item.get("function"), dict)
+    if flat:
+        return without(item, "function") | item["function"] if is_nested else item
+    outer = {key: item[key] for key in ("id", "type") if key in item}
+    return item if is_nested else {"type": "function"} | outer | {"function": without(item, *outer)}
+
+
+def with_calls(messages: list[Message], spelling: CallSpelling) -> Iterator[Message]:
+    numbers, unanswered = itertools.count(1), []
+
+    def fitting(given: Any) -> Any:
+        fits = not spelling.with_new_ids or re.fullmatch(r"[A-Za-z0-9]{9}", str(given))
+        return given if fits else digest(given)[:9]
+
+    for turn in messages:
+        if "tool_calls" in turn:
+            calls = [_with_arguments(in_form(call, flat=spelling.flat), spelling) for call in turn["tool_calls"]]
+            if spelling.with_ids:
+                calls = [{"id": f"call{next(numbers):05}", "type": "function"} | call for call in calls]
+                calls = [call | {"id": fitting(call["id"])} for call in calls]
+                unanswered = [call["id"] for call in calls]
+            turn = turn | {"tool_calls": calls}
+        elif turn["role"] == "tool" and unanswered:
+            turn = turn | {"tool_call_id": fitting(turn.get("tool_call_id", unanswered.pop(0)))}
+        yield turn
+
+
+def _with_arguments(call: dict[str, Any], spelling: CallSpelling) -> dict[str, Any]:
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _with_arguments(call["function"], spelling)}
+    arguments, as_text = call.get("arguments"), spelling.as_text
+    if arguments is None:
+        if not (name := next((name for name in ("parameters", "args", "input") if name in call), None)):
+            return call | {"arguments": "{}" if as_text else {}}
+        call = dict(call)
+        arguments = call.pop(name)  # as Llama 3, Gemini and Anthropic name them
+    if as_text and not isinstance(arguments, str):
+        return call | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
+    return call | {"arguments": arguments if as_text else parsed(arguments)}
+
+
 class Dialect:
-    def __init__(self, template: Template, added_tokens: str) -> None:
-        """`added_tokens` is a pattern for those of the tokenizer."""
+    def __init__(self, template: Template, added: Mapping[str, bool]) -> None:
+        """`added` says of each of the tokenizer's added tokens whether it is a special one."""
+        added_tokens = any_of(added)
+        self.added, self.any_added = added, re.compile(added_tokens)
         self.template, self._needed, self._opening, self.sample = _simplest_exchange(template)
+        self.start_of_text = template.variables.get("bos_token") or ""
         # A turn ends with an added token. A template that is foreign to the tokenizer spells its own as text.
         ending = re.match(rf"\s*({added_tokens}|\S+)", self.sample.partition(STAND_IN)[2])
-        self.stop_token = ending[1] if ending else None
+        self.end_of_turn = ending[1] if ending else None
         self.ending = re.compile(rf"\s*(?:{added_tokens}|{re.escape(ending[1])})" if ending else "(?!)")
-        self.own_tokens = {*re.findall(added_tokens, self.sample), template.variables.get("eos_token") or ""}
+        self.own_tokens = {*self.any_added.findall(self.sample), template.variables.get("eos_token") or ""}
         self.own_tokens -= {"", "<think>", "</think>"}
         self.reasoning_fields = cache(self._try_reasoning)
         self.frame = lru_cache(maxsize=256)(self._try_roles)
@@ -51,7 +110,7 @@ class Dialect:
     def headers(self) -> tuple[str, str]:
         """The template's own text right before a prompt, and between that and the answer."""
         before, _, after = self.sample.partition(STAND_IN)[0].rpartition(_QUESTION["content"])
-        return before.removeprefix(self.template.variables.get("bos_token") or ""), after
+        return before.removeprefix(self.start_of_text), after
 
     @cached_property
     def unwritten_header(self) -> str:
@@ -62,17 +121,13 @@ class Dialect:
         header = answered.removeprefix(asked)
         return header.rstrip(" ") if header.strip() else ""  # a last space belongs to the answer's first token
 
-    def _try_reasoning(self, with_a_call: bool) -> list[str]:
+    def _try_reasoning(self, *, with_a_call: bool) -> list[str]:
         """The fields that it shows in the last turn. Some templates show reasoning only before a call."""
-        turns: list[Message] = [_ANSWER]
-        if with_a_call and (calls := self.spelling_of_calls(False)):
+        turns: list[Message] = [ANSWER]
+        if with_a_call and (calls := self.spelling_of_calls(flat=False)):
             turns += with_calls([_calling(flat=False)], calls)
-        named = filter(self.template.mentions, REASONING_FIELDS)
-        return [
-            name
-            for name in named
-            if any("probe_thought" in self._try([turn | {name: "probe_thought"}]) for turn in turns)
-        ]
+        named, thought = filter(self.template.mentions, REASONING_FIELDS), "probe_thought"
+        return [name for name in named if any(thought in self._try([turn | {name: thought}]) for turn in turns)]
 
     @cached_property
     def knows_think_tags(self) -> bool:
@@ -85,12 +140,12 @@ class Dialect:
     @cached_property
     def keeps_think_tags(self) -> bool:
         """Whether reasoning between them survives in the last answer, with no second `<think>` in front."""
-        text = self._try([_ANSWER | {"content": "<think>probe_reasoning</think>Yes"}]).rpartition("probe_question")[2]
+        text = self._try([ANSWER | {"content": "<think>probe_reasoning</think>Yes"}]).rpartition("probe_question")[2]
         return "probe_reasoning" in text and text.count("<think>") <= 1 and text.count("</think>") <= 1
 
     @cached_property
     def knows_developer(self) -> bool:
-        return "probe_rule" in self._try([_ANSWER], opening={"role": "developer", "content": "probe_rule"})
+        return "probe_rule" in self._try([ANSWER], opening={"role": "developer", "content": "probe_rule"})
 
     def spell(self, messages: list[Message], attachments: dict[str, Any]) -> tuple[Template, list[Message], dict]:
         """The same conversation, with its roles, tool calls and tools as the template wants them."""
@@ -98,12 +153,12 @@ class Dialect:
         if any(turn["role"] == "developer" for turn in messages) and not self.knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
         first = next((turn["tool_calls"][0] for turn in messages if "tool_calls" in turn), None)
-        if first is not None and (calls := self.spelling_of_calls("function" not in first)):
+        if first is not None and (calls := self.spelling_of_calls(flat="function" not in first)):
             template, messages = replace(template, wants_none=calls.wants_none), list(with_calls(messages, calls))
         if (tools := attachments.get("tools")) and all(isinstance(tool, dict) for tool in tools):
             flat = "function" not in tools[0]
             if not self._shows_tools(flat) and self._shows_tools(not flat):
-                attachments = attachments | {"tools": [in_form(tool, not flat) for tool in tools]}
+                attachments = attachments | {"tools": [in_form(tool, flat=not flat) for tool in tools]}
         return template, messages, attachments
 
     def _try_roles(self, roles: tuple[str, ...]) -> list[str]:
@@ -116,16 +171,16 @@ class Dialect:
         return parts[::2] if parts[1::2] == list(map(str, range(len(roles)))) else []
 
     def _try_tools(self, flat: bool) -> bool:
-        return "probe_tool" in self._try([_ANSWER], self._with_a_tool(flat))
+        return "probe_tool" in self._try([ANSWER], self._with_a_tool(flat))
 
     def _with_a_tool(self, flat: bool) -> Template:
-        return self.template.given({"tools": [in_form(_TOOL, flat)]})
+        return self.template.given({"tools": [in_form(_TOOL, flat=flat)]})
 
-    def _try_calls(self, flat: bool) -> CallSpelling | None:
+    def _try_calls(self, *, flat: bool) -> CallSpelling | None:
         """The first of those that show the most of a call. None if none shows any of it."""
-        turns: list[Message] = [_calling(flat), _RESULT, _ANSWER]
+        turns: list[Message] = [_calling(flat), _RESULT, ANSWER]
         template = next(
-            (self._with_a_tool(form) for form in (False, True) if self._try([_ANSWER], self._with_a_tool(form))),
+            (self._with_a_tool(form) for form in (False, True) if self._try([ANSWER], self._with_a_tool(form))),
             self.template,
         )
 
@@ -139,29 +194,26 @@ class Dialect:
 
         spellings = [CallSpelling(*each) for each in itertools.product((flat, not flat), *[(False, True)] * 3)]
         best = max(spellings, key=quality)
-        if best.with_ids and not self._try(
-            list(with_calls([_calling(flat, id="call_probe_of_openai")], best)), template
-        ):
+        with_a_long_id = list(with_calls([_calling(flat, id="call_probe_of_openai")], best))
+        if best.with_ids and not self._try(with_a_long_id, template):
             best = best._replace(with_new_ids=True)
         return best if quality(best)[0] else None
 
 
 def _calling(flat: bool, **fields: str) -> Message:
-    return {"role": "assistant", "content": "", "tool_calls": [in_form(_CALL, flat) | fields]}
+    return {"role": "assistant", "content": "", "tool_calls": [in_form(_CALL, flat=flat) | fields]}
 
 
 def _simplest_exchange(template: Template) -> tuple[Template, dict[str, Any], list[Message], str]:
     """Some templates can't do without tools or a system prompt, and those for images want content in parts."""
     errors = []
-    tools, system = {"tools": [in_form(_TOOL, False)]}, [{"role": "system", "content": "probe_system"}]
+    tools, system = {"tools": [in_form(_TOOL, flat=False)]}, [{"role": "system", "content": "probe_system"}]
     for parts, needed, opening in itertools.product((False, True), ({}, tools), ([], system)):
         trial = replace(template, wants_parts=parts)
         try:
-            if STAND_IN in (text := trial.given(needed).text([*opening, _QUESTION, _ANSWER])):
+            if STAND_IN in (text := trial.given(needed).text([*opening, _QUESTION, ANSWER])):
                 return trial, needed, opening, text
-            errors.append(
-                BadRow("the chat template leaves out the assistant's text. Set data.chat_template to another.")
-            )
+            raise TemplateFails("the chat template leaves out the assistant's text. Set data.chat_template to another.")
         except TemplateFails as error:
             errors.append(error)
     raise errors[0]

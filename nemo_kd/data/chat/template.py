@@ -11,7 +11,7 @@ from nemo_kd.data.rows import BadRow, Message
 from nemo_kd.errors import first_line
 from nemo_kd.time_limit import OutOfTime, time_limit
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 STAND_IN = "\U0010fffd"  # private use, so no template's own text has it
 HIDDEN_THINK_END = "<\U0010fffcthink>"
@@ -40,9 +40,11 @@ def loosely(literal: str, text: str, at_the_end: bool = False) -> re.Pattern[str
     return re.compile((re.escape(literal) if is_exact else loose) + r"\Z" * at_the_end)
 
 
-class Example(NamedTuple):
+class Rendered(NamedTuple):
+    """An example as text, with the spans that the loss is taken over."""
+
     text: str
-    answers: list[Span]
+    answers: list[TextSpan]
     stops: tuple[tuple[int, str], ...] = ()
     """Where an answer in the history is followed by no stop token, and the one that is the label there instead."""
 
@@ -73,11 +75,7 @@ class Template:
     def text(self, messages: list[Message]) -> str:
         return self.render(messages)[0]
 
-    def prompt(self, messages: list[Message]) -> str:
-        """What a server would give the model to go on from."""
-        return self.given({"add_generation_prompt": True}).text(messages)
-
-    def render(self, messages: list[Message], *, tags: bool = False) -> tuple[str, list[Span]]:
+    def render(self, messages: list[Message], *, tags: bool = False) -> tuple[str, list[TextSpan]]:
         """The text and, if asked for, what the `{% generation %}` tags enclose."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -106,7 +104,7 @@ class Template:
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self.wants_parts else message
 
 
-def _with_reasoning_shown(text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+def _with_reasoning_shown(text: str, spans: list[TextSpan]) -> tuple[str, list[TextSpan]]:
     if HIDDEN_THINK_END not in text:
         return text, spans
     # Having seen no reasoning, the template may have opened or closed an empty one in front of it.

@@ -4,13 +4,16 @@ Whatever reads or renders a row leaves a `Notice` for each thing that it passes 
 each, and this file has the words for them.
 """
 
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nemo_kd.config.data import UNDECIDED, plain_name
-from nemo_kd.errors import listed
+from nemo_kd.errors import listed, refuse
+
+log = logging.getLogger(__name__)
 
 Tally = dict[str, list[Any]]
 """For each notice, joined by tabs: how many rows have it, and the place of the first. It is stored as JSON."""
@@ -42,13 +45,19 @@ def is_metadata(name: str, value: Any) -> bool:
     """This decides only how loudly a column or a field is named."""
     if (verdict := _by_name(plain_name(name))) is not None:
         return verdict and not (isinstance(value, str) and _SENTENCE.search(value[-200:]))
+    return not any(_PROSE.search(text[:300]) for text in texts_in(value))
+
+
+def texts_in(value: Any, skipped: Collection[str] = ()) -> Iterator[str]:
+    """Every string at any depth, but for those under the `skipped` keys."""
     waiting = [value]
     while waiting:
-        item = waiting.pop()
-        if isinstance(item, str) and _PROSE.search(item[:300]):
-            return False
-        waiting += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
-    return True
+        if isinstance(item := waiting.pop(), str):
+            yield item
+        elif isinstance(item, dict):
+            waiting += [inner for key, inner in item.items() if key not in skipped]
+        elif isinstance(item, list):
+            waiting += item
 
 
 class Notice(NamedTuple):
@@ -188,34 +197,39 @@ def _entries(tally: Tally) -> Iterator[tuple[Notice, int, str]]:
     return ((Notice(*key.split("\t")), count, place) for key, (count, place) in sorted(tally.items()))
 
 
-class Finding(NamedTuple):
-    summary: str
-    message: str
-    """The same, with the first row's place and the way out."""
-    stops: bool
-
-
-def findings(tally: Tally, rows: int, accepted: Collection[str]) -> Iterator[Finding]:
+def report_losses(tally: Tally, rows: int, accepted: Collection[str], prefix: str = "") -> list[str]:
+    """Warn of each loss with its first row and the way out, or refuse those that are too much. Returns a summary."""
     entries = [(_KINDS[entry[0].kind], *entry) for entry in _entries(tally) if entry[0].kind in _KINDS]
+    summaries, warnings, problems = [], [], []
     for words, notice, count, place in entries:
-        summary = f"{plural(count, 'row')} {words.what.format(**notice._asdict())}"
-        key = plain_name(notice.name)
-        reading = f"data.rename.{key}={notice.use} reads it." if notice.use else "To train on it, write it into a turn."
-        if notice.use in ("context", "system"):
-            reading = f"{reading[:-1]}, and data.rename.{key}=teacher_context shows it to the teacher alone."
-        message = f"{summary} (first: {place}). {words.advice.format(name=notice.name, key=key, reading=reading)}"
+        summaries.append(f"{plural(count, 'row')} {words.what.format(**notice._asdict())}")
+        message = f"{prefix}{summaries[-1]} (first: {place}). {_advice(words, notice)}"
         # One row's reasoning may be in one field, and the next one's in another.
         lost = sum(count for other, _, count, _ in entries if other.vital == words.vital)
-        is_undecided = words.vital == UNDECIDED
-        stops = bool(words.vital) and words.vital not in accepted and (is_undecided or lost > MOST_LOST * rows)
-        if stops and not is_undecided:
-            message += f" That is over {MOST_LOST:.0%} of the rows; to go on so, set data.accept_lost={words.vital}."
-        yield Finding(summary, message, stops)
+        is_vital = words.vital and words.vital not in accepted
+        if is_vital and words.vital == UNDECIDED:
+            problems.append(message)
+        elif is_vital and lost > MOST_LOST * rows:
+            way_on = f"to go on so, set data.accept_lost={words.vital}"
+            problems.append(f"{message} That is over {MOST_LOST:.0%} of the rows; {way_on}.")
+        else:
+            warnings.append(message)
+    refuse(problems)
+    for message in warnings:
+        log.warning("%s", message)
+    return summaries
 
 
-def metadata_line(tally: Tally) -> list[str]:
-    names = [name or "a column with no name" for name in names_of("metadata", tally)]
-    return [f"not trained on: {listed(names, most=40)}"] if names else []
+def _advice(words: _Words, notice: Notice) -> str:
+    key = plain_name(notice.name)
+    reading = f"data.rename.{key}={notice.use} reads it." if notice.use else "To train on it, write it into a turn."
+    if notice.use in ("context", "system"):
+        reading = f"{reading[:-1]}, and data.rename.{key}=teacher_context shows it to the teacher alone."
+    return words.advice.format(name=notice.name, key=key, reading=reading)
+
+
+def unread_metadata(tally: Tally) -> str:
+    return listed([name or "a column with no name" for name in names_of("metadata", tally)], most=40)
 
 
 def plural(count: int, noun: str) -> str:

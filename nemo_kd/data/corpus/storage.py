@@ -1,9 +1,11 @@
-"""A tokenized source on disk: flat arrays that every rank maps into memory."""
+"""A tokenized source on disk: flat arrays that every rank maps into memory. Megatron's tokens stay in its file."""
 
 import bisect
+import itertools
 import json
 import os
 import re
+import struct
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,16 +18,21 @@ import numpy as np
 import xxhash
 
 from nemo_kd.data.batching.samples import UNCOUNTED
-from nemo_kd.data.corpus.notices import Tally
+from nemo_kd.data.corpus.notices import Tally, add_to_tally
+from nemo_kd.data.rows import Record
+from nemo_kd.data.sources.decoding import OnBytes
+from nemo_kd.data.sources.finding import IndexedPair
+from nemo_kd.errors import UserError
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hashing import digest
 
 VERSION = 1
 """Part of every fingerprint, which checkpoints and recordings store. It changes only with the form of the arrays."""
 PROMPT_ALONE = -200
-"""As a row's first label, which never counts, this marks a prompt that awaits its answer."""
+"""As a row's first label, which is never trained on, this marks a prompt that awaits its answer."""
 PREFIX = -300
 """In the teacher's corpus, this first label marks a row that only goes before the student's."""
+_BLOCK = 1 << 22
 _ARRAYS = ("tokens", "labels", "offsets", "numbers", "keys")
 _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
@@ -33,7 +40,7 @@ _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 class MappedArray:
     """An array in a file, opened on first use. It pickles as its path."""
 
-    def __init__(self, path: Path, dtype: str) -> None:
+    def __init__(self, path: Path, dtype: str = "int64") -> None:
         self.path, self.dtype = path.absolute(), dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,6 +77,10 @@ class Manifest:
     places: list[tuple[int, str]] = field(default_factory=list)
     """From each of these rows on, what goes before a row's number to say where it stands: `a.jsonl, line `."""
 
+    @property
+    def filled_rows(self) -> int:
+        return sum(self.shapes.values()) - self.empty_rows
+
     def save(self, folder: Path) -> None:
         (folder / "manifest.json").write_text(json.dumps(vars(self), indent=1), encoding="utf-8")
 
@@ -84,9 +95,16 @@ class Corpus:
         self.manifest = Manifest(**json.loads((folder / "manifest.json").read_bytes()))
         self.tokens = MappedArray(tokens_file or folder / "tokens", self.manifest.dtype)
         self.labels = MappedArray(folder / "labels", "int32")
-        self.offsets = MappedArray(folder / "offsets", "int64")
-        self.numbers = MappedArray(folder / "numbers", "int64")
+        self.offsets = MappedArray(folder / "offsets")
+        self.numbers = MappedArray(folder / "numbers")
         self.keys = MappedArray(folder / "keys", "uint64")
+        self.rows, self.size = len(self.offsets.values) - 1, int(self.offsets.values[-1])
+
+    def span(self, row: int) -> slice:
+        return slice(*self.offsets.values[row : row + 2])
+
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets.values)
 
     def place(self, row: int) -> str:
         """Where the user finds a row."""
@@ -97,17 +115,19 @@ class Corpus:
 
     def first_labels(self) -> np.ndarray:
         """Of each row. One that is empty has `UNCOUNTED`."""
-        offsets = self.offsets.values
-        firsts, filled = np.full(len(offsets) - 1, UNCOUNTED), np.diff(offsets) > 0
-        firsts[filled] = self.labels.values[offsets[:-1][filled]]
+        firsts, filled = np.full(self.rows, UNCOUNTED), self.lengths() > 0
+        firsts[filled] = self.labels.values[self.offsets.values[:-1][filled]]
         return firsts
 
     def prefix_rows(self) -> np.ndarray:
-        return (self.first_labels() == PREFIX) | (np.diff(self.offsets.values) == 0)
+        return (self.first_labels() == PREFIX) | (self.lengths() == 0)
 
-    @property
-    def size(self) -> int:
-        return int(self.offsets.values[-1])
+    def id_problems(self, vocab_size: int, whose: str) -> Iterator[str]:
+        if self.manifest.highest_id >= vocab_size:
+            yield (
+                f"{self.manifest.highest_id_place}: the id {self.manifest.highest_id} is beyond the {whose} vocabulary "
+                f"of {vocab_size}. Tokenize the data with the {whose} tokenizer."
+            )
 
 
 def key_of_ids(ids: np.ndarray) -> int:
@@ -120,11 +140,19 @@ def array_hash(values: np.ndarray) -> str:
 
 @dataclass
 class Position:
-    """How far reading has come: in which file, at which of its records, and after how many pieces of that."""
+    """How far reading has come: in which file, at which of its records, and after how many segments of that."""
 
     file: int = 0
     record: int = 0
     pieces: int = 0
+
+    def rest_of(self, files: list[Iterator[Record]]) -> Iterator[Record]:
+        """The records from here on. It moves along as they are taken."""
+        for records in files[self.file :]:
+            for record in itertools.islice(records, self.record, None):
+                yield record
+                self.record, self.pieces = self.record + 1, 0
+            self.file, self.record = self.file + 1, 0
 
 
 class CorpusWriter:
@@ -173,6 +201,11 @@ class CorpusWriter:
         self._files[name].write(values.data)
         self._hashes[name].update(values.data)
 
+    def count(self, record: Record) -> None:
+        self.manifest.shapes[record.shape] += 1
+        self.manifest.teacher_contexts += bool(record.teacher_only)
+        add_to_tally(self.manifest.notices, record.notices, record.place)
+
     def add(
         self, place: str, ids: np.ndarray, labels: np.ndarray | None = None, *, key: int = 0, ends_row: bool = True
     ) -> None:
@@ -208,3 +241,60 @@ def write_corpus(folder: Path) -> Iterator[CorpusWriter]:
         writer = CorpusWriter(folder, {name: stack.enter_context((folder / name).open("r+b")) for name in _ARRAYS})
         yield writer
     writer.finish()
+
+
+def index_pair(pair: IndexedPair, folder: Path, progress: OnBytes) -> None:
+    """Check every id of the pair, and hash each document."""
+    offsets, dtype = _document_offsets(pair)
+    tokens_file = pair.paths[0]
+    manifest = Manifest(dtype=dtype.name, shapes={"Megatron documents": len(offsets) - 1})
+    offsets = np.unique(offsets)
+    manifest.empty_rows = manifest.shapes["Megatron documents"] - (len(offsets) - 1)
+    content = xxhash.xxh3_128(offsets.tobytes())
+    with tokens_file.open("rb") as file:
+        for start in range(0, int(offsets[-1]), _BLOCK):
+            ids = np.fromfile(file, dtype, _BLOCK)
+            content.update(ids.data)
+            progress(ids.nbytes)
+            lowest, highest = int(ids.argmin()), int(ids.argmax())
+            low, high = (f"{tokens_file}, token {start + at:,}" for at in (lowest, highest))
+            if ids[lowest] < 0:
+                raise UserError(f"{low}: the id {ids[lowest]} is negative. Write the pair again with a wider dtype.")
+            if ids[highest] > manifest.highest_id:
+                manifest.highest_id, manifest.highest_id_place = int(ids[highest]), high
+    manifest.fingerprint = content.hexdigest()
+    offsets.tofile(folder / "offsets")
+    tokens = MappedArray(tokens_file, dtype.name).values
+    keys = (key_of_ids(tokens[start:end]) for start, end in itertools.pairwise(offsets))
+    np.fromiter(keys, np.uint64, len(offsets) - 1).tofile(folder / "keys")
+    manifest.save(folder)
+
+
+def _document_offsets(pair: IndexedPair) -> tuple[np.ndarray, np.dtype]:
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    tokens_file, index_file = pair.paths
+    try:
+        # Megatron's destructor fails on a dataset that it couldn't open, so the likely faults are found first.
+        _check_index_header(index_file)
+        dataset = IndexedDataset(str(pair.prefix), mmap=False)
+    except (AssertionError, ValueError, IndexError, struct.error) as error:
+        raise UserError(
+            f"{index_file} is cut off, or is not an index that Megatron-Core reads. Copy or write it again."
+        ) from error
+    dtype = np.dtype(dataset.index.dtype)
+    starts = np.concatenate([[0], np.cumsum(dataset.sequence_lengths, dtype=np.int64)])
+    if dtype.kind not in "iu" or not np.array_equal(starts[:-1] * dtype.itemsize, dataset.index.sequence_pointers):
+        raise UserError(f"{index_file} doesn't describe consecutive token ids. Write it with IndexedDatasetBuilder.")
+    expected, found = int(starts[-1]) * dtype.itemsize, tokens_file.stat().st_size
+    if expected != found:
+        raise UserError(f"{tokens_file} has {found:,} bytes, but its index describes {expected:,}. Copy both again.")
+    return starts[dataset.document_indices], dtype
+
+
+def _check_index_header(path: Path) -> None:
+    header = struct.Struct("<9sQBQQ")
+    with path.open("rb") as file:
+        magic, _, _, sequences, documents = header.unpack(file.read(header.size))
+    if magic != b"MMIDIDX\0\0" or path.stat().st_size < header.size + 12 * sequences + 8 * documents:
+        raise ValueError(path)

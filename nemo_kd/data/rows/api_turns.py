@@ -1,4 +1,4 @@
-"""The items of OpenAI's Responses, Anthropic's content blocks and Gemini's parts, as the turns of a chat."""
+"""The turns and tools of OpenAI's Responses, Anthropic and Gemini, in the form that chat templates expect."""
 
 import re
 import reprlib
@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, by_bare_name, is_empty
-from nemo_kd.data.rows.content import BadRow, Message
+from nemo_kd.data.rows.content import BadRow, Message, without
 
 _ITEM = re.compile(
     r"reasoning\w*|\w+_(call|output|reminder|update)|mcp_\w+|item_reference|compaction\w*|program|additional_tools"
@@ -34,7 +34,7 @@ def chat_turns(turn: Any, notices: set[Notice]) -> Iterator[Any]:
         if turn.get("refusal") and is_empty(turn.get("content")):
             turn = turn | {"content": turn["refusal"], "refusal": None}
         if is_item(turn):
-            turn = {name: value for name, value in turn.items() if name not in ("type", "status")} | _status(turn)
+            turn = without(turn, "type", "status") | _status(turn)
         if "parts" in turn and "from" not in map(str.lower, turn) and not by_bare_name(turn).get("role"):
             turn = turn | {"role": "user"}
         yield from _without_blocks(turn | {"annotations": None}, notices)
@@ -95,8 +95,9 @@ def _result(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     parts = [_said(part, str(part.get("type"))) if isinstance(part, dict) else {"text": part} for part in content]
-    for other in (part for part in parts if not isinstance(part.get("text"), str)):
-        raise BadRow(f"a tool's result holds {reprlib.repr(other)}. Only text can be trained on, and no image or file.")
+    if others := [part for part in parts if not isinstance(part.get("text"), str)]:
+        shown = reprlib.repr(others[0])
+        raise BadRow(f"a tool's result holds {shown}. Only text can be trained on, and no image or file.")
     return "".join(part["text"] for part in parts)
 
 
@@ -113,3 +114,36 @@ def _said(part: dict[str, Any], kind: str) -> dict[str, Any]:
 def _call(identity: Any, name: Any, arguments: Any) -> dict[str, Any]:
     function = {"name": name, "arguments": {} if arguments is None else arguments}
     return ({"id": identity} if identity else {}) | {"type": "function", "function": function}
+
+
+def chat_tools(tools: list[dict[str, Any]], *, of_responses: bool) -> Iterator[Any]:
+    """A tool that the server runs has no definition that a model could be shown."""
+    for tool, fields in zip(tools, map(by_bare_name, tools), strict=True):
+        is_flat = of_responses and fields.get("type") in ("function", "custom") and "name" in fields
+        if isinstance(declarations := fields.get("functiondeclarations"), list):
+            yield from (_definition(by_bare_name(each)) if isinstance(each, dict) else each for each in declarations)
+        elif is_flat or "inputschema" in fields:
+            yield _definition(fields)
+        elif not (_is_the_servers(fields) or (of_responses and "function" not in fields)):
+            yield tool
+
+
+def _is_the_servers(fields: dict[str, Any]) -> bool:
+    is_anthropics = bool(re.search(r"_\d{8}$", str(fields.get("type"))))
+    is_geminis = bool(fields.keys() & {"googlesearch", "googlesearchretrieval", "codeexecution", "urlcontext"})
+    return is_anthropics or is_geminis
+
+
+def _definition(fields: dict[str, Any]) -> dict[str, Any]:
+    schema = next(filter(None, map(fields.get, ("inputschema", "parametersjsonschema", "parameters"))), None)
+    function = {"name": fields.get("name"), "description": fields.get("description"), "parameters": _plain(schema)}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _plain(schema: Any) -> Any:
+    """Gemini spells JSON Schema's types in capitals."""
+    if not isinstance(schema, dict):
+        return list(map(_plain, schema)) if isinstance(schema, list) else schema
+    is_geminis = isinstance(kind := schema.get("type"), str) and kind.isupper()
+    inner = {key: _plain(value) for key, value in schema.items() if value is not None or not is_geminis}
+    return inner | {"type": schema["type"].lower()} if is_geminis else inner

@@ -1,19 +1,22 @@
-"""A row that remembers which of its columns were read, so that the others can be named."""
+"""A row's columns: which were read, which only the teacher sees, and what is said of the rest."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.corpus.notices import Notice, is_metadata
-from nemo_kd.data.rows.cells import as_string, is_empty, parsed, texts_in, texts_of
+from nemo_kd.data.corpus.notices import Notice, is_metadata, texts_in
+from nemo_kd.data.readings import Reading
+from nemo_kd.data.rows.cells import Renames, as_flag, as_string, is_empty, parsed, texts_of
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
-from nemo_kd.data.rows.finishing import take_cut, take_flag
+from nemo_kd.data.rows.finish_reasons import take_cut, take_flag
+from nemo_kd.data.rows.turns import is_turn, read_turn, read_turns
 
-Renames = Mapping[str, str | None]
-
+CONTEXT, PROMPT = "teacher_context", "teacher_prompt"
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+_STRUCTURE = ("role", "from", "type")
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel_values")
 _REASONING = re.compile(r"reasoning|think|thought|(?<![a-z])cot(?![a-z])")
 _EXPLANATION = re.compile(r"rationale|explanation|solution")
@@ -21,25 +24,11 @@ _ANSWER = re.compile(r"answer|response|output|completion|chosen|^text$")
 _OF_THE_TEACHER = re.compile(r"generat|reply|prediction|name|version|text$")
 _CONTROL = re.compile(r"(?<![a-z])(loss|mask|weights?|labels)(?![a-z])")
 _NOT_CHOSEN = re.compile(r"rejected(_\w+)?")
-
-
-def renamed(fields: dict[str, Any], renames: Renames, notices: set[Notice]) -> dict[str, Any]:
-    """A row's columns or a turn's fields after `data.rename`. Texts that get the same name are joined."""
-    if not renames:
-        return fields
-    result: dict[str, Any] = {}
-    for name, value in fields.items():
-        if (plain := plain_name(name)) in renames:
-            notices.add(Notice("renamed", plain))
-        if (target := renames.get(plain, name)) is None:
-            notices.add(Notice("metadata", name))
-        elif is_empty(result.get(target)):
-            result[target] = value
-        elif isinstance(value, str) and isinstance(result[target], str):
-            result[target] += f"\n\n{value}" if value.strip() else ""
-        elif not is_empty(value):
-            raise BadRow(f"data.rename gives two values the name {target}, and only texts can be joined.")
-    return result
+_IN_ADDITION = re.compile(
+    r"(teacher_)?privileged(_(context|info|information|hints?|prompt|text|input|knowledge))?"
+    r"|teacher_?(only(_context|_text)?|contexts?|system(_prompt|_message)?|hints?)"
+)
+_OWN_PROMPT = re.compile(r"teacher_?(prompt|messages|conversations?|input|question|query|instructions?)")
 
 
 @lru_cache(maxsize=256)
@@ -48,18 +37,20 @@ def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
     return {plain_name(column): column for column in columns} | {column: column for column in columns}
 
 
-class Row:
+class Columns:
+    """Of one row. Those that are never taken are reported."""
+
     def __init__(
-        self, values: dict[str, Any], renames: Renames, notices: set[Notice], is_from_table: bool, reads_as_0_1: bool
+        self, values: dict[str, Any], renames: Renames, notices: set[Notice], reading: Reading, *, is_from_table: bool
     ) -> None:
         """The `values` have their new names already."""
-        self.renames, self.notices = renames, set(notices)
-        self.is_from_table, self.reads_as_0_1 = is_from_table, reads_as_0_1
+        self._renames, self.notices = renames, set(notices)
+        self.reading, self.is_from_table = reading, is_from_table
         self._unread = dict(values)
-        self.columns = tuple(self._unread)
-        self._spellings = _spellings(self.columns)
+        self.names = tuple(self._unread)
+        self._spellings = _spellings(self.names)
 
-    def filled_columns(self) -> tuple[str, ...]:
+    def filled(self) -> tuple[str, ...]:
         return tuple(column for column, value in self._unread.items() if value is not None and value != "")
 
     def peek(self, name: str) -> Any:
@@ -69,21 +60,27 @@ class Row:
         """The value, once. None if there is no such column."""
         return self._unread.pop(self._spellings.get(name, name), None)
 
+    def texts(self, value: Any) -> list[str] | None:
+        return texts_of(value, is_from_table=self.is_from_table)
+
+    def turns(self, given: list[Any]) -> list[Message]:
+        if self.reading.api_logs:
+            return read_turns(given, self._renames, self.notices)
+        return [read_turn(parsed(turn), self._renames, self.notices) for turn in given]
+
     def take_truncated(self) -> bool:
         """Whether the row says that its answer was cut off."""
-        if self.reads_as_0_1:
-            return take_flag(self._unread, self._spellings.get("truncated", ""))
-        return take_cut(self._unread)
+        if self.reading.endings:
+            return take_cut(self._unread)
+        return take_flag(self._unread, self._spellings.get("truncated", ""))
 
     def take_stop_token(self) -> str:
-        if not isinstance(self.peek("stop_token"), str) or not (
-            token := as_string(self.take("stop_token"), "stop_token")
-        ):
-            return ""
-        self.notices.add(Notice("stop", token))
+        token = as_string(self.take("stop_token"), "stop_token") if isinstance(self.peek("stop_token"), str) else ""
+        if token:
+            self.notices.add(Notice("stop", token))
         return token
 
-    def unread(self, content: Content, has_prompt: bool, answer: str) -> Iterator[Notice]:
+    def unread(self, content: Content, answer: str, *, has_prompt: bool) -> Iterator[Notice]:
         """`answer` is the name under which a missing answer would be read, if there is one."""
         for column, value in self._unread.items():
             if is_empty(value):
@@ -96,18 +93,19 @@ class Row:
             elif is_metadata(name, value) or _NOT_CHOSEN.fullmatch(name) or _repeats(name, parsed(value), content):
                 yield Notice("metadata", column)
             elif isinstance(content, Conversation):
-                yield self._beside_a_conversation(column, content.messages, has_prompt, answer)
+                yield self._beside_a_conversation(column, content.messages, answer, has_prompt=has_prompt)
             else:
                 yield Notice("column", column, "text" if isinstance(value, str) else "")
 
-    def _beside_a_conversation(self, column: str, messages: list[Message], has_prompt: bool, answer: str) -> Notice:
+    def _beside_a_conversation(self, column: str, messages: list[Message], answer: str, *, has_prompt: bool) -> Notice:
         """A name is advised only if the column would be read under it."""
         name, value, last = plain_name(column), self._unread[column], messages[-1] if messages else {}
         if name in SYSTEM_COLUMNS:
             return Notice("second_system", column)
-        use, is_text = "", texts_of(value, self.is_from_table) is not None
+        use, is_text = "", self.texts(value) is not None
         is_an_output = any(kind.search(name) for kind in (_ANSWER, _REASONING, _EXPLANATION, _OF_THE_TEACHER))
-        if is_text and not self.reads_as_0_1 and ("privileged" in name or ("teacher_" in name and not is_an_output)):
+        may_be_private = "privileged" in name or ("teacher_" in name and not is_an_output)
+        if is_text and may_be_private and self.reading.teacher_columns:
             raise BadRow(
                 f"{column} may be text for the teacher alone. data.rename.{name}=teacher_context shows it to the "
                 f"teacher, and data.rename.{name}=null leaves it out."
@@ -132,7 +130,7 @@ def _are_numbers(value: Any) -> bool:
 def _repeats(name: str, value: Any, content: Content) -> bool:
     """Whether a column is a part of what was read, or all of it in another form."""
     if isinstance(content, Conversation):
-        read = [text.strip() for turn in content.messages for text in texts_in(turn)]
+        read = [text.strip() for turn in content.messages for text in texts_in(turn, _STRUCTURE)]
         paragraphs = [part for turn in content.messages for part in turn["content"].strip().split("\n\n")]
     elif isinstance(content, Document):
         read, paragraphs = list(content.blocks), []
@@ -140,5 +138,59 @@ def _repeats(name: str, value: Any, content: Content) -> bool:
         return True  # beside ids, text is what they were made from
     if paragraphs and isinstance(value, str) and all(paragraph in value for paragraph in paragraphs):
         return name == "text" or 2 * sum(map(len, paragraphs)) > len(value)
-    texts = [text.strip() for text in texts_in(value)]
+    texts = [text.strip() for text in texts_in(value, _STRUCTURE)]
     return bool(texts) and all(any(text in whole for whole in read) for text in texts)
+
+
+def teacher_only(row: Columns, content: Content) -> dict[str, str]:
+    """`CONTEXT` goes before the turns, and `PROMPT` takes the place of the last question."""
+    found: dict[str, list[str]] = {CONTEXT: [], PROMPT: []}
+    if not is_empty(value := row.take(CONTEXT)):
+        passages = row.texts(value)
+        found[CONTEXT].append(as_string(value if passages is None else "\n\n".join(passages), CONTEXT))
+    for column in row.filled() if row.reading.teacher_columns else ():
+        name, value = plain_name(column), row.peek(column)
+        if _IN_ADDITION.fullmatch(name) and not is_empty(value) and (name != "privileged" or as_flag(value) is None):
+            found[CONTEXT].append(as_string(_as_text(row.take(column), row), column))
+        elif _OWN_PROMPT.fullmatch(name) and isinstance(content, Conversation):
+            _add_own_prompt(row, column, content, found)
+    texts = {name: text for name, parts in found.items() if (text := "\n\n".join(parts).strip())}
+    if texts and isinstance(content, Document):
+        raise BadRow(
+            "teacher_context needs a prompt and an answer, as plain text runs on from one row into the next. Name the "
+            "text `completion`, beside a `prompt`, or leave the column out with data.rename.teacher_context=null."
+        )
+    return texts
+
+
+def _as_text(value: Any, row: Columns) -> str:
+    if isinstance(turns := parsed(value), list) and all(map(is_turn, turns)):
+        return "\n\n".join(turn["content"] for turn in row.turns(turns))
+    passages = row.texts(value)
+    return json.dumps(value, ensure_ascii=False, default=str) if passages is None else "\n\n".join(passages)
+
+
+def _add_own_prompt(row: Columns, column: str, conversation: Conversation, found: dict[str, list[str]]) -> None:
+    """Tools differ on whether such a column is the teacher's whole prompt. One that holds the question is."""
+    name, value = plain_name(column), row.peek(column)
+    if isinstance(turns := parsed(value), list) and turns and all(map(is_turn, turns)):
+        turns = row.turns(turns)
+    elif isinstance(value, str):
+        turns = [{"role": "user", "content": as_string(value, column)}]
+    else:
+        return
+    row.take(column)
+    shared = [(turn["role"], turn["content"].strip()) for turn in conversation.messages]
+    question = next((text for role, text in reversed(shared) if role == "user"), "")
+    rules = next((text for role, text in shared[:1] if role == "system"), "")
+    for turn in (turn for turn in turns if (turn["role"], turn["content"].strip()) not in shared):
+        if turn["role"] == "system" and rules in turn["content"]:
+            found[CONTEXT].append(turn["content"].replace(rules, "", 1).strip())
+        elif turn["role"] == "user" and question in turn["content"] and not found[PROMPT]:
+            found[PROMPT].append(turn["content"])
+        else:
+            way = f"data.rename.{name}=teacher_context" if turn["content"] == value else "A column teacher_context"
+            raise BadRow(
+                f"{column} doesn't hold the row's own prompt, so it isn't clear how the teacher is to see it. {way} "
+                f"puts text before that prompt, for the teacher alone, and data.rename.{name}=null leaves this out."
+            )

@@ -6,23 +6,25 @@ from typing import Any
 
 from nemo_kd.config.data import RESERVED_SETTINGS
 from nemo_kd.data.corpus.notices import Notice
-from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, texts_of
-from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Row
-from nemo_kd.data.rows.content import REPLY, BadRow, Conversation, Message, Reply
-from nemo_kd.data.rows.nesting import taken_out
-from nemo_kd.data.rows.turns import (
+from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, taken_out, texts_of
+from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Columns
+from nemo_kd.data.rows.content import (
     IS_CUT,
     IS_PREFILL,
     REASONING_FIELDS,
+    REPLY,
+    BadRow,
+    Conversation,
+    Message,
+    Reply,
     as_context,
     as_prefill,
-    has_known_role,
     inline_reasoning,
     is_blank,
-    is_turn,
-    read_turns,
     reasoning_field,
+    without,
 )
+from nemo_kd.data.rows.turns import has_known_role, is_turn
 
 _LABEL = re.compile(r"[A-Za-z][a-z/_-]*|N/?A|NULL|NONE|TRUE|FALSE")  # as in `"reasoning": "on"`
 _AS_PYTHON_PRINTS = re.compile(r"\[?\{'(role|content|from|value)': ")
@@ -31,11 +33,11 @@ _ID = re.compile(r"[A-Za-z_-]*\d[\w-]*", re.ASCII)
 _SHORTEST_ECHO = 12  # characters; an answer may well begin with a prompt such as "Hello"
 
 
-def read_messages(row: Row, column: str) -> Conversation:
+def read_messages(row: Columns, column: str) -> Conversation:
     if isinstance(mask := row.peek("mask"), str) and "assistant" in mask.lower():  # NeMo's name for who isn't counted
         raise BadRow(f"mask is {mask!r}, but only the assistant's turns can count. Set it to User.")
-    messages = read_turns(as_list(row.take(column), column), row)
-    if messages and not row.reads_as_0_1 and as_flag(row.take("continue_final_message")):
+    messages = row.turns(as_list(row.take(column), column))
+    if messages and row.reading.prefills and as_flag(row.take("continue_final_message")):
         messages[-1] = as_prefill(messages[-1])
     if (reply := row.peek(REPLY)) and reply.is_sent:
         messages = _continued_by(messages, row.take(REPLY), row)
@@ -43,18 +45,15 @@ def read_messages(row: Row, column: str) -> Conversation:
         answers = (name for name in ("chosen", "completion", "response", "output") if not is_empty(row.peek(name)))
         if answer := next(answers, None):
             messages = _joined(row, messages, _side(row, answer, "assistant"))
-    return _conversation(row, messages, is_rated=True)
+    return conversation_of(row, messages, is_rated=True)
 
 
-def read_prompt(row: Row, column: str) -> Conversation:
-    """A row with no column for an answer."""
-    return read_pair(row, column, "")
-
-
-def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
+def read_pair(row: Columns, prompt: str, answer: str = "") -> Conversation:
+    """A row of a prompt alone has no column for an `answer`."""
     has_turns = not isinstance(parsed(given := row.peek(prompt)), str)
-    asked, answered = _side(row, prompt, "user"), _side(row, answer, "assistant", has_turns) if answer else []
-    if asked and not row.reads_as_0_1 and [turn["role"] for turn in answered[:1]] in ([], ["assistant"]):
+    asked = _side(row, prompt, "user")
+    answered = _side(row, answer, "assistant", after_turns=has_turns) if answer else []
+    if asked and row.reading.prefills and [turn["role"] for turn in answered[:1]] in ([], ["assistant"]):
         asked[-1] = as_prefill(asked[-1])
         if isinstance(given, str) and not row.is_from_table and answered and _would_glue(asked[-1], answered[0]):
             asked = [{"role": "user", "content": given}]  # a transcript, which the answer is about
@@ -68,16 +67,16 @@ def read_pair(row: Row, prompt: str, answer: str) -> Conversation:
     opening = [turn for turn in messages[:1] if turn["role"] == "system"]
     messages = messages[len(opening) :]
     history = history[:-1] if _said(history[-1:]) == _said(messages[:1]) else history
-    return _conversation(row, opening + history + messages, is_rated=answer == "completion")
+    return conversation_of(row, opening + history + messages, is_rated=answer == "completion")
 
 
 def _would_glue(prefill: Message, answer: Message) -> bool:
     return IS_PREFILL in prefill and bool(re.fullmatch(r"[\w.!?]\w", prefill["content"][-1:] + answer["content"][:1]))
 
 
-def _continued_by(messages: list[Message], reply: Reply, row: Row) -> list[Message]:
+def _continued_by(messages: list[Message], reply: Reply, row: Columns) -> list[Message]:
     """The turns that were sent, and the reply. Loggers often add it to them."""
-    answer = read_turns(reply.turns, row)
+    answer = row.turns(reply.turns)
     if answer and _said(messages[-len(answer) :]) == _said(answer) and not is_blank(messages[-1]):
         messages = messages[: -len(answer)]
     elif messages and reply.continues:
@@ -87,41 +86,41 @@ def _continued_by(messages: list[Message], reply: Reply, row: Row) -> list[Messa
     return as_context(messages) + answer
 
 
-def _up_to_its_cut(answer: Message, ends_in_a_call: bool = False) -> Message:
+def _up_to_its_cut(answer: Message, *, ends_in_a_call: bool = False) -> Message:
     """Without half of a character or of a call. An API may close the arguments that it has cut off."""
     calls = answer.get("tool_calls", [])
     if calls and (ends_in_a_call or isinstance(parsed(taken_out(calls[-1], ("function", "arguments"))[0]), str)):
         calls = calls[:-1]
-    rest = {name: value for name, value in answer.items() if name != "tool_calls"}
-    return rest | {"content": answer["content"].rstrip("\ufffd")} | ({"tool_calls": calls} if calls else {})
+    rest = without(answer, "tool_calls") | {"content": answer["content"].rstrip("\ufffd")}
+    return rest | {"tool_calls": calls} if calls else rest
 
 
-def _with_reply(messages: list[Message], reply: Reply, row: Row) -> list[Message]:
+def _with_reply(messages: list[Message], reply: Reply, row: Columns) -> list[Message]:
     """An answer that the row has of its own is kept, and shares the reply's end if it is the reply's last words."""
     if not messages or messages[-1]["role"] != "assistant" or IS_PREFILL in messages[-1]:
         return _continued_by(messages, reply, row)
     if is_blank(messages[-1]):
         return _continued_by(messages[:-1], reply, row)
-    replied = "".join(turn["content"] for turn in read_turns(reply.turns, row))
+    replied = "".join(turn["content"] for turn in row.turns(reply.turns))
     if reply.is_cut and replied.rstrip().endswith(messages[-1]["content"].strip()):
         messages[-1][IS_CUT] = True
     return messages
 
 
-def read_chosen(row: Row, column: str) -> Conversation:
+def read_chosen(row: Columns, column: str) -> Conversation:
     """A preference row whose two sides each begin with the prompt."""
     messages = _side(row, column, "assistant")
     if not any(turn["role"] == "user" for turn in messages):
         raise BadRow(f"{column} has no prompt. Name one with data.prompt_column, or set data.text_column={column}.")
-    return _conversation(row, _only_the_last_reply(messages))
+    return conversation_of(row, _only_the_last_reply(messages))
 
 
-def _side(row: Row, column: str, role: str, after_turns: bool = True) -> list[Message]:
+def _side(row: Columns, column: str, role: str, *, after_turns: bool = True) -> list[Message]:
     """A prompt or an answer: text, one turn, or several."""
     value = row.take(column)
     # A model may be asked in words to write JSON that looks like turns. Only a table has no other way to hold them.
     is_a_reply = isinstance(value, str) and _A_REPLY.match(value)
-    may_be_json = row.is_from_table or ((role == "user" or after_turns or is_a_reply) and not row.reads_as_0_1)
+    may_be_json = row.is_from_table or ((role == "user" or after_turns or is_a_reply) and row.reading.turns_as_json)
     if may_be_json and isinstance(value, str) and _AS_PYTHON_PRINTS.match(value):
         raise BadRow(f"{column} holds turns as Python prints them. Write them as JSON, or save the rows as JSON lines.")
     items = parsed(value) if may_be_json else value
@@ -130,14 +129,14 @@ def _side(row: Row, column: str, role: str, after_turns: bool = True) -> list[Me
         is_turn(turn) and (row.is_from_table or items is value or has_known_role(turn)) for turn in turns
     )
     if isinstance(value, list) or are_turns:
-        return read_turns(turns, row)
+        return row.turns(turns)
     return [{"role": role, "content": as_string(value, column)}]
 
 
-def _add_context(turn: Message, row: Row, column: str, always: bool) -> None:
+def _add_context(turn: Message, row: Columns, column: str, *, always: bool) -> None:
     """`always` for an instruction's own columns. In other data, `context` may hold an id or token ids."""
     value = row.peek(column)
-    passages = texts_of(value, row.is_from_table and not always)
+    passages = texts_of(value, is_from_table=row.is_from_table and not always)
     if always and not isinstance(value, dict | list | bool):
         passages = [as_string(value, column)]
     if passages is not None and (always or not all(map(_ID.fullmatch, passages))):
@@ -146,13 +145,13 @@ def _add_context(turn: Message, row: Row, column: str, always: bool) -> None:
             turn["content"] = as_string("\n\n".join(filter(str.strip, [turn["content"], *texts])), column)
 
 
-def _history(row: Row) -> list[Message]:
+def _history(row: Columns) -> list[Message]:
     if not isinstance(parsed(row.peek("history")), list):
         return []
     messages = []
     for entry in map(parsed, as_list(row.take("history"), "history")):
         if is_turn(entry):
-            messages += read_turns([entry], row)
+            messages += row.turns([entry])
         elif isinstance(entry, list) and len(entry) == 2:
             for role, text in zip(("user", "assistant"), entry, strict=True):
                 messages.append({"role": role, "content": as_string(text, "history")})
@@ -170,7 +169,7 @@ def _only_the_last_reply(messages: list[Message]) -> list[Message]:
     return as_context(messages[:asked]) + messages[asked:]
 
 
-def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> list[Message]:
+def _joined(row: Columns, prompt: list[Message], answer: list[Message]) -> list[Message]:
     """An answer's column often holds the whole conversation, with the prompt again."""
     roles = [turn["role"] for turn in answer]
     if prompt and IS_PREFILL in prompt[-1] and roles[:1] == ["assistant"]:
@@ -191,13 +190,13 @@ def _joined(row: Row, prompt: list[Message], answer: list[Message]) -> list[Mess
     return rules + _only_the_last_reply(answer)
 
 
-def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> Conversation:
+def conversation_of(row: Columns, messages: list[Message], *, is_rated: bool = False) -> Conversation:
     """Add the columns that go with any conversation. In a shape that `is_rated`, `label` is KTO's verdict."""
     if reply := row.take(REPLY):
         messages = _with_reply(messages, reply, row)
     system = next((column for column in SYSTEM_COLUMNS if not is_empty(row.peek(column))), None)
     if system and messages and messages[0]["role"] != "system":
-        messages = read_turns([{"role": "system", "content": row.take(system)}], row) + messages
+        messages = row.turns([{"role": "system", "content": row.take(system)}]) + messages
     if messages and messages[-1]["role"] == "assistant":
         _add_reasoning(messages[-1], row)
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in messages):
@@ -214,23 +213,23 @@ def _conversation(row: Row, messages: list[Message], is_rated: bool = False) -> 
     if not messages or messages[-1]["role"] != "assistant":
         return Conversation(messages, attachments, settings)
     truncated = row.take_truncated() | messages[-1].pop(IS_CUT, False)
-    if row.reads_as_0_1:
+    if not row.reading.endings:
         return Conversation(messages, attachments, settings, truncated)
     if truncated:
         messages[-1] = _up_to_its_cut(messages[-1])
     return Conversation(messages, attachments, settings, truncated, row.take_stop_token())
 
 
-def _add_reasoning(answer: Message, row: Row) -> None:
+def _add_reasoning(answer: Message, row: Columns) -> None:
     for column in REASONING_FIELDS:
-        text = "\n\n".join(texts_of(row.peek(column), row.is_from_table) or ())
+        text = "\n\n".join(row.texts(row.peek(column)) or ())
         is_reasoning = text.strip() and not _LABEL.fullmatch(text.strip()) and text not in answer["content"]
         if is_reasoning and not reasoning_field(answer) and not inline_reasoning(answer):
             row.take(column)
             answer[column] = as_string(text, column)
 
 
-def _attachments(row: Row, settings: dict[str, Any]) -> dict[str, Any]:
+def _attachments(row: Columns, settings: dict[str, Any]) -> dict[str, Any]:
     found = {"tools": as_list(row.take("tools"), "tools") + as_list(settings.pop("tools", None), "tools")}
     found["documents"] = as_list(settings.pop("documents", None), "documents")
     for column in ("documents", "functions"):  # in other data, these names may mean something else

@@ -7,7 +7,7 @@ import numpy as np
 from nemo_kd.data.batching.samples import UNCOUNTED
 from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.cells import as_list, parsed
-from nemo_kd.data.rows.columns import Row
+from nemo_kd.data.rows.columns import Columns
 from nemo_kd.data.rows.content import REPLY, BadRow, Tokenized
 
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -17,7 +17,7 @@ _LENGTHS = ("seq_lengths", "seq_lens", "doc_lens", "lengths")
 _STARTS = ("seq_start_id", "cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
 
 
-def read_tokenized(row: Row, column: str) -> Tokenized:
+def read_tokenized(row: Columns, column: str) -> Tokenized:
     ids = _integers(row, column)
     row.take_truncated()  # no end token is added to ids in any case
     row.take(REPLY)
@@ -43,7 +43,7 @@ def read_tokenized(row: Row, column: str) -> Tokenized:
     return Tokenized([example for example in examples if len(example[0])])
 
 
-def _starts(row: Row, given: dict[str, np.ndarray], real: np.ndarray, length: int) -> np.ndarray:
+def _starts(row: Columns, given: dict[str, np.ndarray], real: np.ndarray, length: int) -> np.ndarray:
     """Where, among the `real` tokens of a row that was packed elsewhere, another example begins."""
     found = [np.flatnonzero(np.diff(given[name][real])) + 1 for name in given.keys() & _EXAMPLE_NUMBERS]
     for name in given.keys() & _POSITIONS:
@@ -65,12 +65,12 @@ def _starts(row: Row, given: dict[str, np.ndarray], real: np.ndarray, length: in
     return np.unique(np.concatenate(found)) if found else np.empty(0, int)
 
 
-def _numbers(row: Row, column: str) -> list[int]:
+def _numbers(row: Columns, column: str) -> list[int]:
     values = parsed(row.peek(column))
     return values if isinstance(values, list) and values and isinstance(values[0], int | float) else []
 
 
-def _integers(row: Row, column: str, length: int | None = None) -> np.ndarray:
+def _integers(row: Columns, column: str, length: int | None = None) -> np.ndarray:
     values = as_list(row.take(column), column)
     try:
         numbers = np.array(values)

@@ -7,22 +7,9 @@ from typing import Any
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.corpus.notices import Notice
 from nemo_kd.data.rows.api_turns import chat_turns, is_item
-from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed
-from nemo_kd.data.rows.columns import Row, renamed
-from nemo_kd.data.rows.content import BadRow, Message
-from nemo_kd.data.rows.finishing import take_cut, take_flag
-
-REASONING_FIELDS = (
-    *("reasoning_content", "thinking", "reasoning", "thought", "thoughts"),
-    *("think", "chain_of_thought", "cot", "complex_cot"),
-)
-"""Also the names of a column that holds the last answer's reasoning."""
-IS_CALL = "is_call"
-"""Marks an assistant's turn whose text is a tool call."""
-IS_CUT = "is_cut"
-"""Marks one that was cut off."""
-IS_PREFILL = "is_prefill"
-"""Marks one that holds only the first words of an answer, which the model is to go on from."""
+from nemo_kd.data.rows.cells import Renames, as_flag, as_list, as_object, as_string, is_empty, parsed, renamed
+from nemo_kd.data.rows.content import IS_CALL, IS_CUT, REASONING_FIELDS, BadRow, Message, as_prefill, without
+from nemo_kd.data.rows.finish_reasons import take_cut, take_flag
 
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
@@ -42,39 +29,6 @@ _PARTIAL_FLAGS = ("train_detail", "training_detail")
 _KNOWN = {"role", "from", "tool_calls", "function_call", *_TEXT_FIELDS, *_FLAGS, *REASONING_FIELDS}
 
 
-def reasoning_field(message: Message) -> str | None:
-    return next(
-        (name for name in REASONING_FIELDS if isinstance(text := message.get(name), str) and text.strip()), None
-    )
-
-
-def inline_reasoning(message: Message) -> tuple[str, str] | None:
-    """The reasoning that opens an answer's text, and the rest. A template may have written the `<think>` itself."""
-    before, closed, answer = message["content"].lstrip().partition("</think>")
-    reasoning = before.removeprefix("<think>")
-    is_a_mention = reasoning == before and before.endswith((" ", "`")) and answer.startswith((" ", "`"))
-    if message["role"] != "assistant" or not closed or is_a_mention or "<think>" in reasoning:
-        return None
-    return reasoning.strip(), answer.lstrip()
-
-
-def is_blank(message: Message) -> bool:
-    return not (message["content"].strip() or message.get("tool_calls") or reasoning_field(message))
-
-
-def counts(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0 and not is_blank(message)
-
-
-def as_context(messages: list[Message]) -> list[Message]:
-    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
-
-
-def as_prefill(turn: Message) -> Message:
-    is_one = turn["role"] == "assistant" and "tool_calls" not in turn and not is_blank(turn)
-    return turn | {IS_PREFILL: True, "weight": 0} if is_one else turn
-
-
 def has_known_role(turn: dict[str, Any]) -> bool:
     return any(plain_name(key) in ("role", "from") and str(role).lower() in _ROLES for key, role in turn.items())
 
@@ -84,12 +38,10 @@ def is_turn(value: Any) -> bool:
     return bool(names & {"role", "from"} and names & _KNOWN - {"role", "from"})
 
 
-def read_turns(turns: list[Any], row: Row) -> list[Message]:
-    if row.reads_as_0_1:
-        return [_message(parsed(turn), row) for turn in turns]
+def read_turns(turns: list[Any], renames: Renames, notices: set[Notice]) -> list[Message]:
     messages: list[Message] = []
     for given in map(parsed, turns):
-        for message in (_finished(_message(turn, row)) for turn in chat_turns(given, row.notices)):
+        for message in (_finished(read_turn(turn, renames, notices)) for turn in chat_turns(given, notices)):
             goes_on = messages and is_item(given) and message["role"] == messages[-1]["role"] == "assistant"
             messages.append(_merged(messages.pop(), message) if goes_on else message)
     return messages
@@ -109,9 +61,9 @@ def _merged(first: Message, second: Message) -> Message:
     return first | second | {name: value for name, value in joined.items() if value}
 
 
-def _message(turn: Any, row: Row) -> Message:
+def read_turn(turn: Any, renames: Renames, notices: set[Notice]) -> Message:
     """Fields with no meaning here stay, as a template may know them."""
-    message = renamed(turn, row.renames, row.notices) if isinstance(turn, dict) else turn
+    message = renamed(turn, renames, notices) if isinstance(turn, dict) else turn
     if isinstance(message, dict) and not message.keys() <= _KNOWN:
         message = {plain if (plain := plain_name(key)) in _KNOWN else key: value for key, value in message.items()}
     if not isinstance(message, dict) or not message.keys() & {"role", "from"}:
@@ -124,8 +76,8 @@ def _message(turn: Any, row: Row) -> Message:
     if not has_text and message.keys() - {"role", *_FLAGS}:
         raise BadRow(f"a turn is {reprlib.repr(turn)}. It needs `content`: name that field with data.rename.")
     message["role"] = role
-    _read_text(message, row)
-    _read_flags(message, row)
+    _read_text(message, notices)
+    _read_flags(message, notices)
     calls = [parsed(call) for call in as_list(message.pop("tool_calls", None), "tool_calls")]
     if call := as_object(message.pop("function_call", None), "function_call"):
         calls.append({"type": "function", "function": call})
@@ -142,15 +94,15 @@ def _with_a_function(call: Any) -> Any:
     if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
         return call
     function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
-    return {key: value for key, value in call.items() if key != "custom"} | {"type": "function", "function": function}
+    return without(call, "custom") | {"type": "function", "function": function}
 
 
-def _read_text(message: Message, row: Row) -> None:
+def _read_text(message: Message, notices: set[Notice]) -> None:
     given = [message.pop(name) for name in _TEXT_FIELDS if name in message]
     filled = [value for value in given if not is_empty(value)]
     value = next(iter(filled + given), None)
     if any(other != value for other in filled):
-        row.notices.add(Notice("second_text"))
+        notices.add(Notice("second_text"))
     parts = value if isinstance(value, list) else [value]
     if message["role"] == "tool" and isinstance(value, dict | list | bool) and not any(map(_is_part, parts)):
         parts = [json.dumps(value, ensure_ascii=False, default=str)]  # a result that is data
@@ -159,9 +111,9 @@ def _read_text(message: Message, row: Row) -> None:
         if not isinstance(part, dict):
             message["content"] += as_string(part, "a turn's content")
         elif part.get("type") in REASONING_FIELDS:
-            message["thinking"] = as_string(message.get("thinking"), "thinking") + _text_of(part, row)
+            message["thinking"] = as_string(message.get("thinking"), "thinking") + _text_of(part, notices)
         elif part.get("type") in _TEXT_PARTS or (part.get("type") is None and "text" in part):
-            message["content"] += _text_of(part, row)
+            message["content"] += _text_of(part, notices)
         else:
             raise BadRow(
                 f"a turn holds {reprlib.repr(part)}. Only text can be trained on, and no image or sound. "
@@ -177,19 +129,20 @@ def _is_part(value: Any) -> bool:
     return is_text or value.keys() == {"text"} or value.get("type") in ("image_url", "input_image")
 
 
-def _text_of(part: dict[str, Any], row: Row) -> str:
+def _text_of(part: dict[str, Any], notices: set[Notice]) -> str:
     rest = {key: value for key, value in part.items() if key != "type" and value is not None}
     names = ("text", str(part.get("type")), "value", "content")
     value = rest.pop(next((key for key in names if key in rest), ""), None)
     if any(as_flag(rest[name]) != wanted for name, wanted in _FLAGS.items() if name in rest):
         raise BadRow(f"{reprlib.repr(part)} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
-    row.notices.update(Notice.of_field(key, other, is_text=False) for key, other in rest.items() if not is_empty(other))
+    notices.update(Notice.of_field(key, other, is_text=False) for key, other in rest.items() if not is_empty(other))
     if isinstance(value, list):  # Mistral nests the parts of its reasoning
-        return "".join(_text_of(item, row) if isinstance(item, dict) else as_string(item, "a part") for item in value)
+        parts = (_text_of(item, notices) if isinstance(item, dict) else as_string(item, "a part") for item in value)
+        return "".join(parts)
     return as_string(value, "a turn's content")
 
 
-def _read_flags(message: Message, row: Row) -> None:
+def _read_flags(message: Message, notices: set[Notice]) -> None:
     """Turn each tool's way of saying whether a turn counts into `weight`."""
     if name := next((name for name in _PARTIAL_FLAGS if message.get(name)), None):
         raise BadRow(f"{name} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
@@ -206,4 +159,4 @@ def _read_flags(message: Message, row: Row) -> None:
     for name, verdict in verdicts.items():
         message["weight"] = int(verdict)
         if verdict and message["role"] != "assistant":
-            row.notices.add(Notice("flag", name))
+            notices.add(Notice("flag", name))

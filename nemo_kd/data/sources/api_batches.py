@@ -3,29 +3,28 @@
 import contextlib
 import json
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from nemo_kd.data.rows.api_replies import places_of_replies
-from nemo_kd.data.rows.api_requests import holds_a_prompt
-from nemo_kd.data.rows.cells import parsed
-from nemo_kd.data.rows.nesting import Fields
+from nemo_kd.data.rows.api_logs import holds_a_prompt, places_of_replies
+from nemo_kd.data.rows.cells import Cells, parsed
+from nemo_kd.data.sources.decoding import ignore_progress
 from nemo_kd.data.sources.finding import DataFiles, Source
-from nemo_kd.data.sources.readers import Row, TableRow, read_rows
+from nemo_kd.data.sources.readers import PlacedRow, TableRow, read_rows
 from nemo_kd.errors import UserError
 
-Kind = Literal["request", "result"]
-_COLUMNS: dict[Kind, tuple[str, ...]] = {
+_Half = Literal["request", "result"]
+_COLUMNS: dict[_Half, tuple[str, ...]] = {
     "request": ("body", "params", "request"),
     "result": ("response", "result", "error", "status"),
 }
 _UNANSWERED = {"error": "no result"}
 
 
-def _kind_and_id(values: Any) -> tuple[Kind | None, str]:
+def _kind_and_id(values: Any) -> tuple[_Half | None, str]:
     """None for any other row, and for one that holds both."""
-    fields = Fields(values if isinstance(values, dict) else {})
+    fields = Cells(values if isinstance(values, dict) else {})
     if (identity := fields.find("customid", "key")) is None or holds_a_prompt(fields):
         return None, ""
     kinds = [
@@ -34,12 +33,12 @@ def _kind_and_id(values: Any) -> tuple[Kind | None, str]:
     return (kinds[0], ascii(str(identity))) if len(kinds) == 1 else (None, "")
 
 
-def _kind_of_file(path: Path) -> Kind | None:
-    def is_header(cells: list[str], of_prompts: bool = False) -> bool:
-        return bool(Fields(dict.fromkeys(cells, True)).name("customid", "key"))
+def _kind_of_file(path: Path) -> _Half | None:
+    def is_header(cells: list[str], *, of_prompts: bool = False) -> bool:
+        return bool(Cells(dict.fromkeys(cells, True)).name("customid", "key"))
 
     with contextlib.suppress(UserError):  # whoever reads it all is told
-        return next((_kind_and_id(values)[0] for _, values in read_rows(path, lambda _: None, is_header)), None)
+        return next((_kind_and_id(values)[0] for _, values in read_rows(path, ignore_progress, is_header)), None)
     return None
 
 
@@ -57,22 +56,22 @@ def with_batches_joined(sources: list[Source]) -> list[Source]:
     return list(dict.fromkeys(joined if source in halves else source for source in sources))
 
 
-def joined_rows(read: Callable[[bool], Iterable[Row]]) -> Iterator[Row]:
-    """Each request with its result. `read` gives all the rows, and is told whether this is the last time."""
+def joined_rows(rows: Iterable[PlacedRow], again: Iterable[PlacedRow]) -> Iterator[PlacedRow]:
+    """Each request with its result. That takes two passes over the same rows."""
     with contextlib.closing(sqlite3.connect("")) as store:  # on disk, in a file that no other process can open
         store.execute("create table rows (kind text, id text, place text, row text, primary key (kind, id))")
         counts, twice = dict.fromkeys(_COLUMNS, 0), None
-        for place, values in read(False):
+        for place, values in rows:
             kind, identity = _kind_and_id(values)
             if kind:
                 counts[kind] += 1
                 twice = _add(store, kind, identity, place, values) if twice is None else twice
         if not all(counts.values()):
-            yield from read(True)
+            yield from again
             return
         if problem := twice or _result_alone(store):
             raise UserError(problem)
-        for place, values in read(True):
+        for place, values in again:
             kind, identity = _kind_and_id(values)
             if kind == "request":
                 found = store.execute("select row from rows where kind = 'result' and id = ?", [identity]).fetchone()
@@ -82,9 +81,9 @@ def joined_rows(read: Callable[[bool], Iterable[Row]]) -> Iterator[Row]:
                 yield place, values
 
 
-def _add(store: sqlite3.Connection, kind: Kind, identity: str, place: str, values: Any) -> str | None:
+def _add(store: sqlite3.Connection, kind: _Half, identity: str, place: str, values: Any) -> str | None:
     """What is wrong, if another row has that id."""
-    if kind == "result" and not places_of_replies(Fields(values)):  # it failed, and may have been sent again
+    if kind == "result" and not places_of_replies(Cells(values)):  # it failed, and may have been sent again
         return None
     row = json.dumps(values, default=str) if kind == "result" else None
     if store.execute("insert or ignore into rows values (?, ?, ?, ?)", [kind, identity, ascii(place), row]).rowcount:

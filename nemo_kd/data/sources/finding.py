@@ -10,12 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.config.data import DataConfig, weighted_paths
-from nemo_kd.data.sources.readers import READERS, data_suffix
+from nemo_kd.data.corpus.notices import plural
+from nemo_kd.data.sources.decoding import OnBytes, arrow_rows
+from nemo_kd.data.sources.readers import READERS, PlacedRow, data_suffix
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, first_line
 from nemo_kd.files.hub import COMMIT, HubId, hub_id
 from nemo_kd.files.owned import is_output
 from nemo_kd.files.text import read_object
 from nemo_kd.portable.importing import import_datasets
+
+_INDEXED = (".bin", ".idx")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,12 @@ class HubDataset:
     def paths(self) -> tuple[Path, ...]:
         return tuple(Path(file["filename"]) for file in self.dataset.cache_files)
 
+    def rows(self, progress: OnBytes) -> Iterator[PlacedRow]:
+        size = sum(path.stat().st_size for path in self.paths)
+        for row in arrow_rows(self.name, self.dataset.with_format("arrow").iter(256)):
+            progress(size // len(self.dataset))
+            yield row
+
 
 def is_saved_dataset(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file() or all(
@@ -76,12 +89,6 @@ def saved_dataset_files(folder: Path) -> tuple[Path, ...]:
     return tuple(folder / name for name in names)
 
 
-_INDEXED = (".bin", ".idx")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-
-
 @dataclass(frozen=True)
 class DataFiles:
     name: str
@@ -101,6 +108,11 @@ class IndexedPair:
 
 
 Source = DataFiles | IndexedPair | HubDataset
+
+
+def skipped_files(source: Source) -> str:
+    skipped = source.skipped if isinstance(source, DataFiles) else ()
+    return f"{plural(len(skipped), 'file')} in no known format skipped, such as {skipped[0]}" if skipped else ""
 
 
 def source_problems(config: DataConfig) -> list[Problem]:
@@ -204,11 +216,8 @@ def _pair(key: str, prefix: Path) -> IndexedPair:
 
 
 def _refuse_mixed_splits(key: str, name: str, files: list[Path]) -> None:
-    def split(file: Path, pattern: re.Pattern[str]) -> bool:
-        return bool(pattern.search(str(file)))
-
-    training = [file for file in files if split(file, _TRAINING)]
-    held_out = [file for file in files if split(file, _HELD_OUT) and not split(file, _TRAINING)]
+    training = [file for file in map(str, files) if _TRAINING.search(file)]
+    held_out = [file for file in map(str, files) if _HELD_OUT.search(file) and not _TRAINING.search(file)]
     if training and held_out:
         raise UserError(
             f"{key}={name} holds both {training[0]} and {held_out[0]}, which look like different splits. "

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
-from nemo_kd.data.sources.arrow import arrow_rows
-from nemo_kd.data.sources.decoding import COMPRESSIONS, OnBytes, check_decoded, open_text
+from nemo_kd.data.sources.decoding import COMPRESSIONS, OnBytes, arrow_rows, check_decoded, ignore_progress, open_text
 from nemo_kd.errors import UserError, first_line
 
 MAX_ROW_CHARACTERS = 64_000_000
@@ -17,15 +16,15 @@ _BLOCK = 1 << 18
 _ARROW_ROWS = 256
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
 
-Row = tuple[str, Any]
+PlacedRow = tuple[str, Any]
 """A place, such as `a.jsonl, line 3`, and a dict of columns, a string, or an iterator over one long text."""
 
 
 class IsHeader(Protocol):
-    def __call__(self, cells: list[str], of_prompts: bool = False) -> bool: ...
+    def __call__(self, cells: list[str], *, of_prompts: bool = False) -> bool: ...
 
 
-Reader = Callable[[Path, OnBytes, IsHeader], Iterator[Row]]
+Reader = Callable[[Path, OnBytes, IsHeader], Iterator[PlacedRow]]
 
 
 class TableRow(dict[str, str]):
@@ -37,7 +36,7 @@ def data_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def read_rows(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
+def read_rows(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[PlacedRow]:
     return READERS.get(data_suffix(path), _read_text)(path, progress, is_header)
 
 
@@ -45,9 +44,9 @@ def too_long(place: str) -> UserError:
     return UserError(f"{place}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it into several rows.")
 
 
-def _read_text(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
+def _read_text(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[PlacedRow]:
     """The whole file is one document, unless its first line shows that it holds JSON rows."""
-    with open_text(path, lambda _: None) as file:
+    with open_text(path, ignore_progress) as file:
         head = file.read(_BLOCK)
     opening = re.match(r'\s*(?:\[\s*)?(\{\s*"[^\n]*)', head)
     if opening and is_header(re.findall(r'"(\w+)"\s*:', opening[1])):
@@ -109,7 +108,7 @@ class _JsonStream:
         self._at += found
         return found
 
-    def row(self) -> Row:
+    def row(self) -> PlacedRow:
         self.peek()
         while True:
             try:
@@ -134,7 +133,7 @@ class _JsonStream:
         return UserError(f"{self.place}: the row is not valid JSON ({reason}). Mend or remove it.")
 
 
-def _read_json(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
+def _read_json(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[PlacedRow]:
     """JSON lines, an array, or indented objects one after another, under either extension."""
     with open_text(path, progress) as file:
         stream = _JsonStream(file, path)
@@ -164,7 +163,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield check_decoded(line, path, number)
 
 
-def _read_table(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
+def _read_table(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[PlacedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path, progress) as file:
         lines = _lines(file, path)
@@ -223,7 +222,7 @@ def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[
     return number, max(delimiters, key=top[number].count)
 
 
-def _read_parquet(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
+def _read_parquet(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[PlacedRow]:
     def batches() -> Iterator[Any]:
         from pyarrow import parquet
 
@@ -236,7 +235,7 @@ def _read_parquet(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterato
     return arrow_rows(str(path), batches())
 
 
-def _read_arrow(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[Row]:
+def _read_arrow(path: Path, progress: OnBytes, is_header: IsHeader) -> Iterator[PlacedRow]:
     def batches() -> Iterator[Any]:
         import pyarrow
 

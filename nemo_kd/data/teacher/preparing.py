@@ -1,8 +1,9 @@
-"""From the `teacher.*` keys and the student's corpora to the teacher's side of the data."""
+"""From the `teacher.*` keys and the student's corpora to the teacher's own corpora, and its side of each sample."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,86 @@ import numpy as np
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
 from nemo_kd.data.batching.examples import in_blocks
-from nemo_kd.data.batching.order import Chain
-from nemo_kd.data.corpus.building import load_corpus
-from nemo_kd.data.corpus.encoding import Encoder, stop_token_ids
-from nemo_kd.data.corpus.notices import findings
-from nemo_kd.data.corpus.storage import Corpus
+from nemo_kd.data.batching.samples import UNCOUNTED, Chain
+from nemo_kd.data.corpus.building import Corpora, SourceReader
+from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
+from nemo_kd.data.corpus.notices import report_losses
+from nemo_kd.data.corpus.storage import PREFIX, Corpus
 from nemo_kd.data.prepared import Cut
-from nemo_kd.data.rows import Conversation, RowShapes
+from nemo_kd.data.rows import BadRow, Conversation, Record, Tokenized
+from nemo_kd.data.rows.columns import CONTEXT, PROMPT
 from nemo_kd.data.sources.finding import Source
-from nemo_kd.data.teacher.encoding import TeacherEncoder
 from nemo_kd.data.teacher.side import NO_ROW, TEACHERS, TeacherSide
 from nemo_kd.data.teacher.translation import Translation, Vocabulary
-from nemo_kd.errors import UserError, missing, refuse
+from nemo_kd.errors import UserError, missing
+from nemo_kd.files.hashing import digest
+from nemo_kd.files.privacy import EVERYONE, OWNER
 
 log = logging.getLogger(__name__)
+
+_GAP = "\n\n"
+_PROBE = "probe_system"
 _MEASURED_SEQUENCES = 32
 _FEW_ALIGNED = 0.5
+
+
+class TeacherEncoder(Encoder):
+    """Rows as the teacher reads them: through its own tokenizer and template, after the text that only it sees."""
+
+    def __init__(self, tokenizer: Any, config: DataConfig, system_prompt: str | None, student: Encoder | None) -> None:
+        """The `student`'s decides whether a row is read as its ids or as its text."""
+        super().__init__(tokenizer, config)
+        self._system_prompt, self._student = system_prompt or "", student
+        self.key = digest(self.key, "teacher", self._system_prompt, student and student.key)
+        self.mode = OWNER if system_prompt else EVERYONE
+
+    def as_read(self, record: Record) -> Record:
+        """Of a row that came tokenized, it stores only what goes in front."""
+        record = ids_or_text(record, self._student) if self._student else record
+        if isinstance(content := record.content, Conversation):
+            return replace(record, content=self._told(content, record.teacher_only))
+        assert isinstance(content, Tokenized)
+        ids = np.array(self.prefix(record.teacher_only.get(CONTEXT, "")), np.int32)
+        labels = np.full_like(ids, UNCOUNTED)
+        labels[:1] = PREFIX
+        return replace(record, content=Tokenized([(ids, labels)] * len(content.examples)))
+
+    def _told(self, conversation: Conversation, only: Mapping[str, str]) -> Conversation:
+        """The text opens the system turn, or the first turn of all if the template has no place for one."""
+        messages = conversation.messages
+        last = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=None)
+        if PROMPT in only and last is not None:
+            messages = [*messages[:last], messages[last] | {"content": only[PROMPT]}, *messages[last + 1 :]]
+            conversation = replace(conversation, messages=messages)
+        if not messages or not (text := self._private(only.get(CONTEXT, ""))):
+            return conversation
+        if self._shows_a_system_turn and messages[0]["role"] not in ("system", "developer"):
+            return replace(conversation, messages=[{"role": "system", "content": text}, *messages])
+        first = messages[0] | {"content": _GAP.join(filter(None, [text, messages[0]["content"]]))}
+        return replace(conversation, messages=[first, *messages[1:]])
+
+    def prefix(self, context: str = "") -> list[int]:
+        """What takes the place of the start token before plain text, or nothing if the teacher is told nothing."""
+        return [*self.start, *self.ids(text + _GAP)] if (text := self._private(context)) else []
+
+    def told_prompt(self, record: Record, prompt: list[int], asked: Conversation | None) -> list[int]:
+        """The teacher's ids for a `prompt` from this record, whose turns are those `asked` if it has any."""
+        if asked is None:
+            prefix = self.prefix(record.teacher_only.get(CONTEXT, ""))
+            return prefix + self.without_start(prompt) if prefix else prompt
+        told = self._told(asked, record.teacher_only)
+        return prompt if told is asked else self.prompt(record.place, told, record.notices)
+
+    def _private(self, context: str) -> str:
+        return _GAP.join(filter(None, [self._system_prompt.strip(), context.strip()]))
+
+    @cached_property
+    def _shows_a_system_turn(self) -> bool:
+        turns = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}]
+        try:
+            return _PROBE in self.format.examples(Conversation(turns), set(), as_prompt=True)[-1].text
+        except BadRow:
+            return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,64 +105,77 @@ class TeacherTokens:
     student_stop_tokens: tuple[int, ...]
 
 
-def teacher_encoder(
-    reader: TeacherTokens | None,
-    tokenizer: Any,
-    student: Encoder | None,
-    corpora: Mapping[Source, Corpus],
-    config: DataConfig,
-) -> TeacherEncoder | None:
-    """None if the teacher reads what the student does."""
-    has_contexts = any(corpus.manifest.teacher_contexts for corpus in corpora.values())
-    if reader is None:
-        if has_contexts:
-            log.warning("The column teacher_context is not read, as there is no teacher to see it.")
-        return None
-    if not (has_contexts or reader.config.reads_own_tokens):
-        return None
-    if tokenizer is None:
-        raise UserError(missing("data.tokenizer", "Name one for the teacher's prompts, as no model came with one."))
-    return TeacherEncoder(tokenizer, config, reader.config.system_prompt, student)
+class TeacherData:
+    """The student's corpora of examples once more, as one teacher reads them."""
 
+    def __init__(
+        self, teacher: TeacherTokens, tokenizer: Any, student: Encoder | None, reader: SourceReader, students: Corpora
+    ) -> None:
+        if tokenizer is None:
+            raise UserError(missing("data.tokenizer", "Name one for the teacher's prompts, as no model came with one."))
+        self._teacher, self._student, self._reader, self._students = teacher, student, reader, students
+        self.encoder = TeacherEncoder(tokenizer, reader.config, teacher.config.system_prompt, student)
+        self.corpora = {source: self._corpus(source) for source in students if students[source].manifest.has_labels}
 
-def teacher_corpus(
-    source: Source,
-    students: Corpus,
-    shapes: RowShapes,
-    encoder: TeacherEncoder,
-    config: DataConfig,
-    cache: Path,
-    keep_prompts: bool,
-) -> Corpus:
-    """It has a row for each of the student's, with as many answers."""
-    try:
-        corpus = load_corpus(source, shapes, encoder, cache, keep_prompts)
-    except UserError as error:
-        raise UserError(f"As the teacher reads it, with its own chat template and prompts: {error}") from error
-    if (row := _first_difference(students, corpus)) is not None:
-        raise UserError(
-            f"{students.place(row)}: as the teacher reads the row, it has another number of answers than for the "
-            "student. Mend or remove it, or give the student the teacher's template with data.chat_template."
+    def _corpus(self, source: Source) -> Corpus:
+        """It has a row for each of the student's, with as many answers."""
+        try:
+            corpus, students = self._reader.corpus(source, self.encoder), self._students[source]
+        except UserError as error:
+            raise UserError(f"As the teacher reads it, with its own chat template and prompts: {error}") from error
+        if (row := _first_difference(students, corpus)) is not None:
+            raise UserError(
+                f"{students.place(row)}: as the teacher reads the row, it has another number of answers than for the "
+                "student. Mend or remove it, or give the student the teacher's template with data.chat_template."
+            )
+        told = students.manifest.notices
+        own = {key: entry for key, entry in corpus.manifest.notices.items() if told.get(key) != entry}
+        accepted = self._reader.config.accepted_losses
+        report_losses(own, corpus.rows, accepted, f"{source.name}, as the teacher reads it: ")
+        return corpus
+
+    def translation(self, student_folder: Path, teacher_folder: Path, vocab_size: int) -> Translation:
+        assert self._student
+        teacher, chats = self._teacher, self._reader.chats
+
+        def vocabulary(encoder: Encoder, folder: Path, corpora: Corpora, size: int, own: tuple[int, ...]) -> Vocabulary:
+            found = (*encoder.stop_tokens(chats, corpora.values(), has_turns=True), *own)
+            stops = tuple(dict.fromkeys(index for index in found if index < size))
+            inner = frozenset(encoder.format.inner_tokens(chats[0] if chats else Conversation([])))
+            return Vocabulary(folder, size, tuple(encoder.start), tuple(encoder.end), stops, inner)
+
+        return Translation(
+            vocabulary(self._student, student_folder, self._students, vocab_size, teacher.student_stop_tokens),
+            vocabulary(self.encoder, teacher_folder, self.corpora, teacher.vocab_size, teacher.stop_tokens),
         )
-    own = {key: entry for key, entry in corpus.manifest.notices.items() if students.manifest.notices.get(key) != entry}
-    found = list(findings(own, len(corpus.offsets.values) - 1, config.accepted_losses))
-    refuse(f"{source.name}, as the teacher reads it: {finding.message}" for finding in found if finding.stops)
-    for finding in found:
-        log.warning("%s, as the teacher reads it: %s", source.name, finding.message)
-    return corpus
+
+    def side(self, cuts: Iterable[Cut], translation: Translation | None) -> TeacherSide:
+        assert self._student
+        prefix, given = np.array(self.encoder.prefix(), np.int64), self._teacher.config.seq_length
+        in_example, in_sequence = np.max([cut.added_for_teacher(len(prefix)) for cut in cuts], axis=0).tolist()
+        text = self._reader.config.seq_length * (2 if translation else 1)
+        return TeacherSide(
+            length=given or text + in_sequence,
+            longest_example=given or text + in_example,
+            longest_prompt=in_example,
+            positions=self._teacher.positions,
+            start=tuple(self._student.start),
+            prefix=prefix,
+            translation=translation,
+        )
 
 
 def _first_difference(students: Corpus, teachers: Corpus) -> int | None:
-    rows = [len(corpus.offsets.values) - 1 for corpus in (students, teachers)]
-    if rows[0] != rows[1]:
-        ours, theirs = (corpus.numbers.values[: min(rows)] for corpus in (students, teachers))
-        return int(min(np.flatnonzero(ours != theirs), default=min(rows) - 1))
+    if students.rows != teachers.rows:
+        rows = min(students.rows, teachers.rows)
+        ours, theirs = (corpus.numbers.values[:rows] for corpus in (students, teachers))
+        return int(min(np.flatnonzero(ours != theirs), default=rows - 1))
     differs = (_answers(students) != _answers(teachers)) & ~teachers.prefix_rows()
     return int(differs.argmax()) if differs.any() else None
 
 
 def _answers(corpus: Corpus) -> np.ndarray:
-    """How many runs of counted tokens each row has."""
+    """How many runs of loss tokens each row has."""
     counts = []
     for labels, starts, ends in in_blocks(corpus):
         begins = (labels >= 0) & np.append(True, labels[:-1] < 0)
@@ -107,51 +185,10 @@ def _answers(corpus: Corpus) -> np.ndarray:
     return np.concatenate(counts)
 
 
-def translation_between(
-    encoders: Sequence[Encoder],
-    folders: Sequence[Path],
-    vocab_size: int,
-    chats: list[Conversation],
-    corpora: Sequence[Mapping[Source, Corpus]],
-    reader: TeacherTokens,
-) -> Translation:
-    """Each sequence has the student's, and then the teacher's."""
-    vocabularies = []
-    models = zip((vocab_size, reader.vocab_size), (reader.student_stop_tokens, reader.stop_tokens), strict=True)
-    for encoder, folder, read, (size, own) in zip(encoders, folders, corpora, models, strict=True):
-        stops = dict.fromkeys(
-            index for index in (*stop_token_ids(encoder, chats, True, read.values()), *own) if index < size
-        )
-        inner = frozenset(encoder.format.inner_tokens(chats[0] if chats else Conversation([])))
-        vocabularies.append(Vocabulary(folder, size, tuple(encoder.start), tuple(encoder.end), tuple(stops), inner))
-    return Translation(*vocabularies)
-
-
-def teacher_side(
-    cuts: Iterable[Cut],
-    encoders: tuple[Encoder, TeacherEncoder],
-    translation: Translation | None,
-    config: DataConfig,
-    reader: TeacherTokens,
-) -> TeacherSide:
-    prefix = np.array(encoders[1].prefix(), np.int64)
-    in_example, in_sequence = np.max([cut.added_for_teacher(len(prefix)) for cut in cuts], axis=0).tolist()
-    text = config.seq_length * (2 if translation else 1)
-    return TeacherSide(
-        length=reader.config.seq_length or text + in_sequence,
-        longest_example=reader.config.seq_length or text + in_example,
-        longest_prompt=in_example,
-        positions=reader.positions,
-        start=tuple(encoders[0].start),
-        prefix=prefix,
-        translation=translation,
-    )
-
-
-def describe_side(side: TeacherSide, sequences: Chain, corpora: Mapping[Source, Corpus]) -> list[str]:
+def describe_side(side: TeacherSide, sequences: Chain, contexts: int) -> list[str]:
     """Lines for the summary. The share that aligns is measured on a few sequences from all through the data."""
     lines = []
-    if contexts := sum(corpus.manifest.teacher_contexts for corpus in corpora.values()):
+    if contexts:
         lines.append(f"Only the teacher sees the teacher_context of {contexts:,} row(s).")
     if side.longest_prompt:
         lines.append(f"The teacher's prompts are up to {side.longest_prompt:,} tokens longer than the student's.")

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_kd.data.teacher.matching import END, in_common
-from nemo_kd.data.teacher.spelling import Spelling
+from nemo_kd.data.teacher.spelling import END, Spelling, in_common
 from nemo_kd.errors import refuse
 
 _LEFT_OUT, _FIRST_PAIRED = "\u0101", 0x102
