@@ -23,7 +23,7 @@ _MAMBA_FIELDS = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba
 class Architecture:
     """Everything that decides a model's function, and nothing that belongs to a run (layout, dtype, fusions).
 
-    ArchFields carry Megatron-Core's names where it has one. The defaults describe a Llama. A field that has no
+    Fields carry Megatron-Core's names where it has one. The defaults describe a Llama. A field that has no
     effect on the model at hand is reset, so two descriptions are equal when they describe the same model.
     A new field needs a default that changes nothing, and then leaves every fingerprint as it is.
     """
