@@ -15,8 +15,7 @@ from typing import Any, Generic, TypeVar
 
 import yaml
 
-from nemo_kd.config.compose import Composer
-from nemo_kd.config.groups import INFO, Files, group_options
+from nemo_kd.config.compose import Composer, group_options
 from nemo_kd.config.overrides import as_override, as_printed, parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import Section
@@ -27,6 +26,7 @@ from nemo_kd.files.paths import user_path
 
 log = logging.getLogger(__name__)
 
+_INFO = ("plugins", "searchpath", "defaults-tree", "defaults")
 Config = TypeVar("Config", bound=RunConfig)
 
 
@@ -44,7 +44,7 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
     """One job, or those of a `--multirun`. None after `--help`, `--cfg` or `--info`, which only print."""
     parser = _parser(name, purpose)
     options = parser.parse_intermixed_args(argv)
-    if options.info not in (None, "all", "config", *INFO):  # `--info KEY=VALUE`
+    if options.info not in (None, "all", "config", *_INFO):  # `--info KEY=VALUE`
         options.overrides, options.info = [options.info, *options.overrides], "all"
     config_dir = options.config_dir and user_path(options.config_dir).absolute()
     if config_dir and not config_dir.is_dir():
@@ -59,19 +59,16 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         with collecting(problems):
             overrides.append(parse_override(argument, known, sweeps=options.multirun))
     settings = {override.key: override.choices for override in overrides if not override.deletes}
-    files = Files(config_dir, _config_file(config_dir, options.config_name) if options.config_name else None)
-    composer = Composer(schema, files, [override for override in overrides if override.deletes])
+    config_file = _config_file(config_dir, options.config_name) if options.config_name else None
+    composer = Composer(schema, config_dir, config_file, [override for override in overrides if override.deletes])
 
     requests = []
     for index, choices in enumerate(itertools.product(*settings.values())):
         chosen = dict(zip(settings, choices, strict=True))
         named = ",".join(as_override(key, chosen[key]) for key in sorted(chosen) if "${" not in str(chosen[key]))
-        values, found = composer.compose(chosen, num=index, override_dirname=named)
-        config, invalid = _without_idled_keys(schema, values, composer, chosen, num=index, override_dirname=named)
+        config, mistakes = _job_config(schema, composer, chosen, num=index, override_dirname=named)
         swept = " ".join(as_override(key, as_printed(key, chosen[key])) for key in chosen if settings[key][1:])
-        requests.append(
-            Invocation(config, problems + found + invalid, list(chosen), swept if options.multirun else None)
-        )
+        requests.append(Invocation(config, problems + mistakes, list(chosen), swept if options.multirun else None))
         if config.loss.target and config_dir and str(config_dir) not in sys.path:
             sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML
     if options.multirun:
@@ -84,17 +81,18 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         return requests
 
     refuse(problem for request in requests for problem in request.mistakes if problem.kind != "missing")
-    for info in (info for info in INFO if options.info in (info, "all")):
+    for info in (info for info in _INFO if options.info in (info, "all")):
         composer.show(info, {key: choices[0] for key, choices in settings.items()})
-    if options.info not in INFO:
+    if options.info not in _INFO:
         print(*(to_yaml(request.config, options.package) for request in requests), sep="---\n", end="")
     return []
 
 
-def _without_idled_keys(
-    schema: type[Config], values: dict[str, Any], composer: Composer, typed: dict[str, Any], **job: Any
+def _job_config(
+    schema: type[Config], composer: Composer, typed: dict[str, Any], **job: Any
 ) -> tuple[Config, list[Problem]]:
     """A key of a file or a preset gets its default again if it is the command line that leaves it no effect."""
+    values, found = composer.compose(typed, **job)
 
     def idle_keys(config: RunConfig, problems: list[Problem]) -> set[str]:
         idle = (each.key for each in (*problems, *config.training_problems()) if each.kind == "unused")
@@ -113,11 +111,11 @@ def _without_idled_keys(
         config, problems = validate(schema, values)
         idle = idle_keys(config, problems) if all(each.kind in ("unused", "missing") for each in problems) else set()
         if not (idle := idle and idle - idle_by_themselves()):
-            return config, problems
+            return config, found + problems
         log.info("With these arguments, %s would have no effect, and is left out.", ", ".join(sorted(idle)))
         for *sections, name in (key.split(".") for key in idle):
             if functools.reduce(dict.__getitem__, sections, values).pop(name, None) is None:
-                return config, problems  # it was given under another name
+                return config, found + problems  # it was given under another name
 
 
 def _overlaps(key: str, others: Collection[str]) -> bool:
@@ -131,7 +129,7 @@ def _parser(name: str, purpose: str) -> argparse.ArgumentParser:
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and do nothing")
     parser.add_argument("-p", "--package", metavar="KEY", help="print only this part of the config")
     parser.add_argument(
-        "-i", "--info", nargs="?", const="all", help=f"print how the config is composed: {', '.join(INFO)} or config"
+        "-i", "--info", nargs="?", const="all", help=f"print how the config is composed: {', '.join(_INFO)} or config"
     )
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
     mode = parser.add_mutually_exclusive_group()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nemo_kd
 from nemo_kd.config.command_line import to_yaml
-from nemo_kd.config.groups import CONF
+from nemo_kd.config.compose import CONF
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.privacy import OWNER

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 
@@ -191,3 +192,17 @@ def test_a_preset_inside_the_users_own_app(tmp_path):
         [sys.executable, "app.py", "-m", "loss=jsd,tvd"], cwd=tmp_path, capture_output=True, text=True
     )
     assert re.findall("RESULT (.*)", result.stdout) == ["jsd skew_kl app", "tvd skew_kl app"], result.stderr
+
+
+def test_an_app_that_has_yet_to_start_finds_hydra_as_it_left_it():
+    with hydra.initialize(config_path=None, job_name="theirs", version_base="1.2"):
+        assert read("out_dir=${hydra:job.name}").out_dir == "nemo_kd"
+        own = hydra.compose(return_hydra_config=True).hydra
+    assert (own.job.name, own.runtime.version_base) == ("theirs", "1.2")
+
+
+@pytest.mark.parametrize("argument", ["--help", "optim.lrr=1"])
+def test_help_and_a_slip_are_answered_without_torch(argument):
+    script = f"import sys; from nemo_kd import train; train.main([{argument!r}]); print('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "optim.lr" in result.stdout + result.stderr and result.stdout.endswith("False\n")

@@ -5,7 +5,7 @@ import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.config.command_line import read_command_line
-from nemo_kd.config.groups import group_options
+from nemo_kd.config.compose import group_options
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.planning import memory
