@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from nemo_kd.config.section import Section, Size
+from nemo_kd.config.section import ONE_OR_MORE, Section, Size
 from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.config.validation import flattened
 from nemo_kd.errors import Problem, UserError, unused
@@ -47,7 +47,7 @@ class DataConfig(Section):
     """`auto` puts reasoning where the template shows it. Also `inline` (in the answer), `drop` and `as_given`."""
     split_turns: Annotated[bool, Trait.BY_RESULT, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
     """Train each answer after the history that the model would see then, so that every turn keeps its reasoning."""
-    accept_lost: Annotated[list[Vital], _READS_ROWS] = Field(default_factory=list)
+    accept_lost: Annotated[list[Vital], ONE_OR_MORE, _READS_ROWS] = Field(default_factory=list)
     """Go on though many rows lose `reasoning`, `system`, `prompt`, `answer`, `tools`, `media`, `marks` or `length`."""
     rename: Annotated[dict[str, str | None], _READS_ROWS] = Field(default_factory=dict)
     """New names for columns and turns' fields, as in `data.rename.passage=context`. `null` leaves one out."""
@@ -60,11 +60,11 @@ class DataConfig(Section):
     completion_column: Annotated[str | None, _READS_ROWS] = None
     """The column of answers, with `prompt_column`. Default: detected."""
     pack: Annotated[bool, Trait.BY_RESULT, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
-    """Put several examples in one sequence, with no attention between them."""
+    """Sequence packing, with no attention between examples."""
     skip_sequences: Annotated[list[NonNegativeInt], Trait.MAY_CHANGE, UsedBy.ALL_BUT_GENERATE] = Field(
         default_factory=list
     )
-    """Sequences to leave out, by the numbers that a run names when they give a loss that is not finite."""
+    """Sequences to leave out, by the numbers that a run reports with a non-finite loss."""
     length: Annotated[Size | None, Trait.INHERITED] = Field(default=None, alias="seq_length")
     """Tokens in a sequence. Default: 2048, or the models' positions if they have fewer."""
     micro_batch_size: Annotated[Size, Trait.MAY_CHANGE, UsedBy.ALL_BUT_GENERATE] = 1
@@ -78,11 +78,6 @@ class DataConfig(Section):
     @classmethod
     def _by_dotted_paths(cls, value: Any) -> Any:
         return flattened(value) if isinstance(value, dict) else value
-
-    @field_validator("accept_lost", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     def problems(self) -> Iterator[Problem]:
         for key, paths in self.named_paths().items():

@@ -8,27 +8,27 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
 
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import Section
+from nemo_kd.config.section import ONE_OR_MORE, Section
 from nemo_kd.errors import Problem, invalid, unused
 
 # nemo-run puts these into shell commands unquoted.
 PLAIN = r"^[\w./:,+@=-]+$"
 Word = Annotated[str, Field(pattern=PLAIN)]
-Memory = Annotated[str, Field(pattern=r"^\d+[KMGTkmgt]?[Bb]?$")]
+MemorySize = Annotated[str, Field(pattern=r"^\d+[KMGTkmgt]?[Bb]?$")]
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|PAT)(_|$)", re.IGNORECASE)
 _SSH_KEYS = ("ssh_user", "ssh_port", "ssh_identity")
 
 
 class PrepareConfig(Section):
     enabled: bool = True
-    """Begin the chain with a job that has no GPUs, and downloads, tokenizes, prunes and converts."""
+    """Begin with a CPU job that downloads, tokenizes, prunes and converts."""
     partition: Word | None = None
     """That job's partition. Default: `executor.partition`."""
     time: str | None = None
-    """Its time limit, at which it is queued again to go on. Default: `executor.time`."""
+    """Its time limit, at which it is requeued. Default: `executor.time`."""
     cpus: PositiveInt | None = None
     """Its CPUs. Default: 32, or what a node can spare."""
-    mem: Memory | None = None
+    mem: MemorySize | None = None
     """Its memory. Default: 64G, or what a node can spare."""
     sbatch: dict[Word, Word] = Field(default_factory=dict)
     """Its options for sbatch, over those of `executor.sbatch` that don't concern GPUs or size."""
@@ -55,14 +55,14 @@ class ExecutorConfig(Section):
     """GPUs on each node. Default: one for each device, if the partition has any or the run is meant for GPUs."""
     cpus_per_task: PositiveInt | None = None
     """CPUs for each device. Default: 8, or the device's share of a node if that is less."""
-    mem: Memory | None = None
+    mem: MemorySize | None = None
     """Host memory on each node, such as `500G`. Default: 64G for each GPU, or their share of a node if that is less."""
     prepare: PrepareConfig = PrepareConfig()
     sbatch: dict[Word, Word] = Field(default_factory=dict)
     """Further options for sbatch: `executor.sbatch.qos=high`."""
     container_image: str | None = None
     """An image for Pyxis. Default: no container."""
-    mounts: list[str] = Field(default_factory=list)
+    mounts: Annotated[list[str], ONE_OR_MORE] = Field(default_factory=list)
     """Folders for the container, each `PATH` or `HOST_PATH:CONTAINER_PATH`."""
     python: str | None = None
     """The job's interpreter. Default: this one, or `python` in a container or over SSH."""
@@ -83,11 +83,6 @@ class ExecutorConfig(Section):
         if not isinstance(env, dict):
             return env
         return {name: str(value) if isinstance(value, int | float) else value for name, value in env.items()}
-
-    @field_validator("mounts", mode="before")
-    @classmethod
-    def _one_or_several(cls, mounts: Any) -> Any:
-        return [mounts] if isinstance(mounts, str) else mounts
 
     def variables(self, *, secret: bool) -> dict[str, str]:
         """Those given with a value. Any may hold a password, and one that is named like a token goes into no file."""

@@ -18,7 +18,7 @@ ATTENTION_TARGETS = TARGETS[:2]
 
 class LoraConfig(Section):
     rank: Size | None = None
-    """Train only low-rank adapters, of this rank. Default: all the weights train."""
+    """Train only LoRA adapters, of this rank. Default: all the weights train."""
     alpha: PositiveFloat | None = None
     """An adapter's output is multiplied by `alpha / rank`. Default: the rank."""
     targets: list[Target] | None = Field(default=None, min_length=1)
@@ -54,13 +54,13 @@ class TeacherConfig(Section):
     backend: Annotated[Literal["auto", "megatron", "transformers"], Trait.MAY_CHANGE] = "auto"
     """What runs the teacher. `auto` takes Megatron-Core if a native family computes the model, else `transformers`."""
     system_prompt: Annotated[str | None, Trait.INHERITED] = None
-    """Text that only the teacher sees, before each example. A row's `teacher_context` does the same for that row."""
+    """Context distillation: text before each example that only the teacher sees, like a row's `teacher_context`."""
     cross_tokenizer: Annotated[bool, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
     """Allow a teacher with another tokenizer. Each model then reads the data in its own tokens and chat template."""
     seq_length: Annotated[Size | None, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = None
     """Across tokenizers, the most tokens in its sequence. Default: twice `data.seq_length`, plus its own prompts."""
     logits: Annotated[str | None, Trait.MODEL, Trait.OUTPUT, UsedBy.TRAIN_AND_RECORD] = None
-    """The folder that `record` fills with the teacher's predictions. `train` reads them, and loads no teacher."""
+    """The folder that `record` fills with the teacher's logits. `train` reads them, and loads no teacher."""
     real_quant_cfg: Annotated[Fp8Format | None, UsedBy.TRAIN_AND_RECORD] = None
     """Refused: Megatron-Core's FP8 layers load only compressed weights, which no format here has."""
 
@@ -101,7 +101,7 @@ class StudentConfig(Section):
     architecture_file: Annotated[str | None, Trait.MODEL, Trait.INPUT, Trait.BY_RESULT] = None
     """The same, from a `model_config.yaml`."""
     quantize: Annotated[str | None, Trait.PUBLIC] = None
-    """Calibrate, then distil with simulated quantization: `int8`, `int4`, `fp8`, or a ModelOpt config's name."""
+    """Quantization-aware training (QAT): `int8`, `int4`, `fp8`, or a ModelOpt config's name."""
     calibration_sequences: PositiveInt = 32
     """Training sequences for `student.quantize` to calibrate on."""
     router_loss_weight: NonNegativeFloat | None = None
@@ -134,8 +134,8 @@ class StudentConfig(Section):
 
 class RecordConfig(Section):
     kind: Literal["top_k", "sampled"] = "sampled"
-    """What `record` keeps of each prediction: draws from it, or its top entries and the remaining mass."""
+    """What `record` keeps: sampled logits, or the top-k and the remaining mass."""
     k: PositiveInt = 50
-    """How many draws or entries."""
+    """Samples or entries for each token."""
     shard_size: PositiveInt = 256
-    """Sequences in each file. An interrupted recording goes on from its last whole file."""
+    """Sequences in each file. A recording resumes after its last whole file."""

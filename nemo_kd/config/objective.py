@@ -29,7 +29,7 @@ class LossConfig(Section):
     beta: float | None = Field(default=None, gt=0, lt=1)
     """The mixing share. Default: 0.5 for `jsd`, 0.1 for the skew divergences."""
     top_k: PositiveInt | None = None
-    """Compare only the teacher's top entries, and one bucket for the rest. Default: all entries."""
+    """Compare only the teacher's top-k logits, and one bucket for the rest. Default: all entries."""
     top_p: float | None = Field(default=None, gt=0, le=1)
     """The same, for the fewest entries that hold this much of the teacher's mass. Default: 1."""
     layers: Annotated[tuple[str, str] | None, Trait.PUBLIC] = None
@@ -90,7 +90,7 @@ def pair_problems(key: str, pairs: list[list[str]] | None) -> Iterator[Problem]:
 
 class PairsConfig(Section):
     name: Literal["none", "final", "minitron"] = "none"
-    """A ready-made set of pairs; `pairs=NAME` sets it."""
+    """Layer pairs for hidden-state distillation; `pairs=NAME` sets it."""
     layers: Annotated[list[list[str]] | None, Trait.PUBLIC] = None
     """Your own pairs, in its place: `[[STUDENT,TEACHER],[STUDENT,TEACHER,mse]]`. The loss is `cosine` unless named."""
     projection: Literal["shared", "per_pair"] = "shared"

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
-from nemo_kd.config.section import RankCount, Section, Size
+from nemo_kd.config.section import RankCount, Section, Size, also_spelled
 from nemo_kd.config.training import ExportConfig, OnPolicyConfig, OptimConfig
 from nemo_kd.config.traits import Trait, UsedBy, has_trait, keys_with
 from nemo_kd.errors import Problem, missing, unused
@@ -23,7 +23,7 @@ from nemo_kd.files.paths import user_path
 NO_PAIRS = "gives the teacher a sequence of its own, so pairs and loss.layers can't be used. Remove those keys."
 NOTHING_TO_CHOOSE_BY = "needs validation data. Set data.val_path, or raise data.val_fraction."
 ROLES = ("teacher", "student", "none")
-_PRECISION_SPELLINGS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
+_AS_IN_LIGHTNING = also_spelled({"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"})
 
 
 def _absolute(key: str, name: str) -> str:
@@ -40,23 +40,23 @@ def _absolute(key: str, name: str) -> str:
 
 class ParallelConfig(Section):
     tp: RankCount = 1
-    """Ranks that split each layer."""
+    """Tensor-parallel ranks."""
     pp: RankCount = 1
     """Pipeline stages. Neither model's depth needs to divide by it."""
     vpp: RankCount | None = None
-    """Interleaved chunks on each stage. Default: 1."""
+    """Virtual (interleaved) stages on each rank. Default: 1."""
     cp: RankCount = 1
-    """Ranks that split each sequence."""
+    """Context-parallel ranks."""
     ep: RankCount = 1
-    """Ranks that share out the experts of a mixture. They are taken from the data- and context-parallel ones."""
+    """Expert-parallel ranks, taken from the data- and context-parallel ones."""
     sp: bool = False
-    """Split norms and residuals along the sequence too, over the `tp` ranks."""
+    """Sequence parallelism, over the `tp` ranks."""
     recompute: Annotated[Literal["none", "selective", "full"], UsedBy.TRAIN] = "none"
-    """Recompute in the backward pass: nothing, the student's attention and MLPs, or its whole layers."""
+    """Activation checkpointing of the student's attention and MLPs (`selective`), or whole layers (`full`)."""
     overlap_grad_reduce: Annotated[bool, UsedBy.TRAIN] = True
-    """With several data-parallel ranks, reduce gradients during the backward pass."""
+    """Overlap the data-parallel gradient reduction with the backward pass."""
     overlap_param_gather: Annotated[bool, UsedBy.TRAIN] = True
-    """With several data-parallel ranks, gather the updated weights during the next forward pass."""
+    """Overlap gathering the updated weights with the next forward pass."""
     bucket_size: Annotated[PositiveInt | None, UsedBy.TRAIN] = None
     """Parameters in each overlapped transfer. Default: Megatron's 40 million."""
 
@@ -99,26 +99,21 @@ class TrainerConfig(Section):
     """Nodes. Default: what torchrun or srun started, else 1."""
     accelerator: Annotated[Literal["auto", "gpu", "cpu"], Trait.MAY_CHANGE] = "auto"
     """`auto` takes GPUs if there are any."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], _AS_IN_LIGHTNING] = "auto"
     """`bf16` keeps fp32 master weights. `auto` takes it on a GPU that has it, and `fp32` elsewhere."""
     local_layers: Annotated[bool, Trait.MAY_CHANGE] = False
     """Use torch's layers even where Transformer Engine is installed."""
     device_memory_gb: Annotated[PositiveFloat | None, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = None
-    """Says that the run is meant for GPUs of this size. It warns if a rank is estimated to need more."""
+    """Plan for GPUs of this size, and warn if a rank would need more."""
     timeout_minutes: Annotated[PositiveFloat, Trait.MAY_CHANGE] = 30.0
-    """How long a rank may make no progress before the job ends and names it. Loading or saving is one such wait."""
+    """End the job if a rank makes no progress for this long, in loading or saving too."""
     val_check_interval: Annotated[PositiveInt, Trait.MAY_CHANGE, UsedBy.TRAIN] = 250
-    """Steps between validations. There is always one before the first step and one after the last."""
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _lightning_spellings(cls, value: Any) -> Any:
-        return _PRECISION_SPELLINGS.get(str(value), value)
+    """Steps between validations. A run also begins and ends with one."""
 
 
 class CheckpointConfig(Section):
     every_n_steps: PositiveInt | None = None
-    """Save at multiples of this step. The last step, and one that is asked to stop, are always saved."""
+    """Save at multiples of this step. A run always saves when it ends or stops."""
     every_minutes: PositiveFloat | None = 30.0
     """Save when this long has passed since the last save."""
     keep: PositiveInt = 2
@@ -133,7 +128,7 @@ class CheckpointConfig(Section):
 
 class ResumeConfig(Section):
     allow_changes: bool = False
-    """Go on from the checkpoint in `out_dir` though the teacher, data, objective, optimizer or seed has changed."""
+    """Resume though the teacher, data, objective, optimizer or seed has changed."""
 
 
 class LogConfig(Section):
@@ -163,9 +158,9 @@ class RunConfig(ObjectiveConfig):
     cache_dir: Annotated[str | None, Trait.OUTPUT, Trait.MAY_CHANGE, UsedBy.ALL] = None
     """Converted weights and tokenized data. Default: `$NEMO_KD_CACHE`, else the user's cache folder."""
     out_dir: Annotated[str | None, Trait.OUTPUT, Trait.MAY_CHANGE] = None
-    """Where the run writes. Running the same command again resumes from it."""
+    """The run's folder. The same command resumes from it."""
     seed: Annotated[int, Trait.SAMPLING, UsedBy.ALL] = Field(default=1234, ge=0, lt=2**31)
-    """Decides the order of samples, dropout, and the starting weights of projections and adapters."""
+    """Seeds the data order, dropout, and the initial projections and adapters."""
     dry_run: Annotated[bool, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = False
     """Check everything, show the data and the memory plan, and train nothing."""
 

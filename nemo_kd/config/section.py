@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic_core import PydanticCustomError
 
 from nemo_kd.errors import Problem, invalid
@@ -13,6 +13,12 @@ from nemo_kd.errors import Problem, invalid
 LARGEST_SIZE = 2**24
 RankCount = Annotated[int, Field(gt=0, le=1024)]
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
+ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def also_spelled(spellings: dict[str, str]) -> BeforeValidator:
+    """Accepts other tools' names for a key's choices."""
+    return BeforeValidator(lambda value: spellings.get(str(value), value))
 
 
 class Section(BaseModel):

@@ -1,5 +1,6 @@
 """Which numbered folder each job of a sweep has. A job is known by its settings, and not by its place in the list."""
 
+import functools
 import itertools
 import json
 import re
@@ -19,24 +20,24 @@ from nemo_kd.files.text import read_object, read_yaml
 
 _INDEX, _VERSION = ".sweep.json", 1
 
-Settings = dict[str, list[str]]
+ValueHashes = dict[str, list[str]]
 """Hashes of each key's value, as it was typed and with absolute paths. The values themselves may be private."""
 
 
 @dataclass
-class _Index:
-    jobs: dict[str, Settings]  # by their folders' names
+class _SweepIndex:
+    jobs: dict[str, ValueHashes]  # by their folders' names
     swept: set[str]  # the keys that have ever varied
 
     @classmethod
-    def of(cls, folder: Path) -> "_Index":
+    def of(cls, folder: Path) -> "_SweepIndex":
         """A run that the index lacks is known by its own config."""
         stored = read_object(folder / _INDEX) or {}
         if stored.get("version", _VERSION) != _VERSION:
             raise UserError(f"{folder / _INDEX} is from a newer release. Upgrade nemo_kd.")
         jobs = stored.get("jobs", {})
         others = {
-            run.name: _settings(_as_typed(run))
+            run.name: _hashes(_as_typed(run))
             for run in folder.glob("[0-9]*")
             if run.name.isdecimal() and run.name not in jobs and is_run(run) and (run / "config.yaml").is_file()
         }
@@ -45,7 +46,8 @@ class _Index:
 
 def numbered(configs: Sequence[RunConfig]) -> list[str | None]:
     """Each job's `out_dir`, below the one that it was given."""
-    settings, indexes, taken = list(map(_settings, configs)), dict[Path, _Index](), list[str | None]()
+    settings, index_of = list(map(_hashes, configs)), functools.cache(_SweepIndex.of)
+    taken: list[str | None] = []
     varying = _varying(settings)
     for config, own in zip(configs, settings, strict=True):
         if not config.out_dir:
@@ -54,7 +56,7 @@ def numbered(configs: Sequence[RunConfig]) -> list[str | None]:
         if not (folder := _seen_from_here(config, config.out_dir)):
             taken.append(str(Path(config.out_dir, digest({key: own[key][0] for key in varying})[:8])))
             continue
-        index = indexes[folder] = indexes.get(folder) or _Index.of(folder)
+        index = index_of(folder)
         same = (name for name, other in index.jobs.items() if not _varying([own, other]) & (index.swept | varying))
         new = (name for name in map(str, itertools.count()) if name not in index.jobs)
         paths = (str(Path(config.out_dir, name)) for name in itertools.chain(same, new))
@@ -64,10 +66,10 @@ def numbered(configs: Sequence[RunConfig]) -> list[str | None]:
 
 def remember(configs: Sequence[RunConfig]) -> None:
     """Call it before the `numbered` jobs start, or are queued."""
-    settings, indexes = list(map(_settings, configs)), dict[Path, _Index]()
+    settings, indexes = list(map(_hashes, configs)), dict[Path, _SweepIndex]()
     for config, own in zip(configs, settings, strict=True):
         if run := _seen_from_here(config, config.out_dir or ""):
-            index = indexes[run.parent] = indexes.get(run.parent) or _Index.of(run.parent)
+            index = indexes[run.parent] = indexes.get(run.parent) or _SweepIndex.of(run.parent)
             index.jobs[run.name] = own
     for folder, index in indexes.items():
         swept = sorted(index.swept | _varying(settings))
@@ -80,7 +82,7 @@ def _seen_from_here(config: RunConfig, path: str) -> Path | None:
     return None if executor.ssh_host else user_path(executor.on_host(path))
 
 
-def _settings(config: RunConfig) -> Settings:
+def _hashes(config: RunConfig) -> ValueHashes:
     forms = (values_of(config), values_of(config.with_absolute_paths()))
     keys = (key for key in values_of(RunConfig()) if key not in ("out_dir", "cache_dir", "dry_run"))
     return {key: [digest(form[key]) for form in forms] for key in keys}
@@ -92,6 +94,6 @@ def _as_typed(run: Path) -> RunConfig:
     return config.with_paths(lambda _, name: re.sub(r"@[0-9a-f]{40}$", "", name))
 
 
-def _varying(settings: Iterable[Settings]) -> set[str]:
+def _varying(settings: Iterable[ValueHashes]) -> set[str]:
     first, *rest = list(settings) or [{}]
     return {key for other in rest for key in first.keys() & other.keys() if not {*first[key]} & {*other[key]}}

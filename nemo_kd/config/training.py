@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_kd.config.section import Section, Size
+from nemo_kd.config.section import Section, Size, also_spelled
 from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.errors import Problem, unused
 
@@ -16,13 +16,13 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 1e-4
     """AdamW's peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How it falls after the warm-up."""
+    """Its decay after the warm-up."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps over which it rises to the peak. Default: 5% of the schedule, at most 500."""
+    """Steps of linear warm-up. Default: 5% of the schedule, at most 500."""
     decay_steps: PositiveInt | None = None
     """The step at which it reaches `min_lr`. Default: `trainer.max_steps`."""
     min_lr: NonNegativeFloat | None = None
-    """Where it ends. Default: a tenth of `lr`."""
+    """The final learning rate. Default: a tenth of `lr`."""
     weight_decay: NonNegativeFloat = 0.1
     """For matrices; gains and biases have none."""
     beta1: float = Field(default=0.9, ge=0, lt=1)
@@ -58,17 +58,17 @@ class OptimConfig(Section):
 
 class OnPolicyConfig(Section):
     fraction: float = Field(default=0.0, ge=0, le=1)
-    """The share of steps whose answers the student writes, evenly spread. With 1, the data needs only prompts."""
+    """The share of steps on the student's own rollouts, evenly spread. With 1, the data needs only prompts."""
     start_step: PositiveInt = 1
     """The first such step. Earlier steps use the data's own answers."""
     max_new_tokens: Annotated[Size, Trait.SAMPLING, UsedBy.ALL] = 256
     """The longest answer, for `log.samples` too. An answer also ends where `data.seq_length` does."""
     temperature: Annotated[NonNegativeFloat, Trait.SAMPLING, UsedBy.ALL] = 1.0
-    """The temperature of sampling. With 0, the student takes its likeliest token."""
+    """The sampling temperature; 0 is greedy."""
     top_p: Annotated[float, Trait.SAMPLING, UsedBy.ALL] = Field(default=1.0, gt=0, le=1)
-    """Sample only from the likeliest tokens that together have this probability."""
+    """The probability mass for nucleus sampling."""
     batch_size: Annotated[Size, Trait.SAMPLING, Trait.FOR_ROWS, Trait.MAY_CHANGE, UsedBy.ALL] = 64
-    """The most answers that a replica writes at once. More are faster, and need a larger key-value cache."""
+    """Answers that a replica generates at once. More are faster, and need a larger KV cache."""
 
     @property
     def has_ordinary_steps(self) -> bool:
@@ -88,15 +88,11 @@ class OnPolicyConfig(Section):
 
 
 TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_AS_IN_TORCH = also_spelled({theirs: ours for ours, theirs in TORCH_NAMES.items()})
 
 
 class ExportConfig(Section):
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """The type of the exported weights. Changing it on a finished run exports again. Default: the source's."""
+    dtype: Annotated[Literal["fp32", "bf16", "fp16"] | None, _AS_IN_TORCH] = None
+    """The exported weights' dtype. Changing it on a finished run exports again. Default: the source's."""
     step: Literal["last", "best"] = "last"
     """`best` saves, keeps and exports the validated step with the lowest `val_kl`, or without that, `val_lm`."""
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _torch_spellings(cls, value: Any) -> Any:
-        return next((ours for ours, theirs in TORCH_NAMES.items() if value == theirs), value)

@@ -16,28 +16,17 @@ from nemo_kd.config.validation import keys_of, values_of
 class Trait(Flag):
     """A key has its own traits and its sections'."""
 
-    INPUT = auto()
-    """It names files that are read."""
-    HUB_INPUT = auto()
-    """The same, or a model on the Hub, whose revision `launch` pins."""
-    OUTPUT = auto()
-    """It names a folder that is written."""
-    OR_ROLE = auto()
-    """In place of a path, it takes `teacher`, `student` or `none`."""
-    MODEL = auto()
-    """It names a model, so the demo doesn't apply."""
-    MAY_CHANGE = auto()
-    """A resumed run may change it: it has no part in the weights, or only by rounding."""
-    BY_RESULT = auto()
-    """A resumed run compares what it leads to: the data's or the recording's fingerprint, or the student's shape."""
-    PUBLIC = auto()
-    """Its text may be published with a model, as all numbers and choices are."""
-    SAMPLING = auto()
-    """`evaluate` uses it only with `--on-policy`."""
-    FOR_ROWS = auto()
-    """`generate` uses it only with `--data`."""
-    INHERITED = auto()
-    """`evaluate` takes it from the run that made the model."""
+    INPUT = auto()  # names files that are read
+    HUB_INPUT = auto()  # the same, or a model on the Hub, whose revision `launch` pins
+    OUTPUT = auto()  # names a folder that is written
+    OR_ROLE = auto()  # takes `teacher`, `student` or `none` in place of a path
+    MODEL = auto()  # names a model, so the demo doesn't apply
+    MAY_CHANGE = auto()  # on resuming, as it has no part in the weights, or only by rounding
+    BY_RESULT = auto()  # resuming compares what it leads to: a fingerprint of the data, or the student's shape
+    PUBLIC = auto()  # its text may be published with a model, as all numbers and choices are
+    SAMPLING = auto()  # `evaluate` uses it only with `--on-policy`
+    FOR_ROWS = auto()  # `generate` uses it only with `--data`
+    INHERITED = auto()  # `evaluate` takes it from the run that made the model
 
 
 class UsedBy(Enum):

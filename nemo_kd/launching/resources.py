@@ -27,14 +27,16 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
+    """By the names of nemo-run's `SlurmExecutor`."""
+
     partition: str | None
     time: str
     nodes: int = 1
-    tasks_per_node: int = 1
+    ntasks_per_node: int = 1
     gpus_per_node: int | None = None
     cpus_per_task: int | None
     mem: str | None
-    sbatch: dict[str, str]
+    additional_parameters: dict[str, str]
 
 
 def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placement, rank_bytes: float) -> Allocation:
@@ -51,11 +53,11 @@ def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placeme
         partition=executor.partition,
         time=executor.time,
         nodes=placement.num_nodes,
-        tasks_per_node=ranks,
+        ntasks_per_node=ranks,
         gpus_per_node=executor.gpus_per_node or None if asked_otherwise else gpus or None,
         cpus_per_task=executor.cpus_per_task or cpus,
         mem=executor.mem or mem,
-        sbatch=sbatch,
+        additional_parameters=sbatch,
     )
 
 
@@ -67,8 +69,8 @@ def for_preparing(executor: ExecutorConfig) -> Allocation:
     sbatch |= _spelled_alike(own.sbatch)
     shares = [(node, 1 / 2 if node.gpus else 1) for node in _nodes(executor, partition)]
     cpus, mem = _fitted(_CPUS_TO_PREPARE, _MB_TO_PREPARE, 1, shares, sbatch)
-    time = own.time or executor.time
-    return Allocation(partition=partition, time=time, cpus_per_task=own.cpus or cpus, mem=own.mem or mem, sbatch=sbatch)
+    time, cpus, mem = own.time or executor.time, own.cpus or cpus, own.mem or mem
+    return Allocation(partition=partition, time=time, cpus_per_task=cpus, mem=mem, additional_parameters=sbatch)
 
 
 def _spelled_alike(options: dict[str, str]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """One nemo-run experiment for a run."""
 
-import contextlib
 import dataclasses
 import getpass
 import logging
@@ -8,7 +7,6 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +17,18 @@ from nemo_run.config import get_nemorun_home
 from nemo_kd.config.executor import PLAIN, ExecutorConfig, PrepareConfig
 from nemo_kd.errors import RunError, UserError
 from nemo_kd.files.privacy import OWNER, restrict
-from nemo_kd.launching.batch_script import setup_lines
-from nemo_kd.launching.bundle import script, write_bundle
+from nemo_kd.launching.bundle import PREPARE, script, setup_lines, write_bundle
 from nemo_kd.launching.checks import Launch
 from nemo_kd.launching.resources import Allocation, for_preparing, for_training
 from nemo_kd.planning.memory import rank_bytes
 
 log = logging.getLogger(__name__)
-_TITLE, _PREPARE = "nemo_kd", "prepare"
+_TITLE = "nemo_kd"
+_POLLS = "poll_estimated_start_time"  # nemo-run does from release 0.9 on, unless it is told not to
 
 
 class _FirstJobRefusedError(UserError):
-    pass
+    """Nothing of the chain is queued."""
 
 
 class _PrivatePackager(run.PatternPackager):
@@ -64,16 +62,14 @@ def submit(launch: Launch) -> None:
         elif not dry_run:
             _run_here(executor, bundle)
     if dry_run:
-        for command in [_PREPARE] * (bool(requests) and executor.prepare.enabled) + ["train"]:
+        for command in [PREPARE] * (bool(requests) and executor.prepare.enabled) + ["train"]:
             print(f"# {command}.sh\n{script(command, launch)}")
         print("Nothing was submitted.")
 
 
-@contextlib.contextmanager
-def _experiment(executor: ExecutorConfig) -> Iterator[Any]:
+def _experiment(executor: ExecutorConfig) -> Any:
     quiet = {"log_level": "WARNING", "clean_mode": True, "enable_goodbye_message": False}
-    with run.Experiment(_TITLE, base_dir=_home(executor), skip_status_at_exit=True, **quiet) as experiment:
-        yield experiment
+    return run.Experiment(_TITLE, base_dir=_home(executor), skip_status_at_exit=True, **quiet)
 
 
 def _home(executor: ExecutorConfig) -> str:
@@ -96,7 +92,7 @@ def _queue_chain(launch: Launch, training: dict[str, Allocation], bundle: str) -
     prepare = launch.executor.prepare
     if prepare.enabled:
         try:
-            _queue(launch, {_PREPARE: for_preparing(launch.executor)} | training, bundle)
+            _queue(launch, {PREPARE: for_preparing(launch.executor)} | training, bundle)
             if prepare == PrepareConfig() and training["train_1"].gpus_per_node:
                 log.info(
                     "The preparing job asks for no GPU. If this partition leaves such jobs pending, cancel the chain, "
@@ -117,20 +113,12 @@ def _queue(launch: Launch, requests: dict[str, Allocation], bundle: str) -> None
     with _experiment(executor) as experiment:
         previous: list[str] = []
         for name, request in requests.items():
-            slurm, command = _slurm(launch, request, bundle, name == _PREPARE), name.partition("_")[0]
+            slurm, command = _slurm(launch, request, bundle, name == PREPARE), name.partition("_")[0]
             if launch.config.dry_run:  # a real one has its dependency on sbatch's command line
                 slurm.dependencies = [f"slurm://{_TITLE}/ID_OF_{job}" for job in previous]
             previous = [experiment.add(run.Script(f"{command}.sh"), slurm, name=name, dependencies=previous)]
             added = experiment.jobs[-1].executor  # a copy, which knows its folder
-            added.setup_lines = setup_lines(
-                chain=added.tunnel.job_dir,
-                name=name,
-                job_name=added.job_name_prefix + name,
-                logs=logs,
-                requeues=name == _PREPARE,
-                in_container=bool(executor.container_image),
-                over_ssh=bool(executor.ssh_host),
-            )
+            added.setup_lines = setup_lines(added, executor, name, logs)
         if launch.config.dry_run:
             experiment.dryrun(log=False, delete_exp_dir=False)
             for job in experiment.jobs:
@@ -153,7 +141,7 @@ def _send(experiment: Any, logs: str) -> None:
     finally:
         numbers = {job.id: job.handle.partition("://")[2].split("/")[1] for job in experiment.jobs if job.launched}
         for name, number in numbers.items():
-            kind = "the preparing job" if name == _PREPARE else "job"
+            kind = "the preparing job" if name == PREPARE else "job"
             print(f"Submitted {kind} {number}. Its log is {logs}/{name}_{number}.log")
         if numbers:  # from the last, so that none starts when the one before it ends
             print(f"To stop the chain: scancel {' '.join(reversed(numbers.values()))}")
@@ -163,23 +151,13 @@ def _slurm(launch: Launch, request: Allocation, bundle: str, prepares: bool) -> 
     executor = launch.executor
     # Without this, NVIDIA's image asks Enroot for a driver, which a node with no GPU lacks.
     no_driver = {"NVIDIA_VISIBLE_DEVICES": "void"} if executor.container_image and prepares else {}
-    cpus = request.cpus_per_task or request.sbatch.get("cpus_per_task")
-    # nemo-run polls for the start time from release 0.9 on, unless it is told not to.
-    polling = [
-        field.name for field in dataclasses.fields(run.SlurmExecutor) if field.name == "poll_estimated_start_time"
-    ]
+    cpus = request.cpus_per_task or request.additional_parameters.get("cpus_per_task")
+    polling = {_POLLS: False} if hasattr(run.SlurmExecutor, _POLLS) else {}
     return run.SlurmExecutor(
+        **dataclasses.asdict(request),
         account=executor.account,
-        partition=request.partition,
-        time=request.time,
         job_name_prefix=f"{_run_name(launch.config.out_dir or '')}.",
-        nodes=request.nodes,
-        ntasks_per_node=request.tasks_per_node,
-        gpus_per_node=request.gpus_per_node,
-        cpus_per_task=request.cpus_per_task,
-        mem=request.mem,
         signal="USR1@60" if prepares and not re.fullmatch(r"0+:0[0-4]:\d\d", request.time) else None,
-        additional_parameters=request.sbatch,
         # nemo-run joins these into a command line as they are.
         container_image=executor.container_image and shlex.quote(executor.container_image),
         container_mounts=[shlex.quote(mount if ":" in mount else f"{mount}:{mount}") for mount in executor.mounts],
@@ -190,7 +168,7 @@ def _slurm(launch: Launch, request: Allocation, bundle: str, prepares: bool) -> 
         dependency_type="afterany",  # a job that was pre-empted or timed out is continued too
         packager=_PrivatePackager(include_pattern=f"{bundle}/*", relative_path=bundle),
         tunnel=_tunnel(executor),
-        **dict.fromkeys(polling, False),
+        **polling,
     )
 
 

@@ -179,7 +179,7 @@ def test_a_dataset_a_tokenizer_and_a_template_are_pinned_as_models_are(job, hub,
     script = """if True:
         import sys
         from nemo_kd.config.schema import RunConfig
-        from nemo_kd.launching.hub_access import with_fixed_revisions
+        from nemo_kd.launching.checks import with_fixed_revisions
         data = {"path": sys.argv[1] + ":en@train", "tokenizer": sys.argv[1], "chat_template": sys.argv[1] + "@main"}
         data = with_fixed_revisions(RunConfig(data=data)).data
         print(data.path, data.tokenizer, data.chat_template)
