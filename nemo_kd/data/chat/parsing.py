@@ -95,7 +95,7 @@ class AnswerParser:
     def _content_and_calls(self, text: str, is_cut: bool, tools: dict[str, Any]) -> tuple[str, list[Any]]:
         shapes = _CALLS if self._dialect.spelling_of_calls(flat=False) and not is_cut else []
         for calls, speaks in itertools.product(shapes, (True, False)):
-            form = self._form(speaks, calls)
+            form = self._form(speaks=speaks, calls=calls)
             # With no token to mark it and no tool on offer, a call is an answer that happens to be JSON.
             is_marked = form and (tools or self._any_added.search("".join(form.literals)))
             if form and is_marked and (values := _fill(form, text)) and (found := _calls(form, values, tools)):
@@ -103,11 +103,11 @@ class AnswerParser:
         mark = None if is_cut else self._any_added.search(text)
         if mark and (found := _loose_calls(text[mark.start() :], self._any_added, tools)):
             return text[: mark.start()].rstrip(), found
-        opening, closing = form.literals if (form := self._form(True, ())) else ("", "")
+        opening, closing = form.literals if (form := self._form(speaks=True, calls=())) else ("", "")
         text = text[opened.end() :] if (opened := loosely(opening, text).match(text)) else text
         return loosely(closing, text, at_the_end=True).sub("", text, count=1), []
 
-    def _try(self, speaks: bool, calls: tuple[bool, ...]) -> _TurnForm | None:
+    def _try(self, *, speaks: bool, calls: tuple[bool, ...]) -> _TurnForm | None:
         """What a model generates after the generation prompt for such a turn, if the template shows all of it."""
         turn: Message = {"role": "assistant", "content": "probe_content" * speaks}
         if calls:

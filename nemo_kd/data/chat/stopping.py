@@ -134,7 +134,7 @@ def whole_turns(conversation: Conversation, *, as_prompt: bool) -> list[Message]
 
 
 def _continued(prefill: Message, rest: Message) -> Message:
-    mark = "" if reasoning_field(rest) else _START  # reasoning comes first, and counts
+    mark = "" if reasoning_field(rest) else _START  # reasoning comes first, and is trained on
     given = prefill["content"].replace(_START, "")
     return without(prefill, IS_PREFILL, "weight") | rest | {"content": given + mark + rest["content"]}
 

@@ -26,7 +26,6 @@ from nemo_kd.files.privacy import EVERYONE
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-
 _OPENING = 24  # characters of a turn; the ids may have lost its end
 SEGMENT = 8192
 """A long document is tokenized in segments of one to two times this many characters."""

@@ -28,16 +28,7 @@ from nemo_kd.data.rows.content import REPLY, BadRow, Reply, without
 from nemo_kd.data.rows.finish_reasons import has_ended, is_about_the_end
 from nemo_kd.data.rows.turns import is_turn
 
-_COLUMNS_OF_AN_API = {
-    "choices",
-    "candidates",
-    "contents",
-    "role",
-    "object",
-    "instructions",
-    "systeminstruction",
-    "tools",
-}
+_OF_AN_API = {"choices", "candidates", "contents", "role", "object", "instructions", "systeminstruction", "tools"}
 _MAY_HOLD_PARTS = {"input", "output", "system"}
 _TURNS = ("messages", "conversations", "conversation", "contents")
 _ANSWERS = ("completion", "response", "output", "answer", "chosen", "solution")
@@ -115,7 +106,7 @@ def _may_hold_a_log(values: dict[str, Any]) -> bool:
     """Most rows plainly don't, and are spared the search."""
     for name, value in values.items():
         opening = value[:32].lstrip()[:1] if isinstance(value, str) else "[" * isinstance(value, list)
-        if isinstance(value, dict) or opening == "{" or (name := bare_name(name)) in _COLUMNS_OF_AN_API:
+        if isinstance(value, dict) or opening == "{" or (name := bare_name(name)) in _OF_AN_API:
             return True
         if (opening == "[" and name in _MAY_HOLD_PARTS) or (opening and name in _ANSWERS and "(" in value[:16]):
             return True

@@ -153,6 +153,7 @@ def is_blank(message: Message) -> bool:
 
 
 def counts(message: Message) -> bool:
+    """Whether the turn has loss tokens."""
     return message["role"] == "assistant" and message.get("weight") != 0 and not is_blank(message)
 
 

@@ -34,7 +34,7 @@ _SHORTEST_ECHO = 12  # characters; an answer may well begin with a prompt such a
 
 
 def read_messages(row: Columns, column: str) -> Conversation:
-    if isinstance(mask := row.peek("mask"), str) and "assistant" in mask.lower():  # NeMo's name for who isn't counted
+    if isinstance(mask := row.peek("mask"), str) and "assistant" in mask.lower():  # NeMo's name for who is masked
         raise BadRow(f"mask is {mask!r}, but only the assistant's turns can count. Set it to User.")
     messages = row.turns(as_list(row.take(column), column))
     if messages and row.reading.prefills and as_flag(row.take("continue_final_message")):

@@ -49,7 +49,7 @@ _PROMPTS = {
 }
 _OF_IDS = ("input_ids", "labels", "vocabulary_hash")
 _AROUND_A_REQUEST = {"request", "body", "params", "contents", "custom_id"}
-# The first that fits wins: instruction sets often carry a `text` column too.
+# A new shape is registered here. The first that fits wins: instruction sets often carry a `text` column too.
 SHAPES = (
     RowShape(("input_ids",), read_tokenized, "ids"),
     *(RowShape((column,), read_messages) for column in ("messages", "conversations", "conversation")),

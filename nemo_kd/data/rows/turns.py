@@ -24,7 +24,7 @@ _COUNTS = (
     *("weight", "loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"),
     *("train", "training", "trainable", "learn"),
 )
-_FLAGS = {**dict.fromkeys(_COUNTS, True), "masked": False}  # the value that makes a turn count
+_FLAGS = {**dict.fromkeys(_COUNTS, True), "masked": False}  # the value that has a turn trained on
 _PARTIAL_FLAGS = ("train_detail", "training_detail")
 _KNOWN = {"role", "from", "tool_calls", "function_call", *_TEXT_FIELDS, *_FLAGS, *REASONING_FIELDS}
 
@@ -143,7 +143,7 @@ def _text_of(part: dict[str, Any], notices: set[Notice]) -> str:
 
 
 def _read_flags(message: Message, notices: set[Notice]) -> None:
-    """Turn each tool's way of saying whether a turn counts into `weight`."""
+    """Turn each tool's way of saying whether a turn is trained on into `weight`."""
     if name := next((name for name in _PARTIAL_FLAGS if message.get(name)), None):
         raise BadRow(f"{name} leaves out a part of a turn. Only whole turns can be, with `weight`: 0.")
     verdicts = {}
