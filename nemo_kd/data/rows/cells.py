@@ -1,5 +1,6 @@
 """Finding a column or a field, however it is spelled or nested, and its value as the type that it should have."""
 
+import contextlib
 import json
 import re
 import reprlib
@@ -42,15 +43,10 @@ def as_string(value: Any, name: str) -> str:
 
 def parsed(value: Any) -> Any:
     """A table holds lists and objects as JSON. Any other value stays as it is."""
-    return _from_json(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
-
-
-@lru_cache(maxsize=8)  # a row's cells are looked at many times, so what this gives is shared and never changed
-def _from_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 @lru_cache(maxsize=1024)
