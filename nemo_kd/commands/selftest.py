@@ -1,13 +1,11 @@
 """Qualify this machine: loss, gradients, saving and resuming, in fp32 and bf16, against a float64 reference."""
 
 import argparse
-import contextlib
 import logging
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_kd.commands.shell import command
@@ -35,10 +33,15 @@ def main(argv: list[str]) -> int:
 
     transformers.logging.set_verbosity_error()
     logging.getLogger("nemo_kd").setLevel(logging.ERROR)
+    # A case also passes if a fast path gave way. That warning is the only one of a run that is shown.
+    slow_paths, handler = logging.getLogger("nemo_kd.jobs.starting"), logging.StreamHandler(sys.stdout)
+    slow_paths.setLevel(logging.WARNING)
+    slow_paths.addHandler(handler)
     try:
         check_versions()
         return _run_all(cases, 0 if options.cpu else torch.cuda.device_count(), options.local_layers)
     finally:
+        slow_paths.removeHandler(handler)
         print("\nFor a bug report:", *describe_machine(), sep="\n")
 
 
@@ -50,8 +53,7 @@ def _run_all(cases: list[Case], gpus: int, local_layers: bool) -> int:
     for case in cases:
         fits = case.ranks <= gpus and (not case.bf16 or torch.cuda.is_bf16_supported(False))
         overrides = [f"trainer.accelerator={'gpu' if fits else 'cpu'}", *["trainer.local_layers=true"] * local_layers]
-        with _showing_slow_paths():
-            passed, detail = _run(case, overrides)
+        passed, detail = _run(case, overrides)
         note = " (on the CPU)" if gpus and not fits else ""
         print(f"{'ok' if passed else 'FAIL':6}{case.name:40}{detail}{note}", flush=True)
         failed += [case.name] * (not passed)
@@ -60,18 +62,6 @@ def _run_all(cases: list[Case], gpus: int, local_layers: bool) -> int:
     if elsewhere:
         print(f"{elsewhere} of them need more or newer GPUs, and checked only the software, on the CPU.")
     return int(bool(failed))
-
-
-@contextlib.contextmanager
-def _showing_slow_paths() -> Iterator[None]:
-    """A case also passes if a fast path gave way. That warning is the only one of a run that is shown."""
-    log, handler = logging.getLogger("nemo_kd.jobs.starting"), logging.StreamHandler(sys.stdout)
-    log.setLevel(logging.WARNING)
-    log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
 
 
 def _run(case: Case, overrides: list[str]) -> tuple[bool, str]:

@@ -1,59 +1,72 @@
-"""The reference's own answers: one row at a time, with no cache, and with the noise made in Python's integers."""
+"""The reference's own answers: generated with no cache, and with the noise made in Python's integers."""
 
 import hashlib
 import math
-import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.training import OnPolicyConfig
-from nemo_kd.planning.spec import RunSpec
 from nemo_kd.verification.cases import STOP_TOKEN, TOKENS
-from nemo_kd.verification.inputs import Row
+from nemo_kd.verification.inputs import LabeledRow, padded
 from nemo_kd.verification.own_tokens import OwnTokens
 
-
-def answered_rows(spec: RunSpec, own: OwnTokens | None, rows: list[Row], student: Any, step: int) -> list[Row]:
-    """What an on-policy step trains on. Only the order of the rows is taken from the run."""
-    config, order, answered = spec.config, spec.data.train, []
-    tokens, stops = (len(own.student.units), own.student.stops) if own else (TOKENS, [STOP_TOKEN])
-    size = config.data.global_batch_size
-    for position in range((step - 1) * size, step * size):
-        for index, place in enumerate(order.by_id.places(order.sample_id(position))):
-            prompt = _prompt(row := rows[int(re.findall(r"\d+", place)[-1]) - 1])
-            ids, longest = list(prompt), min(len(prompt) + config.on_policy.max_new_tokens, config.data.seq_length + 1)
-            while len(ids) < longest and (len(ids) == len(prompt) or ids[-1] not in stops):
-                with torch.no_grad():
-                    logits = student(torch.tensor([ids])).logits[0, -1, :tokens].double()
-                ids.append(_choose(logits, config.on_policy, f"{config.seed} {step} {position} {index} {len(ids)}"))
-            answer = ids[len(prompt) :]
-            made = own.answered(row, answer) if own else {"input_ids": ids, "labels": [-100] * len(prompt) + answer}
-            answered.append(made | {"truncated": ids[-1] not in stops})
-    return answered
+NEAR_TIE = 0.2
+"""Logits this close may swap places in bf16."""
 
 
-def answer_metrics(rows: list[Row]) -> dict[str, float]:
-    return {
-        "answer_length": sum(label != -100 for row in rows for label in row["labels"]) / len(rows),
-        "truncated_share": sum(row["truncated"] for row in rows) / len(rows),
-    }
+@dataclass(frozen=True)
+class Sampler:
+    """It takes two things from the run: the order of its samples, and which way it broke near ties."""
+
+    config: RunConfig
+    own: OwnTokens | None
+    samples: list[list[LabeledRow]]  # the rows at each position in that order
+    sampled: set[str]  # the lines that `NoteAnswers` wrote
+
+    @torch.no_grad()
+    def answered_rows(self, student: Any, step: int) -> list[LabeledRow]:
+        """What an on-policy step trains on."""
+        config, own, settings = self.config, self.own, self.config.on_policy
+        tokens, stops = (len(own.student.units), own.student.stops) if own else (TOKENS, [STOP_TOKEN])
+        positions = range((step - 1) * config.data.global_batch_size, step * config.data.global_batch_size)
+        rows = {(position, index): row for position in positions for index, row in enumerate(self.samples[position])}
+        going, length = {place: _prompt(row) for place, row in rows.items()}, 0
+        while going:
+            length += 1
+            logits = student(padded(list(going.values()), 0)).logits[..., :tokens].double()
+            for (place, ids), of_row in zip(list(going.items()), logits, strict=True):
+                key = " ".join(map(str, (config.seed, step, *place, len(ids))))
+                best = _winners(of_row[len(ids) - 1], settings, key)
+                ids.append(next((token for token in best if f"{step} {[*ids, token]}" in self.sampled), best[0]))
+                if ids[-1] in stops or length == settings.max_new_tokens or len(ids) > config.data.seq_length:
+                    plain = {"input_ids": going.pop(place), "labels": [-100] * (len(ids) - length) + ids[-length:]}
+                    made = own.answered(rows[place], ids[-length:]) if own else plain
+                    rows[place] = made | {"truncated": ids[-1] not in stops, "sample": place[0]}
+        return list(rows.values())
 
 
-def _prompt(row: Row) -> list[int]:
-    """The last token of each of these rows counts. A row in which all do is plain text."""
-    uncounted = [index for index, label in enumerate(row["labels"]) if label == -100]
-    return row["input_ids"][: uncounted[-1] + 1 if uncounted else max(len(row["labels"]) // 4, 1)]
+def _prompt(row: LabeledRow) -> list[int]:
+    """Each of these rows ends in a loss token. One that has no others is plain text."""
+    masked = [index for index, label in enumerate(row["labels"]) if label == -100]
+    return row["input_ids"][: masked[-1] + 1 if masked else max(len(row["labels"]) // 4, 1)]
 
 
-def _choose(logits: Tensor, settings: OnPolicyConfig, key: str) -> int:
-    """Of independent exponential waiting times, with the probabilities as their rates, the first to end."""
+def _winners(logits: Tensor, settings: OnPolicyConfig, key: str) -> list[int]:
+    """Of independent exponential waiting times, with the probabilities as their rates, the first to end.
+
+    Those that nearly tie with it follow.
+    """
     if not settings.temperature:
-        return int(logits.argmax())
-    probabilities = (logits / settings.temperature).softmax(-1).tolist()
-    nucleus = [t for t, own in enumerate(probabilities) if sum(p for p in probabilities if p > own) < settings.top_p]
-    return min(nucleus, key=lambda token: -math.log1p(-_uniform(key, token)) / probabilities[token])
+        return [int(logits.argmax())]
+    rates = (logits / settings.temperature).softmax(-1)
+    nucleus = (((rates > rates[:, None]) * rates).sum(-1) < settings.top_p).tolist()
+    kept = [(token, rate) for token, rate in enumerate(rates.tolist()) if nucleus[token]]
+    times = sorted((-math.log1p(-_uniform(key, token)) / rate, token) for token, rate in kept)
+    return [token for time, token in times if time <= times[0][0] * math.exp(NEAR_TIE / settings.temperature)]
 
 
 def _uniform(key: str, token: int) -> float:

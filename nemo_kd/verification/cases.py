@@ -6,6 +6,7 @@ from typing import Any
 
 TOKENS = 50  # both models have more rows, which are random and must take no part
 STOP_TOKEN = 0
+SYSTEM_PROMPT = "Be the teacher"
 
 # They differ in all that a careless implementation would share: width, depth, padding, tying and RoPE.
 STUDENT = {
@@ -37,6 +38,11 @@ class Text:
     chat: bool = True
     private: bool = False  # the teacher has a system prompt, and some rows have a context for it
 
+    @property
+    def keys(self) -> list[str]:
+        keys = ["data.seq_length=64", f"teacher.cross_tokenizer={self.student != self.teacher}"]
+        return keys + [f"teacher.system_prompt={SYSTEM_PROMPT}"] * self.private
+
 
 @dataclass(frozen=True)
 class Case:
@@ -49,6 +55,7 @@ class Case:
     bf16: bool = False
     resumed_with: str | None = None  # the run stops after two steps, and goes on with these further keys
     text: Text | None = None
+    tolerance: float = 1e-4  # in bf16, where rounding decides, the least limit of the gradient's norm
 
 
 # First stage to last, last to first, one layer in two pairs, and outputs from inside a layer.
@@ -57,13 +64,13 @@ PAIRS = (
     "[decoder.layers.0,decoder.final_layernorm],[decoder.layers.2.mlp.linear_fc2,decoder.layers.3.self_attention],"
     "[embedding,embedding]]"
 )
-MIXED = f"balancer.alpha=0.7 {PAIRS}"
+LABELS = "balancer.alpha=0.7"
+MIXED = f"{LABELS} {PAIRS}"
 TP, SP, PP, CP = "parallel.tp=2", "parallel.tp=2 parallel.sp=true", "parallel.pp=2", "parallel.cp=2"
 VPP, FULL, PACK = f"{PP} parallel.vpp=2", "parallel.recompute=full", "data.pack=true"
 BIASES = {"attention_bias": True, "mlp_bias": True}
-ENDS = (
-    "balancer.alpha=0.7 pairs.layers=[[decoder.layers.0,decoder.layers.3],[decoder.final_layernorm,decoder.layers.1]]"
-)
+END_PAIRS = "pairs.layers=[[decoder.layers.0,decoder.layers.3],[decoder.final_layernorm,decoder.layers.1]]"
+ENDS = f"{LABELS} {END_PAIRS}"
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 MAMBA = {"model_type": "mamba2", "num_heads": 16, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 8}
 MAMBA |= {"expand": 4}  # the CUDA convolution wants a multiple of 8 channels on each rank
@@ -79,9 +86,8 @@ WHOLE = "teacher.backend=transformers balancer.alpha=0.7"
 SAMPLED = "on_policy.fraction=1 on_policy.max_new_tokens=9 on_policy.batch_size=3"
 ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
 OVERLAPPED = "parallel.bucket_size=3000"
-LABELS = "balancer.alpha=0.7"
 # Its first matrices have a gradient only from the second step on, so its cases take several.
-LORA = "student.lora.rank=3 student.lora.alpha=6"
+LORA = "student.lora.rank=3 student.lora.alpha=12"
 ROWS = f"{LORA} student.lora.tokens=[0,7,31,32,49]"  # at TP=2, the second rank starts at 32
 UNTIED = {"tie_word_embeddings": False}
 TOLD, ACROSS = Text(private=True), Text(teacher="pieces")
@@ -146,8 +152,10 @@ CASES = (
     Case("across tokenizers", 1, text=ACROSS),
     Case("across tokenizers, TP=2 x PP=2", 4, f"{LABELS} loss=jsd loss.temperature=2 {TP} {PP}", text=ACROSS),
     Case("Gemma 2", 1, ENDS, student=CAPPED, teacher=CAPPED),
-    Case("LoRA, full recompute, resumed", 1, f"{LORA} {MIXED} {FULL}", 5, BIASES, resumed_with=""),
-    Case("LoRA, TP=2, SP", 2, f"{LORA} {MIXED} {SP}", 3, BIASES),
+    # With biases, Adam's steps magnify rounding so much that `transformers` in fp32 is itself up to 3e-4 from float64.
+    # One adapter's gradient that is 1% too large shows as 7e-3.
+    Case("LoRA, full recompute, resumed", 1, f"{LORA} {MIXED} {FULL}", 5, BIASES, resumed_with="", tolerance=1e-3),
+    Case("LoRA, TP=2, SP", 2, f"{LORA} {MIXED} {SP}", 3, BIASES, tolerance=1e-3),
     Case("LoRA, PP=2", 2, f"{LORA} {MIXED} {PP}", 3),
     Case("LoRA, resumed from DP=2 at TP=2", 2, f"{LORA} {LABELS} {OVERLAPPED}", 5, resumed_with=TP),
     Case("LoRA with token rows, untied, TP=2, SP", 2, f"{ROWS} {MIXED} {SP}", 3, UNTIED),
@@ -158,10 +166,11 @@ CASES = (
         5,
         resumed_with=f"parallel.pp=1 {OVERLAPPED}",
     ),
-    in_bf16("LoRA", 1, f"{LORA} {LABELS}", steps=3),
+    # With adapters, the gradient's norm in `transformers` is 0.1% to 2.5% off, so one run of it sets no sound limit.
+    in_bf16("LoRA", 1, f"{LORA} {LABELS}", steps=3, tolerance=0.025),
     in_bf16("Gemma 2", 1, LABELS, CAPPED),
     in_bf16("across tokenizers", 1, LABELS, text=ACROSS),
-    in_bf16("on-policy", 1, f"{SAMPLED} on_policy.temperature=1000"),  # so that rounding chooses no other token
+    in_bf16("on-policy", 1, SAMPLED),
     in_bf16("one rank", 1, "balancer.alpha=0.7"),
     in_bf16("pairs, full recompute", 1, f"{MIXED} {FULL}"),
     in_bf16("packed", 1, f"{ENDS} {PACK}"),

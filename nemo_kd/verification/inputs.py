@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 
 from nemo_kd.verification.cases import STOP_TOKEN, TOKENS
 
-Row = dict[str, Any]
+LabeledRow = dict[str, Any]  # `input_ids` and `labels`, of which -100 marks a token outside the loss
 
 
 def write_model(
@@ -35,8 +35,8 @@ def write_model(
     return folder
 
 
-def write_rows(file: Path, lengths: list[int], seed: int) -> list[Row]:
-    """The rows differ in how many tokens count, so that a mean of means would show."""
+def write_rows(file: Path, lengths: list[int], seed: int) -> list[LabeledRow]:
+    """The rows differ in how many loss tokens they have, so that a mean of means would show."""
     generator = random.Random(seed)
     rows = []
     for length in lengths:
@@ -46,3 +46,13 @@ def write_rows(file: Path, lengths: list[int], seed: int) -> list[Row]:
         rows.append({"input_ids": ids, "labels": labels})
     file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return rows
+
+
+def loss_tokens(*rows: LabeledRow) -> list[int]:
+    """A row's first token is never one, as nothing predicts it."""
+    return [label for row in rows for label in row["labels"][1:] if label != -100]
+
+
+def padded(sequences: list[list[int]], value: int) -> torch.Tensor:
+    """On the right, where a causal model's earlier positions don't see it."""
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), batch_first=True, padding_value=value)

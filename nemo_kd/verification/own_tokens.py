@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 
 from nemo_kd.config.objective import LossConfig
 from nemo_kd.verification import formulas
-from nemo_kd.verification.cases import Text
-from nemo_kd.verification.inputs import Row
-from nemo_kd.verification.texts import END_OF_TEXT, END_OF_TURN, SYSTEM_PROMPT, make_tokenizer
+from nemo_kd.verification.cases import SYSTEM_PROMPT, Text
+from nemo_kd.verification.inputs import LabeledRow, loss_tokens
+from nemo_kd.verification.texts import END_OF_TEXT, END_OF_TURN, make_tokenizer
 
 Unit = bytes | str  # what a token stands for: its bytes, or the name of a special token
 _END, _PAIRED = "the end", "<turn>"
@@ -63,7 +63,7 @@ class OwnTokens:
         self._text, self.is_across = text, text.student != text.teacher
         self.student, self.teacher = _Speller(text.student, True), _Speller(text.teacher, False)
 
-    def write_rows(self, file: Path, examples: Sequence[tuple[str, str, str]]) -> list[Row]:
+    def write_rows(self, file: Path, examples: Sequence[tuple[str, str, str]]) -> list[LabeledRow]:
         written, rows = zip(*itertools.starmap(self._chat if self._text.chat else self._plain, examples), strict=True)
         file.write_text("".join(json.dumps(row) + "\n" for row in written), encoding="utf-8")
         return list(rows)
@@ -71,14 +71,14 @@ class OwnTokens:
     def _private(self, context: str) -> str:
         return "\n\n".join(filter(None, [SYSTEM_PROMPT, context])) if self._text.private else ""
 
-    def _chat(self, question: str, answer: str, context: str) -> tuple[dict[str, Any], Row]:
+    def _chat(self, question: str, answer: str, context: str) -> tuple[dict[str, Any], LabeledRow]:
         asked, private = [{"role": "user", "content": question}], self._private(context)
         ours = self.student.prompt(asked)
         theirs = self.teacher.prompt([{"role": "system", "content": private}] * bool(private) + asked)
         written = {"prompt": question, "completion": answer} | ({"teacher_context": context} if private else {})
         return written, self._joined(ours, theirs, [*self.student.encode(answer.encode()), self.student.stops[0]])
 
-    def _plain(self, first: str, second: str, context: str) -> tuple[dict[str, Any], Row]:
+    def _plain(self, first: str, second: str, context: str) -> tuple[dict[str, Any], LabeledRow]:
         """Two documents, one after the other, as a window of plain text has them."""
         private, row = self._private(context), dict[str, Any](input_ids=[], labels=[], meets=[])
         teacher = dict[str, Any](input_ids=[], labels=[])
@@ -86,24 +86,24 @@ class OwnTokens:
             ids = [*self.student.encode(document.encode()), self.student.stops[1]]
             prefix = self.teacher.encode(f"{told}\n\n".encode()) if told else []
             part = self._joined(self.student.start, self.teacher.start + prefix, ids, follows=bool(row["labels"]))
-            row["meets"] += [at if at is None else at + _counted(teacher) for at in part["meets"]]
+            row["meets"] += [at if at is None else at + len(loss_tokens(teacher)) for at in part["meets"]]
             for whole, more in ((row, part), (teacher, part["teacher"])):
                 whole |= {name: whole[name] + more[name] for name in ("input_ids", "labels")}
         written = {name: row[name] for name in ("input_ids", "labels")}
         return written | ({"teacher_context": context} if private else {}), row | {"teacher": teacher}
 
-    def answered(self, row: Row, answer: list[int]) -> Row:
+    def answered(self, row: LabeledRow, answer: list[int]) -> LabeledRow:
         ours, theirs = (each["input_ids"][: each["labels"].count(-100)] for each in (row, row["teacher"]))
         return self._joined(ours, theirs, answer) | {"is_sampled": True}
 
-    def _joined(self, ours: list[int], theirs: list[int], answer: list[int], follows: bool = False) -> Row:
-        """After each model's own prompt. `meets` has, for each counted token, the teacher's that starts with it."""
+    def _joined(self, ours: list[int], theirs: list[int], answer: list[int], follows: bool = False) -> LabeledRow:
+        """After each model's own prompt. `meets` has, for each loss token, the teacher's that starts with it."""
         own = self._translated(answer) if self.is_across else answer
         starts, their_starts = (
             [0, *itertools.accumulate(side.sizes(ids))][:-1]
             for side, ids in ((self.student, answer), (self.teacher, own))
         )
-        # Without a start token, a document's first token doesn't count, nor do the teacher's for the same bytes.
+        # Without a start token, a document's first token is no loss token, nor are the teacher's for the same bytes.
         # A teacher that has none predicts it from the end of the document that it `follows`.
         skipped = int(not ours)
         their_skipped = sum(at < starts[1] for at in their_starts) if skipped else int(not (theirs or follows))
@@ -128,13 +128,11 @@ class OwnTokens:
                 own += [partners.get(index, self.teacher.ids[_PAIRED]) for index in run]
         return own
 
-    def terms(self, loss: LossConfig, ours: Tensor, theirs: Tensor, rows: list[Row]) -> dict[str, Tensor]:
-        """From each model's logits at its own counted tokens."""
+    def terms(self, loss: LossConfig, ours: Tensor, theirs: Tensor, rows: list[LabeledRow]) -> dict[str, Tensor]:
+        """From each model's logits at its own loss tokens."""
         teachers = [row["teacher"] for row in rows]
-        labels, their_labels = (
-            torch.tensor([y for row in each for y in row["labels"] if y != -100]) for each in (rows, teachers)
-        )
-        before = itertools.accumulate(map(_counted, teachers), initial=0)
+        labels, their_labels = torch.tensor(loss_tokens(*rows)), torch.tensor(loss_tokens(*teachers))
+        before = itertools.accumulate((len(loss_tokens(row)) for row in teachers), initial=0)
         meets = torch.tensor(
             [-1 if at is None else first + at for row, first in zip(rows, before, strict=False) for at in row["meets"]]
         )
@@ -176,7 +174,3 @@ class OwnTokens:
             for own, other in ((self.student, self.teacher), (self.teacher, self.student))
         )
         return ours.double(), theirs.double()
-
-
-def _counted(row: Row) -> int:
-    return sum(label != -100 for label in row["labels"])

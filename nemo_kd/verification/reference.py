@@ -1,6 +1,7 @@
-"""A run in float64 `transformers`: one row at a time, on one process, with full logits."""
+"""A run in float64 `transformers`: on one process, with no packing, and with full logits."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,13 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import cross_entropy, silu
 
+from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.objective import BalancerConfig, LossConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.losses.pairs import PairLoss
 from nemo_kd.verification import formulas
-from nemo_kd.verification.adapters import Adapters
-from nemo_kd.verification.answers import answer_metrics
 from nemo_kd.verification.cases import TOKENS
-from nemo_kd.verification.inputs import Row
+from nemo_kd.verification.inputs import LabeledRow, loss_tokens, padded
 from nemo_kd.verification.own_tokens import OwnTokens
 
 _STACKS = {"gpt2": ("transformer.h", "transformer.ln_f"), "mamba2": ("backbone.layers", "backbone.norm_f")}
@@ -25,11 +26,18 @@ _LAYER_PARTS = {
     "": "",
     ".input_layernorm": ".input_layernorm",
     ".self_attention": ".self_attn.o_proj",
-    ".self_attention.linear_proj": ".self_attn.o_proj",
-    ".pre_mlp_layernorm": ".post_attention_layernorm",
     ".mlp": ".mlp",
     ".mlp.linear_fc2": ".mlp",
 }
+_LORA_TARGETS = {
+    "linear_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "linear_proj": ("self_attn.o_proj",),
+    "linear_fc1": ("mlp.gate_proj", "mlp.up_proj"),
+    "linear_fc2": ("mlp.down_proj",),
+}
+# What a module's trained tensors are called in `adapter/`.
+_FIRST, _SECOND = "base_model.model.{}.lora_A.weight", "base_model.model.{}.lora_B.weight"
+_TOKEN_ROWS = "base_model.model.{}.token_adapter.trainable_tokens_delta"
 
 
 def load(folder: Path | str, dtype: torch.dtype = torch.float64) -> Any:
@@ -38,7 +46,9 @@ def load(folder: Path | str, dtype: torch.dtype = torch.float64) -> Any:
         if name.endswith("mixer.norm"):
             module.register_forward_hook(functools.partial(_norm_by_group, model.config.n_groups))
         if type(module).__name__ == "DeepseekV3TopkRouter" and dtype == torch.float64:  # it always computes in fp32
-            module.register_forward_hook(_in_float64)
+            module.register_forward_hook(
+                lambda _, __, picks_and_gates: (picks_and_gates[0], picks_and_gates[1].double())
+            )
     return model
 
 
@@ -48,107 +58,148 @@ def _norm_by_group(groups: int, norm: Any, inputs: tuple[Tensor, Tensor], _: Ten
     return norm.weight * (gated / (gated.square().mean(-1, keepdim=True) + norm.variance_epsilon).sqrt()).flatten(-2)
 
 
-def _in_float64(_: object, __: object, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(each.double() if each.is_floating_point() else each for each in outputs)
-
-
 def _module(model: Any, megatron_name: str) -> Any:
     layers, final_norm = _STACKS.get(model.config.model_type, ("model.layers", "model.norm"))
     if match := re.fullmatch(r"decoder\.layers\.(\d+)(.*)", megatron_name):
         return model.get_submodule(f"{layers}.{match[1]}{_LAYER_PARTS[match[2]]}")
-    return model.get_submodule(
-        {"embedding": "model.embed_tokens", "decoder.final_layernorm": final_norm}[megatron_name]
-    )
+    return model.get_input_embeddings() if megatron_name == "embedding" else model.get_submodule(final_norm)
 
 
-def _router_loss(model: Any, rows: list[Row]) -> Tensor:
-    """For each counted token, E·Σ f·p: f is each expert's share of the picks of the row's counted tokens."""
-    per_token = []
-    for row in rows:
-        counted = torch.tensor(row["labels"][1:]) != -100
-        for logits in model(torch.tensor([row["input_ids"][:-1]]), output_router_logits=True).router_logits:
-            picks = logits[counted].topk(model.config.num_experts_per_tok).indices.flatten()
-            shares = picks.bincount(minlength=logits.size(1)).double() / len(picks)
-            per_token.append(logits.size(1) * logits[counted].double().softmax(-1) @ shares)
-    return torch.cat(per_token).mean()
+def _inputs(rows: list[LabeledRow]) -> tuple[Tensor, Tensor]:
+    """The ids and the loss mask, each [rows, positions]."""
+    ids, labels = padded([row["input_ids"][:-1] for row in rows], 0), padded([row["labels"][1:] for row in rows], -100)
+    return ids, labels != -100
 
 
-def _outputs(model: Any, names: list[str], rows: list[Row], tokens: int) -> dict[str, Tensor]:
-    """The logits and the named layers' outputs, at the counted tokens of all rows."""
-    outputs: dict[str, list[Tensor]] = {name: [] for name in ["logits", *names]}
+def _outputs(model: Any, names: list[str], rows: list[LabeledRow], tokens: int) -> dict[str, Tensor]:
+    """The logits and the named layers' outputs, at the loss tokens of all rows."""
+    (ids, mask), outputs = _inputs(rows), {}
 
-    def keep(name: str) -> Any:
-        def hook(module: object, inputs: object, output: Any) -> None:
-            outputs[name].append((output[0] if isinstance(output, tuple) else output)[0])
+    def keep(name: str, module: object, inputs: object, output: Any) -> None:
+        outputs[name] = output[0] if isinstance(output, tuple) else output
 
-        return _module(model, name).register_forward_hook(hook)
-
-    hooks = [keep(name) for name in set(names)]
-    for row in rows:
-        outputs["logits"].append(model(torch.tensor([row["input_ids"][:-1]])).logits[0, :, :tokens])
+    hooks = [_module(model, name).register_forward_hook(functools.partial(keep, name)) for name in names]
+    outputs["logits"] = model(ids).logits[..., :tokens]
     for hook in hooks:
         hook.remove()
-    counted = torch.tensor([label != -100 for row in rows for label in row["labels"][1:]])
-    return {name: torch.cat(parts)[counted].double() for name, parts in outputs.items()}
+    return {name: output[mask].double() for name, output in outputs.items()}
+
+
+def _router_loss(model: Any, rows: list[LabeledRow], sequences: list[list[int]]) -> Tensor:
+    """For each loss token, E·Σ f·p: f is each expert's share of the picks of its sequence's loss tokens."""
+    (ids, mask), per_token = _inputs(rows), []
+    for of_layer, together in itertools.product(model(ids, output_router_logits=True).router_logits, sequences):
+        logits = of_layer.unflatten(0, ids.shape)[together][mask[together]]
+        picks = logits.topk(model.config.num_experts_per_tok).indices.flatten()
+        shares = picks.bincount(minlength=logits.size(1)).double() / len(picks)
+        per_token.append(logits.size(1) * logits.double().softmax(-1) @ shares)
+    return torch.cat(per_token).mean()
 
 
 class Reference:
     """With another `dtype`, the models hold their weights and states in that, which shows what rounding alone does."""
 
-    def __init__(
-        self,
-        config: RunConfig,
-        projections: list[Tensor],
-        dtype: torch.dtype = torch.float64,
-        own: OwnTokens | None = None,
-    ) -> None:
-        self.config, self.own = config, own
-        paths = (config.student.path, config.teacher.path or config.student.path)  # a teacher need not be a model
-        self.student, self.teacher = (load(str(path), dtype) for path in paths)
+    def __init__(self, config: RunConfig, dtype: torch.dtype = torch.float64, own: OwnTokens | None = None) -> None:
+        self.config, self.dtype, self.own = config, dtype, own
+        self.student = load(str(config.student.path), dtype)
+        self.teacher = load(config.teacher.path or str(config.student.path), dtype).requires_grad_(False)
         late = [f"decoder.layers.{model.config.num_hidden_layers - 3}" for model in (self.student, self.teacher)]
         named = {"none": [], "final": [["decoder.final_layernorm"] * 2], "minitron": [["embedding"] * 2, late]}
         self.pairs = config.pairs.layers or named[config.pairs.name]
-        self.projections = [weight.detach().to(dtype).requires_grad_() for weight in projections]
-        self.adapters = Adapters(self.student, config.student.lora, config.seed) if config.student.lora.rank else None
+        self._tokens = torch.tensor(sorted(map(int, config.student.lora.tokens or ())))
+        self._projections = self._first_projections()
+        self._held: dict[str, Tensor] = dict(self.student.named_parameters()) | self._projections
+        self.initial = {name: weight.detach().double().clone() for name, weight in self._held.items()}
+        # The optimizer's own weights, from which each step makes those that the model holds.
+        names = self._projections if config.student.lora.rank else self.initial
+        self.trained = {name: self.initial[name].clone().requires_grad_() for name in names} | self._first_adapters()
+
+    def _as_started(self, weight: Tensor) -> Tensor:
+        """Random starting values are the run's own, and so have its precision."""
+        return weight.detach().to(torch.bfloat16 if self.config.trainer.precision == "bf16" else torch.float32)
+
+    def _first_projections(self) -> dict[str, Tensor]:
+        objective, widths = self.config.objective(), (self.student.config.hidden_size, self.teacher.config.hidden_size)
+        loss = PairLoss(objective.pairs, *widths, shared=objective.shared_projection, seed=self.config.seed)
+        weights = (self._as_started(weight).to(self.dtype).requires_grad_() for weight in loss.parameters())
+        return {f"projection {index}": weight for index, weight in enumerate(weights)}
+
+    def _first_adapters(self) -> dict[str, Tensor]:
+        """For a model with Llama's names. The layers that Megatron fuses share their first matrix."""
+        if not (lora := self.config.student.lora).rank:
+            return {}
+        adapters: dict[str, Tensor] = {}
+        targets = lora.targets_in(has_experts=hasattr(self.student.config, "num_experts_per_tok"))
+        for layer, target in itertools.product(range(self.student.config.num_hidden_layers), targets):
+            modules = [f"model.layers.{layer}.{module}" for module in _LORA_TARGETS[target]]
+            inputs = self.initial[f"{modules[0]}.weight"].size(1)
+            first = self._as_started(first_matrix(lora.rank, inputs, self.config.seed, layer, target)).double()
+            for module in modules:
+                second = first.new_zeros(len(self.initial[f"{module}.weight"]), lora.rank)
+                adapters |= {_FIRST.format(module): first, _SECOND.format(module): second}
+        for module in ("model.embed_tokens", "lm_head"):
+            if lora.tokens and f"{module}.weight" in self.initial:  # a tied output layer has no weight of its own
+                adapters[_TOKEN_ROWS.format(module)] = self.initial[f"{module}.weight"][self._tokens]
+        return {name: weight.requires_grad_() for name, weight in adapters.items()}
+
+    def effective(self, name: str) -> Tensor:
+        """The weight that the model computes with, as a function of the trained ones."""
+        weight, module = self.trained.get(name, self.initial[name]), name.removesuffix(".weight")
+        if (first := self.trained.get(_FIRST.format(module))) is not None:
+            return weight + self.config.student.lora.scale * self.trained[_SECOND.format(module)] @ first
+        if (rows := self.trained.get(_TOKEN_ROWS.format(module))) is not None:
+            return weight.index_copy(0, self._tokens, rows)
+        return weight
 
     def weights(self) -> dict[str, Tensor]:
-        projections = {f"projection {index}": weight for index, weight in enumerate(self.projections)}
-        return dict(self.student.named_parameters()) | projections | (self.adapters.exported() if self.adapters else {})
+        """The projections, and the others under their names in `hf/` and `adapter/`."""
+        weights = {name: self.effective(name) for name in self.initial} | self.trained
+        return {name: weight.detach().to(self.dtype, copy=True) for name, weight in weights.items()}
 
-    def terms(self, rows: list[Row]) -> dict[str, Tensor]:
+    def sequences(self, rows: list[LabeledRow]) -> list[list[int]]:
+        """The indices of the rows that share each sequence."""
+        return [[index] for index in range(len(rows))]
+
+    def divergence(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        return formulas.divergence(self.config.loss, ours, theirs)
+
+    def terms(self, rows: list[LabeledRow]) -> dict[str, Tensor]:
         logit_layers = self.config.loss.layers
         tapped = [*self.pairs, *([logit_layers] if logit_layers else [])]
         sizes = (len(self.own.student.units), len(self.own.teacher.units)) if self.own else (TOKENS, TOKENS)
         ours = _outputs(self.student, [pair[0] for pair in tapped], rows, sizes[0])
-        with torch.no_grad():
-            theirs = _outputs(
-                self.teacher, [pair[1] for pair in tapped], [row.get("teacher", row) for row in rows], sizes[1]
-            )
-        labels = torch.tensor([label for row in rows for label in row["labels"][1:] if label != -100])
+        their_rows = [row.get("teacher", row) for row in rows]
+        theirs = _outputs(self.teacher, [pair[1] for pair in tapped], their_rows, sizes[1])
+        labels = torch.tensor(loss_tokens(*rows))
 
         hidden = torch.zeros((), dtype=torch.float64)
-        for index, (student, teacher, *kind) in enumerate(self.pairs):
-            state = ours[student]
-            if self.projections:
-                projection = self.projections[index if len(self.projections) > 1 else 0]
-                state = (state.to(projection.dtype) @ projection.T).double()
+        projections = itertools.cycle(self._projections.values())
+        for student, teacher, *kind in self.pairs:
+            state = (
+                (ours[student].to(self.dtype) @ next(projections).T).double() if self._projections else ours[student]
+            )
             hidden = hidden + formulas.distance("".join(kind), state, theirs[teacher]).mean() / len(self.pairs)
         student, teacher = logit_layers or ("logits", "logits")
         terms = {"kd_hidden": hidden, "lm": cross_entropy(ours["logits"], labels), "tokens": torch.tensor(len(labels))}
         if self.own and self.own.is_across:
             return terms | self.own.terms(self.config.loss, ours["logits"], theirs["logits"], rows)
         return terms | {
-            "kd_logits": formulas.divergence(self.config.loss, ours[student], theirs[teacher]).mean(),
+            "kd_logits": self.divergence(ours[student], theirs[teacher]).mean(),
             "kl": formulas.divergence(LossConfig(), ours["logits"], theirs["logits"]).mean(),
             "teacher_lm": cross_entropy(theirs["logits"], labels),
             "top1_agreement": (ours["logits"].argmax(-1) == theirs["logits"].argmax(-1)).double().mean(),
         }
 
-    def train(self, given: list[Row], answer: Callable[[Any, int], list[Row]] | None = None) -> list[dict[str, float]]:
+    @torch.no_grad()
+    def validate(self, rows: list[LabeledRow]) -> dict[str, float]:
+        """What the first validation must log."""
+        self._hold()
+        terms = self.terms(rows)
+        return {f"val_{name}": term.item() for name, term in terms.items() if self.pairs or name != "kd_hidden"}
+
+    def train(self, given: list[LabeledRow], answer: Callable[[Any, int], list[LabeledRow]]) -> list[dict[str, float]]:
         """Each step takes all the rows, or if on-policy `answer(student, step)`. Returns what each step must log."""
-        optim = self.config.optim
-        held = [*(self.adapters.trained() if self.adapters else self.student.parameters()), *self.projections]
-        weights = [weight.detach().double().clone() for weight in held]  # the optimizer's own
+        optim, weights = self.config.optim, list(dict.fromkeys(self.trained.values()))
         groups = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
@@ -158,33 +209,44 @@ class Reference:
         previous: dict[bool, dict[str, float]] = {}  # of each kind of step
         steps = self.config.trainer.max_steps or 0
         for step in range(1, steps + 1):
-            for group in optimizer.param_groups:
-                group["lr"] = optim.rate(step, steps)
+            effective = self._hold()
             on_policy, rows, balancer = self.config.on_policy.includes(step), given, self.config.balancer
-            if on_policy and answer:
+            if on_policy:
                 rows = answer(self.student, step)
                 balancer = BalancerConfig() if balancer.name == "matched" else balancer.model_copy(update={"alpha": 1})
             terms = self.terms(rows)
-            values = {name: term.item() for name, term in terms.items()} | (answer_metrics(rows) if on_policy else {})
+            values = {name: term.item() for name, term in terms.items()} | (_answer_metrics(rows) if on_policy else {})
             loss = formulas.total(balancer, terms, previous.get(on_policy, values))
             previous[on_policy] = values
             loss.backward()
             if hasattr(self.student.config, "num_experts_per_tok"):
-                router = _router_loss(self.student, rows)
-                factor = (
-                    0.01 if self.config.student.router_loss_weight is None else self.config.student.router_loss_weight
-                )
-                (factor * self.student.config.num_hidden_layers * router).backward()
+                router = _router_loss(self.student, rows, self.sequences(rows))
+                factor = self.config.student.router_loss_weight
+                ((0.01 if factor is None else factor) * self.student.config.num_hidden_layers * router).backward()
                 values["router"] = router.item()
-            for weight, source in zip(weights, held, strict=True):
-                weight.grad, source.grad = None if source.grad is None else source.grad.double(), None
+            for name, held in self._held.items():
+                if held.grad is not None and effective[name].requires_grad:
+                    effective[name].backward(held.grad.double())
             norm = torch.nn.utils.clip_grad_norm_(weights, optim.clip_grad or torch.inf)
+            for group in optimizer.param_groups:
+                group["lr"] = optim.rate(step, steps)
             optimizer.step()
-            for weight, target in zip(weights, held, strict=True):
-                target.data.copy_(weight)
+            optimizer.zero_grad()
             values |= {"loss": loss.item(), "grad_norm": norm.item()}
             metrics.append({name: values[name] for name in values.keys() - _unlogged(balancer)})
         return metrics
+
+    def _hold(self) -> dict[str, Tensor]:
+        """Gives the model a copy of each effective weight, in its type, and returns the originals."""
+        effective = {name: self.effective(name) for name in self._held}
+        for name, held in self._held.items():
+            held.data, held.grad = effective[name].detach().to(held.dtype, copy=True), None
+        return effective
+
+
+def _answer_metrics(rows: list[LabeledRow]) -> dict[str, float]:
+    truncated = sum(row["truncated"] for row in rows)
+    return {"answer_length": len(loss_tokens(*rows)) / len(rows), "truncated_share": truncated / len(rows)}
 
 
 def _unlogged(balancer: BalancerConfig) -> set[str]:

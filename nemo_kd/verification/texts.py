@@ -7,7 +7,6 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 END_OF_TEXT, END_OF_TURN = "<end>", {"bytes": "<done>", "pieces": "<over>"}
-SYSTEM_PROMPT = "Be the teacher"
 # A prompt, an answer, and what only the teacher sees.
 TRAINING = (
     ("Order?", "the café at the corner, 12 €", "It is then open"),

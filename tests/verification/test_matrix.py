@@ -1,225 +1,119 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 
-from nemo_kd.verification.cases import (
-    ACROSS,
-    CAPPED,
-    CASES,
-    CP,
-    ENDS,
-    EXPERTS,
-    FULL,
-    LABELS,
-    LORA,
-    MAMBA,
-    MIXED,
-    OVERLAPPED,
-    PACK,
-    PP,
-    ROWS,
-    SAMPLED,
-    SP,
-    TOLD,
-    TP,
-    UNTIED,
-    VPP,
-    WHOLE,
-    Case,
-    Text,
-    in_bf16,
-)
-from nemo_kd.verification.check import check
-from tests.tiny import FOREIGN, LONG_ROPE, YARN
+from nemo_kd import record
+from nemo_kd.checkpoints import open_model, write_hf
+from nemo_kd.config.objective import LossConfig
+from nemo_kd.verification import answers, formulas
+from nemo_kd.verification.cases import PP, TP, Case
+from nemo_kd.verification.check import arguments_for, check, train_as_the_command, write_inputs
+from nemo_kd.verification.reference import Reference
+from tests.verification.features import features_of
+from tests.verification.matrix import MATRIX, ON_EVERY_CHANGE
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
-SAME_WIDTH = {"hidden_size": 32}
-ON_LAYERS = "loss.layers=[decoder.layers.1,decoder.layers.4.mlp]"
-
-# Beyond the layouts that `selftest` offers.
-MORE = [
-    Case("logits from other layers", 2, f"{ON_LAYERS} balancer.alpha=0.5 {SP}", teacher=SAME_WIDTH),
-    Case(
-        "equal widths need no projection",
-        2,
-        f"pairs=final balancer=static balancer.hidden_weight=3 {PP}",
-        teacher=SAME_WIDTH,
-    ),
-    Case(
-        "a vocabulary that needs padding",
-        2,
-        f"loss=tvd loss.top_p=0.8 {TP}",
-        student={"vocab_size": 51, "tie_word_embeddings": False},
-    ),
-    Case("a rank that holds only padding", 2, f"loss=reverse_kl balancer.alpha=0.5 {TP}", student={"vocab_size": 128}),
-    Case("PP=4 x VPP=2, packed", 4, f"{PACK} parallel.pp=4 parallel.vpp=2 data.micro_batch_size=1"),
-    Case("more stages than layers", 2, f"{PP} parallel.vpp=2", student={"num_hidden_layers": 2}),
-    Case(
-        "sliding window, packed, CP=2",
-        2,
-        f"{PACK} parallel.cp=2",
-        student={"model_type": "mistral", "sliding_window": 4},
-    ),
-    Case("5 steps, matched", 2, f"balancer=matched balancer.kd_loss_scale=2 pairs=minitron {PP} {FULL}", steps=5),
-    Case(
-        "5 steps, DP=2, no overlap",
-        2,
-        f"{MIXED} parallel.overlap_grad_reduce=false parallel.overlap_param_gather=false",
-        steps=5,
-    ),
-]
-
-LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 = {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 32}}
-MORE += [
-    Case("Llama 3's RoPE, packed", 1, f"{ENDS} {PACK}", student=LLAMA3, teacher=LLAMA3),
-    Case("5 steps, warm-up and decay", 1, "optim.schedule=cosine optim.warmup_steps=2", steps=5),
-]
-
-QWEN_EXPERTS = {"model_type": "qwen3_moe", "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
-QWEN_EXPERTS |= {"moe_intermediate_size": 24}
-GEMMA3 = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 4, "sliding_window_pattern": 2}
-GEMMA3 |= {"rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
-LATER_WINDOWS = {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}
-PHI3 = {"model_type": "phi3", "hidden_size": 32, "partial_rotary_factor": 0.5, "rope_scaling": LONG_ROPE}
-PHI3 |= {"original_max_position_embeddings": 16}
-FAMILIES = {
-    "mistral": {"model_type": "mistral", "sliding_window": 4},
-    "qwen2": {"model_type": "qwen2"},
-    "qwen3": {"model_type": "qwen3", "head_dim": 16},
-    "nemotron": {"model_type": "nemotron"},
-    "gpt2": {"model_type": "gpt2"},
-    "qwen3_moe": QWEN_EXPERTS,
-    "gemma2": CAPPED,
-    "gemma3": GEMMA3,
-    "phi3": PHI3,
-    "smollm3, YaRN": {"model_type": "smollm3", "no_rope_layer_interval": 3, "rope_scaling": YARN},
-    "qwen2_moe": QWEN_EXPERTS | SAME_WIDTH | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 40},
-}
-MORE += [Case(f"{name}, TP=2, SP x PP=2", 4, f"{ENDS} {SP} {PP}", 1, same, same) for name, same in FAMILIES.items()]
-MORE += [
-    Case(
-        "qwen3_moe, EP=2 x CP=2", 2, f"{ENDS} {CP} parallel.ep=2 student.router_loss_weight=0.5", student=QWEN_EXPERTS
-    ),
-    Case("experts, TP=2, SP x EP=2", 4, f"{ENDS} {SP} parallel.ep=2", student=EXPERTS, teacher=EXPERTS),
-    Case("experts into a dense student, EP=2", 2, f"{ENDS} parallel.ep=2", teacher=EXPERTS),
-    Case("experts into a dense student, TP=2", 2, f"{ENDS} {TP}", teacher=EXPERTS),
-    Case("5 steps, experts, interleaved x EP=2", 4, f"{ENDS} {VPP} parallel.ep=2", steps=5, student=EXPERTS),
-    Case("5 steps, Mamba, DP=2, overlapped", 2, f"{ENDS} parallel.bucket_size=500", steps=5, student=MAMBA),
-    Case("gemma2, packed, CP=2, recompute", 2, f"loss=jsd {PACK} {CP} {FULL}", student=CAPPED),
-    Case(
-        "gemma3, packed, interleaved, resumed",
-        2,
-        f"{PACK} {VPP}",
-        4,
-        GEMMA3,
-        resumed_with=f"{TP} parallel.pp=1 parallel.vpp=1",
-    ),
-    Case("qwen2_moe, TP=2, SP x EP=2", 4, f"{ENDS} {SP} parallel.ep=2", student=FAMILIES["qwen2_moe"]),
-    Case("LongRoPE's long factors", 1, student=PHI3 | {"original_max_position_embeddings": 4}, text=Text()),
-    Case(
-        "windows by layer, YaRN beside a norm", 1, ENDS, student=LATER_WINDOWS | {"rope_scaling": YARN, "head_dim": 8}
-    ),
-    Case("Mamba, CP=2", 2, f"{ENDS} {CP}", student=MAMBA),
-    Case("a Mamba teacher, TP=2", 2, f"{ENDS} {TP}", teacher=MAMBA | {"num_heads": 20, "num_hidden_layers": 4}),
-    Case("on-policy, experts, TP=2, SP x EP=2", 4, f"{SAMPLED} {SP} parallel.ep=2", student=EXPERTS),
-    Case("on-policy, EP=2 x CP=2", 2, f"{SAMPLED} loss=skew_reverse_kl {CP} parallel.ep=2", student=QWEN_EXPERTS),
-    Case("on-policy, Mamba, TP=2, SP", 2, f"{SAMPLED} {SP}", student=MAMBA),
-    Case("on-policy, packed, VPP x DP=2", 4, f"{SAMPLED} {PACK} {VPP} data.micro_batch_size=1", 2, FAMILIES["gpt2"]),
-    Case(
-        "on-policy after steps without a teacher, PP=2",
-        2,
-        f"{SAMPLED} on_policy.start_step=2 on_policy.fraction=0.5 balancer.alpha=0 {PP}",
-        steps=4,
-    ),
-]
-
-MORE += [
-    Case("LoRA, on-policy, packed, CP=2", 2, f"{LORA} {SAMPLED} {PACK} {CP} parallel.recompute=selective", 3),
-    Case("LoRA, Gemma 2, PP=2 x VPP=2, recompute", 2, f"{LORA} {ENDS} {VPP} {FULL}", 3, CAPPED),
-    Case(
-        "token rows, tied, PP=2 x DP=2, resumed at TP=2 x PP=2",
-        4,
-        f"{ROWS} {LABELS} {PP} {OVERLAPPED}",
-        5,
-        resumed_with=SP,
-    ),
-    Case(
-        "token rows, untied, on-policy, DP=2, resumed at PP=2",
-        2,
-        f"{ROWS} {SAMPLED} {OVERLAPPED}",
-        4,
-        UNTIED,
-        resumed_with=PP,
-    ),
-    Case("token rows, Gemma 2, on-policy, PP=2 x VPP=2, recompute", 2, f"{ROWS} {SAMPLED} {VPP} {FULL}", 3, CAPPED),
-    Case("token rows on one rank of TP=2, packed", 2, f"{LORA} student.lora.tokens=[7] {LABELS} {PACK} {TP}", 3),
-    Case("token rows, across tokenizers, CP=2", 2, f"{ROWS} {CP}", 3, text=Text(teacher="pieces")),
-    in_bf16("token rows, resumed", 1, f"{ROWS} {LABELS}", steps=4, resumed_with=""),
-    Case("LoRA beside experts, EP=2", 2, f"{LORA} {ENDS} parallel.ep=2", 3, EXPERTS),
-]
-MORE += [Case(f"{name} teaches", 1, "balancer.alpha=0.7", teacher=settings) for name, settings in FOREIGN.items()]
-MORE += [
-    Case("a teacher in transformers, DP=2", 2, WHOLE, teacher=CAPPED),
-    Case("a teacher in transformers, TP=2", 2, f"{WHOLE} {TP} loss=jsd", student={"vocab_size": 128}, teacher=CAPPED),
-    Case("a teacher in transformers, PP=2", 2, f"{WHOLE} {PP}", teacher=CAPPED),
-    Case("a teacher in transformers, CP=2", 2, f"{WHOLE} {CP}", teacher=CAPPED),
-    Case("a teacher in transformers, packed, VPP x CP=2", 4, f"{WHOLE} {PACK} {VPP} {CP}", teacher=CAPPED),
-    Case("a teacher in transformers, EP=2", 2, f"{WHOLE} parallel.ep=2", student=EXPERTS, teacher=CAPPED),
-    Case("a recurrent teacher in transformers, packed", 1, f"{WHOLE} {PACK}", teacher=FOREIGN["mamba"]),
-    Case(
-        "a teacher in transformers, on-policy, PP=2", 2, f"{SAMPLED} teacher.backend=transformers {PP}", 2, {}, CAPPED
-    ),
-    Case("a Llama teacher changes its backend", 1, WHOLE, steps=5, resumed_with="teacher.backend=megatron"),
-]
-
-BACK = Text(student="pieces")
-MORE += [
-    Case("a teacher's own prompt, before plain text, CP=2", 2, f"{LABELS} {CP}", text=Text(chat=False, private=True)),
-    Case("a teacher's own prompt, on-policy, packed, PP=2 x VPP=2", 2, f"{SAMPLED} {PACK} {VPP}", text=TOLD),
-    Case("a teacher's own prompt, EP=2", 2, "parallel.ep=2", teacher=EXPERTS, text=TOLD),
-    Case("across tokenizers, plain text, TP=2, SP", 2, f"loss.top_k=9 {SP}", text=Text(teacher="pieces", chat=False)),
-    Case("across tokenizers, into pieces, plain text, PP=2", 2, PP, text=Text(student="pieces", chat=False)),
-    Case("across tokenizers, into pieces, packed, CP=2", 2, f"balancer=matched {PACK} {CP}", text=BACK),
-    Case("across tokenizers, on-policy, TP=2", 2, f"{SAMPLED} loss=reverse_kl {TP}", steps=2, text=ACROSS),
-    Case(
-        "across tokenizers, a teacher in transformers with its own prompt, TP=2",
-        2,
-        f"{WHOLE} {TP} {PACK}",
-        teacher=CAPPED,
-        text=Text(teacher="pieces", private=True),
-    ),
-]
-
-
 IN_THE_CONTAINER = ("a teacher in transformers", "TP=2 x PP=2", "resumed from DP=2 at TP=2", "bf16, resumed")
-# For `make test`: each feature, in a layout that is hard for it.
-ON_EVERY_CHANGE = {
-    *("one rank", "DP=2", "TP=2, SP", "PP=2, uneven student", "PP=2 x VPP=2, full recompute", "selective recompute"),
-    *("TP=2, SP x CP=2, full recompute", "packed, PP=2", "packed, CP=2", "JSD, top-k, TP=2", "experts, EP=2"),
-    *("no teacher in training, PP=2", "Mamba, TP=2, SP x PP=2", "5 steps, DP=2, overlapped", "resumed"),
-    *("on-policy, TP=2, top-p", "on-policy, packed, CP=2", "on-policy, PP=2 x VPP=2, greedy"),
-    *("on-policy in turns, resumed", "a teacher in transformers, TP=2", "gpt_oss teaches", "granite teaches"),
-    *("a teacher's own prompt, packed", "across tokenizers, TP=2 x PP=2", "across tokenizers, on-policy, TP=2"),
-    *("Gemma 2", "gemma3, packed, interleaved, resumed", "LongRoPE's long factors", "a vocabulary that needs padding"),
-    *("bf16, packed", "bf16, CP=2", "LoRA, TP=2, SP", "LoRA, full recompute, resumed"),
-    *("LoRA with token rows, untied, TP=2, SP", "LoRA with token rows, tied, resumed from PP=2 at DP=2"),
-}
-assert {case.name for case in [*CASES, *MORE]} > ON_EVERY_CHANGE
+
+
+class WiderReference(Reference):
+    """With what no case of `selftest` has: an INT4 student, packing with experts, and a recorded teacher or none."""
+
+    def effective(self, name):
+        """Each block of 128 weights keeps the range that it began with. Within that, the gradient passes through."""
+        weight = super().effective(name)
+        if not self.config.student.quantize or not name.endswith("_proj.weight"):
+            return weight
+        blocks = self.initial[name].abs().split(128, dim=1)
+        ranges = torch.cat([block.amax(1, keepdim=True).expand_as(block) for block in blocks], 1)
+        scale = 7 / ranges.float()  # in fp32, as bf16 weights often lie just between two levels
+        quantized = (weight.detach().float() * scale).round().clamp(-8, 7) / scale
+        return quantized + (weight - weight.detach()) * (weight.abs() <= ranges)
+
+    def sequences(self, rows):
+        """Each sample's rows are packed by themselves: the longest first, each where it leaves the least room."""
+        sizes, packed = [len(row["input_ids"]) - 1 for row in rows], []
+
+        def room(sequence):
+            return self.config.data.seq_length - sum(sizes[index] for index in sequence)
+
+        for index in sorted(range(len(rows)), key=lambda index: -sizes[index]):
+            own = [sequence for sequence in packed if rows[sequence[0]]["sample"] == rows[index]["sample"]]
+            if fitting := [sequence for sequence in own if room(sequence) >= sizes[index]]:
+                min(reversed(fitting), key=room).append(index)
+            else:
+                packed.append([index])
+        return packed
+
+    def divergence(self, ours, theirs):
+        """A recording holds the log-probabilities of the top entries, and of the rest, in fp16."""
+        if not self.config.teacher.logits:
+            return super().divergence(ours, theirs)
+        loss, top = self.config.loss, theirs.topk(self.config.record.k).indices
+        log_s, log_t = (
+            torch.cat([each.gather(1, top), each.scatter(1, top, -torch.inf).logsumexp(1, keepdim=True)], 1)
+            for each in ((logits / loss.temperature).log_softmax(1) for logits in (ours, theirs))
+        )
+        return formulas.divergence(LossConfig(name=loss.name), log_s, log_t.half().double()) * loss.temperature**2
+
+    def validate(self, rows):
+        metrics = super().validate(rows)
+        if self.config.teacher.logits:
+            del metrics["val_kl"]  # the top entries give only a bound
+        return metrics if self.config.teacher.path else {name: metrics[name] for name in ("val_lm", "val_tokens")}
+
+
+def train_and_unquantize(spec, placement):
+    """`hf/` gets the weights that the optimizer holds, as quantized ones hide the gradient."""
+    train_as_the_command(spec, placement)
+    if spec.config.student.quantize:
+        student, export = open_model(spec.config.out_dir), Path(spec.config.out_dir, "hf")
+        shutil.rmtree(export)
+        write_hf(replace(student, tensors=student.unquantized), export)
 
 
 def marked(case):
     marks = [pytest.mark.container] * (case.name in IN_THE_CONTAINER)
-    return pytest.param(case, marks=marks + [pytest.mark.exhaustive] * (case.name not in ON_EVERY_CHANGE), id=case.name)
+    return pytest.param(case, marks=marks + [pytest.mark.exhaustive] * (case not in ON_EVERY_CHANGE), id=case.name)
 
 
-@pytest.mark.parametrize("case", [*map(marked, CASES), *map(marked, MORE)])
+@pytest.mark.parametrize("case", list(map(marked, MATRIX.values())))
 def test_run_matches_float64(case, tmp_path, caplog):
-    accelerator = "gpu" if torch.cuda.device_count() >= case.ranks else "cpu"
-    outcome = check(case, tmp_path, [f"trainer.accelerator={accelerator}"])
+    features = features_of(case)
+    keys = [f"trainer.accelerator={'gpu' if torch.cuda.device_count() >= case.ranks else 'cpu'}"]
+    if "recorded teacher" in features:
+        keys.append(f"teacher.logits={tmp_path / 'logits'}")
+        write_inputs(case, tmp_path)
+        layout = ("parallel.", "data.micro_batch_size")  # one rank records
+        assert record.main([*(key for key in arguments_for(case, tmp_path) if not key.startswith(layout)), *keys]) == 0
+    outcome = check(case, tmp_path, keys, train_and_unquantize, WiderReference)
     assert outcome.wrong() == {}
     assert "which is slower" not in caplog.text
-    assert {"loss at step 1", "grad_norm at step 1", "val_kd_logits at step 0"} <= set(outcome.metrics)
+    validated = "val_lm" if "no teacher" in features else "val_kd_logits"
+    assert {"loss at step 1", "grad_norm at step 1", f"{validated} at step 0"} <= set(outcome.metrics)
     assert len(outcome.weights) > 10
+
+
+def test_the_tolerance_for_lora_shows_a_gradient_that_is_off_by_a_hundredth(tmp_path):
+    class Faulty(Reference):
+        def effective(self, name):
+            weight = super().effective(name)
+            if name == "model.layers.2.mlp.down_proj.weight" and weight.requires_grad:
+                weight.register_hook(lambda gradient: 1.01 * gradient)
+            return weight
+
+    case = replace(MATRIX["LoRA, full recompute, resumed"], resumed_with=None)
+    wrong = check(case, tmp_path, reference=Faulty).wrong()
+    assert "base_model.model.model.layers.2.mlp.down_proj.lora_B.weight" in wrong
+
+
+def test_following_a_bf16_runs_near_ties_hides_no_wrong_temperature(tmp_path, monkeypatch):
+    winners = answers._winners
+    monkeypatch.setattr(answers, "_winners", lambda logits, *more: winners(logits / 1.5, *more))
+    assert len(check(MATRIX["bf16, on-policy"], tmp_path).wrong()) > 10
 
 
 COMPILED = [
