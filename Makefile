@@ -1,26 +1,41 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-first-lane test-second-lane quick lint
+.PHONY: demo test test-all quick lint
 
 demo: .venv/installed
 	$(BIN)/python -m nemo_kd.train
 
-# In two lanes of about equal length, as most tests keep only one core busy. All that need Slurm are in one.
-SECOND_LANE := tests/checkpoints tests/data tests/docs tests/generation tests/launching tests/released
+# Two parts run at a time, as most tests keep only one core busy, and a lane that is free takes the next part. The
+# matrix is last, since its ranks use both cores once it is alone. All tests that need Slurm are in one part.
+PARTS := test-launching test-training test-others test-container test-matrix
+LAUNCHING := tests/docs tests/launching tests/recipes tests/test_installing.py
+TRAINING := tests/runs tests/training
+MATRIX := tests/verification
 CHOSEN := not exhaustive
-test: .venv/installed .venv-transformers5/installed
-	$(MAKE) --jobs=2 --keep-going --output-sync test-first-lane test-second-lane
+PYTEST = $(BIN)/pytest -p no:cacheprovider -m '$(CHOSEN)'
+.PHONY: $(PARTS)
+
+test: .venv/installed .venv-25.11/installed .venv-transformers5/installed
+	$(MAKE) --jobs=2 --keep-going --output-sync $(PARTS)
 
 test-all:
 	$(MAKE) test CHOSEN=
 
-test-first-lane: .venv/installed
-	$(BIN)/pytest -m '$(CHOSEN)' $(addprefix --ignore=,$(SECOND_LANE))
+test-launching: .venv/installed
+	$(PYTEST) $(LAUNCHING)
 
-test-second-lane: .venv-25.11/installed .venv-transformers5/installed
-	$(BIN)/pytest -p no:cacheprovider -m '$(CHOSEN)' $(SECOND_LANE)
+test-training: .venv/installed .venv-transformers5/installed
+	$(PYTEST) $(TRAINING)
+
+test-others: .venv/installed .venv-transformers5/installed
+	$(PYTEST) $(addprefix --ignore=,$(LAUNCHING) $(TRAINING) $(MATRIX))
+
+test-container: .venv-25.11/installed
 	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
+
+test-matrix: .venv/installed
+	$(PYTEST) $(MATRIX)
 
 # Without ranks, NeMo, compiling or downloads.
 quick: .venv/installed
