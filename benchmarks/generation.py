@@ -19,11 +19,13 @@ from machine import held, now, processor, reset_peak
 from questions import conversations, write_rows
 from step import watch
 
+from nemo_kd.backends import ModelFiles, frozen_model
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.jobs.evaluate import plan_evaluation
 from nemo_kd.jobs.starting import ranks_for
 from nemo_kd.planning.checks import check_here
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.planning.inputs import files_for_ranks
 from nemo_kd.processes.children import Rank
 
 PROMPTS, NEW_TOKENS, STEPS = 16, 64, 3
@@ -39,7 +41,7 @@ def write_prompts(file: Path) -> list[list[int]]:
     return prompts
 
 
-def on_a_rank(rank: Rank, spec: RunSpec, prompts: list[list[int]], rounds: int) -> list[str]:
+def on_a_rank(rank: Rank, files: ModelFiles, config: RunConfig, prompts: list[list[int]], rounds: int) -> list[str]:
     """No answer stops early, so both write the same number of tokens."""
     from nemo_kd import portable
 
@@ -47,12 +49,11 @@ def on_a_rank(rank: Rank, spec: RunSpec, prompts: list[list[int]], rounds: int) 
     from nemo_kd.backends.sampling import Request, Sampling
     from nemo_kd.modeling.payload import STUDENT
     from nemo_kd.portable.speed import faster_kernels
-    from nemo_kd.training.forward_only import load_frozen
-    from nemo_kd.training.setup import frozen_model
+    from nemo_kd.training.trainer import load_frozen
 
-    model = frozen_model(spec, spec.student, spec.student_weights, STUDENT)
-    load_frozen(rank, spec, spec.student, {STUDENT: model})
-    generator = model.generator(spec.vocab_size, (), PROMPTS)
+    model = frozen_model(files, config, STUDENT)
+    load_frozen(rank, config, files, model)
+    generator = model.generator(files.architecture.vocab_size, (), PROMPTS)
 
     def ours(temperature: float, limit: int = NEW_TOKENS) -> list[list[int]]:
         requests = [Request(prompt, limit, (number,)) for number, prompt in enumerate(prompts)]
@@ -60,17 +61,17 @@ def on_a_rank(rank: Rank, spec: RunSpec, prompts: list[list[int]], rounds: int) 
             return [answer.tokens for answer in generator.answer(requests, Sampling(temperature))]
 
     ours(1, 2)
-    lines, arch = ["| New tokens | Growth in MB | Of that, the cache |", "|---|---|---|"], spec.student
+    lines, arch = ["| New tokens | Growth in MB | Of that, the cache |", "|---|---|---|"], files.architecture
     for limit in (32, 320):
         ctypes.CDLL(None).malloc_trim(0)  # else it would reuse what loading has left in the heap
         reset_peak()
         before = held(peak=False)
         ours(1, limit)
-        per_token = 2 * arch.num_layers * arch.num_query_groups * arch.kv_channels * spec.dtype.itemsize
+        per_token = 2 * arch.num_layers * arch.num_query_groups * arch.kv_channels * files.dtype.itemsize
         cache = PROMPTS * (max(map(len, prompts)) + limit - 1) * per_token
         lines.append(f"| {limit} | {(held(peak=True) - before) / 1e6:.0f} | {cache / 1e6:.0f} |")
 
-    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=spec.dtype).cuda()
+    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=files.dtype).cuda()
     peer.generation_config.eos_token_id = None
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
     padded = {name: each.cuda() for name, each in tokenizer.pad({"input_ids": prompts}, return_tensors="pt").items()}
@@ -121,8 +122,10 @@ def main() -> None:
         keys += ["on_policy.fraction=1", f"on_policy.max_new_tokens={NEW_TOKENS}", "loss=reverse_kl"]
         if options.only != "step":
             (request,) = read_command_line(keys, "train", "", RunConfig)
-            spec, placement = check_here("evaluate", request.config, request.mistakes)
-            print(*ranks_for(spec, placement, None).run(on_a_rank, spec, prompts, options.rounds)[0], "", sep="\n")
+            placement, problems = check_here(config := request.config, request.mistakes, trains=False)
+            files = files_for_ranks(plan_evaluation(config, problems).student, config)
+            ranks = ranks_for(config, placement, None, folder / "logs")
+            print(*ranks.run(on_a_rank, files, config, prompts, options.rounds)[0], "", sep="\n")
         if options.only != "generating":
             rounds = [{who: step(who, keys, folder) for who in ("TRL", "Ours")} for _ in range(options.rounds)]
             print("| Who | Seconds | Tokens in an answer | Peak GB | Speed |\n" + "|---" * 5 + "|")

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nemo_kd import checkpoints
 from nemo_kd.architecture import Architecture
@@ -11,7 +12,11 @@ from nemo_kd.backends.megatron import MegatronBackend
 from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.backends.transformers.opening import may_stand_in
 from nemo_kd.checkpoints import Model, NotNativeError
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import UserError
+
+if TYPE_CHECKING:
+    from nemo_kd.modeling.payload import Slot
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +25,11 @@ BACKENDS: dict[str, Backend] = {"megatron": MegatronBackend(), "transformers": T
 
 def backend_of(arch: Architecture) -> Backend:
     return BACKENDS[arch.backend]
+
+
+def frozen_model(files: ModelFiles, config: RunConfig, slot: "Slot", length: int | None = None) -> FrozenModel:
+    """On a rank. `length` is that of the model's longest example, if that is not `data.seq_length`."""
+    return backend_of(files.architecture).frozen(files, config.parallel, length or config.data.seq_length, slot)
 
 
 def open_for(backend: str, name: str, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nemo_kd.commands.shell import messages_on_stderr
+from nemo_kd.commands.train import plan_here
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import RunError, UserError, first_line
-from nemo_kd.planning.checks import check_here, starts_ranks
+from nemo_kd.planning.checks import starts_ranks
 from nemo_kd.processes.team import Team, lead_or_follow
-from nemo_kd.report.run import read_rows
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.reading import read_rows
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -59,11 +60,11 @@ def run(*overrides: str, callbacks: Iterable["Callback"] = ()) -> Result:
         pickled = _pickled(given) if given else None
 
         def train(team: Team | None) -> None:
-            spec, placement = check_here("train", request.config, request.mistakes)
+            plan, placement = plan_here(request.config, request.mistakes)
 
             from nemo_kd.jobs.train import supervise
 
-            ending = supervise(spec, placement, team, pickled)
+            ending = supervise(plan, placement, team, pickled)
             signals.extend(filter(None, [ending.signal]))
             for callback, attributes in zip(given, ending.callbacks, strict=False):
                 _take_on(callback, attributes)

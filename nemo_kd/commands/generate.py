@@ -2,13 +2,10 @@
 
 import argparse
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from nemo_kd.commands.model_arguments import (
-    FOR_SAMPLING,
-    applies_without_training,
     config_for,
     model_parser,
     parse_arguments,
@@ -17,6 +14,7 @@ from nemo_kd.commands.model_arguments import (
 from nemo_kd.commands.shell import command
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.training import OnPolicyConfig
+from nemo_kd.config.traits import Trait, has_effect, has_trait
 from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.paths import user_path
 from nemo_kd.planning.checks import check_here
@@ -29,11 +27,6 @@ _FLAGS = {
     "batch_size": (int, "N", "the most answers that a replica writes at once"),
 }
 _FLAG_OF = {f"on_policy.{name}": f"--{name.replace('_', '-')}" for name in _FLAGS}
-_FOR_SEQUENCES = (
-    *("data.pack", "data.micro_batch_size", "data.skip_sequences", "data.val_max_tokens", "data.split_turns"),
-    *("teacher.tokenizer", "teacher.cross_tokenizer", "teacher.seq_length"),
-)
-_FOR_ROWS = re.compile(r"data\.(\w+_column|rename|reasoning|accept_lost)|on_policy\.batch_size")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,14 +52,15 @@ def _generate(options: argparse.Namespace, team: Team | None) -> None:
     refuse(f"{_FLAG_OF[key]} and {key} are the same setting. Remove one." for key in flags if key in keys)
     try:
         refuse(_misplaced(keys | flags, options))
-        spec, placement = check_here("generate", *_config(keys | flags, options))
+        config, mistakes = _config(keys | flags, options)
+        placement, problems = check_here(config, mistakes, trains=False)
+        from nemo_kd.jobs.generate import answer_prompt, answer_rows, plan_generating
 
-        from nemo_kd.jobs.generate import answer_prompt, answer_rows
-
+        plan = plan_generating(config, problems)
         if options.data:
-            answer_rows(spec, placement, team, user_path(options.out).resolve())
+            answer_rows(plan, placement, team, user_path(options.out).resolve())
         else:
-            answer_prompt(spec, placement, team, options.prompt)
+            answer_prompt(plan, placement, team, options.prompt)
     except UserError as error:
         names = {"data.path": "--data", "student.path": "MODEL"} | {k: v for k, v in _FLAG_OF.items() if k not in keys}
         raise type(error)(*(each._replace(text=_as_typed(each.text, names)) for each in error.problems)) from error
@@ -80,9 +74,9 @@ def _misplaced(keys: dict[str, Any], options: argparse.Namespace) -> Iterator[Pr
     elif not options.out.lower().endswith(".jsonl"):
         yield f"--out {options.out} must end in .jsonl, as the rows are JSON lines. Change its name."
     for key in keys:
-        if key in _FOR_SEQUENCES or not (key in FOR_SAMPLING or applies_without_training(key)):
+        if not has_effect(RunConfig, key, "generate"):
             yield unused(key, "on `generate`. Remove it.")
-        elif not options.data and _FOR_ROWS.match(key):
+        elif not options.data and has_trait(RunConfig, key, Trait.FOR_ROWS):
             yield unused(key, "with --prompt. Remove it.")
         elif key == "seed" and keys.get("on_policy.temperature") == 0:
             yield unused(key, "at temperature 0, which takes the likeliest token. Remove it.")

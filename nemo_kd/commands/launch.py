@@ -16,8 +16,8 @@ def main(argv: list[str]) -> None:
     launches = [checked(each.config, each.mistakes) for each in requests]
     begin(requests)
     for number, launch in enumerate(launches, 1):
+        from nemo_kd.jobs.train.memory import memory_report
         from nemo_kd.launching.submit import submit
-        from nemo_kd.planning.memory import memory_report
 
         announce(requests, number)
         if launch.config.dry_run and launch.spec:

@@ -12,14 +12,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.errors import Problem
 
-_SECTIONS = ("data.", "parallel.", "trainer.", "cache_dir", "teacher.", "student.tokenizer")
-_FOR_TRAINING = (
-    *("data.path", "data.val_path", "data.val_fraction", "data.global_batch_size", "trainer.max_"),
-    *("trainer.val_check_interval", "trainer.device_memory_gb", "parallel.recompute", "parallel.overlap_"),
-    *("parallel.bucket_size", "teacher.path", "teacher.logits", "teacher.real_quant_cfg"),
-)
 _KEY = re.compile(r"(?:(?:data|parallel|trainer|teacher|student|on_policy)\.[\w.]+|cache_dir|seed)=")
-FOR_SAMPLING = ("seed", *(f"on_policy.{name}" for name in ("max_new_tokens", "temperature", "top_p", "batch_size")))
 
 
 def model_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -41,10 +34,6 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argpars
 def read_keys(arguments: Iterable[str]) -> dict[str, Any]:
     given = (parse_override(argument, keys_of(RunConfig), sweeps=False) for argument in arguments)
     return {override.key: None if override.deletes else override.choices[0] for override in given}
-
-
-def applies_without_training(key: str) -> bool:
-    return key.startswith(_SECTIONS) and not key.startswith(_FOR_TRAINING)
 
 
 def config_for(

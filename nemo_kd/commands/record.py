@@ -7,18 +7,13 @@ from collections.abc import Iterator
 from nemo_kd.commands.shell import command
 from nemo_kd.config.command_line import Invocation, read_command_line
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.traits import has_effect
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.jobs.sweep import announce
 from nemo_kd.planning.checks import check_here, starts_ranks
 from nemo_kd.processes.team import Team, lead_or_follow
 
 log = logging.getLogger("nemo_kd")
-_FOR_TRAINING = (
-    *("optim.", "checkpoint.", "log.", "export.", "balancer", "pairs", "trainer.val_check_interval"),
-    *("parallel.recompute", "parallel.overlap_", "parallel.bucket_size", "data.global_batch_size"),
-    *("student.prune.", "student.lora.", "student.architecture", "student.quantize", "student.calibration_"),
-    *("student.router_", "student.hidden_", "student.attention_"),
-)
 
 
 @command
@@ -38,18 +33,21 @@ def _problems(request: Invocation[RunConfig]) -> Iterator[Problem]:
         yield missing("teacher.path", "Name the teacher to record.")
     # With these, the same arguments are meant for `train` too, where its keys have their effect.
     if not (config.out_dir or config.trainer.max_steps or config.trainer.max_epochs):
-        keys = (key for key in request.typed if key.startswith(_FOR_TRAINING))
-        refused = (key for key in keys if key.startswith("student.") or not config.student.path)
+        refused = (key for key in _for_training(request) if key.startswith("student.") or not config.student.path)
         yield from (unused(key, "on `record`. Give it to `train`.") for key in refused)
+
+
+def _for_training(request: Invocation[RunConfig]) -> list[str]:
+    return [key for key in request.typed if not has_effect(RunConfig, key, "record")]
 
 
 def _record(requests: list[Invocation[RunConfig]], team: Team | None) -> None:
     for number, request in enumerate(requests, 1):
-        spec, placement = check_here("record", request.config, request.mistakes)
+        placement, problems = check_here(request.config, request.mistakes, trains=False)
+        from nemo_kd.jobs.record import plan_recording, record
 
-        from nemo_kd.jobs.record import record
-
+        plan = plan_recording(request.config, problems)
         announce(requests, number)
-        if keys := [key for key in request.typed if key.startswith((*_FOR_TRAINING, "trainer.max_", "out_dir"))]:
+        if keys := _for_training(request):
             log.info("All the data is recorded. These keys are left to `train`: %s.", ", ".join(keys))
-        record(spec, placement, team)
+        record(plan, placement, team)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from nemo_kd.checkpoints.formats.hf import write_for_generating
 from nemo_kd.checkpoints.quantizers import quantize_config
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.training import TORCH_NAMES
-from nemo_kd.data.choice import with_template_defaults
 from nemo_kd.errors import RunError, UserError
 from nemo_kd.export.adapter import TrainedAdapters, base_name
 from nemo_kd.export.casting import in_dtype
@@ -24,7 +22,7 @@ from nemo_kd.files.atomic import is_disk_full
 from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import read_object
 from nemo_kd.report import summary_table, write_card, write_report
-from nemo_kd.report.run import read_run
+from nemo_kd.runs import migrate
 from nemo_kd.runs.folder import RunFolder, set_aside
 from nemo_kd.runs.metrics import best_step
 
@@ -40,9 +38,7 @@ def export(folder: RunFolder, last_step: int, config: RunConfig, mode: int) -> N
     wanted = {"exported_step": step, "exported_dtype": dtype, "best_step": best, "exported_base": base}
     is_stale = any(state.get(key) != value for key, value in wanted.items())
     if state.get("export_is_outdated"):
-        is_stale, variables = True, read_run(folder.path).setting("data.chat_template_kwargs") or {}
-        tokenizer = student.tokenizer_dir and with_template_defaults(student.tokenizer_dir, variables, config.cache)
-        student = replace(student, tokenizer_dir=tokenizer)
+        is_stale, student = True, migrate.student_to_export(student, folder.path, config.cache)
     try:
         if is_stale:
             folder.note(best_step=best, exported_step=None)
@@ -88,7 +84,7 @@ def _exports(
 
     def card(into: Path, **kind: Any) -> None:
         stored = str(cast.dtype).removeprefix("torch.")
-        kind |= {"is_quantized": is_quantized, "token_rows": len(folder.progress().settings.get("lora_tokens", ()))}
+        kind |= {"is_quantized": is_quantized, "token_rows": len(folder.progress().lora_tokens)}
         write_card(folder.path, into, folder.state["origins"], dtype=stored, **kind)
 
     def plain(into: Path) -> None:

@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 
-from nemo_kd.portable.importing import hide_gpus
+from nemo_kd.portable.importing import hide_gpus, import_megatron
 
 hide_gpus()
 
@@ -12,10 +12,11 @@ with tempfile.TemporaryFile() as _output:
     os.dup2(_output.fileno(), 1)
     os.dup2(_output.fileno(), 2)
     try:
-        import nemo_kd.jobs.starting
-        import nemo_kd.training.answering
-        import nemo_kd.training.forward_only
-        import nemo_kd.training.loop  # noqa: F401
+        import_megatron()
+        import nemo_kd.jobs.evaluate.rank
+        import nemo_kd.jobs.generate.rank
+        import nemo_kd.jobs.record.rank
+        import nemo_kd.jobs.train.loop  # noqa: F401
     except Exception as error:  # the rank imports it again, and reports the error
         print(error, flush=True)
     _output.seek(0)

@@ -1,1 +1,1 @@
-"""From a config to one checked `RunSpec`, without NeMo."""
+"""What all jobs do before their ranks start, without NeMo: checks, then a `Plan`, then its `Inputs`."""

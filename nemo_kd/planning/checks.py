@@ -1,9 +1,7 @@
-"""Everything that can be found wrong with a job before it starts. Nothing slow is imported for a slip in a key."""
+"""What can be found wrong with a job before its models are opened. Nothing slow is imported for a slip in a key."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nemo_kd.config.command_line import Invocation
 from nemo_kd.config.layout import layout_problems, rank_problems
@@ -16,14 +14,9 @@ from nemo_kd.portable.versions import check_versions
 from nemo_kd.processes.placement import Placement, find_placement
 from nemo_kd.runs.folder import RunFolder
 
-if TYPE_CHECKING:
-    from nemo_kd.planning.spec import Job, RunSpec
 
-log = logging.getLogger(__name__)
-
-
-def check_here(job: "Job", config: RunConfig, mistakes: Sequence[Problem]) -> tuple["RunSpec", Placement]:
-    """For a job that is to run on this machine, or in the tasks that a launcher has started."""
+def check_here(config: RunConfig, mistakes: Sequence[Problem], *, trains: bool) -> tuple[Placement, list[Problem]]:
+    """Where a job's ranks will run, here or in a launcher's tasks, and the problems for its plan to report."""
     wanted = (config.trainer.devices, config.trainer.num_nodes, config.parallel.fewest_ranks)
     placement, problems = Placement.planned(*wanted), list[Problem]()
     with collecting(problems):
@@ -35,22 +28,15 @@ def check_here(job: "Job", config: RunConfig, mistakes: Sequence[Problem]) -> tu
 
         problems += device_problems(config, placement.devices)
     ranks = placement.world_size
-    problems += run_problems(config, ranks) if job == "train" else rank_problems(config.parallel, ranks)
-    return check(job, config, mistakes, problems), placement
+    problems += run_problems(config, ranks) if trains else rank_problems(config.parallel, ranks)
+    refuse_mistakes(config, mistakes, problems)
+    return placement, problems
 
 
-def check(job: "Job", config: RunConfig, mistakes: Sequence[Problem], problems: Sequence[Problem] = ()) -> "RunSpec":
-    """`mistakes` are the command line's. Those are answered at once, as opening the models may download them."""
+def refuse_mistakes(config: RunConfig, mistakes: Sequence[Problem], problems: Sequence[Problem] = ()) -> None:
+    """The command line's are answered before any plan, as opening the models may download them."""
     if mistakes:
         refuse([*mistakes, *problems, *missing_files(config)])
-
-    from nemo_kd.planning.cautions import cautions
-    from nemo_kd.planning.planner import make_spec
-
-    spec = make_spec(job, config, problems)
-    for caution in cautions(spec):
-        log.warning("%s", caution)
-    return spec
 
 
 def starts_ranks(requests: Sequence[Invocation[RunConfig]]) -> bool:

@@ -12,8 +12,8 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.validation import values_of
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import CARD
-from nemo_kd.report.run import Run, read_run
 from nemo_kd.report.summary import on_policy_notes, summary_notes, summary_rows
+from nemo_kd.runs.reading import Run, read_run
 
 _LONGEST_TEXT = 200
 _ON_POLICY_KEYS = ("fraction", "start_step", "max_new_tokens", "temperature", "top_p")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nemo_kd.report.run import Series
+from nemo_kd.runs.reading import Series
 
 WIDTH, HEIGHT = 264, 150  # of the plotting area
 _MAX_POINTS = 250

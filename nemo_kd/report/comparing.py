@@ -15,8 +15,8 @@ from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import visible
 from nemo_kd.report import charts
 from nemo_kd.report.html import is_free_or_ours, write_page
-from nemo_kd.report.run import PLACES, Run, read_run
 from nemo_kd.report.summary import aligned
+from nemo_kd.runs.reading import PLACES, Run, read_run
 
 log = logging.getLogger(__name__)
 PAGE = "compare.html"
@@ -150,7 +150,7 @@ class Runs:
             known = {entry.run.contents[name] for entry in self._entries if name in entry.run.contents}
             if len(known) > 1 or (name == "validation" and has_other_counts):
                 yield words
-        is_known = all(entry.run.contents for entry in self._entries)  # release 0.1.0 noted only their names
+        is_known = all(entry.run.contents for entry in self._entries)
         deciding = _DECIDE_THE_MEASURE if is_known else (*_DECIDE_THE_MEASURE, *_NAME_THE_CONTENTS)
         if keys := [key for key in self._keys if key in deciding]:
             yield f"These runs differ in {listed(keys)}"

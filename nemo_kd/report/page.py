@@ -13,9 +13,9 @@ from nemo_kd.files.privacy import EVERYONE
 from nemo_kd.files.text import read_object
 from nemo_kd.report import charts
 from nemo_kd.report.html import write_page
-from nemo_kd.report.run import Run, Series, read_run
-from nemo_kd.report.samples import last_comparisons
 from nemo_kd.report.summary import summary_notes, summary_rows
+from nemo_kd.runs.reading import Run, Series, read_run
+from nemo_kd.runs.samples import last_comparisons
 
 _PLAN_VERSION = 1
 _NOT_DRAWN = {"step_tokens", "consumed_tokens", "step_seconds", "tokens_per_second", "share_of_limit", "tokens"}

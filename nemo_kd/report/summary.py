@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from nemo_kd.report.run import Run, read_run
+from nemo_kd.runs.reading import Run, read_run
 
 NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val_path or data.val_fraction."
 _HEADER = ("", "loss", "perplexity", "bits per byte", "KL", "divergence", "top-1 agreement", "answer length", "cut off")

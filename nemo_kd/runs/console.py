@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from nemo_kd.files.privacy import is_on_screen
-from nemo_kd.report.samples import Comparison, side_by_side
+from nemo_kd.runs.samples import Comparison, side_by_side
 
 _LEGEND = (
     "Speeds count the tokens that are in the loss, on all ranks, and so no padding or prompts. MFU is their FLOPs as "

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import itertools
 import json
@@ -22,10 +21,10 @@ from nemo_kd.files.hashing import Checksums, checksums_of, digest, mismatch
 from nemo_kd.files.lease import HeldError, Lease
 from nemo_kd.files.owned import LORA_OUTPUTS, RUN_MARKER, RUN_OUTPUTS, files_in, is_empty, is_run
 from nemo_kd.files.paths import user_path
-from nemo_kd.files.privacy import restrict
+from nemo_kd.files.privacy import EVERYONE, restrict
 from nemo_kd.files.text import read_object
-from nemo_kd.report.samples import read_samples
 from nemo_kd.runs import migrate
+from nemo_kd.runs.samples import read_samples
 
 log = logging.getLogger(__name__)
 _PROGRESS, _CHECKSUMS = "progress.json", "checksums.json"
@@ -45,6 +44,11 @@ class Progress:
     retention: dict[str, Any] = field(default_factory=dict)
     source_dtype: str | None = None  # that of the student's first weights, as torch names it
     is_last: bool = False  # a callback has ended the run here
+
+    @property
+    def lora_tokens(self) -> list[int]:
+        """Those whose embedding and output rows train beside a LoRA student's adapters."""
+        return self.settings.get("lora_tokens", [])
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,10 @@ class RunFolder:
         if not set(names) <= set(written := self.state["written"]):
             self.note(written=sorted({*written, *names}))
 
+    def write(self, name: str, text: str, mode: int = EVERYONE) -> None:
+        self.claim(name)
+        write_text(self.path / name, text, mode)
+
     def _has_results(self) -> bool:
         """An unfinished run whose checkpoints were all found damaged may start over: nothing of it is deleted."""
         lost_them = self.state.get("has_saved") and not any(self._checkpoints.glob("damaged_*"))
@@ -145,9 +153,7 @@ class RunFolder:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lease = stack.enter_context(Lease(self.path / ".lease", wait=False))
-                if (older := self.path / ".lock").exists():  # a chain that release 0.1.0 queued may still be running
-                    fcntl.lockf(stack.enter_context(older.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (HeldError, BlockingIOError):
+            except HeldError:
                 message = f"Another job is running in out_dir={self.path}. Wait for it, or choose another."
                 raise UserError(message) from None
             except OSError as error:
@@ -206,20 +212,13 @@ class RunFolder:
 
     def damage(self, step: int) -> str | None:
         """Read a whole checkpoint back, and say what is wrong with it, if anything is."""
-        from nemo_kd import checkpoints
-
         folder = self.checkpoint(step)
         if self._progress(step) is None:
             return f"{_PROGRESS} is missing or damaged"
         if (folder / _CHECKSUMS).exists():
             checksums = self._checksums(step)
             return mismatch(folder, checksums) if checksums else f"{_CHECKSUMS} is damaged"
-        try:  # the first release took no checksums, but each of torch's chunks has a CRC
-            checkpoints.open_model(folder)
-            checkpoints.check_tensors(folder / "weights")
-        except checkpoints.DamagedError as error:
-            return error.fault
-        return None
+        return migrate.damage(folder)
 
     def set_aside_if_damaged(self, step: int) -> bool:
         if damage := self.damage(step):

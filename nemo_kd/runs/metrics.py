@@ -3,35 +3,21 @@
 import json
 import os
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.privacy import EVERYONE, restrict
-from nemo_kd.report.run import read_rows, val_name
-from nemo_kd.report.samples import Comparison, FirstAnswers, SampleAnswers, SampleRow, board_table, read_samples
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.origins import public_settings
+from nemo_kd.runs.reading import read_rows, val_name
+from nemo_kd.runs.samples import (
+    Comparison,
+    SampleAnswers,
+    SampleLog,
+    board_table,
+)
 
 __all__ = ["SampleAnswers", "SampleLog"]
-
-
-class SampleLog:
-    """The file appears with the first sample."""
-
-    def __init__(self, path: Path, mode: int = EVERYONE) -> None:
-        self._path, self._mode = path, mode
-        self._first = FirstAnswers(read_samples(path))
-
-    def write(self, step: int, written: Iterable[SampleAnswers]) -> list[Comparison]:
-        samples = [SampleRow(step, each) for each in written]
-        if samples:
-            self._path.touch(self._mode & 0o666)
-            with self._path.open("ab") as file:
-                file.writelines(sample.line() for sample in samples)
-                file.flush()
-                os.fsync(file.fileno())  # samples are few, so they need not wait for the next checkpoint
-        return [self._first.compare(sample) for sample in samples]
 
 
 # Weights & Biases would also take the command line, the working folder, the host's name and all that a rank prints.

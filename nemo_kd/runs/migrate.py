@@ -1,19 +1,29 @@
-"""What release 0.1.0 stored of a run, in today's terms. A `run.json` that is damaged is made anew in the same way."""
+"""What release 0.1.0 stored of a run or of `generate`, in today's terms. Below, "it" is that release.
+
+A `run.json` that is damaged is made anew in the same way.
+"""
 
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nemo_kd.config.prune import AXES
 from nemo_kd.config.training import TORCH_NAMES
 from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import checksums_for, digest
 from nemo_kd.files.hub import CARD
 from nemo_kd.files.owned import RUN_OUTPUTS
-from nemo_kd.files.text import read_text, read_yaml
+from nemo_kd.files.text import read_object, read_text, read_yaml
 
+if TYPE_CHECKING:
+    from nemo_kd.checkpoints import Model
+    from nemo_kd.data import PreparedData
+
+_READING = "way of reading rows"
 _CHECKSUMS = {"hf": "exported_weights", "hf_quantized": "packed_weights", "adapter": "adapter_weights", "base": ""}
 _STILL_NOTED = ("exported_step", "best_step", "has_saved", "origins", "sizes")
 # How each line of its model cards began.
@@ -68,6 +78,65 @@ def progress(stored: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
         "source_dtype": None,
         "is_last": stored.get("step") == state.get("earlier_last_step") != stored.get("max_steps"),
     }
+
+
+def settings(stored: dict[str, Any], data: "PreparedData") -> dict[str, Any]:
+    """It took the validation rows into the data's fingerprint, and had none for the teacher's tokenizer."""
+    same = {"data.path": data.training_fingerprint} if stored["data.path"] == data.fingerprint else {}
+    return stored | same | {"teacher.tokenizer": stored.get("teacher.tokenizer") or data.teacher_tokenizer}
+
+
+def damage(checkpoint: Path) -> str | None:
+    """It took no checksums, but each of torch's chunks has a CRC."""
+    from nemo_kd import checkpoints
+
+    try:
+        checkpoints.open_model(checkpoint)
+        checkpoints.check_tensors(checkpoint / "weights")
+    except checkpoints.DamagedError as error:
+        return error.fault
+    return None
+
+
+def config_values(stored: dict[str, Any]) -> dict[str, Any]:
+    """Of a `config.yaml`, by dotted key. It only cut a student, and never refitted one."""
+    is_cut = any(stored.get(f"student.prune.{axis}") for axis in AXES)
+    return {"student.prune.refit": False} | stored if is_cut else stored
+
+
+def contents(folder: Path) -> dict[str, Any]:
+    """It noted the teacher's fingerprint only in checkpoints, and the validation data's nowhere."""
+    newest = max(folder.glob("checkpoints/step_*/progress.json"), default=None)
+    stored = (read_object(newest) or {}).get("settings", {}) if newest else {}
+    return {"teacher": stored["teacher.path"]} if stored.get("teacher.path") else {}
+
+
+def add_val_kl(columns: dict[str, dict[int, float]]) -> None:
+    """It logged none, but in a run that trains on the plain KL, another column holds it."""
+    if "val_kd_logits" in columns:
+        columns["val_kl"] = columns["val_kd_logits"] | columns.get("val_kl", {})
+
+
+def is_first_journal(stored: dict[str, Any]) -> bool:
+    """By the settings in a journal of `generate`."""
+    return bool(stored) and _READING not in stored
+
+
+def as_in_the_journal(today: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A job's settings, for going on with that journal. It knew fewer of a template's stop tokens."""
+    if not is_first_journal(stored):
+        return today
+    kept = {name: value for name, value in today.items() if name != _READING}
+    return kept | {"model": [today["model"][0], stored["model"][1]]}
+
+
+def student_to_export(student: "Model", folder: Path, cache: Path) -> "Model":
+    """Its checkpoints hold the chat template without the variables that training gave it."""
+    from nemo_kd.data.choice import with_template_defaults
+
+    variables = read_yaml(folder / "config.yaml").get("data", {}).get("chat_template_kwargs") or {}
+    tokenizer = student.tokenizer_dir and with_template_defaults(student.tokenizer_dir, variables, cache)
+    return replace(student, tokenizer_dir=tokenizer)
 
 
 def export_listing(folder: Path, weights: dict[str, str]) -> dict[str, list[str]]:

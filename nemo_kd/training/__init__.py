@@ -1,4 +1,4 @@
-"""What a rank does for a job: NeMo's trainer, the loop around each step, and the passes without gradients."""
+"""What the ranks of all jobs share: NeMo's trainer, the data module, and rollouts."""
 
 from nemo_kd.portable.importing import import_megatron
 

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from nemo_kd.data import Prompt, Sample, blank_sample
 from nemo_kd.distillation.teachers import Teacher
+from nemo_kd.errors import NAMED_AT_MOST, listed
 from nemo_kd.files.read_ahead import read_ahead
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.planning.inputs import Inputs
 from nemo_kd.processes.watchdog import made_progress
 
 _BATCHES_AHEAD = 4
@@ -39,17 +40,17 @@ class _ReadingAhead(DataLoader):
 
 
 class PreparedDataModule(pl.LightningDataModule):
-    def __init__(self, spec: RunSpec, teacher: Teacher) -> None:
+    def __init__(self, inputs: Inputs, teacher: Teacher, step: int = 0, consumed_samples: int = 0) -> None:
         super().__init__()
-        self.data, self.config, self.teacher = spec.data, spec.config.data, teacher
+        self.data, self.config, self.teacher = inputs.data, inputs.config.data, teacher
         self.skipped = set(self.config.skip_sequences)
         self.reset_position_ids = self.config.pack
         self.data_sampler = _Sampler(
             self.config.seq_length,
             self.config.micro_batch_size,
             self.config.global_batch_size,
-            init_consumed_samples=spec.start.consumed_samples,
-            init_global_step=spec.start.step,
+            init_consumed_samples=consumed_samples,
+            init_global_step=step,
             output_log=False,
         )
 
@@ -71,6 +72,13 @@ class PreparedDataModule(pl.LightningDataModule):
 
     def prompts(self, number: int) -> list[Prompt]:
         return [] if number < 0 or number in self.skipped else self.data.sequences.prompts(number)
+
+    def blame(self, broken: list[int]) -> str:
+        """Where these sequences come from, and how to leave them out."""
+        skip, shown = ",".join(map(str, sorted({*self.skipped, *broken}))), broken[:NAMED_AT_MOST]
+        lines = [f"  sequence {number}: {listed(self.data.sequences.places(number), '; ')}" for number in shown]
+        way_out = f"To go past them, add 'data.skip_sequences=[{skip}]'. If others follow, check the models' weights."
+        return "\n".join([*lines, way_out])
 
     def batched(self, samples: Iterable[Sample], most: int) -> tuple[Iterator[Any], int]:
         """This data-parallel rank's micro-batches, and their count. Blanks make up the `most` that a rank has."""

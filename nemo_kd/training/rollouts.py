@@ -13,7 +13,7 @@ from nemo_kd.backends.sampling import Answer, Generator, Request, Sampling
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
 from nemo_kd.data.batching.samples import UNCOUNTED, make_sample
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.planning.inputs import Inputs
 from nemo_kd.training.data_module import PreparedDataModule
 
 _VALIDATION = 0  # in the place of a step's number, so that every validation draws the same random numbers
@@ -25,27 +25,27 @@ class Rollouts(NamedTuple):
     metrics: dict[str, float]
 
 
-def writing_settings(spec: RunSpec) -> tuple[int, tuple[int, ...], int]:
-    """The last arguments of `Generator`, and those of `Teacher.writer`."""
-    return spec.vocab_size, spec.stop_tokens, spec.config.on_policy.batch_size
+def generator_settings(inputs: Inputs) -> tuple[int, tuple[int, ...], int]:
+    """What any model's generator is made with."""
+    return inputs.vocab_size, inputs.stop_tokens, inputs.config.on_policy.batch_size
 
 
-def request_for(prompt: Prompt, spec: RunSpec, key: tuple[int, ...] = ()) -> Request:
+def request_for(prompt: Prompt, inputs: Inputs, key: tuple[int, ...] = ()) -> Request:
     """As in any example, the last token of the answer is only a label, and needs no place in the sequence."""
-    room = spec.config.data.seq_length + 1 - len(prompt.tokens)
-    return Request(prompt.tokens.tolist(), min(spec.config.on_policy.max_new_tokens, room), key)
+    room = inputs.config.data.seq_length + 1 - len(prompt.tokens)
+    return Request(prompt.tokens.tolist(), min(inputs.config.on_policy.max_new_tokens, room), key)
 
 
 class Policy:
     """All ranks call each method together."""
 
-    def __init__(self, generator: Generator, data: PreparedDataModule, spec: RunSpec) -> None:
-        self._generator, self._data, self._spec = generator, data, spec
-        self._sampling = Sampling(spec.config.on_policy.temperature, spec.config.on_policy.top_p)
+    def __init__(self, generator: Generator, data: PreparedDataModule, inputs: Inputs) -> None:
+        self._generator, self._data, self._inputs = generator, data, inputs
+        self._sampling = Sampling(inputs.config.on_policy.temperature, inputs.config.on_policy.top_p)
 
     def for_step(self, step: int, batches: Iterator[Any]) -> Rollouts:
         """Takes one step's micro-batches from the loader's `batches`."""
-        config, numbers = self._spec.config.data, dict[int, int]()
+        config, numbers = self._inputs.config.data, dict[int, int]()
         count = config.global_batch_size // (config.micro_batch_size * parallel_state.get_data_parallel_world_size())
         for batch, *_ in itertools.islice(batches, count):
             numbers |= dict(zip(batch["position"].tolist(), batch["sequence_number"].tolist(), strict=True))
@@ -62,7 +62,7 @@ class Policy:
     def _rollouts(self, step: int, numbers: Mapping[int, int], keeps_answers: bool = False) -> Rollouts:
         """`numbers` has the number of the sequence at each of this rank's positions in the order of the data."""
         asked = [
-            (position, prompt, request_for(prompt, self._spec, (self._spec.config.seed, step, position, index)))
+            (position, prompt, request_for(prompt, self._inputs, (self._inputs.config.seed, step, position, index)))
             for position, number in numbers.items()
             for index, prompt in enumerate(self._data.prompts(number))
             if prompt.alone or not keeps_answers
@@ -75,7 +75,7 @@ class Policy:
         samples = [
             self._data.with_columns(sample, numbers[position], prompts)
             for position, own in examples.items()
-            for sample, prompts in _packed(own, self._spec.config.data.seq_length)
+            for sample, prompts in _packed(own, self._inputs.config.data.seq_length)
         ]
         if keeps_answers:
             samples += [sample for sample in map(self._data.sample, numbers.values()) if sample["loss_mask"].any()]

@@ -14,7 +14,7 @@ from nemo_kd.data.answered import answered_row
 from nemo_kd.data.prompts import question_sources, read_questions
 from nemo_kd.errors import UserError
 from nemo_kd.files.text import visible
-from nemo_kd.runs.answers import AnswerFile
+from nemo_kd.jobs.generate.journal import AnswerFile
 from tests.data.helpers import AGENT, CHATML, by_id, call, save_tokenizer, turns
 from tests.generation.helpers import alone, answers_in, command_line, greedy, load, read_rows, run_generate, write_rows
 from tests.tiny import tiny_hf

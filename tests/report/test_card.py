@@ -9,8 +9,8 @@ from markdown_it import MarkdownIt
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.report import write_card
-from nemo_kd.report.samples import SampleAnswers, SampleRow
 from nemo_kd.runs.origins import origins_of
+from nemo_kd.runs.samples import SampleAnswers, SampleRow
 
 COMMIT = "0123456789" * 4
 ROWS = [

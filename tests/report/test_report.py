@@ -11,7 +11,7 @@ import yaml
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.plan import Plan, Removal, Width
 from nemo_kd.report import charts, summary_table, write_report
-from nemo_kd.report.samples import SampleAnswers, SampleRow
+from nemo_kd.runs.samples import SampleAnswers, SampleRow
 
 BEFORE = {
     "split": "val",

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_kd.report.samples import Column, Comparison, side_by_side
+from nemo_kd.runs.samples import Column, Comparison, side_by_side
 
 SHORT = Comparison(
     "Why?\n", [Column("teacher", "Because it is so, and always was.", True), Column("now", "因为e\u0301")]

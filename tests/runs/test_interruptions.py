@@ -105,7 +105,7 @@ def test_a_run_outlives_the_reader_of_its_messages(job, unbroken, tmp_path):
 
 
 def _fit_until_rank_1_hangs(how, rank, *job):
-    from nemo_kd.training.loop import Loop
+    from nemo_kd.jobs.train.loop import Loop
 
     start = Loop.on_train_batch_start
 

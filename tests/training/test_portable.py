@@ -48,7 +48,7 @@ def test_selftest_prints_a_line_a_case_and_notices_a_wrong_result(capsys, monkey
 
 def _fit_with_a_wrong_gradient(rank, *job):
     """That of one tensor is 5% too large, which the losses don't show."""
-    from nemo_kd.training.loop import Loop
+    from nemo_kd.jobs.train.loop import Loop
 
     def spoil(loop, trainer, model):
         model.core_module.decoder.layers[2].mlp.linear_fc2.weight.register_hook(lambda gradient: 1.05 * gradient)
@@ -59,7 +59,7 @@ def _fit_with_a_wrong_gradient(rank, *job):
 
 def _fit_without_master_weights(rank, *job):
     """Resuming takes them from the rounded weights."""
-    from nemo_kd.training.loop import Loop
+    from nemo_kd.jobs.train.loop import Loop
 
     start = Loop.on_train_start
     Loop.on_train_start = lambda *args: (start(*args), args[1].optimizers[0].mcore_optimizer.reload_model_params())

@@ -46,18 +46,6 @@ class Teacher(ABC):
         return self.model.generator(vocab_size, stop_tokens, batch_size) if self.model else None
 
 
-class LiveTeacher(Teacher):
-    """A model that a backend runs on the student's own sequence."""
-
-    model: FrozenModel
-
-    def __init__(self, model: FrozenModel) -> None:
-        self.model, self.width = model, model.width
-
-    def targets(self, states: States, batch: Batch) -> Targets:
-        return Targets(head=self.model.head(states, batch))
-
-
 class NoTeacher(Teacher):
     predicts = gives_kl = False
 

@@ -8,7 +8,7 @@ from typing import Any
 from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request
 from nemo_kd.data import Prompt
 from nemo_kd.data.tokenizer import load_tokenizer
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.runs.metrics import SampleAnswers
 from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import request_for
@@ -17,19 +17,21 @@ from nemo_kd.training.rollouts import request_for
 class SampleGenerator:
     """The answers are greedy, so that only training makes one differ from the last."""
 
-    def __init__(self, student: Generator, teacher: Generator | None, data: PreparedDataModule, spec: RunSpec) -> None:
-        self._student, self._teacher, self._spec = student, teacher, spec
-        count, first = spec.config.log.samples, len(spec.data.train.by_id)
-        numbers = range(first, len(spec.data.sequences), max(len(spec.data.val) // count, 1))
+    def __init__(
+        self, student: Generator, teacher: Generator | None, data: PreparedDataModule, inputs: TrainingInputs
+    ) -> None:
+        self._student, self._teacher, self._inputs = student, teacher, inputs
+        count, first = inputs.config.log.samples, len(inputs.data.train.by_id)
+        numbers = range(first, len(inputs.data.sequences), max(len(inputs.data.val) // count, 1))
         in_turns = itertools.chain.from_iterable(itertools.zip_longest(*map(data.prompts, numbers)))
         self._prompts = list(itertools.islice(filter(None, in_turns), count))
-        self._requests = [request_for(prompt, spec) for prompt in self._prompts]
-        side = spec.data.teacher_side
-        self._ours = spec.data.tokenizer_dir
+        self._requests = [request_for(prompt, inputs) for prompt in self._prompts]
+        side = inputs.data.teacher_side
+        self._ours = inputs.data.tokenizer_dir
         self._theirs = side.translation.teacher.folder if side and side.translation else self._ours
 
-    def write(self) -> list[SampleAnswers]:
-        """All ranks call this together, and each replica writes the same."""
+    def generate(self) -> list[SampleAnswers]:
+        """All ranks call this together, and each replica generates the same."""
         written = []
         answers = zip(self._teachers_answers, self._student.answer(self._requests, GREEDY), strict=True)
         for request, (theirs, ours) in zip(self._requests, answers, strict=True):
@@ -51,7 +53,7 @@ class SampleGenerator:
         return self._teacher.answer(list(map(self._for_the_teacher, self._prompts, self._requests)), GREEDY)
 
     def _for_the_teacher(self, prompt: Prompt, request: Request) -> Request:
-        if not (side := self._spec.data.teacher_side):
+        if not (side := self._inputs.data.teacher_side):
             return request
         ids = side.prompt(prompt)[-(side.positions or 0) :].tolist()
         room = side.positions + 1 - len(ids) if side.positions else request.limit

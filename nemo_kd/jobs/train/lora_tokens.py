@@ -4,24 +4,22 @@ A base model has never learned its chat template's tokens, and no adapter can te
 can't serve an adapter that holds rows, so a student that knows all the tokens of its data gets none.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT
 from nemo_kd.checkpoints import Model
+from nemo_kd.data import PreparedData
 from nemo_kd.data.chat.template import Template
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import invalid, refuse
-
-if TYPE_CHECKING:
-    from nemo_kd.planning.spec import RunSpec
+from nemo_kd.planning.inputs import stop_tokens
+from nemo_kd.planning.plan import Plan
 
 _SEQUENCES = 10_000  # that are searched for tokens; the template and the stop tokens name the rare ones
 _UNTRAINED = 0.02  # a distance between rows, as a share of the median row's length
@@ -29,39 +27,41 @@ _CHATS = (("user", "assistant"), ("system", "user", "assistant"), ("user", "assi
 _SHOWN = 30
 
 
-def choose_tokens(spec: RunSpec) -> list[int]:
-    tokenizer, given = _tokenizer(spec), spec.config.student.lora.tokens
+def choose_tokens(plan: Plan, data: PreparedData) -> list[int]:
+    if not plan.config.student.lora.rank:
+        return []
+    tokenizer, given = _tokenizer(data), plan.config.student.lora.tokens
     if given is not None:
-        return _ids_of(given, tokenizer.get_vocab() if tokenizer else {}, spec.vocab_size)
+        return _ids_of(given, tokenizer.get_vocab() if tokenizer else {}, plan.vocab_size)
 
-    student, data, is_on_policy = spec.student_source, spec.data, bool(spec.config.on_policy.fraction)
+    student, stops, is_on_policy = plan.student, set(stop_tokens(plan, data)), bool(plan.config.on_policy.fraction)
     # Some tokenizers list runs of spaces and line breaks among their added tokens.
     added = {index: text for text, index in (tokenizer.get_added_vocab() if tokenizer else {}).items() if text.strip()}
     own = load_tokenizer(student.tokenizer_dir, for_encoding=False) if student.tokenizer_dir else None
     # Rows that come tokenized leave the run with the student's tokenizer, though the teacher's template made them.
-    shares_tokens = spec.teacher_tokenizer and not spec.config.teacher.cross_tokenizer
-    teachers = load_tokenizer(spec.teacher_tokenizer or "", for_encoding=False) if shares_tokens else None
+    shares_tokens = plan.teacher_tokenizer and not plan.config.teacher.cross_tokenizer
+    teachers = load_tokenizer(plan.teacher_tokenizer or "", for_encoding=False) if shares_tokens else None
     in_template = _named(added, tokenizer) | _named(added, teachers)
 
-    inputs, labels = (found & {*added, *spec.stop_tokens} for found in _tokens_in_data(spec))
+    inputs, labels = (found & {*added, *stops} for found in _tokens_in_data(data, plan.vocab_size))
     labels |= set(data.stop_token_ids[:1] if is_on_policy else ())
     own_stops = set(student.stop_tokens or ([own.eos_token_id] if own else []))
     familiar = own_stops | _named(added, own) | ({own.bos_token_id, own.eos_token_id} if own else set())
     output = EMBEDDING if student.architecture.share_embeddings_and_output_weights else OUTPUT
     is_new = (
-        (labels & set(spec.stop_tokens)) - own_stops
+        (labels & stops) - own_stops
         or ((inputs | labels) & in_template) - familiar
         or _has_untrained(student, EMBEDDING, inputs)
         or _has_untrained(student, output, labels)
     )
     chosen = {*inputs, *labels, *in_template, *data.stop_token_ids}
     if is_on_policy:  # no data shows which of them the teacher will ask for
-        chosen |= {*added, *spec.stop_tokens}
-    return sorted(token for token in chosen if is_new and token < spec.vocab_size)
+        chosen |= {*added, *stops}
+    return sorted(token for token in chosen if is_new and token < plan.vocab_size)
 
 
-def describe_tokens(spec: RunSpec) -> str:
-    tokenizer, tokens = _tokenizer(spec), spec.lora_tokens
+def describe_tokens(data: PreparedData, tokens: list[int]) -> str:
+    tokenizer = _tokenizer(data)
     if not tokens:
         return "LoRA trains the adapters alone. The embedding and the output layer stay frozen."
     names = ", ".join(repr(tokenizer.convert_ids_to_tokens(token) if tokenizer else token) for token in tokens[:_SHOWN])
@@ -72,8 +72,8 @@ def describe_tokens(spec: RunSpec) -> str:
     )
 
 
-def _tokenizer(spec: RunSpec) -> Any:
-    return load_tokenizer(spec.data.tokenizer_dir, for_encoding=False) if spec.data.tokenizer_dir else None
+def _tokenizer(data: PreparedData) -> Any:
+    return load_tokenizer(data.tokenizer_dir, for_encoding=False) if data.tokenizer_dir else None
 
 
 def _ids_of(tokens: Iterable[int | str], vocabulary: dict[str, int], size: int) -> list[int]:
@@ -96,10 +96,10 @@ def _named(added: dict[int, str], tokenizer: Any) -> set[int]:
     return {index for index, text in added.items() if text in template}
 
 
-def _tokens_in_data(spec: RunSpec) -> tuple[set[int], set[int]]:
+def _tokens_in_data(data: PreparedData, vocab_size: int) -> tuple[set[int], set[int]]:
     """Those that the student reads, and those that it must predict."""
-    inputs, labels = np.zeros((2, spec.vocab_size), bool)
-    for sample in itertools.islice(spec.data.train, _SEQUENCES):
+    inputs, labels = np.zeros((2, vocab_size), bool)
+    for sample in itertools.islice(data.train, _SEQUENCES):
         tokens = sample["tokens"]
         inputs[tokens[: np.flatnonzero(tokens).max(initial=0) + 1]] = True  # the padding is zeros
         labels[sample["labels"][sample["loss_mask"] > 0]] = True

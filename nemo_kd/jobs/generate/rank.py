@@ -6,22 +6,29 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
+from nemo_kd.backends import ModelFiles, frozen_model
 from nemo_kd.backends.sampling import Request, Sampling
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.prompts import Prompts
 from nemo_kd.modeling.payload import STUDENT
-from nemo_kd.planning.spec import RunSpec
 from nemo_kd.processes.children import Rank
-from nemo_kd.training.forward_only import load_frozen
-from nemo_kd.training.setup import frozen_model
+from nemo_kd.training.trainer import load_frozen
 
 _BATCHES_IN_A_BLOCK = 8  # the batch runs empty at each block's end, which wastes less in a long block
 
 
-def answer(rank: Rank, spec: RunSpec, prompts: Prompts, numbers: range, stop_tokens: list[int]) -> None:
-    config, settings = spec.config, spec.config.on_policy
-    model = frozen_model(spec, spec.student, spec.student_weights, STUDENT)
-    load_frozen(rank, spec, spec.student, {STUDENT: model})
-    generator = model.generator(spec.vocab_size, stop_tokens, settings.batch_size)
+def answer(
+    rank: Rank,
+    files: ModelFiles,
+    config: RunConfig,
+    vocab_size: int,
+    prompts: Prompts,
+    first: int,
+    stop_tokens: list[int],
+) -> None:
+    settings, model = config.on_policy, frozen_model(files, config, STUDENT)
+    load_frozen(rank, config, files, model)
+    generator = model.generator(vocab_size, stop_tokens, settings.batch_size)
     sampling, replicas = Sampling(settings.temperature, settings.top_p), parallel_state.get_data_parallel_group()
 
     def request(number: int) -> Request:
@@ -29,7 +36,7 @@ def answer(rank: Rank, spec: RunSpec, prompts: Prompts, numbers: range, stop_tok
         room = config.data.seq_length - len(prompt)
         return Request(prompt, min(settings.max_new_tokens, room), (config.seed, number))
 
-    for block in _blocks(numbers, settings.batch_size * replicas.size() * config.parallel.cp):
+    for block in _blocks(range(first, len(prompts)), settings.batch_size * replicas.size() * config.parallel.cp):
         sent: list[Any] = [list(map(request, block)) if rank.index == 0 else None]
         torch.distributed.broadcast_object_list(sent, 0)
         mine = generator.answer(sent[0][replicas.rank() :: replicas.size()], sampling)

@@ -4,43 +4,55 @@ import logging
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from nemo_kd.backends import has_fingerprint
+from nemo_kd.backends import ModelFiles, has_fingerprint
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.answered import answer_text, answered_row
 from nemo_kd.data.corpus.notices import plural
 from nemo_kd.data.prompts import Questions, one_question, question_sources, read_questions
-from nemo_kd.errors import UserError, refuse
+from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.privacy import OWNER, allowed_mode
 from nemo_kd.files.text import visible
-from nemo_kd.jobs.starting import ranks_for, run_job
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.jobs.generate.journal import AnswerFile, Saved
+from nemo_kd.jobs.starting import ranks_for, run_job, temporary_logs, warm_up_for
+from nemo_kd.planning.devices import run_dtype
+from nemo_kd.planning.inputs import files_for_ranks, stop_tokens
+from nemo_kd.planning.plan import Plan, Planner
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.team import Team
-from nemo_kd.runs.answers import AnswerFile, Saved
+from nemo_kd.runs import migrate
 
 log = logging.getLogger(__name__)
 _MANY_CUT_OFF = 0.1
-_READING = "way of reading rows"
 
 
-def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Path) -> None:
-    config, sources = spec.config, question_sources(spec.config.data)
+def plan_generating(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan:
+    """The model is `student.path`, and as it generates a teacher's answers, `teacher.backend` chooses its backend."""
+    planner = Planner(config, problems)
+    model = planner.open("student", config.teacher.backend)
+    planner.fit(student=model.architecture if model else None, length_is_a_limit=True)
+    return planner.finish(model, None)
+
+
+def answer_rows(plan: Plan, placement: Placement, team: Team | None, out: Path) -> None:
+    config, sources = plan.config, question_sources(plan.config.data)
     if out.exists() and any(out.samefile(path) for source in sources for path in source.paths):
         raise UserError(f"--out {out} is also read as data.path. Choose a file that is not among the prompts.")
     mode = allowed_mode([path for source in sources for path in source.paths], out)
     with AnswerFile.locked(out, OWNER if config.teacher.system_prompt else mode) as file:
         earlier = file.earlier_settings()
         data = config.data.accepting_all_losses() if earlier else config.data  # a job that has begun can be finished
-        data = data.as_in_0_1() if earlier and _READING not in earlier else data
-        tokenizer = spec.student_source.tokenizer_dir
+        data = data.as_in_0_1() if migrate.is_first_journal(earlier) else data
+        tokenizer = plan.student.tokenizer_dir
         questions = read_questions(data, sources, tokenizer, config.cache, config.teacher.system_prompt)
-        refuse(questions.problems(config.data.seq_length, spec.vocab_size))
-        settings = _settings(spec, questions, earlier)
+        refuse(questions.problems(config.data.seq_length, plan.vocab_size))
+        settings = _settings(plan, questions, earlier)
         file.begin(settings)
         total = len(questions.prompts)
         if file.finished:
@@ -55,9 +67,9 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
                     file.add(answers)
                     bar.update(len(answers))
 
-                _answer(spec, placement, team, questions, settings["model"][1], file.count, save)
+                _answer(plan, placement, team, questions, settings["model"][1], file.count, save)
         sums = Counter[str]()
-        file.finish(_rows(spec, questions, file, sums, data.reads_as_0_1))
+        file.finish(_rows(plan, questions, file, sums, data.reads_as_0_1))
     if sums["with_ids"]:
         log.info(
             "Beside `messages`, %s got `input_ids` and `labels`, which a student with this tokenizer reads instead. "
@@ -73,19 +85,19 @@ def answer_rows(spec: RunSpec, placement: Placement, team: Team | None, out: Pat
     )
 
 
-def answer_prompt(spec: RunSpec, placement: Placement, team: Team | None, text: str) -> None:
-    config, answers = spec.config, list[Saved]()
+def answer_prompt(plan: Plan, placement: Placement, team: Team | None, text: str) -> None:
+    config, answers = plan.config, list[Saved]()
     with tempfile.TemporaryDirectory() as folder:
         questions = one_question(
             config.data,
             text,
-            spec.student_source.tokenizer_dir,
+            plan.student.tokenizer_dir,
             config.cache,
             Path(folder),
             config.teacher.system_prompt,
         )
-        refuse(questions.problems(config.data.seq_length, spec.vocab_size))
-        _answer(spec, placement, team, questions, _stop_tokens(spec, questions), 0, answers.extend)
+        refuse(questions.problems(config.data.seq_length, plan.vocab_size))
+        _answer(plan, placement, team, questions, _stop_tokens(plan, questions), 0, answers.extend)
     ((tokens, truncated),) = answers
     assert questions.encoder
     print(visible(answer_text(questions.encoder, tokens, truncated)))
@@ -95,47 +107,55 @@ def answer_prompt(spec: RunSpec, placement: Placement, team: Team | None, text: 
 
 
 def _answer(
-    spec: RunSpec,
+    plan: Plan,
     placement: Placement,
     team: Team | None,
     questions: Questions,
-    stop_tokens: list[int],
+    stops: list[int],
     first: int,
     on_block: Callable[[list[Saved]], object],
 ) -> None:
-    work = (questions.prompts, range(first, len(questions.prompts)), stop_tokens)
-    run_job(ranks_for(spec, placement, team), spec, *work, on_message=on_block)
+    config, work = plan.config, "nemo_kd.jobs.generate.rank:answer"
+    warm_up_for(config)
+    arguments = (files_for_ranks(plan.student, config), config, plan.vocab_size, questions.prompts, first, stops)
+    with temporary_logs("generate") as logs:
+        ranks = ranks_for(config, placement, team, logs)
+        run_job(ranks, work, *arguments, anew=partial(_anew, config), on_message=on_block)
 
 
-def _stop_tokens(spec: RunSpec, questions: Questions) -> list[int]:
-    return sorted({*spec.stop_tokens, *questions.stop_tokens})
+def _anew(config: RunConfig) -> ModelFiles:
+    return files_for_ranks(plan_generating(config).student, config)
 
 
-def _settings(spec: RunSpec, questions: Questions, earlier: dict[str, Any]) -> dict[str, Any]:
+def _stop_tokens(plan: Plan, questions: Questions) -> list[int]:
+    return sorted({*stop_tokens(plan), *questions.stop_tokens})
+
+
+def _settings(plan: Plan, questions: Questions, earlier: dict[str, Any]) -> dict[str, Any]:
     """All that decides the answers. The layout and the batch size don't."""
-    config, model, stored = spec.config, spec.student_source, earlier.get("model", [None])[0]
+    config, model, stored = plan.config, plan.student, earlier.get("model", [None])[0]
     fingerprint = stored if stored and has_fingerprint(model, stored, config.cache) else model.identity.fingerprint
-    is_of_0_1 = earlier and _READING not in earlier  # which knew fewer of a template's stop tokens
-    return {
-        "model": [fingerprint, earlier["model"][1] if is_of_0_1 else _stop_tokens(spec, questions)],
-        **({} if is_of_0_1 else {_READING: 2}),
+    settings = {
+        "model": [fingerprint, _stop_tokens(plan, questions)],
+        "way of reading rows": 2,
         "input": questions.fingerprint,
         **{f"on_policy.{key}": getattr(config.on_policy, key) for key in ("max_new_tokens", "temperature", "top_p")},
         "seed": config.seed,
         "data.seq_length": config.data.seq_length,
-        "trainer.precision": {2: "bf16", 4: "fp32"}[spec.dtype.itemsize],
+        "trainer.precision": {2: "bf16", 4: "fp32"}[run_dtype(config).itemsize],
     }
+    return migrate.as_in_the_journal(settings, earlier)
 
 
 def _rows(
-    spec: RunSpec, questions: Questions, file: AnswerFile, sums: Counter[str], is_of_0_1: bool
+    plan: Plan, questions: Questions, file: AnswerFile, sums: Counter[str], is_of_0_1: bool
 ) -> Iterator[dict[str, Any]]:
     pairs = zip(questions, file.answers(), strict=True)
     for question, (tokens, truncated) in _progress("Writing", len(questions.prompts), iterable=pairs, delay=5):
         encoder = None if is_of_0_1 and not question.conversation else questions.encoder  # which wrote ids alone
-        row = answered_row(question, tokens, truncated, encoder, spec.config.data.chat_template_kwargs)
+        row = answered_row(question, tokens, truncated, encoder, plan.config.data.chat_template_kwargs)
         sums.update(tokens=len(tokens), cut=int(truncated), with_ids=int("messages" in row and "input_ids" in row))
-        sums["at_the_most"] += truncated and len(tokens) == spec.config.on_policy.max_new_tokens
+        sums["at_the_most"] += truncated and len(tokens) == plan.config.on_policy.max_new_tokens
         yield row
 
 

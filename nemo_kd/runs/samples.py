@@ -4,6 +4,7 @@ import html
 import itertools
 import json
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nemo_kd.errors import UserError
+from nemo_kd.files.privacy import EVERYONE
 from nemo_kd.files.text import visible
 
 log = logging.getLogger(__name__)
@@ -103,6 +105,24 @@ _PROMPT_LINES, _ANSWER_LINES = 3, 6
 _NARROWEST_COLUMN = 24
 _BAR = " │ "
 _SHORTENED, _CUT_OFF = "[…]", "[cut off]"
+
+
+class SampleLog:
+    """The file appears with the first sample."""
+
+    def __init__(self, path: Path, mode: int = EVERYONE) -> None:
+        self._path, self._mode = path, mode
+        self._first = FirstAnswers(read_samples(path))
+
+    def write(self, step: int, written: Iterable[SampleAnswers]) -> list[Comparison]:
+        samples = [SampleRow(step, each) for each in written]
+        if samples:
+            self._path.touch(self._mode & 0o666)
+            with self._path.open("ab") as file:
+                file.writelines(sample.line() for sample in samples)
+                file.flush()
+                os.fsync(file.fileno())  # samples are few, so they need not wait for the next checkpoint
+        return [self._first.compare(sample) for sample in samples]
 
 
 def side_by_side(comparison: Comparison, width: int) -> str:

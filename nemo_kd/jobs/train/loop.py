@@ -15,56 +15,65 @@ from nemo.lightning.megatron_parallel import MegatronStep
 
 from nemo_kd.architecture.costs import step_flops
 from nemo_kd.backends.megatron.generator import MegatronGenerator
+from nemo_kd.distillation.teachers import make_teacher
 from nemo_kd.distillation.tracker import Sums
 from nemo_kd.errors import LastingError
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.jobs.train.callbacks import UsersCallbacks
+from nemo_kd.jobs.train.inputs import TrainingInputs
+from nemo_kd.jobs.train.model import make_model
+from nemo_kd.jobs.train.samples import SampleGenerator
+from nemo_kd.jobs.train.saving import Saver, last_whole
 from nemo_kd.portable.writer import start_writer_queue
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
 from nemo_kd.runs.folder import Fitted
 from nemo_kd.runs.metrics import Metrics, best_step
-from nemo_kd.training.callbacks import UsersCallbacks
-from nemo_kd.training.culprits import explain
 from nemo_kd.training.data_module import PreparedDataModule
-from nemo_kd.training.rollouts import Policy, writing_settings
-from nemo_kd.training.saving import Saver, last_whole
-from nemo_kd.training.setup import make_model, make_teacher, make_trainer
-from nemo_kd.training.showcase import SampleGenerator
+from nemo_kd.training.rollouts import Policy, generator_settings
 from nemo_kd.training.speed import matmul_rate, peak_memory
+from nemo_kd.training.trainer import make_trainer
 
 
-def fit(rank: Rank, spec: RunSpec, context: Path, deadline: float | None, callbacks: bytes | None = None) -> Fitted:
+def fit(
+    rank: Rank, inputs: TrainingInputs, context: Path, deadline: float | None, callbacks: bytes | None = None
+) -> Fitted:
     """Train until the last step or a request to stop.
 
     `context` is copied into each checkpoint. The last checkpoint must be whole by the time `deadline`.
     """
     start_writer_queue()
     users = UsersCallbacks(callbacks)
-    loop, teacher = Loop(rank, spec, context, deadline, users), make_teacher(spec)
+    loop, teacher = Loop(rank, inputs, context, deadline, users), make_teacher(inputs)
     loop.announce(Phase("Loading the models"))
     trainer = make_trainer(
         rank,
-        spec,
-        max_steps=spec.start.max_steps,
-        default_root_dir=str(spec.folder.path),  # as text: NeMo would patch the class of a Path
-        val_check_interval=spec.config.trainer.val_check_interval,  # `EarlyStopping` reads these two
+        inputs.config,
+        inputs.student.dtype,
+        max_steps=inputs.start.max_steps,
+        default_root_dir=str(inputs.folder.path),  # as text: NeMo would patch the class of a Path
+        val_check_interval=inputs.config.trainer.val_check_interval,  # `EarlyStopping` reads these two
         check_val_every_n_epoch=None,
     )
     trainer.callbacks += [*users.all, loop]  # NeMo would deep-copy them as an argument, open files and all
-    checkpoint = spec.folder.checkpoint(spec.start.step) if spec.start.step else None
-    trainer.fit(make_model(spec, teacher), PreparedDataModule(spec, teacher), ckpt_path=checkpoint)
+    checkpoint = inputs.folder.checkpoint(inputs.start.step) if inputs.start.step else None
+    data = PreparedDataModule(inputs, teacher, inputs.start.step, inputs.start.consumed_samples)
+    trainer.fit(make_model(inputs, teacher), data, ckpt_path=checkpoint)
     return Fitted(loop.progress.step, loop.stopped_by_callback, users.attributes() if rank.index == 0 else [])
 
 
 class Loop(pl.Callback):
     """Everything here follows from the config and the step's number, so a resumed run needs no more than that."""
 
-    def __init__(self, rank: Rank, spec: RunSpec, context: Path, deadline: float | None, users: UsersCallbacks) -> None:
-        self.rank, self.spec, self.config = rank, spec, spec.config
-        self.progress, self.deadline = spec.start, deadline
-        self.metrics = Metrics(spec.folder, spec.config, spec.start.step, spec.mode) if rank.index == 0 else None
-        self.saver = Saver(rank, spec, context)
+    def __init__(
+        self, rank: Rank, inputs: TrainingInputs, context: Path, deadline: float | None, users: UsersCallbacks
+    ) -> None:
+        self.rank, self.inputs, self.config = rank, inputs, inputs.config
+        self.progress, self.deadline = inputs.start, deadline
+        self.metrics = (
+            Metrics(inputs.folder, inputs.config, inputs.start.step, inputs.mode) if rank.index == 0 else None
+        )
+        self.saver = Saver(rank, inputs, context)
         self._users, self.stopped_by_callback = users, False
 
     def announce(self, phase: Phase) -> None:
@@ -72,15 +81,16 @@ class Loop(pl.Callback):
             self.rank.report(phase)
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
-        teacher = self.spec.teacher if self.spec.objective.balancer.uses_teacher else None
-        flops = step_flops(self.spec.student, teacher, self.config.data.seq_length, bool(self.config.student.lora.rank))
-        self._most_tokens = matmul_rate(self.spec.dtype) * self.rank.placement.world_size / flops  # a second
+        ours, theirs = self.inputs.student, self.inputs.teacher
+        teacher = theirs.architecture if theirs and self.inputs.objective.balancer.uses_teacher else None
+        flops = step_flops(ours.architecture, teacher, self.config.data.seq_length, bool(self.config.student.lora.rank))
+        self._most_tokens = matmul_rate(ours.dtype) * self.rank.placement.world_size / flops  # a second
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
-        student = MegatronGenerator([stage.core_module for stage in self._pipeline], *writing_settings(self.spec))
-        self._policy, self._showcase = Policy(student, data, self.spec), None
+        student = MegatronGenerator([stage.core_module for stage in self._pipeline], *generator_settings(self.inputs))
+        self._policy, self._samples = Policy(student, data, self.inputs), None
         if self.config.log.samples:
-            self._showcase = SampleGenerator(
-                student, data.teacher.generator(*writing_settings(self.spec)), data, self.spec
+            self._samples = SampleGenerator(
+                student, data.teacher.generator(*generator_settings(self.inputs)), data, self.inputs
             )
         if self.progress.step == 0:
             self._validate(trainer, model)
@@ -162,7 +172,7 @@ class Loop(pl.Callback):
         """Rank 0 decides, as it writes the metrics."""
         if self.config.export.step != "best" or not self.metrics:
             return False
-        return best_step(self.spec.folder, [*self.spec.folder.steps(), self.progress.step]) == self.progress.step
+        return best_step(self.inputs.folder, [*self.inputs.folder.steps(), self.progress.step]) == self.progress.step
 
     def _time_is_short(self, step_seconds: float) -> bool:
         needed = 2 * step_seconds + self.saver.longest_seconds
@@ -177,19 +187,19 @@ class Loop(pl.Callback):
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
-        if not len(self.spec.data.val):
+        if not len(self.inputs.data.val):
             return
         self._gather_weights()
         with self._users.validating(trainer) as metrics:
             metrics |= self._measure(trainer, model)
             self._record(trainer, "val", metrics)
-        if self._showcase:
+        if self._samples:
             self.announce(Phase("Writing samples"))
-            if (written := self._showcase.write()) and self.metrics:
+            if (written := self._samples.generate()) and self.metrics:
                 self.rank.report(self.metrics.write_samples(self.progress.step, written))
 
     def _measure(self, trainer: pl.Trainer, model: Any) -> dict[str, float]:
-        if self.spec.data.prompts_alone:
+        if self.inputs.data.prompts_alone:
             self.announce(Phase("Answering the held-out prompts"))
             batches, count, of_answers = self._policy.for_validation()
         else:
@@ -214,10 +224,25 @@ class Loop(pl.Callback):
     def _record(self, trainer: pl.Trainer, split: str, values: dict[str, float]) -> None:
         if broken := [f"{name} is {value}" for name, value in values.items() if not math.isfinite(value)]:
             self.saver.wait(trainer)
+            why = _why_not_finite(trainer.lightning_module.tracker.sequences, trainer.datamodule)
             raise LastingError(
                 f"At step {self.progress.step}, {' and '.join(broken)}, so the run stopped without saving it. "
-                f"{last_whole(self.spec)}\n{explain(trainer.lightning_module.tracker.sequences, self.spec)}"
+                f"{last_whole(self.inputs.folder)}\n{why}"
             )
         if self.metrics:
             self.metrics.write(row := {"split": split, "step": self.progress.step} | values)
             self.rank.report(row)
+
+
+def _why_not_finite(seen: list[tuple[torch.Tensor, torch.Tensor]], data: PreparedDataModule) -> str:
+    """The cause and the way out, from each micro-batch's sequence numbers and their flags. All ranks call it."""
+    ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(ranks, [(numbers.tolist(), broken.tolist()) for numbers, broken in seen])
+    flags = [flag for rank in ranks for batch in rank for flag in zip(*batch, strict=True) if flag[0] >= 0]
+    everything, broken = {number for number, _ in flags}, sorted({number for number, bad in flags if bad})
+    if len(broken) == len(everything) > 1:
+        return f"All {len(broken)} sequences give that. Check the models' weights, or lower optim.lr."
+    cause = f"It comes from {len(broken)} of {len(everything)} sequence(s):"
+    if not broken:
+        cause, broken = "The forward pass was finite. The gradient overflowed on one of these:", sorted(everything)
+    return f"{cause}\n{data.blame(broken)}"

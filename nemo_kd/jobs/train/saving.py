@@ -13,15 +13,15 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_kd.errors import RunError
 from nemo_kd.files.hashing import checksums_of
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
-from nemo_kd.runs.folder import Progress
+from nemo_kd.runs.folder import Progress, RunFolder
 
 
 class Saver:
-    def __init__(self, rank: Rank, spec: RunSpec, context: Path) -> None:
-        self._rank, self._spec, self._config = rank, spec, spec.config.checkpoint
+    def __init__(self, rank: Rank, inputs: TrainingInputs, context: Path) -> None:
+        self._rank, self._inputs, self._config = rank, inputs, inputs.config.checkpoint
         self._context, self._last_save = context, time.time()
         self.longest_seconds = 0.0
 
@@ -34,7 +34,7 @@ class Saver:
 
     def save(self, trainer: pl.Trainer, progress: Progress) -> None:
         self.wait(trainer)
-        started, folder = time.time(), self._spec.folder
+        started, folder = time.time(), self._inputs.folder
         staged = folder.staging(progress.step)
 
         def commit() -> None:
@@ -64,16 +64,16 @@ class Saver:
         try:
             yield
         except (OSError, RuntimeError, CheckpointException) as error:
-            folder = self._spec.folder
+            folder = self._inputs.folder
             cause = str(error).strip().splitlines()[-1]
             free = shutil.disk_usage(folder.path).free / 1e9
             raise RunError(
                 f"A checkpoint couldn't be written to {folder.path}, where {free:.1f} GB are free: {cause}\n"
-                f"{last_whole(self._spec)}"
+                f"{last_whole(folder)}"
             ) from error
         made_progress()
 
 
-def last_whole(spec: RunSpec) -> str:
-    steps = spec.folder.steps()
+def last_whole(folder: RunFolder) -> str:
+    steps = folder.steps()
     return f"The checkpoint of step {steps[-1]} is whole." if steps else "There is no checkpoint yet."

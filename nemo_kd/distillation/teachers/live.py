@@ -1,4 +1,4 @@
-"""Any live teacher, reading a sequence of its own: after a prompt that only it sees, or in another tokenizer's ids."""
+"""A teacher that runs beside the student, on the student's sequence or on one of its own."""
 
 import copy
 import math
@@ -13,11 +13,11 @@ from megatron.core import parallel_state
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_kd.backends import FrozenModel
+from nemo_kd.backends import FrozenModel, frozen_model
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.data import PreparedData, Prompt, Sample
 from nemo_kd.data.teacher.side import NO_ROW, TEACHERS
-from nemo_kd.distillation.teachers.base import LiveTeacher
+from nemo_kd.distillation.teachers.base import Teacher
 from nemo_kd.losses import Head, fused_head
 from nemo_kd.losses.cross_tokenizer import CrossTokenizerTargets
 from nemo_kd.losses.targets import Targets
@@ -25,8 +25,28 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import pad_vocabulary
 from nemo_kd.modeling.payload import TEACHER, States
 from nemo_kd.modeling.spec import ModelSpec
+from nemo_kd.planning.inputs import Inputs
 
 _SEQUENCE = ("tokens", "labels", "loss_mask", "position_ids")
+
+
+def live_teacher(inputs: Inputs) -> Teacher:
+    assert inputs.teacher
+    config, side = inputs.config, inputs.data.teacher_side
+    model = frozen_model(inputs.teacher, config, TEACHER, side.longest_example if side else None)
+    if side:
+        return OwnTokensTeacher(model, inputs.data, config.data.seq_length, config.parallel.sequence_parts)
+    return LiveTeacher(model)
+
+
+class LiveTeacher(Teacher):
+    model: FrozenModel
+
+    def __init__(self, model: FrozenModel) -> None:
+        self.model, self.width = model, model.width
+
+    def targets(self, states: States, batch: Batch) -> Targets:
+        return Targets(head=self.model.head(states, batch))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +70,10 @@ class _MeasuredTargets(CrossTokenizerTargets):
 
 
 class OwnTokensTeacher(LiveTeacher):
-    """Between stages, its states are folded into the shape of the student's sequence, which fixes the payload's."""
+    """Reads a prompt that only it sees, or another tokenizer's ids.
+
+    Between stages, its states are folded into the shape of the student's sequence, which fixes the payload's.
+    """
 
     def __init__(self, model: FrozenModel, data: PreparedData, seq_length: int, parts: int) -> None:
         """The layout needs a sequence's length to divide by `parts`."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.config.prune import AXES
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
 from nemo_kd.files.text import read_object, read_text, read_yaml
-from nemo_kd.report.sizes import Sizes, size_rows
+from nemo_kd.runs import migrate
+from nemo_kd.runs.sizes import Sizes, size_rows
 
 Series = dict[int, float]  # by step, in order
 PLACES = ("out_dir", "cache_dir")  # settings that tell nothing about a run
@@ -25,7 +25,7 @@ class Run:
     config: Any
     train: dict[str, Series]  # by column
     val: dict[str, Series]
-    sizes: Sizes = field(default_factory=dict)  # release 0.1.0 noted none
+    sizes: Sizes = field(default_factory=dict)
     best_step: int | None = None  # under `export.step=best`, once it is chosen
     exported_step: int | None = None
     contents: dict[str, str | None] = field(default_factory=dict)  # fingerprints of its teacher and validation data
@@ -47,9 +47,7 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """By dotted key. One that is newer than the run had its default."""
-        given = flattened(self.config)
-        if any(given.get(f"student.prune.{axis}") for axis in AXES):
-            given.setdefault("student.prune.refit", False)  # release 0.1.0 only cut
+        given = migrate.config_values(flattened(self.config))
         return {key: value for key, value in (_DEFAULTS | given).items() if value != {}}
 
     @property
@@ -87,18 +85,11 @@ def read_run(out_dir: Path) -> Run:
     state = read_object(out_dir / "run.json") or {}
     names = ("sizes", "best_step", "exported_step", "contents", "validates_on_training_data")
     noted = {name: state[name] for name in names if name in state}
-    noted["contents"] = noted.get("contents") or _contents_in_checkpoint(out_dir)
+    noted["contents"] = noted.get("contents") or migrate.contents(out_dir)
     run = Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, **noted)
-    if run.trains_on_kl and "val_kd_logits" in val:  # release 0.1.0 logged no `val_kl`
-        val["val_kl"] = val["val_kd_logits"] | val.get("val_kl", {})
+    if run.trains_on_kl:
+        migrate.add_val_kl(val)
     return run
-
-
-def _contents_in_checkpoint(out_dir: Path) -> dict[str, Any]:
-    """Release 0.1.0 noted them only there."""
-    newest = max(out_dir.glob("checkpoints/step_*/progress.json"), default=None)
-    settings = (read_object(newest) or {}).get("settings", {}) if newest else {}
-    return {"teacher": settings["teacher.path"]} if settings.get("teacher.path") else {}
 
 
 def val_name(name: str) -> str:

@@ -11,9 +11,9 @@ from nemo_kd.architecture.tensors import sections, split_axis
 from nemo_kd.backends import backend_of
 from nemo_kd.backends.megatron import layers_on
 from nemo_kd.config.schema import ParallelConfig, RunConfig
+from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.planning.devices import uses_gpu
-from nemo_kd.planning.spec import RunSpec
 
 
 class Memory(NamedTuple):
@@ -32,35 +32,35 @@ class Memory(NamedTuple):
         return sum(self) - min(self.activations, self.cache)
 
 
-def memory_report(spec: RunSpec, world_size: int, token_rows: int = 0) -> str:
+def memory_report(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> str:
     """`token_rows` counts the rows that train beside LoRA's adapters, which are known once the data is tokenized."""
     lines = ["Estimated GB on each rank, beside the 1 to 3 that the libraries take:"]
-    on_policy = spec.config.on_policy.fraction > 0
+    on_policy = plan.config.on_policy.fraction > 0
     names = [name for name in (*Memory._fields, "total") if on_policy or name != "cache"]
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
-    for stage, memory in enumerate(_stages(spec, world_size, token_rows)):
+    for stage, memory in enumerate(_stages(plan, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
-    if _is_held_whole(spec.teacher):
+    if _is_held_whole(plan.teacher_shape):
         lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
     if on_policy:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
-    return "\n".join(filter(None, [*lines, memory_warning(spec, world_size, token_rows)]))
+    return "\n".join(filter(None, [*lines, memory_warning(plan, world_size, token_rows)]))
 
 
-def rank_bytes(spec: RunSpec, world_size: int) -> float:
+def rank_bytes(plan: TrainingPlan, world_size: int) -> float:
     """On the stage that needs most."""
-    return max(memory.total for memory in _stages(spec, world_size))
+    return max(memory.total for memory in _stages(plan, world_size))
 
 
-def memory_warning(spec: RunSpec, world_size: int, token_rows: int = 0) -> str | None:
-    most = max(_stages(spec, world_size, token_rows), key=lambda memory: memory.total)
-    needed, have = most.total / 1e9, spec.config.trainer.device_memory_gb
+def memory_warning(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> str | None:
+    most = max(_stages(plan, world_size, token_rows), key=lambda memory: memory.total)
+    needed, have = most.total / 1e9, plan.config.trainer.device_memory_gb
     if have is None or needed <= have:
         return None
     way_out = "lower data.micro_batch_size, or set parallel.recompute=full"
     way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
     advice = f"Raise parallel.tp or parallel.pp, {way_out}."
-    if _is_held_whole(spec.teacher) and most.teacher > most.total / 2:
+    if _is_held_whole(plan.teacher_shape) and most.teacher > most.total / 2:
         advice = (
             "No layout splits a teacher that transformers runs. Store its predictions first, with `nemo-kd record`."
         )
@@ -71,10 +71,10 @@ def _is_held_whole(teacher: Architecture | None) -> bool:
     return teacher is not None and not backend_of(teacher).splits_models
 
 
-def _stages(spec: RunSpec, world_size: int, token_rows: int = 0) -> list[Memory]:
+def _stages(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> list[Memory]:
     """Under a budget, for the shape that needs most."""
-    plans = (estimate(spec.config, shape, spec.teacher, world_size, token_rows) for shape in spec.shapes)
-    return max(plans, key=lambda stages: max(memory.total for memory in stages))
+    estimates = (estimate(plan.config, shape, plan.teacher_shape, world_size, token_rows) for shape in plan.shapes)
+    return max(estimates, key=lambda stages: max(memory.total for memory in stages))
 
 
 def estimate(

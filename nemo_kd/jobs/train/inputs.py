@@ -1,0 +1,98 @@
+"""From the plan of a run to what its ranks read: its data, its student as pruned or as saved, and where it starts."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nemo_kd import checkpoints
+from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
+from nemo_kd.data import PreparedData
+from nemo_kd.data.batching.holdout import Split
+from nemo_kd.errors import UserError
+from nemo_kd.jobs.starting import temporary_logs
+from nemo_kd.jobs.train.plan import TrainingPlan, plan_training, warn_of_few_steps
+from nemo_kd.jobs.train.resume import continue_from, count_steps, projections, saved_student
+from nemo_kd.losses import Objective
+from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.inputs import Inputs, checked_data, files_for_ranks, prepare, text_mode, tokenize
+from nemo_kd.processes.children import Rank
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.ranks import Ranks
+from nemo_kd.pruning import Pruned, pruned_student
+from nemo_kd.runs import migrate
+from nemo_kd.runs.folder import Progress, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingInputs(Inputs):
+    folder: RunFolder
+    start: Progress
+    objective: Objective
+    mode: int  # the most permissions for outputs that hold the user's text
+
+
+def training_data(plan: TrainingPlan) -> PreparedData:
+    """A run keeps the split that it, or its recording, began with."""
+    config, saved = plan.config, plan.saved
+    if plan.recording:
+        plan.recording.check_data(data := tokenize(plan, plan.recording.split(config.data)))
+    else:
+        data = tokenize(plan, replace(Split(config.data.held_out_share), **saved.split) if saved.step else None)
+        if saved.step and migrate.settings(saved.settings, data)["data.path"] != data.training_fingerprint:
+            data = tokenize(plan)  # this is other data, if the user accepts that
+    checked_data(plan, data)
+    if config.export.step == "best" and not len(data.val):
+        raise UserError(config.invalid("export.step", NOTHING_TO_CHOOSE_BY))
+    if config.trainer.max_epochs:
+        warn_of_few_steps(config, count_steps(config, data))
+    return data
+
+
+def first_student(plan: TrainingPlan, data: PreparedData) -> Pruned:
+    """The student as this job finds it, and what pruning kept if this job prunes."""
+    if plan.saved.step:
+        student = saved_student(plan)
+        checkpoints.check_pickles(plan.folder.checkpoint(plan.saved.step) / "weights", with_modelopt_state=True)
+        return Pruned(student, {})
+    if not plan.config.student.prune.requested:
+        return Pruned(plan.student, {})
+    arguments = (plan.student, plan.cuts, data, plan.config.cache)
+    if uses_gpu(plan.config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
+        log.info("Pruning on the first GPU.")
+        with temporary_logs("prune") as logs:
+            ranks = Ranks(Placement.alone(1), logs, on_gpu=True)
+            ranks.run(_prune_into_the_cache, *arguments, "cuda", on_message=log.info)
+    return pruned_student(*arguments)
+
+
+def _prune_into_the_cache(rank: Rank, *arguments: Any) -> None:
+    class ToTheSupervisor(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            rank.report(record.getMessage())
+
+    logging.getLogger("nemo_kd.pruning").setLevel(logging.INFO)
+    logging.getLogger("nemo_kd.pruning").addHandler(ToTheSupervisor())
+    pruned_student(*arguments)
+
+
+def training_inputs(
+    plan: TrainingPlan, data: PreparedData, start: Progress, student: checkpoints.Model
+) -> TrainingInputs:
+    # A resumed student's weights come with the optimizer's state, but quantizers must be there before either.
+    files = files_for_ranks(student, plan.config, with_weights=not start.step or checkpoints.is_quantized(student))
+    return TrainingInputs(
+        **vars(prepare(plan, data, files)),
+        folder=plan.folder,
+        start=replace(start, settings=start.settings | {"projections": projections(plan, student.architecture)}),
+        objective=plan.objective(student.architecture),
+        mode=text_mode(plan.config, data, plan.folder.path),
+    )
+
+
+def inputs_anew(config: RunConfig) -> TrainingInputs:
+    """Every step in turn, for a node that has a cache of its own."""
+    plan = plan_training(config)
+    data = training_data(plan)
+    return training_inputs(plan, data, continue_from(plan, data), first_student(plan, data).model)

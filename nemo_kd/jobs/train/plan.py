@@ -1,0 +1,230 @@
+"""The plan of a training run: where its student comes from, and whether it suits the layout and the objective."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from nemo_kd.architecture import Architecture, pair_layers
+from nemo_kd.architecture.costs import forward_flops, parameter_count
+from nemo_kd.architecture.families import has_hf_class
+from nemo_kd.architecture.families.advice import export_warning
+from nemo_kd.backends import backend_of
+from nemo_kd.checkpoints import Model, is_quantized, open_model
+from nemo_kd.checkpoints.formats.hf_tower import VISION
+from nemo_kd.checkpoints.scratch import random_model
+from nemo_kd.config.budget import candidate_cuts
+from nemo_kd.config.data import USUAL_LENGTH
+from nemo_kd.config.layout import model_problems
+from nemo_kd.config.models import ATTENTION_TARGETS
+from nemo_kd.config.prune import PruneConfig
+from nemo_kd.config.schema import RunConfig
+from nemo_kd.data.recording import Recording
+from nemo_kd.errors import Problem, collecting, did_you_mean, refuse, unused
+from nemo_kd.jobs.train.quantizing import block_problems, quantizing_problems
+from nemo_kd.losses import Objective
+from nemo_kd.planning.devices import run_dtype
+from nemo_kd.planning.plan import Plan, Planner, recorded_teacher_problems
+from nemo_kd.runs.folder import Progress, RunFolder
+from nemo_kd.runs.sizes import Sizes
+
+log = logging.getLogger(__name__)
+
+_NO_SOURCE = (
+    "teacher.path: A student can't be cut from a teacher that transformers runs, nor take its settings. Name one with "
+    "student.path."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingPlan(Plan):
+    folder: RunFolder
+    saved: Progress  # of the run that this job resumes
+    cuts: Sequence[PruneConfig]  # one, or those that meet `student.prune.parameters`
+    shapes: Sequence[Architecture]  # the student's, after each of them
+    student_is_checkpoint: bool  # the run's own stands in for a source that is gone
+
+    @property
+    def teacher_shape(self) -> Architecture | None:
+        return self.teacher.architecture if self.teacher else None
+
+    def objective(self, student: Architecture) -> Objective:
+        return _objective(self.config, student, self.teacher_shape)
+
+    def sizes(self, student: Architecture, start: Progress) -> Sizes:
+        dtype, length = (
+            start.source_dtype or str(run_dtype(self.config)).removeprefix("torch."),
+            self.config.data.seq_length,
+        )
+        return {
+            role: {"parameters": parameter_count(arch), "flops": forward_flops(arch, length), "dtype": dtype}
+            for role, arch in {"teacher": self.teacher_shape, "student": student}.items()
+            if arch
+        }
+
+
+def plan_training(config: RunConfig, earlier_problems: Sequence[Problem] = ()) -> TrainingPlan:
+    planner, folder, saved = Planner(config, earlier_problems), RunFolder(config.out_dir or ""), Progress()
+    problems = planner.problems
+    with collecting(problems):
+        saved = folder.progress() if config.out_dir else saved
+
+    unless_resuming: list[Problem] = []  # of what only gives the student's first weights
+    student, teacher, recording = _open_models(planner, unless_resuming)
+    if checkpoint := _saved_student(folder) if config.out_dir and unless_resuming else None:
+        log.info("%s\nThe run goes on without it, from its checkpoint.", unless_resuming[0].text)
+        student = checkpoint
+    else:
+        problems += unless_resuming
+    if recording and student and student.architecture.vocab_size < recording.vocab_size:
+        problems.append(config.invalid("teacher.logits", f"has {recording.vocab_size} tokens, more than the student."))
+
+    cuts, shapes = [PruneConfig() if checkpoint else config.student.prune], []
+    with collecting(problems):
+        if student:
+            cuts = candidate_cuts(cuts[0], student.architecture, partial(_suits_the_run, config))
+            shapes = [cut.pruned_architecture(student.architecture) for cut in cuts]
+    ours, theirs = next(iter(shapes), None), teacher.architecture if teacher else None
+    begun_at = (recording.seq_length or USUAL_LENGTH) if recording else saved.settings.get("data.seq_length")
+    planner.fit(teacher=theirs, student=ours, begun_at=begun_at)
+
+    if ours:
+        whole = {"teacher": teacher, "student": None if config.student.prune.requested or checkpoint else student}
+        problems += _student_problems(config, ours)
+        with collecting(problems):
+            quantized = [role for role, model in whole.items() if model and is_quantized(model)]
+            problems += _lora_problems(config, ours, is_quantized="student" in quantized)
+            refuse(quantizing_problems(config, ours, quantized))
+    with collecting(problems):
+        if not earlier_problems:
+            refuse(_pair_problems(_objective(config, ours, theirs), ours, theirs))
+
+    shared = vars(planner.finish(student, teacher, recording))
+    plan = TrainingPlan(
+        **shared, folder=folder, saved=saved, cuts=cuts, shapes=shapes, student_is_checkpoint=bool(checkpoint)
+    )
+    _warn_of_export(plan)
+    if config.trainer.max_steps:
+        warn_of_few_steps(config, config.trainer.max_steps)
+    return plan
+
+
+def _open_models(
+    planner: Planner, unless_resuming: list[Problem]
+) -> tuple[Model | None, Model | None, Recording | None]:
+    """The student's source, and the teacher or its recording. Beside a recording, a teacher is at most that source."""
+    config, wanted, logits = planner.config, planner.config.student, planner.config.teacher.logits
+    student, recording = planner.open("student", "megatron", unless_resuming), None
+    of_the_teacher = unless_resuming if logits else planner.problems
+    teacher = planner.open("teacher", config.teacher.backend, of_the_teacher)
+    if teacher and not wanted.path and not backend_of(teacher.architecture).splits_models:
+        teacher = None
+        of_the_teacher.append(Problem("teacher.path", "invalid", _NO_SOURCE))
+    with collecting(planner.problems, "teacher.logits"):
+        if logits:
+            recording = Recording.open(Path(logits))
+            planner.problems += [*recording.problems(config), *recorded_teacher_problems(recording, teacher, config)]
+    if wanted.from_scratch:
+        tokenizer = recording.tokenizer_dir if recording else teacher.tokenizer_dir if teacher else None
+        with collecting(unless_resuming):
+            if teacher or not config.teacher.path:
+                is_own = config.teacher.cross_tokenizer
+                student = random_model(wanted, teacher, tokenizer, config.seed, config.cache, is_own)
+    elif not wanted.path:
+        student = teacher
+    return student, None if logits else teacher, recording
+
+
+def _saved_student(folder: RunFolder) -> Model | None:
+    step = next((step for step in reversed(folder.steps()) if not folder.damage(step)), None)
+    return open_model(folder.checkpoint(step)) if step else None
+
+
+def _objective(config: RunConfig, student: Architecture | None, teacher: Architecture | None) -> Objective:
+    return config.objective(student.num_layers if student else 0, teacher.num_layers if teacher else 0)
+
+
+def _suits_the_run(config: RunConfig, student: Architecture) -> bool:
+    """Whether a budget's search may choose this shape."""
+    faults = [
+        *model_problems("student", student, config.parallel, packed=config.data.pack),
+        *block_problems(config, student),
+    ]
+    named = [name for name, *_ in [*(config.pairs.layers or ()), config.loss.layers or ("embedding",)]]
+    has_layers = all(name in pair_layers(student) for name in named)
+    return not faults and has_layers and not any(_lora_problems(config, student, is_quantized=False))
+
+
+def _lora_problems(config: RunConfig, student: Architecture, *, is_quantized: bool) -> Iterator[Problem]:
+    lora, parallel = config.student.lora, config.parallel
+    if not lora.rank:
+        return
+    if is_quantized or student.hybrid_override_pattern:
+        kind = "quantized" if is_quantized else "a Mamba stack"
+        yield config.invalid("student.lora.rank", f"can't adapt a student that is {kind}. Remove it.")
+    elif student.num_moe_experts and set(lora.targets or ()) - set(ATTENTION_TARGETS):
+        yield config.invalid(
+            "student.lora.targets", f"can't adapt experts. Choose from {', '.join(ATTENTION_TARGETS)}."
+        )
+    if student.num_layers < (chunks := parallel.pp * (parallel.vpp or 1)):
+        reason = f"leaves some of its {chunks} chunks with no layer, and so with no adapter to train. Lower it."
+        yield parallel.invalid("parallel.pp", reason)
+
+
+def _student_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
+    parallel = config.parallel
+    if student.num_moe_experts and parallel.tp > 1 and not parallel.sp:
+        yield parallel.invalid("parallel.tp", "trains experts only with parallel.sp=true. Add that.")
+    if student.hybrid_override_pattern and parallel.recompute != "none":
+        yield unused("parallel.recompute", "on a student that is a Mamba stack. Remove it.")
+    if not student.num_moe_experts and config.student.router_loss_weight is not None:
+        yield unused("student.router_loss_weight", "on a student that has no experts. Remove it.")
+
+
+def _pair_problems(objective: Objective, student: Architecture | None, teacher: Architecture | None) -> Iterator[str]:
+    shapes = {role: arch for role, arch in {"student": student, "teacher": teacher}.items() if arch}
+    if objective.tapped and teacher and not backend_of(teacher).pair_layers(teacher):
+        yield "Pairs and loss.layers need a teacher's layers, which transformers keeps to itself. Remove those keys."
+        return
+    for names in objective.tapped:
+        for role, name in zip(("student", "teacher"), names, strict=True):
+            if role not in shapes or name in (known := pair_layers(shapes[role])):
+                continue
+            if ".experts" in name:
+                yield f"The {role}'s {name} can't be paired: an expert's rows depend on the routing. Pair its mlp."
+            else:
+                yield f"The {role} has no layer {name} to pair.{did_you_mean(name, known, 3)} `describe` lists them."
+    widths = {role: architecture.hidden_size for role, architecture in shapes.items()}
+    if objective.logit_layers and len(set(widths.values())) > 1:
+        yield (
+            f"{' and '.join(objective.logit_layers)} can't be compared as logits: they are {widths['student']} and "
+            f"{widths['teacher']} wide. Make them a pair, which gets a projection."
+        )
+
+
+def _warn_of_export(plan: TrainingPlan) -> None:
+    keys, shape = plan.config.student, plan.shapes[0]
+    if keys.from_scratch:
+        warning = export_warning(shape, "student.architecture.{}".format)
+    else:
+        warning = export_warning(shape, keys.prune.key, plan.student.architecture)
+    if warning:
+        outcome = "hf/ is written all the same" if has_hf_class(shape) else "no hf/ is written, only NeMo checkpoints"
+        log.warning(f"The student trains, and {outcome}. {warning}")
+    if VISION in plan.student.skipped:
+        log.warning("The student is only the text model of %s. Its export has no vision tower.", plan.student.path)
+
+
+def warn_of_few_steps(config: RunConfig, steps: int) -> None:
+    end = f"trainer.max_steps={steps}" if config.trainer.max_steps else f"the {steps} steps of trainer.max_epochs"
+    if config.on_policy.start_step > steps:
+        log.warning(
+            f"on_policy.start_step={config.on_policy.start_step} comes after {end}, so no step is on-policy. Lower it, "
+            "unless you will extend the run."
+        )
+    if (warmup := config.optim.warmup_steps or 0) > steps:
+        log.warning(
+            f"optim.warmup_steps={warmup} is longer than {end}, so the learning rate only reaches "
+            f"{config.optim.rate(steps, steps):.3g} of optim.lr={config.optim.lr:g}. Shorten the warm-up."
+        )
