@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from nemo_kd.losses.passes import Softmax
-from nemo_kd.losses.running import run_plain
+from nemo_kd.losses.passes import Softmax, run_plain
 from nemo_kd.losses.truncation import cut_depth
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+NOT_FINITE = "The model's predictions are not finite, so it can't write. Check its weights."
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,6 @@ def _add_gumbel_noise(logits: Tensor, seeds: Tensor, first_id: int) -> None:
     # An unlikely token wins only with a uniform number near 0, which is where floats are finest.
     uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
     logits.sub_(uniform.neg_().log1p_().neg_().log_())
-
-
-NOT_FINITE = "The model's predictions are not finite, so it can't write. Check its weights."
 
 
 class Request(NamedTuple):

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterator
 
 from nemo_kd.commands.shell import command
+from nemo_kd.commands.sweep import announce
 from nemo_kd.config.command_line import Invocation, read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.traits import has_effect
 from nemo_kd.errors import Problem, missing, unused
-from nemo_kd.jobs.sweep import announce
 from nemo_kd.planning.checks import check_here, starts_ranks
 from nemo_kd.processes.team import Team, lead_or_follow
 

@@ -5,10 +5,10 @@ import logging
 from typing import TYPE_CHECKING
 
 from nemo_kd.commands.shell import command, end_chain
+from nemo_kd.commands.sweep import announce, begin, conclude
 from nemo_kd.config.command_line import Invocation, read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem
-from nemo_kd.jobs.sweep import announce, begin, conclude
 from nemo_kd.planning.checks import check_here, starts_ranks
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.team import Team, lead_or_follow

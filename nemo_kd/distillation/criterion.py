@@ -9,7 +9,7 @@ from torch.nn.modules.loss import _Loss
 from nemo_kd.distillation.tracker import LossTracker, Sums
 from nemo_kd.losses import ForwardKL, Head, LogitLoss, fused_head
 from nemo_kd.losses.head import TrainedRows
-from nemo_kd.losses.pairs import PairLoss
+from nemo_kd.losses.objective import PairLoss
 from nemo_kd.losses.targets import Targets
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import Slot, States

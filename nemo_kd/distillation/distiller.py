@@ -18,12 +18,11 @@ from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.distillation.tracker import LossTracker
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.forward import run_output_layer
-from nemo_kd.modeling.hooks import ActivationHooks, advance
+from nemo_kd.modeling.forward import ActivationHooks, advance, run_output_layer
+from nemo_kd.modeling.lora import output_rows
 from nemo_kd.modeling.payload import STUDENT, TEACHER, Payload, Slot
 from nemo_kd.modeling.quantizing import with_halves_apart
 from nemo_kd.modeling.spec import ModelChunk
-from nemo_kd.modeling.token_rows import output_rows
 
 
 @dataclass(frozen=True)

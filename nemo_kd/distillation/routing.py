@@ -14,7 +14,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.hooks import ActivationHooks
+from nemo_kd.modeling.forward import ActivationHooks
 
 
 class _Router(TopKRouter):

@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_kd.losses import Objective
-from nemo_kd.losses.balancers import Dynamic, Matched, Terms
+from nemo_kd.losses.objective import Dynamic, Matched, Terms
 
 
 class Sums(NamedTuple):

@@ -11,6 +11,9 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 
 QKV, PROJ, FC1, FC2 = "self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2"
 LINEAR_LAYERS = (QKV, PROJ, FC1, FC2)
+INT8_PER_TOKEN = "INT8_PER_CHANNEL_PER_TOKEN_CFG"
+SOURCES = {QKV: "input_layernorm", PROJ: QKV, FC1: "pre_mlp_layernorm", FC2: FC1}
+_DEGREES = {"relu": 1, "squared_relu": 2}  # f(c·x) = c^degree · f(x), for any positive c
 
 
 @dataclass(frozen=True)
@@ -83,8 +86,6 @@ def block_height(arch: Architecture, rows: int) -> int:
     return math.gcd(rows, arch.kv_channels, arch.ffn_hidden_size, arch.hidden_size)
 
 
-INT8_PER_TOKEN = "INT8_PER_CHANNEL_PER_TOKEN_CFG"
-
 # SmoothQuant's and AWQ's configs differ from these only in how they calibrate.
 _SCHEMES = {
     INT8_PER_TOKEN: Scheme("int", 8, inputs="token"),
@@ -134,10 +135,6 @@ def _rounding(rule: dict[str, Any] | list[dict[str, Any]]) -> Any:
     sizes = {axis: size for axis, size in (rule.get("block_sizes") or {}).items() if size != "static"}
     switches = [bool(rule.get(name)) for name in ("unsigned", "narrow_range", "rotate", "bias")]
     return rule.get("num_bits", 8), rule.get("axis"), rule.get("type", "static"), sizes, switches
-
-
-SOURCES = {QKV: "input_layernorm", PROJ: QKV, FC1: "pre_mlp_layernorm", FC2: FC1}
-_DEGREES = {"relu": 1, "squared_relu": 2}  # f(c·x) = c^degree · f(x), for any positive c
 
 
 def row_factors(arch: Architecture, layer: str, factors: torch.Tensor) -> torch.Tensor | None:

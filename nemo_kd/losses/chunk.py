@@ -10,9 +10,8 @@ from torch import Tensor
 from nemo_kd.losses import passes
 from nemo_kd.losses.divergences.forward_kl import ForwardKL
 from nemo_kd.losses.objective import LogitLoss
-from nemo_kd.losses.passes import Bucket, Labels, Softmax
+from nemo_kd.losses.passes import Bucket, Labels, Runner, Softmax, run_plain
 from nemo_kd.losses.recorded import Recorded
-from nemo_kd.losses.running import Runner, run_plain
 from nemo_kd.losses.truncation import cut_depth
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from nemo_kd.errors import SlowPathWarning, UserError, first_line
 from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
+from nemo_kd.losses.passes import run_compiled
 from nemo_kd.losses.recorded import Recorded
-from nemo_kd.losses.running import run_compiled
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _CHECKED_ROWS = 4

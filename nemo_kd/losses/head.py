@@ -12,8 +12,7 @@ from nemo_kd.errors import UserError
 from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
 from nemo_kd.losses.compiling import fastest
 from nemo_kd.losses.objective import LogitLoss
-from nemo_kd.losses.output_layer import OutputLayer
-from nemo_kd.losses.products import add_product, wide_type
+from nemo_kd.losses.products import OutputLayer, add_product, wide_type
 from nemo_kd.losses.targets import CappedHead, Head, Targets
 from nemo_kd.losses.vocabulary import Shard
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_kd.losses.passes import Softmax
-from nemo_kd.losses.running import Runner
+from nemo_kd.losses.passes import Runner, Softmax
 from nemo_kd.losses.vocabulary import Shard
 
 _DIGITS = ((20, 11), (10, 10), (0, 10))  # the lowest bit and the number of bits of each digit of a positive float32

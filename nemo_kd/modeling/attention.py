@@ -24,6 +24,7 @@ from nemo_kd.errors import UserError
 FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # The CPU's kernel skips hidden keys only in blocks of 512, so for these lengths it would compute the whole square.
 _WORTH_HALVING = range(257, 513)
+_QUERIES = 256  # in a block, whose scores are made again in the backward pass, so that no more than those exist
 
 
 def context_parts(rank: int, size: int) -> tuple[int, int]:
@@ -196,9 +197,6 @@ def _window_biases(
         seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(own).triu_(own - reach)
         biases[queries, keys] = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
     return biases
-
-
-_QUERIES = 256  # in a block, whose scores are made again in the backward pass, so that no more than those exist
 
 
 def capped_attention(

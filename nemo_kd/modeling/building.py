@@ -16,7 +16,7 @@ from nemo_kd.architecture.description import MAMBA, Architecture
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.schema import ParallelConfig
 from nemo_kd.errors import Problem, UserError, refuse
-from nemo_kd.modeling import layers, mamba
+from nemo_kd.modeling import layers
 from nemo_kd.modeling.forward import LazyOutputLayer
 from nemo_kd.modeling.loading import checked, load_weights
 from nemo_kd.modeling.nemo_config import UNFUSED
@@ -41,7 +41,7 @@ def build(spec: ModelSpec, strategy: Any) -> list[ModelChunk]:
 
     weights = None if spec.weights is None else checked(spec.weights)
     choose_layers(spec, bool(weights and weights.is_quantized) or any(each.quantizes for each in spec.transforms))
-    chunks = [mamba.mamba_model(config)] if isinstance(config, ssm.SSMConfig) else _transformer(config, spec.tokenizer)
+    chunks = [layers.mamba_model(config)] if isinstance(config, ssm.SSMConfig) else _transformer(config, spec.tokenizer)
     if weights:
         load_weights(chunks, weights, spec.weights, strategy)
     for transform in spec.transforms:
@@ -106,7 +106,7 @@ def choose_layers(spec: ModelSpec, quantized: bool) -> None:
         config.apply_rope_fusion = False  # it can't give each sequence its own positions
     if isinstance(config, ssm.SSMConfig):
         if (separate or not engine) and config.mamba_stack_spec is ssm.default_mamba_stack_spec:
-            config.mamba_stack_spec = mamba.local_stack_spec
+            config.mamba_stack_spec = layers.local_stack_spec
     elif layer_spec in _STOCK_SPECS and engine and (quantized or real_quant_cfg):
         from megatron.core.post_training.modelopt.gpt.model_specs import get_gpt_modelopt_spec
 

@@ -20,6 +20,8 @@ from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.modeling.quantizing import has_halves_apart, restore_quantizers, with_halves_apart
 from nemo_kd.modeling.spec import ModelChunk, PathLike
 
+_UNFUSED_NORM = re.compile(r"(.*\.(final|q|k)_(layer)?norm)\.weight")
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -89,9 +91,6 @@ def _is_weight(key: str) -> bool:
     return not key.startswith("optimizer.") and not re.search(
         r"kd_projections|\.lora\.|_extra_state|_loss_modules\.", key
     )
-
-
-_UNFUSED_NORM = re.compile(r"(.*\.(final|q|k)_(layer)?norm)\.weight")
 
 
 def norm_extra_states(sharded_state: dict[str, Any]) -> dict[str, ShardedObject]:

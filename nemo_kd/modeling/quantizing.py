@@ -23,6 +23,8 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import run_layers, through_stages
 from nemo_kd.modeling.spec import ModelChunk
 
+_RANGES = re.compile(r"(.*linear_fc1\.weight)_quantizer\.(\d+\.)?_amax")
+
 
 @dataclass(frozen=True)
 class Quantize:
@@ -74,9 +76,6 @@ def restore_quantizers(chunks: list[ModelChunk], weights: Path, prefix: str) -> 
     chunk.load_state_dict({key.removeprefix(prefix): loaded[key] for key in wanted if key in loaded}, strict=False)
     if chunk.post_process and getattr(getattr(chunk.output_layer, "weight_quantizer", None), "is_enabled", False):
         raise UserError(f"{weights.parent} has a quantized output layer, which the fused head can't run.")
-
-
-_RANGES = re.compile(r"(.*linear_fc1\.weight)_quantizer\.(\d+\.)?_amax")
 
 
 def with_halves_apart(shards: dict[str, Any], config: Any) -> dict[str, Any]:

@@ -19,6 +19,10 @@ from nemo_kd.files.text import visible
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_PROMPT_LINES, _ANSWER_LINES = 3, 6
+_NARROWEST_COLUMN = 24
+_BAR = " │ "
+_SHORTENED, _CUT_OFF = "[…]", "[cut off]"
 
 
 @dataclass(frozen=True)
@@ -99,12 +103,6 @@ def _parse(line: bytes, path: Path) -> SampleRow | None:
     if not all(name in row and isinstance(row[name], kind) for name, kind in (types | {"step": int}).items()):
         return None
     return SampleRow(row["step"], SampleAnswers(**{name: row[name] for name in types}))
-
-
-_PROMPT_LINES, _ANSWER_LINES = 3, 6
-_NARROWEST_COLUMN = 24
-_BAR = " │ "
-_SHORTENED, _CUT_OFF = "[…]", "[cut off]"
 
 
 class SampleLog:

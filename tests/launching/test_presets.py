@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from nemo_kd.planning.shapes import shape_problems
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.config.command_line import read_command_line
@@ -9,7 +10,6 @@ from nemo_kd.config.compose import group_options
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.planning import memory
-from nemo_kd.planning.shapes import shape_problems
 from tests.ranks import run_ranks
 
 

@@ -35,7 +35,7 @@ def _run_frozen(counts):
     """Each chunk appends a digit to the state, so the result tells which chunks a micro-batch passed, in order."""
     from megatron.core import parallel_state
 
-    from nemo_kd.distillation.frozen import run_frozen
+    from nemo_kd.distillation.schedule import run_frozen
     from nemo_kd.modeling.nemo_config import nemo_config
     from nemo_kd.modeling.payload import TEACHER
 

@@ -20,6 +20,8 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import angles_at, output_weight, run_layers, through_stages
 from nemo_kd.modeling.spec import ModelChunk
 
+TokenLists = Sequence[Sequence[int]]
+
 
 class Pass:
     """The tokens of one pass through the model. They lie end to end, as one sequence.
@@ -91,9 +93,6 @@ class CachedAttention(Attention):
         return scaled_dot_product_attention(grouped, keys, values, bias, scale=self.scale).reshape(query.shape)
 
 
-Rows = Sequence[Sequence[int]]
-
-
 class Decoder(ABC):
     """Every rank of a model's replica has one, and calls it with the same rows."""
 
@@ -102,7 +101,7 @@ class Decoder(ABC):
         self._shards = self.config.tensor_model_parallel_size if self.config.sequence_parallel else 1
 
     @abstractmethod
-    def states(self, rows: Rows, known: int) -> tuple[Tensor, Head] | None:
+    def states(self, rows: TokenLists, known: int) -> tuple[Tensor, Head] | None:
         """On the last stage: which of the rows end on this rank, and their last states.
 
         The first `known` rows have each gained one token since the last call. The others are new.
@@ -140,7 +139,7 @@ class CachingDecoder(Decoder):
         for attention in self._attentions.values():
             attention.move(source, target, length)
 
-    def states(self, rows: Rows, known: int) -> tuple[Tensor, Head] | None:
+    def states(self, rows: TokenLists, known: int) -> tuple[Tensor, Head] | None:
         step = Pass([len(row) - 1 for row in rows[:known]], [len(row) for row in rows[known:]])
         ids = [row[-1] for row in rows[:known]] + [token for row in rows[known:] for token in row]
         length = math.ceil(max(len(ids), 1) / self._shards) * self._shards
@@ -163,7 +162,7 @@ class CachingDecoder(Decoder):
 class RecomputingDecoder(Decoder):
     """For Mamba stacks, whose state Megatron keeps only with its CUDA kernels. Each call reads the whole rows."""
 
-    def states(self, rows: Rows, known: int) -> tuple[Tensor, Head] | None:
+    def states(self, rows: TokenLists, known: int) -> tuple[Tensor, Head] | None:
         parts = 2 * parallel_state.get_context_parallel_world_size() * self._shards
         length = math.ceil(max(map(len, rows)) / parts) * parts
         tokens, places = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows]), torch.arange(length)

@@ -53,4 +53,4 @@ class TransformersBackend(Backend):
         return model.path
 
     def frozen(self, files: ModelFiles, parallel: ParallelConfig, length: int, slot: "Slot") -> FrozenModel:
-        return importlib.import_module(f"{__name__}.frozen").LastStageModel(files.weights)
+        return importlib.import_module(f"{__name__}.model").LastStageModel(files.weights)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nemo_kd.backends import FrozenModel, frozen_model
 from nemo_kd.distillation.criterion import Criterion
-from nemo_kd.distillation.frozen import run_frozen
+from nemo_kd.distillation.schedule import run_frozen
 from nemo_kd.distillation.teachers import LiveTeacher, Teacher, make_teacher
 from nemo_kd.distillation.tracker import LossTracker, Sums
 from nemo_kd.losses import LogitLoss, Objective, ReverseKL

@@ -9,7 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from nemo_kd.data.recording import Recording
-from nemo_kd.distillation.frozen import run_frozen
+from nemo_kd.distillation.schedule import run_frozen
 from nemo_kd.distillation.teachers import live_teacher
 from nemo_kd.errors import RunError
 from nemo_kd.losses import Head

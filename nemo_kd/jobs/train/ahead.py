@@ -14,7 +14,7 @@ from nemo_kd.planning.inputs import files_for_ranks
 from nemo_kd.processes.placement import END_CHAIN
 from nemo_kd.pruning.plan import describe_cut
 from nemo_kd.report.summary import aligned
-from nemo_kd.runs.sizes import size_rows
+from nemo_kd.runs.reading import size_rows
 
 
 def dry_run(plan: TrainingPlan, world_size: int) -> None:

@@ -14,13 +14,12 @@ from megatron.core import parallel_state, tensor_parallel
 from nemo.lightning.megatron_parallel import MegatronStep
 
 from nemo_kd.architecture.costs import step_flops
-from nemo_kd.backends.megatron.generator import MegatronGenerator
+from nemo_kd.backends.megatron.model import MegatronGenerator
 from nemo_kd.distillation.teachers import make_teacher
 from nemo_kd.distillation.tracker import Sums
 from nemo_kd.errors import LastingError
-from nemo_kd.jobs.train.callbacks import UsersCallbacks
 from nemo_kd.jobs.train.inputs import TrainingInputs
-from nemo_kd.jobs.train.model import make_model
+from nemo_kd.jobs.train.model import UsersCallbacks, make_model
 from nemo_kd.jobs.train.samples import SampleGenerator
 from nemo_kd.jobs.train.saving import Saver, last_whole
 from nemo_kd.portable.writer import start_writer_queue

@@ -27,7 +27,7 @@ from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype
 from nemo_kd.planning.plan import Plan, Planner, recorded_teacher_problems
 from nemo_kd.runs.folder import Progress, RunFolder
-from nemo_kd.runs.sizes import Sizes
+from nemo_kd.runs.reading import Sizes
 
 log = logging.getLogger(__name__)
 
@@ -189,7 +189,7 @@ def _pair_problems(objective: Objective, student: Architecture | None, teacher: 
         return
     for names in objective.tapped:
         for role, name in zip(("student", "teacher"), names, strict=True):
-            if role not in shapes or name in (known := pair_layers(shapes[role])):
+            if role not in shapes or name in (known := backend_of(shapes[role]).pair_layers(shapes[role])):
                 continue
             if ".experts" in name:
                 yield f"The {role}'s {name} can't be paired: an expert's rows depend on the routing. Pair its mlp."
