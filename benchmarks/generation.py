@@ -23,7 +23,6 @@ from nemo_kd.backends import ModelFiles, frozen_model
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.jobs.evaluate import plan_evaluation
-from nemo_kd.jobs.starting import ranks_for
 from nemo_kd.planning.checks import check_here
 from nemo_kd.planning.inputs import files_for_ranks
 from nemo_kd.processes.children import Rank
@@ -122,9 +121,8 @@ def main() -> None:
         keys += ["on_policy.fraction=1", f"on_policy.max_new_tokens={NEW_TOKENS}", "loss=reverse_kl"]
         if options.only != "step":
             (request,) = read_command_line(keys, "train", "", RunConfig)
-            placement, problems = check_here(config := request.config, request.mistakes, trains=False)
+            ranks, problems = check_here(config := request.config, request.mistakes, None)
             files = files_for_ranks(plan_evaluation(config, problems).student, config)
-            ranks = ranks_for(config, placement, None, folder / "logs")
             print(*ranks.run(on_a_rank, files, config, prompts, options.rounds)[0], "", sep="\n")
         if options.only != "generating":
             rounds = [{who: step(who, keys, folder) for who in ("TRL", "Ours")} for _ in range(options.rounds)]

@@ -23,8 +23,7 @@ from nemo_kd.data.batching.samples import make_sample
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import build
 from nemo_kd.modeling.forward import run_layers
-from nemo_kd.modeling.nemo_config import nemo_config
-from nemo_kd.modeling.spec import ModelSpec
+from nemo_kd.modeling.spec import ModelSpec, nemo_config
 
 TOKENS, VOCABULARY = 2048, 1024
 # Two layers of those shapes' students in `shapes.py`. More would give the same ratios, in fewer rounds.

@@ -21,7 +21,7 @@ def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
 
     from nemo_kd import portable
     from nemo_kd.checkpoints import open_model, sharded_weights
-    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import nemo_config
 
     portable.install()
     fixed = {"loss_mask": torch.ones(shape.length), "position_ids": torch.arange(shape.length)}

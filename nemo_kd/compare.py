@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.compare`."""
-
 from nemo_kd.commands.compare import main
 
 if __name__ == "__main__":

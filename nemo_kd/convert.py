@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.convert`."""
-
 from nemo_kd.commands.convert import main
 
 if __name__ == "__main__":

@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.describe`."""
-
 from nemo_kd.commands.describe import main
 
 if __name__ == "__main__":

@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.evaluate`."""
-
 from nemo_kd.commands.evaluate import main
 
 if __name__ == "__main__":

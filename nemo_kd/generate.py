@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.generate`."""
-
 from nemo_kd.commands.generate import main
 
 if __name__ == "__main__":

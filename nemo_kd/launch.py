@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.launch`."""
-
 from nemo_kd.commands.launch import main
 
 if __name__ == "__main__":

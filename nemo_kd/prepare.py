@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.prepare`."""
-
 from nemo_kd.commands.prepare import main
 
 if __name__ == "__main__":

@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.prune`."""
-
 from nemo_kd.commands.prune import main
 
 if __name__ == "__main__":

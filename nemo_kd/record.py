@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.record`."""
-
 from nemo_kd.commands.record import main
 
 if __name__ == "__main__":

@@ -1,5 +1,3 @@
-"""`python -m nemo_kd.selftest`."""
-
 from nemo_kd.commands.selftest import main
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 from nemo_kd import train
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import Files
-from nemo_kd.jobs.starting import PRELOAD
+from nemo_kd.planning.devices import PRELOAD
 from nemo_kd.processes.children import warm_up
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows

@@ -54,11 +54,11 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     may_differ = of_its_run and options.teacher and "data.tokenizer" not in given
     if may_differ and not mistakes and _has_chat_template(options.model):
         config = config.with_data(tokenizer="student")  # which has the template that it was trained in
-    placement, problems = check_here(config, mistakes, trains=False)
+    ranks, problems = check_here(config, mistakes, team)
     from nemo_kd.jobs.evaluate import evaluate, plan_evaluation
 
     inherited = tuple(of_its_run.keys() - given.keys())
-    result = evaluate(plan_evaluation(config, problems), placement, team, inherited, options.speed)
+    result = evaluate(plan_evaluation(config, problems), ranks, inherited, options.speed)
     width = max(16, *(len(name) + 1 for name in result))
     lines = (f"{name:{width}}{value:,.{0 if 'tokens' in name else 4}f}" for name, value in result.items())
     print(json.dumps({"version": 1} | result) if options.json else "\n".join(lines))

@@ -60,11 +60,11 @@ def run(*overrides: str, callbacks: Iterable["Callback"] = ()) -> Result:
         pickled = _pickled(given) if given else None
 
         def train(team: Team | None) -> None:
-            plan, placement = plan_here(request.config, request.mistakes)
+            plan, ranks = plan_here(request, team)
 
             from nemo_kd.jobs.train import supervise
 
-            ending = supervise(plan, placement, team, pickled)
+            ending = supervise(plan, ranks, pickled)
             signals.extend(filter(None, [ending.signal]))
             for callback, attributes in zip(given, ending.callbacks, strict=False):
                 _take_on(callback, attributes)

@@ -53,14 +53,14 @@ def _generate(options: argparse.Namespace, team: Team | None) -> None:
     try:
         refuse(_misplaced(keys | flags, options))
         config, mistakes = _config(keys | flags, options)
-        placement, problems = check_here(config, mistakes, trains=False)
+        ranks, problems = check_here(config, mistakes, team)
         from nemo_kd.jobs.generate import answer_prompt, answer_rows, plan_generating
 
         plan = plan_generating(config, problems)
         if options.data:
-            answer_rows(plan, placement, team, user_path(options.out).resolve())
+            answer_rows(plan, ranks, user_path(options.out).resolve())
         else:
-            answer_prompt(plan, placement, team, options.prompt)
+            answer_prompt(plan, ranks, options.prompt)
     except UserError as error:
         names = {"data.path": "--data", "student.path": "MODEL"} | {k: v for k, v in _FLAG_OF.items() if k not in keys}
         raise type(error)(*(each._replace(text=_as_typed(each.text, names)) for each in error.problems)) from error

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from nemo_kd.commands.shell import command
-from nemo_kd.commands.sweep import announce
+from nemo_kd.commands.train import announce_job
 from nemo_kd.config.command_line import Invocation, read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.traits import has_effect
@@ -43,11 +43,11 @@ def _for_training(request: Invocation[RunConfig]) -> list[str]:
 
 def _record(requests: list[Invocation[RunConfig]], team: Team | None) -> None:
     for number, request in enumerate(requests, 1):
-        placement, problems = check_here(request.config, request.mistakes, trains=False)
+        ranks, problems = check_here(request.config, request.mistakes, team)
         from nemo_kd.jobs.record import plan_recording, record
 
         plan = plan_recording(request.config, problems)
-        announce(requests, number)
+        announce_job(requests, number)
         if keys := _for_training(request):
             log.info("All the data is recorded. These keys are left to `train`: %s.", ", ".join(keys))
-        record(plan, placement, team)
+        record(plan, ranks)

@@ -18,8 +18,7 @@ from nemo_kd.data import check_same_vocabulary, count_tokens
 from nemo_kd.distillation.model import DistillationGPTModel
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.building import build
-from nemo_kd.modeling.nemo_config import nemo_config
-from nemo_kd.modeling.spec import ModelSpec, PathLike
+from nemo_kd.modeling.spec import ModelSpec, PathLike, nemo_config
 
 
 def distill(

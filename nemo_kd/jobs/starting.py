@@ -1,52 +1,22 @@
 """Giving a job to its ranks."""
 
-import contextlib
 import functools
 import logging
 import pkgutil
-import shutil
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
 from nemo_kd import portable
-from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import SlowPathWarning
-from nemo_kd.planning.devices import run_dtype, uses_gpu
 from nemo_kd.portable.importing import import_megatron
 from nemo_kd.portable.speed import faster_kernels
-from nemo_kd.processes.children import Rank, warm_up
-from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.children import Rank
 from nemo_kd.processes.ranks import Ranks
-from nemo_kd.processes.team import Team
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-PRELOAD = "nemo_kd.jobs.preload"
-# Transformer Engine, cuDNN, Triton and NVIDIA's build of torch would each round fp32 factors to TF32's 10 bits.
-_NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
-
-
-def warm_up_for(config: RunConfig) -> None:
-    """Have NeMo imported for the ranks, while this process prepares their inputs."""
-    warm_up(uses_gpu(config), PRELOAD)
-
-
-@contextlib.contextmanager
-def temporary_logs(job: str) -> Iterator[Path]:
-    """Only `train` has a folder for its ranks' logs. This one stays after a failure, whose message points to it."""
-    yield (folder := Path(tempfile.mkdtemp(prefix=f"nemo_kd_{job}_")))
-    shutil.rmtree(folder)
-
-
-def ranks_for(config: RunConfig, placement: Placement, team: Team | None, logs: Path) -> Ranks:
-    variables, timeout = _NO_TF32 if run_dtype(config) == torch.float32 else {}, 60 * config.trainer.timeout_minutes
-    return Ranks(placement, logs, uses_gpu(config), team, timeout, variables, config.cache, PRELOAD)
 
 
 def run_job(

@@ -19,8 +19,7 @@ from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.modeling import layers
 from nemo_kd.modeling.forward import LazyOutputLayer
 from nemo_kd.modeling.loading import checked, load_weights
-from nemo_kd.modeling.nemo_config import UNFUSED
-from nemo_kd.modeling.spec import ModelChunk, ModelSpec
+from nemo_kd.modeling.spec import UNFUSED, ModelChunk, ModelSpec
 
 UNEVEN_SPLITS = (
     *("pipeline_model_parallel_layout", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"),

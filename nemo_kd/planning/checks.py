@@ -12,25 +12,28 @@ from nemo_kd.files.owned import lies_in
 from nemo_kd.files.paths import user_path
 from nemo_kd.portable.versions import check_versions
 from nemo_kd.processes.placement import Placement, find_placement
+from nemo_kd.processes.ranks import Ranks
+from nemo_kd.processes.team import Team
 from nemo_kd.runs.folder import RunFolder
 
 
-def check_here(config: RunConfig, mistakes: Sequence[Problem], *, trains: bool) -> tuple[Placement, list[Problem]]:
-    """Where a job's ranks will run, here or in a launcher's tasks, and the problems for its plan to report."""
+def check_here(
+    config: RunConfig, mistakes: Sequence[Problem], team: Team | None, *, trains: bool = False
+) -> tuple[Ranks, list[Problem]]:
+    """A job's ranks, which will run here or in a launcher's tasks, and the problems for its plan to report."""
     wanted = (config.trainer.devices, config.trainer.num_nodes, config.parallel.fewest_ranks)
     placement, problems = Placement.planned(*wanted), list[Problem]()
     with collecting(problems):
         check_versions()
         if not config.dry_run:  # which may be planning for another machine
             placement = find_placement(*wanted)
-    if not mistakes and not config.dry_run:
-        from nemo_kd.planning.devices import device_problems
-
-        problems += device_problems(config, placement.devices)
-    ranks = placement.world_size
-    problems += run_problems(config, ranks) if trains else rank_problems(config.parallel, ranks)
+    size = placement.world_size
+    problems += run_problems(config, size) if trains else rank_problems(config.parallel, size)
     refuse_mistakes(config, mistakes, problems)
-    return placement, problems
+    from nemo_kd.planning.devices import device_problems, ranks_for
+
+    problems += () if config.dry_run else device_problems(config, placement.devices)
+    return ranks_for(config, placement, team), problems
 
 
 def refuse_mistakes(config: RunConfig, mistakes: Sequence[Problem], problems: Sequence[Problem] = ()) -> None:

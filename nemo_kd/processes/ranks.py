@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.errors import HangError, RunError
-from nemo_kd.processes.children import Children, Failure, Order
+from nemo_kd.processes.children import Children, Failure, Order, warm_up
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.secret import Secret
 from nemo_kd.processes.team import Team
@@ -20,10 +21,10 @@ from nemo_kd.processes.watchdog import Watchdog
 
 @dataclass
 class Ranks:
-    """One run of `function(rank, *args)` on each rank of `placement`. Their output goes to files in `log_dir`."""
+    """One run of `function(rank, *args)` on each rank of `placement`."""
 
     placement: Placement
-    log_dir: Path
+    log_dir: Path | None  # for their output; a temporary one is kept only after a failure, whose message names it
     on_gpu: bool
     team: Team | None = None
     timeout: float = float("inf")  # seconds without progress
@@ -31,6 +32,10 @@ class Ranks:
     cache: Path | None = None  # which the arguments point into
     preload: str = "torch"  # the module that ranks on a CPU import once, before they fork
     _children: Children = field(default_factory=Children)
+
+    def warm_up(self) -> None:
+        """Have `preload` imported, while this process prepares the arguments."""
+        warm_up(self.on_gpu, self.preload)
 
     def ask_to_stop(self) -> None:
         """The ranks pass it on to those of the other tasks."""
@@ -47,11 +52,12 @@ class Ranks:
 
         A node of the team that doesn't see `cache` calls `remake` for arguments of its own.
         """
+        logs = self.log_dir or Path(tempfile.mkdtemp(prefix="nemo_kd_logs_"))
         with contextlib.ExitStack() as stack:
             file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"  # so that a lone task opens no port
             order = Order(
                 placement=self.placement,
-                log_dir=self.log_dir.absolute(),
+                log_dir=logs.absolute(),
                 on_gpu=self.on_gpu,
                 preload=self.preload,
                 timeout=self.timeout,
@@ -64,7 +70,10 @@ class Ranks:
             if self.team:
                 stack.enter_context(self.team.running(order, self.cache, functools.partial(_call, function, remake)))
             self._children.start(order)
-            return self._watch(order, on_message)
+            results = self._watch(order, on_message)
+        if not self.log_dir:
+            shutil.rmtree(logs)
+        return results
 
     def _watch(self, order: Order, on_message: Callable[[Any], object]) -> list[Any]:
         everyone = range(self.placement.world_size)

@@ -14,8 +14,7 @@ from nemo_kd.backends import FrozenModel, ModelFiles
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.modeling.building import pad_vocabulary
-from nemo_kd.modeling.nemo_config import config_in_layout, layout_settings
-from nemo_kd.modeling.spec import ModelSpec
+from nemo_kd.modeling.spec import ModelSpec, config_in_layout, layout_settings
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 

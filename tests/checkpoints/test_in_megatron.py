@@ -86,7 +86,7 @@ def _start(layout):
 
 def _config(architecture, layout):
     from nemo_kd.modeling.layers import local_layer_spec
-    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import nemo_config
 
     return nemo_config(
         architecture,

@@ -13,8 +13,8 @@ WIDTH = 64
 
 
 def _settings(store, layouts):
-    from nemo_kd.modeling.nemo_config import nemo_config
     from nemo_kd.modeling.payload import order_exchanges
+    from nemo_kd.modeling.spec import nemo_config
 
     found = []
     for vpp, overlap in layouts:
@@ -36,8 +36,8 @@ def _run_frozen(counts):
     from megatron.core import parallel_state
 
     from nemo_kd.distillation.schedule import run_frozen
-    from nemo_kd.modeling.nemo_config import nemo_config
     from nemo_kd.modeling.payload import TEACHER
+    from nemo_kd.modeling.spec import nemo_config
 
     rank, stages = torch.distributed.get_rank(), torch.distributed.get_world_size()
     parallel_state.initialize_model_parallel(1, stages, 2)

@@ -67,15 +67,15 @@ def test_the_api_imports_where_compiling_for_cuda_would_fail():
 
 def _configs_with_the_engine(store, cases):
     """For each case, the name of our attention among the engine's layers, and two settings of the config."""
-    from nemo_kd.modeling import layers, nemo_config
+    from nemo_kd.modeling import layers, spec
     from nemo_kd.modeling.building import choose_layers
     from nemo_kd.modeling.spec import ModelSpec
 
-    layers.has_transformer_engine = nemo_config.has_transformer_engine = lambda: True
+    layers.has_transformer_engine = spec.has_transformer_engine = lambda: True
     chosen = []
     for settings, changes, choices in cases:
         # Fusing RoPE would need the engine itself.
-        config = nemo_config.nemo_config(small_architecture(**changes), apply_rope_fusion=False, **settings)
+        config = spec.nemo_config(small_architecture(**changes), apply_rope_fusion=False, **settings)
         choose_layers(ModelSpec(role="student", config=config, **choices), quantized=False)
         attention = getattr(config.transformer_layer_spec, "keywords", {}).get("own_attention")
         saved = config.__io__.__arguments__
@@ -138,8 +138,7 @@ def _load_as_the_engines_layers_would(folder):
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 
     from nemo_kd.modeling.building import build
-    from nemo_kd.modeling.nemo_config import nemo_config
-    from nemo_kd.modeling.spec import ModelSpec
+    from nemo_kd.modeling.spec import ModelSpec, nemo_config
 
     _give_norms_an_extra_state()
     tp = torch.distributed.get_world_size()

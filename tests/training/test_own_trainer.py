@@ -28,7 +28,7 @@ def _fit(store, models, yaml, stock=False, mask=None, poison=False, strictness=N
     from nemo.collections.llm.modelopt import DistillationGPTModel as Stock
 
     import nemo_kd
-    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import nemo_config
 
     mask = torch.ones(2, 15) if mask is None else mask
     samples = [

@@ -204,7 +204,7 @@ def _save_as_megatron_lm_does(source, folder):
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 
     from nemo_kd.modeling.layers import local_layer_spec
-    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import nemo_config
 
     parallel_state.initialize_model_parallel(2)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -247,7 +247,7 @@ def _save_in_kd_loss_mode(folder):
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
     from nemo.collections.llm.modelopt.distill.loss import HiddenStateCosineLoss
 
-    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import nemo_config
 
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)

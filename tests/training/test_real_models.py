@@ -20,7 +20,7 @@ def _teachers_logits(store, tokens):
 
     import nemo_kd
     from nemo_kd.checkpoints import open_model
-    from nemo_kd.modeling.nemo_config import nemo_config
+    from nemo_kd.modeling.spec import nemo_config
 
     torch.distributed.init_process_group(store=store, rank=0, world_size=1)
     parallel_state.initialize_model_parallel()

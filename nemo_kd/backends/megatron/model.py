@@ -25,9 +25,8 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.building import UNEVEN_SPLITS, build
 from nemo_kd.modeling.forward import ActivationHooks, advance, run_output_layer
 from nemo_kd.modeling.loading import Checked
-from nemo_kd.modeling.nemo_config import config_in_layout
 from nemo_kd.modeling.payload import TEACHER, Slot, States
-from nemo_kd.modeling.spec import ModelChunk, ModelSpec, PathLike
+from nemo_kd.modeling.spec import ModelChunk, ModelSpec, PathLike, config_in_layout
 from nemo_kd.processes.watchdog import made_progress
 
 # All that it takes from the student. Its architecture is its own.

@@ -6,11 +6,10 @@ from functools import partial
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, UserError
-from nemo_kd.jobs.starting import ranks_for, run_job, temporary_logs, warm_up_for
+from nemo_kd.jobs.starting import run_job
 from nemo_kd.planning.inputs import Inputs, checked_data, files_for_ranks, prepare, tokenize
 from nemo_kd.planning.plan import Plan, Planner
-from nemo_kd.processes.placement import Placement
-from nemo_kd.processes.team import Team
+from nemo_kd.processes.ranks import Ranks
 
 
 def plan_evaluation(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan:
@@ -20,11 +19,9 @@ def plan_evaluation(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan
     return planner.finish(student, teacher)
 
 
-def evaluate(
-    plan: Plan, placement: Placement, team: Team | None, inherited: Collection[str], speed: bool
-) -> dict[str, float]:
+def evaluate(plan: Plan, ranks: Ranks, inherited: Collection[str], speed: bool) -> dict[str, float]:
     """The `inherited` keys are those of the model's run, and need not have an effect on this data."""
-    warm_up_for(plan.config)
+    ranks.warm_up()
     data = checked_data(plan, tokenize(plan, optional=inherited))
     if speed and not data.has_answers:
         raise UserError("--speed reads the data's text, and this data holds prompts alone. Give text or answers.")
@@ -32,9 +29,7 @@ def evaluate(
         prepare(plan, data, files_for_ranks(plan.student, plan.config)),
         partial(_anew, plan.config, inherited),
     )
-    with temporary_logs("evaluate") as logs:
-        ranks = ranks_for(plan.config, placement, team, logs)
-        result = run_job(ranks, "nemo_kd.jobs.evaluate.rank:evaluate", inputs, speed, anew=anew)
+    result = run_job(ranks, "nemo_kd.jobs.evaluate.rank:evaluate", inputs, speed, anew=anew)
     if "loss" not in result:  # prompts alone have none
         return result
     return {

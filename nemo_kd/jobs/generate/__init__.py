@@ -15,17 +15,16 @@ from nemo_kd.backends import ModelFiles, has_fingerprint
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.answered import answer_text, answered_row
 from nemo_kd.data.corpus.notices import plural
-from nemo_kd.data.prompts import Questions, one_question, question_sources, read_questions
+from nemo_kd.data.prompts import Prompts, Questions, one_question, question_sources, read_questions
 from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.privacy import OWNER, allowed_mode
 from nemo_kd.files.text import visible
 from nemo_kd.jobs.generate.journal import AnswerFile, Saved
-from nemo_kd.jobs.starting import ranks_for, run_job, temporary_logs, warm_up_for
+from nemo_kd.jobs.starting import run_job
 from nemo_kd.planning.devices import run_dtype
 from nemo_kd.planning.inputs import files_for_ranks, stop_tokens
 from nemo_kd.planning.plan import Plan, Planner
-from nemo_kd.processes.placement import Placement
-from nemo_kd.processes.team import Team
+from nemo_kd.processes.ranks import Ranks
 from nemo_kd.runs import migrate
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def plan_generating(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan
     return planner.finish(model, None)
 
 
-def answer_rows(plan: Plan, placement: Placement, team: Team | None, out: Path) -> None:
+def answer_rows(plan: Plan, ranks: Ranks, out: Path) -> None:
     config, sources = plan.config, question_sources(plan.config.data)
     if out.exists() and any(out.samefile(path) for source in sources for path in source.paths):
         raise UserError(f"--out {out} is also read as data.path. Choose a file that is not among the prompts.")
@@ -67,7 +66,7 @@ def answer_rows(plan: Plan, placement: Placement, team: Team | None, out: Path) 
                     file.add(answers)
                     bar.update(len(answers))
 
-                _answer(plan, placement, team, questions, settings["model"][1], file.count, save)
+                _answer(plan, ranks, questions.prompts, settings["model"][1], file.count, save)
         sums = Counter[str]()
         file.finish(_rows(plan, questions, file, sums, data.reads_as_0_1))
     if sums["with_ids"]:
@@ -85,7 +84,7 @@ def answer_rows(plan: Plan, placement: Placement, team: Team | None, out: Path) 
     )
 
 
-def answer_prompt(plan: Plan, placement: Placement, team: Team | None, text: str) -> None:
+def answer_prompt(plan: Plan, ranks: Ranks, text: str) -> None:
     config, answers = plan.config, list[Saved]()
     with tempfile.TemporaryDirectory() as folder:
         questions = one_question(
@@ -97,7 +96,7 @@ def answer_prompt(plan: Plan, placement: Placement, team: Team | None, text: str
             config.teacher.system_prompt,
         )
         refuse(questions.problems(config.data.seq_length, plan.vocab_size))
-        _answer(plan, placement, team, questions, _stop_tokens(plan, questions), 0, answers.extend)
+        _answer(plan, ranks, questions.prompts, _stop_tokens(plan, questions), 0, answers.extend)
     ((tokens, truncated),) = answers
     assert questions.encoder
     print(visible(answer_text(questions.encoder, tokens, truncated)))
@@ -107,20 +106,13 @@ def answer_prompt(plan: Plan, placement: Placement, team: Team | None, text: str
 
 
 def _answer(
-    plan: Plan,
-    placement: Placement,
-    team: Team | None,
-    questions: Questions,
-    stops: list[int],
-    first: int,
-    on_block: Callable[[list[Saved]], object],
+    plan: Plan, ranks: Ranks, prompts: Prompts, stops: list[int], first: int, on_block: Callable[[list[Saved]], object]
 ) -> None:
-    config, work = plan.config, "nemo_kd.jobs.generate.rank:answer"
-    warm_up_for(config)
-    arguments = (files_for_ranks(plan.student, config), config, plan.vocab_size, questions.prompts, first, stops)
-    with temporary_logs("generate") as logs:
-        ranks = ranks_for(config, placement, team, logs)
-        run_job(ranks, work, *arguments, anew=partial(_anew, config), on_message=on_block)
+    ranks.warm_up()
+    arguments = (files_for_ranks(plan.student, plan.config), plan.config, plan.vocab_size, prompts, first, stops)
+    run_job(
+        ranks, "nemo_kd.jobs.generate.rank:answer", *arguments, anew=partial(_anew, plan.config), on_message=on_block
+    )
 
 
 def _anew(config: RunConfig) -> ModelFiles:

@@ -17,11 +17,10 @@ from nemo_kd.files.atomic import clear_partial_files, write_text
 from nemo_kd.files.owned import incoming, is_empty
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.privacy import restrict
-from nemo_kd.jobs.starting import ranks_for, run_job, temporary_logs, warm_up_for
+from nemo_kd.jobs.starting import run_job
 from nemo_kd.planning.inputs import Inputs, checked_data, files_for_ranks, prepare, stop_tokens, text_mode, tokenize
 from nemo_kd.planning.plan import Plan, Planner, recorded_teacher_problems
-from nemo_kd.processes.placement import Placement
-from nemo_kd.processes.team import Team
+from nemo_kd.processes.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ def plan_recording(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan:
     return planner.finish(student if config.student.path else teacher, teacher)
 
 
-def record(plan: Plan, placement: Placement, team: Team | None) -> None:
+def record(plan: Plan, ranks: Ranks) -> None:
     config, data = plan.config, _data(plan)
     log.info("%s", data.summary())
     wanted = _describe(plan, data)
@@ -51,13 +50,10 @@ def record(plan: Plan, placement: Placement, team: Team | None) -> None:
     mode = text_mode(config, data, wanted.folder)
     recording = _begin(wanted, plan, mode)
     if missing := recording.missing_shards():
-        warm_up_for(config)
+        ranks.warm_up()
         work = ("nemo_kd.jobs.record.rank:record", _inputs(plan, data), recording, missing, mode)
-        with (
-            temporary_logs("record") as logs,
-            tqdm(desc="Recording", total=len(missing), unit="file", mininterval=5) as bar,
-        ):
-            run_job(ranks_for(config, placement, team, logs), *work, anew=partial(_anew, config), on_message=bar.update)
+        with tqdm(desc="Recording", total=len(missing), unit="file", mininterval=5) as bar:
+            run_job(ranks, *work, anew=partial(_anew, config), on_message=bar.update)
     size = sum(file.stat().st_size for file in recording.folder.glob("shard_*"))
     print(f"{recording.folder} holds all {recording.samples:,} sequences, in {size / 1e6:,.1f} MB.")
 

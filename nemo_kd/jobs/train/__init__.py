@@ -24,23 +24,19 @@ from nemo_kd.data import PreparedData
 from nemo_kd.data.choice import with_template_defaults
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.export.exporter import export
-from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import source_of
 from nemo_kd.files.lease import Lease
 from nemo_kd.files.privacy import EVERYONE, OWNER
-from nemo_kd.jobs.starting import ranks_for, run_job, warm_up_for
+from nemo_kd.jobs.starting import run_job
 from nemo_kd.jobs.train.inputs import TrainingInputs, first_student, inputs_anew, training_data, training_inputs
 from nemo_kd.jobs.train.lora_tokens import describe_tokens
 from nemo_kd.jobs.train.memory import memory_warning
 from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.jobs.train.resume import continue_from
-from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.inputs import text_mode
-from nemo_kd.processes.children import warm_up
-from nemo_kd.processes.placement import Placement, slurm_time_limit
+from nemo_kd.processes.placement import slurm_time_limit
 from nemo_kd.processes.ranks import Ranks
 from nemo_kd.processes.signals import handling_signals
-from nemo_kd.processes.team import Team
 from nemo_kd.runs.console import Console
 from nemo_kd.runs.folder import Fitted, Progress, RunFolder, set_aside
 from nemo_kd.runs.origins import origins_of
@@ -59,16 +55,14 @@ class Ending:
     callbacks: Sequence[dict[str, bytes | None]] = ()  # the attributes of rank 0's, pickled
 
 
-def supervise(
-    plan: TrainingPlan, placement: Placement, team: Team | None = None, callbacks: bytes | None = None
-) -> Ending:
+def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) -> Ending:
     """`callbacks` is a pickled list of the user's own, for Lightning."""
     config, folder = plan.config, plan.folder
     with folder.locked() as lease:
         refuse(folder.problems(has_adapters=bool(config.student.lora.rank)))  # it may have changed since the checks
         folder.clear_unfinished()
         if plan.saved.step < (config.trainer.max_steps or math.inf):
-            warm_up_for(config)
+            ranks.warm_up()
         plan = replace(plan, saved=(saved := _last_good_checkpoint(folder)))
         data = training_data(plan)
         start, mode = continue_from(plan, data), text_mode(config, data, folder.path)
@@ -80,16 +74,17 @@ def supervise(
             export(folder, start.step, config, mode)
             return Ending(finished=True)
 
-        _introduce(plan, data, start, placement.world_size)
-        warm_up_for(config)
+        _introduce(plan, data, start, ranks.placement.world_size)
+        ranks.warm_up()
         student = first_student(plan, data)
         inputs = training_inputs(plan, data, start, student.model)
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 checkpoints.write_nemo_context(_as_trained(student.model, inputs), context := Path(scratch, "context"))
                 _begin(plan, inputs, student.kept)
-                ranks = ranks_for(config, placement, team, folder.path / "logs")
-                fitted, signals = _train(inputs, ranks, lease, context, callbacks)
+                fitted, signals = _train(
+                    inputs, replace(ranks, log_dir=folder.path / "logs"), lease, context, callbacks
+                )
         finally:
             if lease.is_ours:
                 folder.clear_unfinished()

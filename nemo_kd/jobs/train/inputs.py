@@ -9,7 +9,6 @@ from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
 from nemo_kd.data import PreparedData
 from nemo_kd.data.batching.holdout import Split
 from nemo_kd.errors import UserError
-from nemo_kd.jobs.starting import temporary_logs
 from nemo_kd.jobs.train.plan import TrainingPlan, plan_training, warn_of_few_steps
 from nemo_kd.jobs.train.resume import continue_from, count_steps, projections, saved_student
 from nemo_kd.losses import Objective
@@ -61,9 +60,8 @@ def first_student(plan: TrainingPlan, data: PreparedData) -> Pruned:
     arguments = (plan.student, plan.cuts, data, plan.config.cache)
     if uses_gpu(plan.config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
         log.info("Pruning on the first GPU.")
-        with temporary_logs("prune") as logs:
-            ranks = Ranks(Placement.alone(1), logs, on_gpu=True)
-            ranks.run(_prune_into_the_cache, *arguments, "cuda", on_message=log.info)
+        gpu = Ranks(Placement.alone(1), None, on_gpu=True)
+        gpu.run(_prune_into_the_cache, *arguments, "cuda", on_message=log.info)
     return pruned_student(*arguments)
 
 

@@ -16,9 +16,8 @@ from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.jobs.train.quantizing import quantization_config
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.lora import AddAdapters
-from nemo_kd.modeling.nemo_config import config_in_layout
 from nemo_kd.modeling.quantizing import Quantize
-from nemo_kd.modeling.spec import Transform
+from nemo_kd.modeling.spec import Transform, config_in_layout
 
 _RECOMPUTE: dict[str, dict[str, Any]] = {
     "none": {},
