@@ -323,3 +323,51 @@ def test_rows_that_only_resemble_a_log_are_read_as_before(show):
     rows.append({"key": "a", "q": "A tree?", "response": "Oak"})
     assert show(rows[0]).texts == show(rows[1], prompt_column="q", completion_column="response").texts == [OAK]
     assert f"⟦{json.dumps({'choices': ['a']})}$⟧" in show({"prompt": "a", "completion": '{"choices": ["a"]}'}).texts[0]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_reply_whose_json_is_cut_off_is_refused(show, api):
+    request, reply = api()
+    with pytest.raises(UserError, match="line 1: the answer begins as an API's reply does, but is not valid JSON"):
+        show({"request": request, "response": json.dumps(reply)[:-40]}, chat_template=AGENT)
+
+
+def test_an_answer_may_be_unfinished_json_of_its_own(show):
+    answer = '{"id": "q7", "choices": ["oak", "ash'
+    assert show({"prompt": "A tree?", "response": answer}).texts == [OAK.replace("Oak", answer)]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("api", APIS)
+def test_a_logger_may_keep_only_the_text_of_the_reply(show, api, is_nested, suffix):
+    request = api()[0]
+    row = ({"request": request} if is_nested else request) | {"response": ANSWER}
+    assert show(row, chat_template=AGENT, suffix=suffix).texts[0].endswith(f"|assistant\n⟦{ANSWER}$⟧")
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_so_may_one_of_a_request_that_is_a_single_text(show, is_nested):
+    request = {"model": "big", "input": "A tree?"}
+    assert show(({"request": request} if is_nested else request) | {"response": "Oak"}).texts == [OAK]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_tables_settings_are_known_in_any_letter_case(show, api):
+    request, reply = api()
+    row = {f"{name.upper()} ": value for name, value in request.items()} | {"response": reply}
+    result = show(row, chat_template=AGENT, suffix=".csv")
+    assert (result.texts, result.warnings) == ([WHOLE], "")
+
+
+def test_a_batchs_row_with_no_request_is_named_as_such(show):
+    with pytest.raises(UserError, match="line 1: the row has a batch's id, 'n1', and no request that can be read"):
+        show({"custom_id": "n1", "method": "POST", "url": "/v1/chat/completions"})
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_batchs_tables_may_have_a_title(prepare, tmp_path, api):
+    files = [store(tmp_path / f"{name}.csv", [row]) for name, row in enumerate(batch(api, "n1", *api()))]
+    for file in files:
+        file.write_text("Exported on Monday\n\n" + file.read_text())
+    assert texts(prepare(files, chat_template=AGENT, seq_length=1024)) == [WHOLE]

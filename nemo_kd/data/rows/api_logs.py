@@ -40,6 +40,12 @@ _ABOUT_THE_ANSWER = re.compile("judg|critic|grad|eval|verif|reward|review")
 _AS_PYTHON_PRINTS = re.compile(
     r"(\{'|ChatCompletion\(|Message\(id=).*(finish_?reason|stop_reason)('?: |=)", re.I | re.S
 )
+_OPENS_A_REPLY = re.compile(
+    r'\s*\{.{0,1000}?("id":\s*"(chatcmpl-|resp_|msg_)|"object":\s*"(chat\.completion|response)"'
+    r'|"(choices|candidates)":\s*\[\s*\{\s*"(index|message|content|finish_?reason)"'
+    r'|"type":\s*"message",\s*"role":\s*"assistant")',
+    re.I | re.S,
+)
 _BLANK = {"role": "assistant", "content": ""}
 
 
@@ -104,6 +110,8 @@ class Flattener:
 
 def _may_hold_a_log(values: dict[str, Any]) -> bool:
     """Most rows plainly don't, and are spared the search."""
+    if {"model", "input", "response"} <= set(map(bare_name, values)):
+        return True
     for name, value in values.items():
         opening = value[:32].lstrip()[:1] if isinstance(value, str) else "[" * isinstance(value, list)
         if isinstance(value, dict) or opening == "{" or (name := bare_name(name)) in _OF_AN_API:
@@ -156,6 +164,7 @@ def _place_of_request(fields: Cells, named: str | None, replies: list[Steps]) ->
         lambda inner: inner.objects(*_TURNS) or (has_reply and holds_a_prompt(inner, _TURNS)),
         lambda inner: holds_a_prompt(inner) and inner.name("model", "instructions") and not has_answer,
         lambda inner: holds_a_prompt(inner) and (has_reply or inner.name(*_ANSWERS)) and not has_answer,
+        lambda inner: inner.name("input") and inner.name("model", "instructions"),
     ]
     if holds_a_prompt(fields, (*_PROMPTS, "text", "inputids", "chosen")):
         # Beside a whole exchange, a logger may show a part of it.
@@ -185,6 +194,8 @@ def _as_chat(request: Cells, reply: Cells, notices: set[Notice], *, is_nested: b
         request[request.name("system") or ""] = "\n\n".join(block["text"] for block in blocks)
     if tools := request.objects("tools"):
         request[request.name("tools") or ""] = list(chat_tools(tools, of_responses=of_responses))
+    if isinstance(parsed(request.find("thinking")), dict) and request.name("model"):  # Anthropic's setting
+        request.take("thinking")
     if is_nested and (preferred := request.take("preferredoutput")):  # OpenAI's format for preferences
         request |= {"chosen": preferred, "rejected": request.take("nonpreferredoutput")}
 
@@ -215,14 +226,17 @@ def _from_responses(request: Cells, reply: Cells, *, is_sent: bool) -> bool:
     if is_sent:
         is_one = items or _is_the_only_prompt(request, "input")
     else:
-        is_one = (any(map(is_item, items)) or (items and rules)) and not request.name(*_ANSWERS)
+        has_its_answer = request.name("model") and request.name("response") and _is_the_only_prompt(request, "input")
+        is_one = (any(map(is_item, items)) or (items and rules) or has_its_answer) and not request.name(
+            "output", "chosen"
+        )
     if not (has_input and is_one):
         request |= {"system": rules} if isinstance(rules, str) and not request.name("system") else {}
         return False
     opening = rules if isinstance(rules, list) else [{"role": "system", "content": rules}] * bool(rules)
     text = request.take("input")
     request["messages"] = opening + (items or [{"role": "user", "content": text}])
-    request.setdefault("tools", reply.find("tools"))
+    request.setdefault(request.name("tools") or "tools", reply.find("tools"))
     for name in ("text", "reasoning"):  # settings, with names that mean more in other rows
         if isinstance(parsed(request.find(name)), dict):
             request.take(name)
@@ -258,8 +272,11 @@ def places_of_replies(row: Cells) -> list[Steps]:
     """No steps lead to one that is the row itself. A reply may also be a prompt's text, or a judge's verdict."""
     if _answers_in(row):
         return [()]
-    if any(isinstance(text := row.find(name), str) and _AS_PYTHON_PRINTS.match(text[:100_000]) for name in _ANSWERS):
-        raise BadRow("the answer is an API's reply as Python prints it. Write it as JSON.")
+    for text in (cell for cell in map(row.find, _ANSWERS) if isinstance(cell, str)):
+        if _AS_PYTHON_PRINTS.match(text[:100_000]):
+            raise BadRow("the answer is an API's reply as Python prints it. Write it as JSON.")
+        if _OPENS_A_REPLY.match(text) and isinstance(parsed(text), str):
+            raise BadRow("the answer begins as an API's reply does, but is not valid JSON. Mend or remove the row.")
     verdicts = [name for name in row if _ABOUT_THE_ANSWER.search(name.lower())]
     return list(objects_in(without(row.other_than(*_PROMPTS, "text"), *verdicts), _answers_in))
 

@@ -96,7 +96,8 @@ class RowShapes:
     def is_header(self, cells: Sequence[str], *, of_prompts: bool = False) -> bool:
         """One word such as `input` is weak evidence, so it is enough only if a header `of_prompts` is asked for."""
         shape = self._find(tuple(self.renames.get(plain_name(cell), cell) or "" for cell in cells))
-        if of_prompts and {*_AROUND_A_REQUEST, *self._flattener.outermost} & {*map(plain_name, cells)}:
+        names = set(map(plain_name, cells))
+        if of_prompts and (names & {*_AROUND_A_REQUEST, *self._flattener.outermost} or names >= {"key", "response"}):
             return True
         return shape is not None and (of_prompts or shape.holds != "prompt" or shape in self.named.values())
 
@@ -151,7 +152,13 @@ class RowShapes:
         return "" if shape in self.named.values() else _PROMPTS.get(shape.columns[0], "")
 
     def _shape_of(self, row: Columns) -> RowShape:
-        if (shape := self._detect(row.names)) is None:
+        shape = self._detect(row.names)
+        if shape is None and (identity := row.peek("custom_id")):
+            raise BadRow(
+                f"the row has a batch's id, {reprlib.repr(identity)}, and no request that can be read. Name both whole "
+                "files, as in data.path=[requests.jsonl,results.jsonl], or another prompt with data.prompt_column."
+            )
+        if shape is None:
             raise BadRow(
                 f"the columns {reprlib.repr(list(row.names))} are in no known shape. Add `text` or `messages`, or "
                 "name yours with data.text_column, data.messages_column, or data.prompt_column and "
