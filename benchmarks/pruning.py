@@ -19,8 +19,7 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import PreparedData, prepare_data
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.pruning import pruned_student
-from nemo_kd.pruning.cut import cut_tensors
-from nemo_kd.pruning.plan import Width, describe_cut
+from nemo_kd.pruning.plan import Width, cut_tensors, describe_cut
 
 MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHARES = {

@@ -16,7 +16,7 @@ import torch
 
 from nemo_kd import train
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles
 from nemo_kd.planning.devices import PRELOAD
 from nemo_kd.processes.children import warm_up
 from nemo_kd.runs.folder import RunFolder
@@ -118,7 +118,7 @@ def rows(out_dir, split="train"):
 def saved_state(out_dir):
     """Every tensor of the newest checkpoint: weights, projections and the optimizer's state."""
     folder = RunFolder(out_dir)
-    tensors, _ = read_chunked(Files.of(folder.checkpoint(folder.steps()[-1]) / "weights"))
+    tensors, _ = read_chunked(CheckpointFiles.of(folder.checkpoint(folder.steps()[-1]) / "weights"))
     return {key: tensor.unstack(0)[()].load() for key, tensor in tensors.items()}
 
 

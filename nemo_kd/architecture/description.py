@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
-from nemo_kd.architecture.limits import EXPERTS_IN_ALL_LAYERS, LEARNED_POSITIONS, over_limit
 from nemo_kd.architecture.rotary import LongRopeScaling, RopeScaling
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"]
@@ -17,6 +16,25 @@ _ROPE_FIELDS = (
 )
 BY_LAYER = ("full_attention_layers", "layers_without_rope")
 _MAMBA_FIELDS = ("mamba_state_dim", "mamba_head_dim", "mamba_num_groups", "mamba_num_heads")
+
+# The largest sizes that a model may state. A slip in a config is refused before anything of that size is built.
+_EXPERTS_IN_ALL_LAYERS = 100_000
+_LEARNED_POSITIONS = 2**24
+# Under the name of a field of `Architecture`, then as other configs spell it.
+_SIZES = {
+    ("num_layers", "num_hidden_layers", "n_layer"): 2**12,
+    ("hidden_size", "n_embd"): 2**18,
+    ("ffn_hidden_size", "moe_ffn_hidden_size", "intermediate_size", "moe_intermediate_size", "n_inner"): 2**21,
+    ("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"): 2**21,
+    ("num_attention_heads", "n_head", "mamba_num_heads", "num_heads"): 2**13,
+    ("num_query_groups", "num_key_value_heads", "mamba_num_groups", "n_groups"): 2**13,
+    ("kv_channels", "mamba_head_dim", "head_dim", "mamba_state_dim", "state_size"): 2**14,
+    ("num_moe_experts", "num_experts", "num_local_experts"): 2**13,
+    ("vocab_size", "override_vocab_size"): 2**24,
+    ("sliding_window",): 2**31,
+    tuple(f"{axis}model_parallel_size" for axis in ("", "tensor_", "pipeline_", "expert_")): 2**13,
+}
+_LIMITS = {key: limit for keys, limit in _SIZES.items() for key in keys}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,10 +160,10 @@ class Architecture:
             yield from (f"{name} is {numbers[name]}, and must be positive." for name in wrong)
             return
         yield from (f"{name} is {size}. {why}" for name, size in numbers.items() if (why := over_limit(name, size)))
-        if (experts := self.num_layers * (self.num_moe_experts or 0)) > EXPERTS_IN_ALL_LAYERS:
-            yield f"The layers hold {experts:,} experts in all, over the limit of {EXPERTS_IN_ALL_LAYERS:,}."
-        if self.position_embedding_type == "learned_absolute" and self.max_positions > LEARNED_POSITIONS:
-            yield f"max_positions is {self.max_positions}, over the limit of {LEARNED_POSITIONS:,} learned positions."
+        if (experts := self.num_layers * (self.num_moe_experts or 0)) > _EXPERTS_IN_ALL_LAYERS:
+            yield f"The layers hold {experts:,} experts in all, over the limit of {_EXPERTS_IN_ALL_LAYERS:,}."
+        if self.position_embedding_type == "learned_absolute" and self.max_positions > _LEARNED_POSITIONS:
+            yield f"max_positions is {self.max_positions}, over the limit of {_LEARNED_POSITIONS:,} learned positions."
         if self.num_attention_heads % self.num_query_groups:
             yield f"num_query_groups ({self.num_query_groups}) must divide the {self.num_attention_heads} heads."
         for name in (name for name in BY_LAYER if not all(0 <= each < self.num_layers for each in getattr(self, name))):
@@ -183,3 +201,10 @@ class Architecture:
 def real_tokens(in_tokenizer: int | None, embedding_rows: Iterable[int]) -> int:
     """How many tokens the tokenizer and all the models share. A model's further rows are padding."""
     return min(filter(None, [in_tokenizer, *embedding_rows]))
+
+
+def over_limit(key: str, value: object) -> str | None:
+    """A sentence for the user, if the value is too large."""
+    if key in _LIMITS and isinstance(value, int) and value > _LIMITS[key]:
+        return f"That is over the limit of {_LIMITS[key]:,}. Correct it."
+    return None

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any, TypeVar
 
-from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP, Architecture
-from nemo_kd.architecture.limits import over_limit
+from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP, Architecture, over_limit
 from nemo_kd.architecture.rotary import scaling_of
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, POSITIONS, Shape
 from nemo_kd.errors import UserError, refuse

@@ -12,6 +12,7 @@ from nemo_kd.backends.megatron import MegatronBackend
 from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.backends.transformers.opening import may_stand_in
 from nemo_kd.checkpoints import Model, NotNativeError
+from nemo_kd.checkpoints.migrate import matches
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import UserError
 
@@ -55,6 +56,6 @@ def has_fingerprint(model: Model, stored: str, cache_dir: Path) -> bool:
         return True
     for other in (backend for backend in BACKENDS.values() if backend is not backend_of(model.architecture)):
         with contextlib.suppress(UserError):
-            if model.format == "hf" and model.path and other.identity(model.path, cache_dir).matches(stored):
+            if model.format == "hf" and model.path and matches(other.identity(model.path, cache_dir), stored):
                 return True
     return False

@@ -13,7 +13,7 @@ from torch import nn
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.checkpoints import Model
-from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.model import Identity
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem
 

@@ -2,7 +2,7 @@
 
 from nemo_kd.architecture.families import has_hf_class
 from nemo_kd.checkpoints.formats.hf import NotNativeError, write_hf
-from nemo_kd.checkpoints.formats.megatron_writer import write_megatron
+from nemo_kd.checkpoints.formats.megatron import write_megatron
 from nemo_kd.checkpoints.formats.nemo2 import is_quantized, sharded_weights, write_nemo, write_nemo_context
 from nemo_kd.checkpoints.migrate import is_same_model
 from nemo_kd.checkpoints.model import Layout, Model

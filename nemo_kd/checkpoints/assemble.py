@@ -14,8 +14,7 @@ from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.settings import ArchFields
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, VOCABULARY_TENSORS, Shape, sections, split_axis
 from nemo_kd.checkpoints.heads import expected_head
-from nemo_kd.checkpoints.identity import Identity, stated_settings
-from nemo_kd.checkpoints.model import Layout, Model
+from nemo_kd.checkpoints.model import Identity, Layout, Model, stated_settings
 from nemo_kd.checkpoints.storage.stored import LazyTensors, Span, Stored, allocate, as_bytes
 from nemo_kd.errors import NAMED_AT_MOST, UserError, listed, refuse
 from nemo_kd.files.cache import HASHES

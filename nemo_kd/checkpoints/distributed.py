@@ -10,9 +10,8 @@ from nemo_kd.checkpoints.assemble import Shards
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import is_weight, to_local, to_transformer_engine, without_wrappers
 from nemo_kd.checkpoints.quantizers import IS_QUANTIZER, QUANTIZER_STATE
-from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.chunked_writer import PlacedTensor, write_torch_dist
-from nemo_kd.checkpoints.storage.stored import Files, Stored, damaged
+from nemo_kd.checkpoints.storage.chunked import PlacedTensor, read_chunked, write_torch_dist
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles, Stored, damaged
 from nemo_kd.checkpoints.writing import stream
 
 NEMO_PREFIX = "module."
@@ -26,7 +25,7 @@ _MOST_RANKS = 8  # of tensor parallelism, that read no more than their own share
 
 
 def read_distributed(
-    files: Files, is_wanted: Callable[[str], bool] = is_weight
+    files: CheckpointFiles, is_wanted: Callable[[str], bool] = is_weight
 ) -> tuple[dict[str, list[Shards]], tuple[str, ...]]:
     """The model's tensors, and in words what else is there."""
     chunked, objects = read_chunked(files)
@@ -87,7 +86,7 @@ def _unfused(key: str) -> str:
     return key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
 
 
-def has_local_spec_keys(model: Model, files: Files) -> bool:
+def has_local_spec_keys(model: Model, files: CheckpointFiles) -> bool:
     """Whether the weights here are the model's and no others, under the keys that NeMo gives them."""
     arch = model.architecture
     wanted = {

@@ -1,7 +1,8 @@
 """What every reader gives and every writer takes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +10,13 @@ import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.architecture.tensors import OUTPUT, Shape
-from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.storage.stored import LazyTensors, Span
 from nemo_kd.errors import UserError
+from nemo_kd.files.hashing import Stretch, content_hash, digest
 
 ModelKind = Literal["lm", "reward", "bert"]
 Names = Literal["legacy", "local", "transformer_engine"]
+BY_CONTENT = "content:"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,27 @@ class Layout:
     ep: int = 1
     names: Names = "transformer_engine"
     iteration: int | Literal["release"] = "release"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Tells whether two models are the same, wherever they lie. Nothing is read until a hash is asked for."""
+
+    settings: str
+    weights: tuple[Stretch, ...] = ()
+    memory: Path | None = None
+    """Where the hash of the weights is remembered."""
+    files: tuple[Span, ...] = ()
+    """Those that hold the weights."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """What runs, recordings and the cache know it by. It covers every byte of every tensor."""
+        return BY_CONTENT + digest(self.settings, content_hash(self.weights, self.memory))
+
+    def derived(self, *change: object) -> "Identity":
+        """That of a model which is computed from this one."""
+        return Identity(digest(self.fingerprint, change))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,3 +103,15 @@ class Model:
         if cast.dtype != tensor.dtype and cast.dtype == torch.float16 and cast.isinf().any():
             raise UserError(f"{name} reaches {tensor.abs().max():.3g}, which fp16 can't hold. Choose bf16 or fp32.")
         return cast
+
+
+def with_weights(model: Model, weights: Mapping[str, Callable[[], torch.Tensor]]) -> Model:
+    """Each of `weights` is a function that gives the tensor, in place of the model's own."""
+    own = {name: partial(model.tensors.__getitem__, name) for name in model.tensors}
+    return replace(model, tensors=LazyTensors({**own, **weights}))
+
+
+def stated_settings(architecture: Architecture) -> dict[str, object]:
+    """Those that differ from their defaults, so that a release with one more setting gives the same hash."""
+    values = {field.name: (getattr(architecture, field.name), field.default) for field in fields(architecture)}
+    return {name: value for name, (value, default) in values.items() if value != default}

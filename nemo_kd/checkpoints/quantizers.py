@@ -12,7 +12,7 @@ import torch
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.names import without_wrappers
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files, LazyTensors, Span, Stored, damaged
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles, LazyTensors, Span, Stored, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file, refuse_unknown, unknown_in
 from nemo_kd.errors import UserError, first_line
 
@@ -41,7 +41,7 @@ def modelopt_state(weights: Path) -> dict[str, Any] | None:
 
 def quantizer_tensors(weights: Path) -> dict[str, torch.Tensor]:
     """The calibrated ranges and scales, whole, under names such as `...linear_qkv.weight_quantizer._amax`."""
-    tensors, _ = read_chunked(Files.of(weights))
+    tensors, _ = read_chunked(CheckpointFiles.of(weights))
     found = {}
     for key in filter(IS_QUANTIZER.search, tensors):
         values, ranks = tensors[key].unstack(0)[()].load(), len(tensors[key].chunks)

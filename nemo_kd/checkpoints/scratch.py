@@ -10,14 +10,12 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from nemo_kd.architecture import Architecture, tensor_shapes
-from nemo_kd.architecture.description import BY_LAYER
+from nemo_kd.architecture.description import BY_LAYER, over_limit
 from nemo_kd.architecture.dialects import nemo1
-from nemo_kd.architecture.limits import over_limit
 from nemo_kd.architecture.settings import ArchFields, build
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.checkpoints.formats.nemo1 import open_model_config
-from nemo_kd.checkpoints.identity import Identity
-from nemo_kd.checkpoints.model import Model
+from nemo_kd.checkpoints.model import Identity, Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors
 from nemo_kd.config.models import StudentConfig
 from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder

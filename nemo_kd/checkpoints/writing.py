@@ -10,7 +10,7 @@ from tqdm import tqdm
 from nemo_kd.architecture.settings import given
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.model import Model
-from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.checkpoints.storage.stored import read_json, write_json
 from nemo_kd.files.read_ahead import read_ahead
 
 _NOTES, _NOTES_VERSION = "nemo_kd.json", 1

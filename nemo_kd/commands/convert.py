@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nemo_kd.architecture.families.advice import export_warning
+from nemo_kd.architecture.families import export_warning
 from nemo_kd.commands.shell import command, positive
 from nemo_kd.config.formats import WRITABLE
 from nemo_kd.errors import UserError, refuse

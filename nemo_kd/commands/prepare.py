@@ -7,7 +7,7 @@ from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.files.paths import user_path
 from nemo_kd.planning.checks import refuse_mistakes
-from nemo_kd.portable.importing import hide_gpus
+from nemo_kd.portable.startup import hide_gpus
 
 
 @command

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from nemo_kd.architecture.families.advice import export_warning
+from nemo_kd.architecture.families import export_warning
 from nemo_kd.commands.shell import command, positive
 from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.data import USUAL_LENGTH, DataConfig, weighted_paths

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import parameter_count
-from nemo_kd.architecture.families.advice import loads_in_both
+from nemo_kd.architecture.families import loads_in_both
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.errors import UserError, invalid
 

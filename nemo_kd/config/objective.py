@@ -133,7 +133,7 @@ class BalancerConfig(Section):
     def _given(self) -> dict[str, float]:
         return self.model_dump(exclude={"name"}, exclude_none=True)
 
-    def build(self) -> "losses.balancers.Balancer":
+    def build(self) -> "losses.objective.Balancer":
         from nemo_kd import losses
 
         return {"dynamic": losses.Dynamic, "static": losses.Static, "matched": losses.Matched}[self.name](

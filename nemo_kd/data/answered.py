@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED
+from nemo_kd.data.batching.samples import IGNORE_INDEX
 from nemo_kd.data.corpus.encoding import Encoder
 from nemo_kd.data.prompts import Question
 from nemo_kd.data.rows.content import IS_CALL, IS_CUT, IS_PREFILL, Conversation, Message, counts, without
@@ -30,7 +30,7 @@ def answered_row(
     """`settings` are the command's own variables for the template, which the row takes along."""
     prompt, asked, teacher_only = question
     row: dict[str, Any] = {**teacher_only, "truncated": truncated}
-    labels = [UNCOUNTED] * len(prompt)
+    labels = [IGNORE_INDEX] * len(prompt)
     if encoder is None:
         return {"input_ids": prompt + tokens, "labels": labels + tokens} | row
     if asked is None:
@@ -97,7 +97,7 @@ def _trained_on(whole: Conversation, encoder: Encoder) -> tuple[np.ndarray, np.n
     except UserError:  # a template may refuse what the model generated
         return np.empty(0, np.int32), np.empty(0, np.int32)
     counted = [
-        at for at in np.flatnonzero(labels != UNCOUNTED)[-4:] if whole.truncated or encoder.decode([ids[at]]).strip()
+        at for at in np.flatnonzero(labels != IGNORE_INDEX)[-4:] if whole.truncated or encoder.decode([ids[at]]).strip()
     ]
     end = max(counted, default=-1) + 1 if counts(whole.messages[-1]) else 0
     return ids[:end], labels[:end]
@@ -108,6 +108,6 @@ def _is_as_generated(
 ) -> bool:
     """Whether they are the prompt's ids, and then the answer's text to its very end. A broken character is no text."""
     learned, written = labels[len(prompt) :], encoder.decode(prompt[-1:] + tokens)
-    if ids[: len(prompt)].tolist() != prompt or (learned == UNCOUNTED).any() or "\ufffd" in written:
+    if ids[: len(prompt)].tolist() != prompt or (learned == IGNORE_INDEX).any() or "\ufffd" in written:
         return False
     return encoder.decode(prompt[-1:] + learned.tolist()) == written

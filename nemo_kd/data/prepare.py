@@ -13,7 +13,6 @@ from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples, Fit, Selection
 from nemo_kd.data.batching.holdout import Division, Split, UsableRows
 from nemo_kd.data.batching.samples import Chain, TrainingSamples
-from nemo_kd.data.choice import choose_tokenizer
 from nemo_kd.data.corpus.building import Corpora, SourceReader, unused_chat_keys
 from nemo_kd.data.corpus.encoding import Encoder, marks_of
 from nemo_kd.data.corpus.storage import VERSION, Corpus, array_hash
@@ -22,7 +21,7 @@ from nemo_kd.data.readings import for_resuming
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.finding import Source, find_sources, source_problems
 from nemo_kd.data.teacher.preparing import TeacherData, TeacherTokens, describe_side
-from nemo_kd.data.tokenizer import load_tokenizer
+from nemo_kd.data.tokenizer import choose_tokenizer, load_tokenizer
 from nemo_kd.errors import Problem, UserError, listed, refuse
 from nemo_kd.files.hashing import digest
 

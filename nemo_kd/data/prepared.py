@@ -14,8 +14,8 @@ from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples
 from nemo_kd.data.batching.holdout import Split
 from nemo_kd.data.batching.samples import Chain, TrainingSamples
-from nemo_kd.data.corpus.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata
 from nemo_kd.data.corpus.storage import Corpus
+from nemo_kd.data.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata
 from nemo_kd.data.sources.finding import Source, skipped_files
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.data.tokenizer import load_tokenizer

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nemo_kd.config.data import UNDECIDED, DataConfig, weighted_paths
-from nemo_kd.data.batching.samples import UNCOUNTED, counted_runs
-from nemo_kd.data.choice import choose_tokenizer
+from nemo_kd.data.batching.samples import IGNORE_INDEX, counted_runs
 from nemo_kd.data.corpus.building import SourceReader, unused_chat_keys
 from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
-from nemo_kd.data.corpus.notices import plural, report_losses, unread_metadata
 from nemo_kd.data.corpus.storage import Corpus, write_corpus
+from nemo_kd.data.notices import plural, report_losses, unread_metadata
 from nemo_kd.data.rows import RowShapes
 from nemo_kd.data.rows.content import Conversation, Document, Record, Tokenized, counts, is_blank
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.decoding import OnBytes
 from nemo_kd.data.sources.finding import DataFiles, IndexedPair, Source, find_sources, skipped_files
 from nemo_kd.data.teacher.preparing import TeacherEncoder
+from nemo_kd.data.tokenizer import choose_tokenizer
 from nemo_kd.errors import UserError, listed, missing, refuse
 from nemo_kd.files.hashing import checksums_of, digest
 
@@ -189,7 +189,7 @@ def _prompts(
         raise UserError(f"{place} is plain text, which is read as one document. {_ONE_A_ROW}")
     if isinstance(content, Tokenized):
         for ids, labels in content.examples:
-            runs = counted_runs(labels != UNCOUNTED)
+            runs = counted_runs(labels != IGNORE_INDEX)
             answer = runs[-1].start if runs else 0  # with no prompt before it, it is no answer
             notes["replaced"] += bool(answer)
             yield ids[: answer or None].tolist(), None

@@ -1,18 +1,25 @@
-"""Tokenizers. Whatever one came as, it ends as a folder that `transformers` opens."""
+"""Opening tokenizers, and choosing a run's tokenizer and chat template.
+
+Whatever a tokenizer came as, it ends as a folder that means the same to transformers 4 and 5. The two rebuild parts of
+one that has a model's own class, and not in the same way. Under the generic class, both take `tokenizer.json` as it is.
+"""
 
 import contextlib
 import hashlib
+import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nemo_kd.data.tokenizer_settings import SETTINGS, is_from_5, respelled_for_4, write_settings
+from nemo_kd.config.data import DataConfig
+from nemo_kd.data.corpus.storage import VERSION
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files import hub
 from nemo_kd.files.cache import cached_folder, default_cache_dir
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.paths import user_path
-from nemo_kd.files.text import read_object
+from nemo_kd.files.text import read_object, read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -23,6 +30,13 @@ FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+SETTINGS = "tokenizer_config.json"
+USUAL_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_ONLY_IN_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
+_PAD_ON_THE_LEFT = ("Llama", "CodeLlama", "Gemma", "Cohere")  # classes whose default the generic one lacks
+_OTHER_SOURCES = ("auto_map", "from_slow", "tokenizer_file", "vocab_file", "merges_file")
+ModelTokenizers = Mapping[str, Path | None]
+"""The folders under `teacher` and `student`."""
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -151,3 +165,117 @@ def _wrap(cache: Path, tokenizer_class: str, files: dict[str, Path], **settings:
 
     key = digest(tokenizer_class, [file.read_bytes().hex() for file in files.values()])
     return cached_folder(cache / key, build)
+
+
+def is_from_5(settings: dict[str, Any]) -> bool:
+    has_list = isinstance(settings.get("extra_special_tokens"), list)
+    return has_list or "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend"
+
+
+def respelled_for_4(settings: dict[str, Any], definition: dict[str, Any] | None) -> dict[str, Any]:
+    """`definition` is the content of `tokenizer.json`, if there is one."""
+    named = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
+    named = {key: value for key, value in named.items() if key not in USUAL_TOKENS}
+    respelled = {key: value for key, value in settings.items() if key not in _ONLY_IN_5}
+    if isinstance(extra := settings.get("extra_special_tokens") or [], list):
+        earlier = settings.get("additional_special_tokens") or []
+        if isinstance(earlier, list) and (unnamed := earlier + extra):  # else loading names the fault
+            respelled["additional_special_tokens"] = unnamed
+        respelled["extra_special_tokens"] = named
+    if str(settings.get("tokenizer_class")).startswith(_PAD_ON_THE_LEFT):
+        respelled.setdefault("padding_side", "left")
+    return as_generic(respelled, definition) if definition else respelled
+
+
+def as_generic(settings: dict[str, Any], definition: dict[str, Any]) -> dict[str, Any]:
+    generic = {"model_input_names": ["input_ids", "attention_mask"]}  # 4 would add an input that no model here takes
+    generic |= {key: value for key, value in settings.items() if key not in _OTHER_SOURCES}
+    if isinstance(splitter := definition.get("pre_tokenizer"), dict) and "add_prefix_space" in splitter:
+        generic["add_prefix_space"] = splitter["add_prefix_space"]  # 4 overwrites the file's with this one
+    return generic | {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def is_taken_as_it_is(settings: dict[str, Any], definition: dict[str, Any]) -> bool:
+    """Whether transformers 4 loads `tokenizer.json` unchanged."""
+    generic = as_generic(settings, definition)
+    return all(settings.get(key, False) == generic.get(key, False) for key in ("tokenizer_class", "add_prefix_space"))
+
+
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def choose_tokenizer(
+    config: DataConfig, models: ModelTokenizers, cache: Path, *, chat: bool
+) -> tuple["PreTrainedTokenizerFast", Path] | tuple[None, None]:
+    """The tokenizer with the run's template, and a folder that holds just that."""
+    if config.tokenizer is not None:
+        folders = [_named_folder("data.tokenizer", config.tokenizer, models, cache)]
+        for model, folder in models.items():
+            if folder and config.tokenizer not in models:
+                names, way_out = (f"the {model}", "data.tokenizer"), "Name one with the model's vocabulary."
+                check_same_vocabulary(folder, folders[0], names=names, way_out=way_out)
+    else:
+        preferred = ("teacher", "student") if chat else ("student", "teacher")
+        folders = [folder for model in preferred if (folder := models[model])]
+    if not folders:
+        if config.chat_template is not None:
+            raise UserError("data.chat_template needs a tokenizer, and no model came with one. Set data.tokenizer.")
+        return None, None
+    tokenizer, folder = load_tokenizer(folders[0]), folders[0]
+    if config.chat_template is None:
+        lacks_template = chat and not tokenizer.chat_template and len(folders) > 1
+        if lacks_template and (other := load_tokenizer(folders[1])).chat_template:
+            return other, folders[1]
+        return tokenizer, folder
+    tokenizer.chat_template = _named_template(config.chat_template, models, cache)
+    return tokenizer, _saved(tokenizer, cache)
+
+
+def with_template_defaults(folder: Path, variables: Mapping[str, Any], cache: Path) -> Path:
+    """The tokenizer, with a template that gives the trained prompt to a caller who sets none of these variables."""
+    tokenizer = load_tokenizer(folder) if variables else None
+    if not tokenizer or not tokenizer.chat_template:
+        return folder
+    # Python's literals are Jinja's too. A template's first line break after a tag is not printed.
+    lines = "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in variables.items()
+        if name.isidentifier()
+    )
+    given = tokenizer.chat_template
+    named = given if isinstance(given, dict) else {"": given}
+    changed = {name: lines + text.removeprefix(lines) for name, text in named.items()}
+    tokenizer.chat_template = changed if isinstance(given, dict) else changed[""]
+    return _saved(tokenizer, cache)
+
+
+def _saved(tokenizer: "PreTrainedTokenizerFast", cache: Path) -> Path:
+    key = digest(VERSION, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template)
+    return cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
+
+
+def _named_folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:
+    if name not in models:
+        path = user_path(name)
+        in_a_model = path.is_file() and path.with_name("config.json").exists()  # then it stands for that folder
+        try:
+            return tokenizer_folder(path.parent if in_a_model else name, cache)
+        except UserError as error:
+            raise UserError(f"{key}: {error} It also takes `teacher` or `student`.") from error
+    if (folder := models[name]) is None:
+        raise UserError(f"{key}={name}, but this run has no {name} with a tokenizer. Give a tokenizer's folder.")
+    return folder
+
+
+def _named_template(name: str, models: ModelTokenizers, cache: Path) -> Any:
+    if name.lower() == "none":
+        return None
+    if "{{" in name or "{%" in name:
+        return name
+    path = user_path(name)
+    if name not in models and path.is_file() and path.suffix.lower() != ".json":
+        return read_text(path)
+    if template := load_tokenizer(_named_folder("data.chat_template", name, models, cache)).chat_template:
+        return template
+    raise UserError(f"data.chat_template={name} has no chat template. Give a Jinja file or an instruct model.")

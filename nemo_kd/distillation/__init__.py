@@ -1,5 +1,5 @@
 """A student and a teacher together: the LightningModule, its step, and what passes between stages."""
 
-from nemo_kd.portable.importing import import_megatron
+from nemo_kd.portable.startup import import_megatron
 
 import_megatron()

@@ -12,10 +12,9 @@ from nemo_kd.architecture.families import nearest_family
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.hf import for_hf_modules
+from nemo_kd.checkpoints.model import with_weights
 from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
-from nemo_kd.checkpoints.storage.stored import Files, Stored
-from nemo_kd.checkpoints.storage.text import write_json
-from nemo_kd.pruning.cut import with_weights
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles, Stored, write_json
 from nemo_kd.runs.folder import RunFolder
 
 
@@ -24,7 +23,7 @@ class TrainedAdapters:
 
     def __init__(self, student: Model) -> None:
         assert student.path is not None
-        found, _ = read_distributed(Files.of(student.path / "weights"), _is_of_an_adapter)
+        found, _ = read_distributed(CheckpointFiles.of(student.path / "weights"), _is_of_an_adapter)
         self._student, self._parts = student, dict[str, dict[str, Stored]]()
         for name, ((stored,),) in found.items():
             module, _, part = name.partition(".lora.")

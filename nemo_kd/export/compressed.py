@@ -14,7 +14,7 @@ from nemo_kd.checkpoints import Model, has_hf_class
 from nemo_kd.checkpoints.formats.hf import for_hf_modules, hf_config, write_for_generating
 from nemo_kd.checkpoints.quantizers import INPUT_FACTORS, quantize_config, quantizer_tensors, ranges_by_row, weights_of
 from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
-from nemo_kd.checkpoints.storage.text import write_json
+from nemo_kd.checkpoints.storage.stored import write_json
 from nemo_kd.export.casting import narrowed
 from nemo_kd.export.scheme import LINEAR_LAYERS, SOURCES, Scheme, row_factors, scheme_of
 

@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 
-from nemo_kd.portable.importing import hide_gpus, import_megatron
+from nemo_kd.portable.startup import hide_gpus, import_megatron
 
 hide_gpus()
 

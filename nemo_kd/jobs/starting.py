@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from nemo_kd import portable
 from nemo_kd.errors import SlowPathWarning
-from nemo_kd.portable.importing import import_megatron
 from nemo_kd.portable.speed import faster_kernels
+from nemo_kd.portable.startup import import_megatron
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.ranks import Ranks
 

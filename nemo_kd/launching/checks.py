@@ -17,12 +17,12 @@ from nemo_kd.config.traits import Trait, has_trait
 from nemo_kd.data.sources.finding import HubDataset, find_sources
 from nemo_kd.errors import Problem, UserError, invalid, missing, refuse
 from nemo_kd.files import hub
-from nemo_kd.planning.checks import check, missing_files, run_problems
+from nemo_kd.planning.checks import missing_files, refuse_mistakes, run_problems
 from nemo_kd.portable.versions import FOR_LAUNCHING, check_versions
 from nemo_kd.processes.placement import Placement
 
 if TYPE_CHECKING:
-    from nemo_kd.planning.spec import RunSpec
+    from nemo_kd.jobs.train.plan import TrainingPlan
 
 log = logging.getLogger(__name__)
 _CACHES = {"HF_HUB_CACHE": "hub", "HF_DATASETS_CACHE": "datasets"}
@@ -33,7 +33,7 @@ class Launch:
     config: RunConfig  # as the job will see it
     executor: ExecutorConfig
     placement: Placement
-    spec: "RunSpec | None" = None  # if its files can be seen from here
+    plan: "TrainingPlan | None" = None  # if its files can be seen from here
     variables: dict[str, str]  # written into the job's script
     private: dict[str, str]  # written into a file that only its user can read
     secrets: dict[str, str]  # passed through the environment alone
@@ -53,7 +53,7 @@ def checked(launch: LaunchConfig, mistakes: list[Problem]) -> Launch:
     elif executor.name == "slurm" and not config.dry_run and not shutil.which("sbatch"):
         problems.append(missing("executor.ssh_host", "There is no sbatch here, so name a login node or use one."))
 
-    spec, secrets = None, _hub_token(executor) | executor.variables(secret=True)
+    plan, secrets = None, _hub_token(executor) | executor.variables(secret=True)
     if not executor.ssh_host:
         config = config.model_copy(update={"cache_dir": str(config.cache)}).with_absolute_paths()
         problems += _unmounted(config, executor)
@@ -61,18 +61,18 @@ def checked(launch: LaunchConfig, mistakes: list[Problem]) -> Launch:
         jobs_cache = variables.get("HF_HUB_CACHE")
         cache = {"HF_HUB_CACHE": executor.on_host(jobs_cache)} if jobs_cache and not problems else {}
         with mock.patch.dict(os.environ, cache | secrets):
-            config, spec = _with_files_checked(config, executor, placement.world_size, mistakes, problems)
+            config, plan = _with_files_checked(config, executor, placement.world_size, mistakes, problems)
     private = executor.variables(secret=False)
     if variables.keys() & private.keys():  # the others follow from the one that is given
         variables, private = {}, variables | private
     variables |= {"NEMO_KD_CACHE": config.cache_dir} if config.cache_dir else {}
     passed = {"variables": variables, "private": private, "secrets": secrets}
-    return Launch(config=config, executor=executor, placement=placement, spec=spec, **passed)
+    return Launch(config=config, executor=executor, placement=placement, plan=plan, **passed)
 
 
 def _with_files_checked(
     config: RunConfig, executor: ExecutorConfig, world_size: int, mistakes: list[Problem], problems: list[Problem]
-) -> "tuple[RunConfig, RunSpec | None]":
+) -> "tuple[RunConfig, TrainingPlan | None]":
     def on_host(config: RunConfig) -> RunConfig:
         return config.with_paths(lambda _, path: executor.on_host(path))
 
@@ -86,7 +86,10 @@ def _with_files_checked(
             return config, None
     except UserError:  # it is reported below, with the others
         pass
-    return config, check("train", on_host(config), mistakes, problems)
+    refuse_mistakes(on_host(config), mistakes, problems)
+    from nemo_kd.jobs.train.plan import plan_training
+
+    return config, plan_training(on_host(config), problems)
 
 
 def _unmounted(config: RunConfig, executor: ExecutorConfig) -> Iterator[Problem]:

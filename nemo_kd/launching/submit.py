@@ -17,10 +17,10 @@ from nemo_run.config import get_nemorun_home
 from nemo_kd.config.executor import PLAIN, ExecutorConfig, PrepareConfig
 from nemo_kd.errors import RunError, UserError
 from nemo_kd.files.privacy import OWNER, restrict
+from nemo_kd.jobs.train.memory import rank_bytes
 from nemo_kd.launching.bundle import PREPARE, script, setup_lines, write_bundle
 from nemo_kd.launching.checks import Launch
 from nemo_kd.launching.resources import Allocation, for_preparing, for_training
-from nemo_kd.planning.memory import rank_bytes
 
 log = logging.getLogger(__name__)
 _TITLE = "nemo_kd"
@@ -46,7 +46,7 @@ def submit(launch: Launch) -> None:
     trainer: dict[str, Any] = {"devices": placement.devices, "num_nodes": placement.num_nodes}
     requests = {}
     if executor.name == "slurm":
-        estimate = rank_bytes(launch.spec, placement.world_size) if launch.spec else 0
+        estimate = rank_bytes(launch.plan, placement.world_size) if launch.plan else 0
         training = for_training(launch.config, executor, placement, estimate)
         requests = {f"train_{number}": training for number in range(1, executor.jobs + 1)}
         if training.gpus_per_node and launch.config.trainer.accelerator == "auto":

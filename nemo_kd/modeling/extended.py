@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nemo_kd.architecture.rotary import RopeScaling, frequencies
 from nemo_kd.modeling.attention import Attention
-from nemo_kd.portable.norm import Norm
+from nemo_kd.portable.layers import Norm
 
 
 @dataclass

@@ -18,7 +18,7 @@ from nemo.collections.llm.gpt.model import ssm
 
 from nemo_kd.modeling.attention import Attention
 from nemo_kd.modeling.thd_attention import ThdAttention
-from nemo_kd.portable.norm import Norm
+from nemo_kd.portable.layers import Norm
 
 # Sharded checkpoints name a layer's norms as Transformer Engine does, whichever modules hold them.
 NORM_KEYS = {

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from nemo_kd.checkpoints.quantizers import modelopt_state
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles
 from nemo_kd.data import Sample
 from nemo_kd.errors import UserError
 from nemo_kd.modeling.batch import Batch
@@ -92,7 +92,7 @@ def with_halves_apart(shards: dict[str, Any], config: Any) -> dict[str, Any]:
 
 def has_halves_apart(weights: Path, config: Any) -> bool:
     """False for what ModelOpt itself saved from as many ranks as there are now, which loads as it was saved."""
-    tensors, _ = read_chunked(Files.of(weights))
+    tensors, _ = read_chunked(CheckpointFiles.of(weights))
     for key, ranges in tensors.items():
         if config.gated_linear_unit and (match := _RANGES.fullmatch(key)) and ranges.shape[0] > 1:
             ranks = len(tensors[match[1]].chunks) // 2

@@ -10,7 +10,7 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.description import real_tokens
 from nemo_kd.backends import backend_of, has_fingerprint, open_for
 from nemo_kd.checkpoints import Model
-from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
+from nemo_kd.checkpoints.migrate import STAMP_HINT, is_stamp
 from nemo_kd.config.data import USUAL_LENGTH
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.section import LARGEST_SIZE

@@ -12,10 +12,10 @@ def install() -> None:
     """Fill in what this machine lacks, and mend how checkpoints load."""
     import torch
 
-    from nemo_kd.portable import adam, any_device, cpu, mamba
+    from nemo_kd.portable import adam, any_device, cpu, layers
 
     adam.install()
-    mamba.install()
+    layers.install()
     any_device.install()
     if not torch.cuda.is_available():
         cpu.install()

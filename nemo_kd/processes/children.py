@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from nemo_kd.errors import LateUserError, RunError, UserError
-from nemo_kd.portable.collectives import seal_objects
+from nemo_kd.portable.startup import seal_objects
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.secret import Secret
 from nemo_kd.processes.signals import deaf_children

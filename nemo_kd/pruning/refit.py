@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nemo_kd.checkpoints import Model
 from nemo_kd.pruning.calibration import Documents, with_progress
-from nemo_kd.pruning.cut import cut_model, kept_indices
 from nemo_kd.pruning.forward import (
     FINAL_NORM,
     LazyModules,
@@ -22,7 +21,7 @@ from nemo_kd.pruning.forward import (
     require_finite,
     run_layers,
 )
-from nemo_kd.pruning.plan import Plan, Width
+from nemo_kd.pruning.plan import Plan, Width, cut_model, kept_indices
 
 Weights = dict[str, Tensor]
 _GAIN_TOKENS, _GAIN_VOCABULARY, _GAIN_STEPS = 2048, 8192, 10

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_kd.checkpoints import Model
+from nemo_kd.checkpoints.model import with_weights
 from nemo_kd.checkpoints.storage.safetensors_file import read_safetensors, write_safetensors
 from nemo_kd.checkpoints.storage.stored import Span, as_bytes
 from nemo_kd.config.prune import WIDTH_AXES, PruneConfig
@@ -23,11 +24,20 @@ from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
 from nemo_kd.portable.speed import fastest_products
 from nemo_kd.pruning.calibration import Documents, calibration_batches, last_tokens, lines_in_a_log
-from nemo_kd.pruning.cut import cut_model, with_weights
 from nemo_kd.pruning.forward import LazyModules, final_states, logits
 from nemo_kd.pruning.generating import AnsweredPrompts, generated_samples
 from nemo_kd.pruning.importance import choose_removals, choose_width
-from nemo_kd.pruning.plan import VERSION, Candidate, Plan, RefitRecord, Removal, Width, describe_cut, sizes_of
+from nemo_kd.pruning.plan import (
+    VERSION,
+    Candidate,
+    Plan,
+    RefitRecord,
+    Removal,
+    Width,
+    cut_model,
+    describe_cut,
+    sizes_of,
+)
 from nemo_kd.pruning.refit import Weights, refit
 
 logger = logging.getLogger(__name__)

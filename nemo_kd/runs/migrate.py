@@ -132,7 +132,7 @@ def as_in_the_journal(today: dict[str, Any], stored: dict[str, Any]) -> dict[str
 
 def student_to_export(student: "Model", folder: Path, cache: Path) -> "Model":
     """Its checkpoints hold the chat template without the variables that training gave it."""
-    from nemo_kd.data.choice import with_template_defaults
+    from nemo_kd.data.tokenizer import with_template_defaults
 
     variables = read_yaml(folder / "config.yaml").get("data", {}).get("chat_template_kwargs") or {}
     tokenizer = student.tokenizer_dir and with_template_defaults(student.tokenizer_dir, variables, cache)

@@ -12,7 +12,7 @@ from megatron.core import parallel_state
 from nemo_kd.backends.sampling import Answer, Generator, Request, Sampling
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
-from nemo_kd.data.batching.samples import UNCOUNTED, make_sample
+from nemo_kd.data.batching.samples import IGNORE_INDEX, make_sample
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.training.data_module import PreparedDataModule
 
@@ -88,7 +88,7 @@ class Policy:
 def _packed(examples: list[tuple[Prompt, list[int]]], seq_length: int) -> Iterator[tuple[Sample, list[Prompt]]]:
     """Of prompts with their answers. Only the answers count."""
     tokens = [np.append(prompt.tokens, answer)[:-1] for prompt, answer in examples]
-    labels = [np.array([UNCOUNTED] * (len(prompt.tokens) - 1) + answer) for prompt, answer in examples]
+    labels = [np.array([IGNORE_INDEX] * (len(prompt.tokens) - 1) + answer) for prompt, answer in examples]
     sizes = np.array([len(each) for each in tokens])
     sequences = best_fit(sizes, seq_length)
     for together in (np.flatnonzero(sequences == sequence) for sequence in np.unique(sequences)):

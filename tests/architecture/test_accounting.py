@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from nemo_kd.architecture.families import FAMILIES
-from nemo_kd.architecture.families.accounting import INERT, read_architecture, unknown_keys
+from nemo_kd.architecture.families.family import INERT, read_architecture, unknown_keys
 from nemo_kd.architecture.settings import Settings
 from tests.checkpoints.helpers import edit_json, hf_logits, run_convert
 from tests.tiny import tiny_hf

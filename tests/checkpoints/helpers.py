@@ -8,7 +8,7 @@ import transformers
 from nemo_kd import convert
 from nemo_kd.architecture import Architecture, tensor_shapes
 from nemo_kd.checkpoints import Model
-from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.model import Identity
 
 LANGUAGE_MODELS = [
     "hf_llama",

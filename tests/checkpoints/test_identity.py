@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nemo_kd.checkpoints import identity, migrate, open_model, sharded_weights
+from nemo_kd.checkpoints import migrate, open_model, sharded_weights
 from nemo_kd.files import hashing
 from tests.checkpoints.helpers import random_model
 from tests.tiny import tiny_hf
@@ -65,12 +65,12 @@ def test_a_model_is_read_whole_once_and_again_only_after_a_write(model, tmp_path
 
 
 def test_one_weight_between_the_blocks_that_release_0_1_0_sampled_makes_another_model(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_SAMPLE_BYTES", 2**21)
+    monkeypatch.setattr(migrate, "_SAMPLE_BYTES", 2**21)
     name = "model.layers.0.mlp.down_proj.weight"
     one, other = open_model(model), open_model(edited(model, tmp_path / "other", name, lambda w: w[200, 7].fill_(9)))
-    assert other.identity.sampled_fingerprint == one.identity.sampled_fingerprint
-    assert one.identity.matches(one.identity.sampled_fingerprint)
-    assert not other.identity.matches(one.identity.fingerprint)
+    assert migrate.sampled_fingerprint(other.identity) == migrate.sampled_fingerprint(one.identity)
+    assert migrate.matches(one.identity, migrate.sampled_fingerprint(one.identity))
+    assert not migrate.matches(other.identity, one.identity.fingerprint)
     sharded_weights(one, tmp_path / "cache")
     converted = open_model(sharded_weights(other, tmp_path / "cache"))
     assert converted.tensors["decoder.layers.0.mlp.linear_fc2.weight"][200, 7] == torch.tensor(9)

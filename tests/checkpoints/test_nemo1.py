@@ -15,7 +15,7 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.checkpoints.formats.nemo1 import open_model_config
 from nemo_kd.checkpoints.names import flatten
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files, Span, Stored
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles, Span, Stored
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError
 from tests.checkpoints.helpers import assert_same, run_convert, writable_copy
@@ -88,7 +88,7 @@ def test_distributed_weights(upstream, tmp_path, backend):
     if backend == "torch_dist":
         writable_copy(source / "iter_0000010", weights)
     else:
-        for key, tensor in read_chunked(Files.of(source / "iter_0000010"))[0].items():
+        for key, tensor in read_chunked(CheckpointFiles.of(source / "iter_0000010"))[0].items():
             whole, chunks = tensor.unstack(0)[()].load().numpy(), tensor.chunks[0].shape
             zarr.array(whole, store=str(weights / f"model.{key}"), chunks=chunks, compressor=None)
         (weights / "metadata.json").write_text('{"sharded_backend": "zarr"}')

@@ -51,9 +51,9 @@ def test_the_text_tower_computes_what_the_whole_model_does_on_text(tmp_path, cap
 
 def test_gemma_3s_published_config_leaves_most_sizes_to_their_defaults():
     from nemo_kd.architecture.families import FAMILIES as OURS
-    from nemo_kd.architecture.families.accounting import read_architecture
+    from nemo_kd.architecture.families.family import read_architecture
     from nemo_kd.architecture.settings import Settings
-    from nemo_kd.checkpoints.formats.hf_tower import text_settings
+    from nemo_kd.checkpoints.formats.hf_weights import text_settings
 
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     short = text_settings(Settings({"model_type": "gemma3", "text_config": text}, "config.json"))

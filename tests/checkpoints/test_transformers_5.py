@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nemo_kd import prune
 from nemo_kd.architecture.families import FAMILIES as OUR_FAMILIES
-from nemo_kd.architecture.families.accounting import read_architecture, unknown_keys
+from nemo_kd.architecture.families.family import read_architecture, unknown_keys
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.checkpoints import open_model
 from nemo_kd.data import load_tokenizer

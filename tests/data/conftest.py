@@ -47,7 +47,7 @@ def prepare(tokenizer_dir, tmp_path):
 def show(prepare, tmp_path, monkeypatch):
     """Prepares rows, and gives their samples as text, the warnings and the summary."""
     numbers, warnings = itertools.count(), []
-    for logger in map(logging.getLogger, ("nemo_kd.data.prepared", "nemo_kd.data.corpus.notices")):
+    for logger in map(logging.getLogger, ("nemo_kd.data.prepared", "nemo_kd.data.notices")):
         monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
 
     def show(*rows, suffix=".jsonl", **keys):

@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from nemo_kd.planning.shapes import shape_problems
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.backends import backend_of
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.compose import group_options
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.planning import memory
+from nemo_kd.jobs.train import memory
+from nemo_kd.planning.plan import shape_problems
 from tests.ranks import run_ranks
 
 
@@ -36,8 +37,7 @@ def _parameters_on_the_last_rank(store, parallel, world_size, architectures):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from nemo_kd.modeling.building import build
-    from nemo_kd.modeling.nemo_config import nemo_config
-    from nemo_kd.modeling.spec import ModelSpec
+    from nemo_kd.modeling.spec import ModelSpec, nemo_config
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=world_size - 1, world_size=world_size)
     parallel_state.initialize_model_parallel(parallel.tp, parallel.pp, create_gloo_process_groups=False)
@@ -70,5 +70,6 @@ def test_it_builds_in_its_layout_and_fits_80_gb(name):
 
     (built,) = run_ranks(_parameters_on_the_last_rank, 1, config.parallel, world_size, (student, teacher), join=False)
     assert built == [
-        sum(memory.parameters(each, config.parallel, config.parallel.pp - 1)) for each in (student, teacher)
+        sum(backend_of(each).held_parameters(each, config.parallel, config.parallel.pp - 1))
+        for each in (student, teacher)
     ]

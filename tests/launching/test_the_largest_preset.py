@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.planning import memory
+from nemo_kd.jobs.train import memory
 from tests.launching.test_presets import MODELS
 from tests.ranks import run_ranks
 
@@ -58,15 +58,15 @@ def _two_steps(store, config, rank, architectures):
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    from nemo_kd.backends.megatron.model import MegatronModel
     from nemo_kd.distillation.distiller import make_distillers
-    from nemo_kd.distillation.teachers import MegatronTeacher
+    from nemo_kd.distillation.teachers import LiveTeacher
     from nemo_kd.distillation.tracker import LossTracker
     from nemo_kd.losses import head
     from nemo_kd.modeling import attention
     from nemo_kd.modeling.batch import Batch
     from nemo_kd.modeling.building import build
-    from nemo_kd.modeling.nemo_config import nemo_config
-    from nemo_kd.modeling.spec import ModelSpec
+    from nemo_kd.modeling.spec import ModelSpec, nemo_config
     from nemo_kd.portable import adam
 
     parallel, length, meta = config.parallel, config.data.seq_length, torch.device("meta")
@@ -89,7 +89,7 @@ def _two_steps(store, config, rank, architectures):
     student = nemo_config(architectures[0], **settings)
     spec, teacher = (
         ModelSpec(role="student", config=student, local_layers=True),
-        MegatronTeacher(nemo_config(architectures[1]), None),
+        LiveTeacher(MegatronModel(nemo_config(architectures[1]), None)),
     )
     tracker, stage = (
         LossTracker(config.objective(), has_teacher=True, has_kl=True, has_experts=False),

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from nemo_kd.architecture import tensor_shapes
 from nemo_kd.checkpoints import open_model, write_hf
-from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.model import Identity
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.data import prepare_data

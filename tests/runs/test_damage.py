@@ -7,7 +7,7 @@ import pytest
 
 from nemo_kd import convert
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.retention import Retention
@@ -24,7 +24,7 @@ def run(finished, tmp_path):
 
 
 def flip_a_weight(checkpoint):
-    span = read_chunked(Files.of(checkpoint / "weights"))[0]["module.output_layer.weight"].chunks[0].span
+    span = read_chunked(CheckpointFiles.of(checkpoint / "weights"))[0]["module.output_layer.weight"].chunks[0].span
     content = bytearray(span.path.read_bytes())
     content[span.start + span.size // 2] ^= 1
     span.path.write_bytes(content)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from nemo_kd.checkpoints import open_model, sharded_weights, write_nemo
-from nemo_kd.checkpoints.storage import chunked_writer
+from nemo_kd.checkpoints.storage import chunked
 from nemo_kd.jobs import starting
 from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same, small_architecture
@@ -116,7 +116,7 @@ def test_experts_are_grouped_only_in_the_engines_layers():
 
 
 def _give_norms_an_extra_state():
-    from nemo_kd.portable.norm import Norm
+    from nemo_kd.portable.layers import Norm
 
     Norm.get_extra_state, Norm.set_extra_state = lambda _: None, lambda *_: None
 
@@ -177,7 +177,7 @@ def test_checkpoints_hold_the_extra_state_of_the_engines_norms(job, tmp_path, fa
 
 
 def test_each_rank_reads_only_its_share_of_a_converted_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunked_writer, "FILE_BYTES", 2**24)
+    monkeypatch.setattr(chunked, "FILE_BYTES", 2**24)
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_key_value_heads": 4, "vocab_size": 4096}
     model = open_model(tiny_hf(tmp_path / "hf", **sizes))
     folder = sharded_weights(model, tmp_path / "cache")

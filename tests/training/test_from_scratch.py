@@ -54,7 +54,7 @@ def test_a_misspelt_setting(job, tmp_path, capsys):
 
 
 def test_the_scan_equals_the_recurrence_across_chunks():
-    from nemo_kd.portable.mamba import chunked_scan
+    from nemo_kd.portable.layers import chunked_scan
 
     torch.manual_seed(0)
     x, decay = torch.randn(2, 11, 2, 3, 4).double(), -3 * torch.rand(2, 11, 2, 3).double()

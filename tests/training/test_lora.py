@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import nemo_kd
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles
 from tests.tiny import tiny_hf
 from tests.training_runs import on_this_machine, run_train, tiny_job
 
@@ -93,7 +93,7 @@ def test_a_pruned_student_comes_with_its_base_and_only_adapters_have_optimizer_s
     job = tiny_job(tmp_path) | LORA | {"student.path": None, "student.prune.num_layers": 2}
     run = run_train(tmp_path / "run", job)
     check_with_peft(run)
-    tensors, _ = read_chunked(Files.of(run / "checkpoints/step_00000003/weights"))
+    tensors, _ = read_chunked(CheckpointFiles.of(run / "checkpoints/step_00000003/weights"))
     states = [key for key in tensors if key.startswith("optimizer.")]
     assert states and all(key.endswith(("lora.a", "lora.b")) for key in states)
 

@@ -1,8 +1,15 @@
 """Gemma 2: scaled embeddings, a norm after each block too, a window in every other layer, and capped logits."""
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import llama, rope, windows
-from nemo_kd.architecture.families.family import ACTIVATIONS, ConfigJson, Family
+from nemo_kd.architecture.families import llama, rope
+from nemo_kd.architecture.families.family import (
+    ACTIVATIONS,
+    ConfigJson,
+    Family,
+    layer_numbers,
+    layer_types,
+    read_windows,
+)
 from nemo_kd.architecture.settings import ArchFields, Settings
 
 MODULES = llama.MODULES | llama.in_each_layer(
@@ -28,8 +35,8 @@ def read_decoder(config: Settings, period: int) -> ArchFields:
         "softmax_scale": scalar**-0.5,
         **dict.fromkeys(("layernorm_zero_centered_gamma", "post_norms", "scales_embedding"), True),
     }
-    usual = ((layer + 1) % period > 0 for layer in windows.layers(config))
-    return llama.read_decoder(config) | windows.read_windows(config, usual) | own
+    usual = ((layer + 1) % period > 0 for layer in layer_numbers(config))
+    return llama.read_decoder(config) | read_windows(config, usual) | own
 
 
 def write_decoder(arch: Architecture) -> ConfigJson:
@@ -39,7 +46,7 @@ def write_decoder(arch: Architecture) -> ConfigJson:
         "hidden_activation": "gelu_pytorch_tanh" if arch.activation == "gelu_tanh" else activation,
         "query_pre_attn_scalar": max(round(arch.softmax_scale**-2), 1) if arch.softmax_scale else arch.kv_channels,
         "sliding_window": arch.sliding_window or arch.max_positions,  # transformers needs one even if no layer does
-        "layer_types": windows.layer_types(arch),
+        "layer_types": layer_types(arch),
         "attn_logit_softcapping": arch.attn_logit_softcapping,
         "final_logit_softcapping": arch.final_logit_softcapping,
     }

@@ -1,8 +1,8 @@
 """Gemma 3's text model: a Gemma 2 with norms on queries and keys, whose windowed layers rotate at their own rate."""
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import gemma2, llama, qwen3, rope, windows
-from nemo_kd.architecture.families.family import ConfigJson, Family
+from nemo_kd.architecture.families import gemma2, llama, qwen3, rope
+from nemo_kd.architecture.families.family import FULL, SLIDING, ConfigJson, Family
 from nemo_kd.architecture.settings import ArchFields, Settings
 
 
@@ -15,12 +15,12 @@ def read_config(config: Settings) -> ArchFields:
 
 def _read_rope(config: Settings) -> ArchFields:
     base, by_kind = config.number("rope_local_base_freq", 10000.0), config.section("rope_parameters")
-    if windows.FULL in by_kind or windows.SLIDING in by_kind:  # as transformers 5 writes it
+    if FULL in by_kind or SLIDING in by_kind:  # as transformers 5 writes it
         config.allow_only({"rope_scaling": None})
-        local = by_kind.section(windows.SLIDING)
+        local = by_kind.section(SLIDING)
         local.allow_only({"rope_type": "default"})
         base = local.number("rope_theta", base)
-        config = Settings({"rope_parameters": by_kind.get(windows.FULL)}, config.where)
+        config = Settings({"rope_parameters": by_kind.get(FULL)}, config.where)
     return rope.read_rope(config, default_base=1e6) | {"local_rotary_base": base}
 
 

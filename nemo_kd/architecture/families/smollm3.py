@@ -1,18 +1,18 @@
 """SmolLM3: a Llama in which some layers have no rotary positions."""
 
 from nemo_kd.architecture.description import Architecture
-from nemo_kd.architecture.families import llama, rope, windows
-from nemo_kd.architecture.families.family import ConfigJson, Family
+from nemo_kd.architecture.families import llama, rope
+from nemo_kd.architecture.families.family import ConfigJson, Family, layer_numbers, layer_types, read_windows
 from nemo_kd.architecture.settings import ArchFields, Settings
 
 
 def read_config(config: Settings) -> ArchFields:
-    layers, period = windows.layers(config), max(config.integer("no_rope_layer_interval", 4), 1)
+    layers, period = layer_numbers(config), max(config.integer("no_rope_layer_interval", 4), 1)
     rotates = config.sequence("no_rope_layers") or [(layer + 1) % period for layer in layers]  # despite its name
     if len(rotates) < len(layers):
         raise config.error("no_rope_layers", f"It needs a 0 or a 1 for each of the {len(layers)} layers.")
     without, slides = tuple(layer for layer in layers if not rotates[layer]), config.flag("use_sliding_window", False)
-    own = windows.read_windows(config, (slides and layer in without for layer in layers), default=None)
+    own = read_windows(config, (slides and layer in without for layer in layers), default=None)
     if own["sliding_window"] and not slides:
         raise config.error("layer_types", "Without use_sliding_window, only some of transformers' kernels follow it.")
     own |= {
@@ -28,7 +28,7 @@ def write_config(arch: Architecture) -> ConfigJson:
         "no_rope_layers": [int(layer not in arch.layers_without_rope) for layer in range(arch.num_layers)],
         "use_sliding_window": arch.sliding_window is not None,
         "sliding_window": arch.sliding_window,
-        "layer_types": windows.layer_types(arch),
+        "layer_types": layer_types(arch),
     }
 
 

@@ -11,7 +11,7 @@ from nemo_kd.architecture import Architecture, pair_layers, tensor_shapes
 from nemo_kd.architecture.tensors import OUTPUT, split_axis
 from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles
 from nemo_kd.checkpoints import Model, open_model, sharded_weights
-from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.model import Identity
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem, UserError
@@ -53,7 +53,9 @@ class MegatronBackend(Backend):
         return sharded_weights(model, cache_dir)
 
     def frozen(self, files: ModelFiles, parallel: ParallelConfig, length: int, slot: "Slot") -> FrozenModel:
-        return importlib.import_module(f"{__name__}.model").MegatronModel.of(files, parallel, length, slot)
+        from nemo_kd.backends.megatron.model import MegatronModel
+
+        return MegatronModel.of(files, parallel, length, slot)
 
 
 def layers_on(arch: Architecture, parallel: ParallelConfig, stage: int) -> list[int]:

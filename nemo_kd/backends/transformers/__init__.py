@@ -10,7 +10,7 @@ from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles
 from nemo_kd.backends.transformers.opening import TransformersArchitecture, check_config, identity_of, read_model
 from nemo_kd.checkpoints import Model
-from nemo_kd.checkpoints.identity import Identity
+from nemo_kd.checkpoints.model import Identity
 from nemo_kd.checkpoints.opening import find_hf_folder
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem, UserError, unused
@@ -53,4 +53,7 @@ class TransformersBackend(Backend):
         return model.path
 
     def frozen(self, files: ModelFiles, parallel: ParallelConfig, length: int, slot: "Slot") -> FrozenModel:
-        return importlib.import_module(f"{__name__}.model").LastStageModel(files.weights)
+        from nemo_kd.backends.transformers.model import LastStageModel
+
+        assert files.weights
+        return LastStageModel(files.weights)

@@ -12,17 +12,15 @@ import torch
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.costs import multiplied_parameters, parameter_count
+from nemo_kd.architecture.description import over_limit
 from nemo_kd.architecture.families import FAMILIES
-from nemo_kd.architecture.families.accounting import NEUTRAL
-from nemo_kd.architecture.limits import over_limit
+from nemo_kd.architecture.families.family import NEUTRAL
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.backends.transformers.respelling import config_in_4
 from nemo_kd.checkpoints.formats.hf import generation_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_files
-from nemo_kd.checkpoints.identity import Identity
-from nemo_kd.checkpoints.model import Model
-from nemo_kd.checkpoints.storage.stored import Stored
-from nemo_kd.checkpoints.storage.text import read_json
+from nemo_kd.checkpoints.model import Identity, Model
+from nemo_kd.checkpoints.storage.stored import Stored, read_json
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.cache import HASHES
 from nemo_kd.files.hashing import Stretch, digest

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nemo_kd.architecture.families.windows import FULL, SLIDING
+from nemo_kd.architecture.families.family import FULL, SLIDING
 from nemo_kd.architecture.settings import Settings
-from nemo_kd.checkpoints.storage.text import write_json
+from nemo_kd.checkpoints.storage.stored import write_json
 
 _BASE, _SHARE, _ORIGINAL = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
 # For a setting of 5, the names that 4.57's families have for it.

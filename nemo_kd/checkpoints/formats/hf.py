@@ -16,22 +16,37 @@ from huggingface_hub import split_state_dict_into_shards_factory
 
 from nemo_kd.architecture import tensor_shapes
 from nemo_kd.architecture.families import FAMILIES, Family, nearest_family
-from nemo_kd.architecture.families.accounting import NEUTRAL, read_architecture
+from nemo_kd.architecture.families.family import NEUTRAL, read_architecture
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import OUTPUT
 from nemo_kd.checkpoints.assemble import Found, Shards, name_problems
-from nemo_kd.checkpoints.formats.hf_tower import VISION, text_settings
-from nemo_kd.checkpoints.formats.hf_weights import FP8, Fp8Block, Fusion, block_of, read_weights, weights_file
+from nemo_kd.checkpoints.formats.hf_weights import (
+    FP8,
+    VISION,
+    Fp8Block,
+    Fusion,
+    block_of,
+    read_weights,
+    text_settings,
+    weights_file,
+)
 from nemo_kd.checkpoints.heads import LINEAR_HEAD
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE
 from nemo_kd.checkpoints.storage.safetensors_file import stream_safetensors
-from nemo_kd.checkpoints.storage.stored import Stored
-from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.checkpoints.storage.stored import Stored, read_json, write_json
 from nemo_kd.checkpoints.writing import stream
 from nemo_kd.data.tokenizer import FILES as TOKENIZER_FILES
-from nemo_kd.data.tokenizer import copy_tokenizer, has_tokenizer, load_tokenizer
-from nemo_kd.data.tokenizer_settings import SETTINGS, USUAL_TOKENS, as_generic, is_taken_as_it_is, write_settings
+from nemo_kd.data.tokenizer import (
+    SETTINGS,
+    USUAL_TOKENS,
+    as_generic,
+    copy_tokenizer,
+    has_tokenizer,
+    is_taken_as_it_is,
+    load_tokenizer,
+    write_settings,
+)
 from nemo_kd.errors import NAMED_AT_MOST, UserError, refuse
 from nemo_kd.files import hub
 from nemo_kd.files.text import read_object

@@ -20,7 +20,7 @@ from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.model import Layout
 from nemo_kd.checkpoints.per_rank import Coordinates, join_ranks, model_chunks
 from nemo_kd.checkpoints.quantizers import INPUT_FACTORS
-from nemo_kd.checkpoints.storage.stored import Files, Span, damaged
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles, Span, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files.cache import HASHES, cached_folder
@@ -55,7 +55,7 @@ def locate(path: Path) -> Path | None:
 
 
 def read(path: Path, cache_dir: Path) -> Found:
-    files, folder = _open_archive(path, cache_dir) if path.is_file() else (Files.of(path), path)
+    files, folder = _open_archive(path, cache_dir) if path.is_file() else (CheckpointFiles.of(path), path)
     found = Found(format="nemo1", path=path, files=[*files.values()])
     if distributed := files.under("model_weights"):
         found.tensors, found.skipped = read_distributed(distributed)
@@ -67,7 +67,7 @@ def read(path: Path, cache_dir: Path) -> Found:
     return found
 
 
-def _read_ranks(files: Files, found: Found) -> None:
+def _read_ranks(files: CheckpointFiles, found: Found) -> None:
     matches = filter(None, map(_RANK_FILE.fullmatch, files))
     names = {Coordinates(int(match[1] or 0), int(match[2] or 0), 0): match[0] for match in matches}
     if not names:
@@ -86,7 +86,7 @@ def _read_ranks(files: Files, found: Found) -> None:
     found.layout = Layout(tp=tp, pp=pp, vpp=len(ranks[Coordinates(0, 0, 0)]), names=naming)
 
 
-def _open_archive(path: Path, cache_dir: Path) -> tuple[Files, Path]:
+def _open_archive(path: Path, cache_dir: Path) -> tuple[CheckpointFiles, Path]:
     """The archive's files, and a folder that holds the small ones. Weights are read in place, unless compressed."""
     whole = Span.of(path)
     compressed = whole.part(0, min(2, whole.size)).read() == b"\x1f\x8b"
@@ -103,13 +103,13 @@ def _open_archive(path: Path, cache_dir: Path) -> tuple[Files, Path]:
     try:
         folder = cached_folder(cache_dir / "archives" / key, unpack)
         if compressed:
-            return Files(path, Files.of(folder)), folder
+            return CheckpointFiles(path, CheckpointFiles.of(folder)), folder
         with tarfile.open(path, "r:") as archive:
             members = _members(archive, path).items()
     except (tarfile.TarError, EOFError) as error:
         raise damaged(path, str(error).splitlines()[0]) from error
     spans = {name: Span(path, member.offset_data, member.size, f"{path}/{name}") for name, member in members}
-    return Files(path, spans), folder
+    return CheckpointFiles(path, spans), folder
 
 
 def _members(archive: tarfile.TarFile, path: Path) -> dict[str, tarfile.TarInfo]:

@@ -23,8 +23,7 @@ from nemo_kd.checkpoints.formats.nemo1 import apply_model_config
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE, modelopt_state, weights_of
 from nemo_kd.checkpoints.storage.chunked import check_pickles, check_tensors
-from nemo_kd.checkpoints.storage.stored import Files, damaged
-from nemo_kd.checkpoints.storage.text import read_json, write_json
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles, damaged, read_json, write_json
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file
 from nemo_kd.checkpoints.writing import read_notes, write_notes
 from nemo_kd.data.tokenizer import FILES as TOKENIZER_FILES
@@ -53,7 +52,7 @@ def locate(path: Path) -> Path | None:
 
 
 def read(folder: Path, cache_dir: Path) -> Found:
-    context, files = folder / "context", Files.of(folder / "weights")
+    context, files = folder / "context", CheckpointFiles.of(folder / "weights")
     tensors, skipped = read_distributed(files)
     if "common.pt" in files:
         read_torch_file(files["common.pt"])
@@ -119,7 +118,7 @@ def _loads_as_it_is(model: Model, weights: Path) -> bool:
         check_pickles(weights)
     except UserError:  # our own reader runs nothing, and its copy has no such pickle
         return False
-    return has_local_spec_keys(model, Files.of(weights))
+    return has_local_spec_keys(model, CheckpointFiles.of(weights))
 
 
 def _fill(model: Model, folder: Path, *, for_any_spec: bool) -> None:

@@ -6,7 +6,8 @@
 import io
 import itertools
 import math
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,22 @@ from typing import Any
 import torch
 
 from nemo_kd.architecture.tensors import Shape
-from nemo_kd.checkpoints.storage.stored import Files, Span, Stored, allocate, damaged
-from nemo_kd.checkpoints.storage.text import read_json
+from nemo_kd.checkpoints.storage.stored import (
+    CheckpointFiles,
+    Span,
+    Stored,
+    allocate,
+    as_bytes,
+    damaged,
+    read_json,
+    write_json,
+)
 from nemo_kd.checkpoints.storage.torch_file import read_pickle, read_torch_file
 from nemo_kd.errors import UserError
 
 _ZARR_DTYPES = {"<f4": torch.float32, "<f2": torch.float16, "<f8": torch.float64, "bfloat16": torch.bfloat16}
+FILE_BYTES = 2**31
+_SMALLEST_CHUNK_BYTES = 2**15
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ def _gather(index: Shape, shape: Shape, dtype: torch.dtype, chunks: list[StoredC
     return whole
 
 
-def read_chunked(files: Files) -> tuple[dict[str, Chunked], dict[str, Span]]:
+def read_chunked(files: CheckpointFiles) -> tuple[dict[str, Chunked], dict[str, Span]]:
     """The tensors, and the pickled objects, by key."""
     if "metadata.json" in files and read_json(files["metadata.json"]).get("sharded_backend") == "zarr":
         return _read_zarr(files), {}
@@ -87,7 +98,7 @@ def read_chunked(files: Files) -> tuple[dict[str, Chunked], dict[str, Span]]:
         raise damaged(files[".metadata"], repr(error)) from error
 
 
-def _read_torch_dist(metadata: dict[str, Any], files: Files) -> tuple[dict[str, Chunked], dict[str, Span]]:
+def _read_torch_dist(metadata: dict[str, Any], files: CheckpointFiles) -> tuple[dict[str, Chunked], dict[str, Span]]:
     spans = {}
     for index, info in metadata["storage_data"].items():
         span = files[info.state["relative_path"]].part(info.state["offset"], info.state["length"])
@@ -105,7 +116,7 @@ def _read_torch_dist(metadata: dict[str, Any], files: Files) -> tuple[dict[str, 
     return tensors, objects
 
 
-def _read_zarr(files: Files) -> dict[str, Chunked]:
+def _read_zarr(files: CheckpointFiles) -> dict[str, Chunked]:
     tensors = {}
     for key in [name.removesuffix("/.zarray") for name in files if name.endswith("/.zarray")]:
         array = read_json(files[f"{key}/.zarray"])
@@ -124,7 +135,7 @@ def _read_zarr(files: Files) -> dict[str, Chunked]:
 
 def check_pickles(weights_folder: Path, *, with_modelopt_state: bool = False) -> None:
     """Refuse a distributed checkpoint unless every pickle that Megatron's loader would run passes the allow-list."""
-    files = Files.of(Path(weights_folder))
+    files = CheckpointFiles.of(Path(weights_folder))
     if read_json(files["metadata.json"]).get("sharded_backend") != "torch_dist":
         raise UserError(f"{weights_folder} is not a torch_dist checkpoint. Run `nemo-kd convert --to nemo` on it.")
     read_torch_file(files["common.pt"], strict=True)
@@ -143,7 +154,68 @@ def check_pickles(weights_folder: Path, *, with_modelopt_state: bool = False) ->
 
 def check_tensors(weights_folder: Path) -> None:
     """Read every chunk, and refuse the checkpoint if one fails its CRC. Megatron's loader doesn't look at those."""
-    tensors, _ = read_chunked(Files.of(weights_folder))
+    tensors, _ = read_chunked(CheckpointFiles.of(weights_folder))
     for tensor in tensors.values():
         for chunk in tensor.chunks:
             _read_chunk(chunk, tensor.dtype)
+
+
+@dataclass(frozen=True)
+class PlacedTensor:
+    """A tensor, and its place in the global tensor that is stored under each of `keys`."""
+
+    keys: Sequence[str]
+    index: Shape
+    stack: Shape
+    tensor: torch.Tensor
+    axis: int | None = None  # along which ranks split it
+    shares: int = 1
+
+    def chunks(self) -> Iterator[tuple[torch.Size, torch.Tensor]]:
+        """Each with its offsets. A rank reads whole chunks, so they are cut where the ranks' shares end."""
+        axis, shares = self.axis or 0, math.gcd(self.shares, self.tensor.size(self.axis or 0))
+        if self.axis is None or self.tensor.nbytes < shares * _SMALLEST_CHUNK_BYTES:
+            shares = 1
+        for number, part in enumerate(self.tensor.chunk(shares, axis)):
+            offsets = [number * part.size(axis) * (dim == axis) for dim in range(part.ndim)]
+            # torch.save stores all that lies under a view. Through NumPy, it gets a storage of its own with no copy.
+            alone = torch.from_numpy(as_bytes(part).numpy()).view(part.dtype)
+            yield torch.Size([*self.index, *offsets]), alone.view(*[1] * len(self.index), *part.shape)
+
+
+def write_torch_dist(
+    folder: Path, pieces: Iterable[PlacedTensor], empty_objects: Iterable[str], common: object
+) -> None:
+    """Without a process group and with one tensor in memory, which torch can't."""
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as md
+
+    files = [folder / "__0_0.distcp"]
+
+    def append(content: object) -> Any:
+        if files[-1].exists() and files[-1].stat().st_size >= FILE_BYTES:
+            files.append(folder / f"__{len(files)}_0.distcp")
+        with files[-1].open("ab") as file:
+            start = file.tell()
+            torch.save(content, file)
+            return filesystem._StorageInfo(files[-1].name, start, file.tell() - start)
+
+    entries: dict[str, Any] = {}
+    places = {}
+    folder.mkdir(parents=True)
+    for piece in pieces:
+        size = torch.Size([*piece.stack, *piece.tensor.shape])
+        for offsets, chunk in piece.chunks():
+            place = append(chunk)
+            for key in piece.keys:
+                entry = entries.setdefault(key, md.TensorStorageMetadata(md.TensorProperties(chunk.dtype), size, []))
+                entry.chunks.append(md.ChunkStorageMetadata(offsets, chunk.shape))
+                places[md.MetadataIndex(key, offsets)] = place
+        del piece, chunk  # before the next is read
+    nothing = append([None])
+    for key in empty_objects:
+        entries[key], places[md.MetadataIndex(key)] = md.BytesStorageMetadata(), nothing
+    (folder / ".metadata").write_bytes(pickle.dumps(md.Metadata(entries, storage_data=places)))
+    torch.save(common, folder / "common.pt")
+    backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
+    write_json(folder / "metadata.json", backends | {f"{name}_version": 1 for name in backends})

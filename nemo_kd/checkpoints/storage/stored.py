@@ -1,6 +1,7 @@
-"""A tensor whose shape and type are known and whose bytes have not been read."""
+"""A checkpoint's files: stretches of them, the JSON in them, and tensors whose bytes have not been read."""
 
 import io
+import json
 import math
 import zlib
 from collections import UserDict
@@ -13,9 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import Shape
 from nemo_kd.errors import UserError
+from nemo_kd.files.text import as_text, check_depth, too_deep
 
+_LARGEST_JSON = 2**25
 _HUGE_PAGES_FROM = 2**22  # bytes, as in NumPy
 _ALIGNMENT = 64  # as in torch: a matrix product's rounding can depend on it
 
@@ -93,7 +97,7 @@ class _Window(io.RawIOBase):
         super().close()
 
 
-class Files(dict[str, Span]):
+class CheckpointFiles(dict[str, Span]):
     """The files of a checkpoint by relative name, whether they lie in a folder or in an archive."""
 
     def __init__(self, where: object, spans: Mapping[str, Span]) -> None:
@@ -104,13 +108,13 @@ class Files(dict[str, Span]):
         raise DamagedError(f"{self.where}/{name} is missing")
 
     @classmethod
-    def of(cls, folder: Path) -> "Files":
+    def of(cls, folder: Path) -> "CheckpointFiles":
         found = (path for path in sorted(folder.rglob("*")) if path.is_file())
         return cls(folder, {path.relative_to(folder).as_posix(): Span.of(path) for path in found})
 
-    def under(self, folder: str) -> "Files":
+    def under(self, folder: str) -> "CheckpointFiles":
         inside = {name[len(folder) + 1 :]: span for name, span in self.items() if name.startswith(f"{folder}/")}
-        return Files(f"{self.where}/{folder}", inside)
+        return CheckpointFiles(f"{self.where}/{folder}", inside)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,3 +187,22 @@ class LazyTensors(UserDict):
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.data[name]()
+
+
+def read_json(file: Path | Span) -> Settings:
+    span = Span.of(file) if isinstance(file, Path) else file
+    if span.size > _LARGEST_JSON:
+        raise UserError(f"{span} is over {_LARGEST_JSON >> 20} MB, too large for a model's settings. Check the file.")
+    try:
+        with as_text(span.open(), "replace") as text:
+            values = json.load(text)
+    except ValueError as error:
+        raise UserError(f"{span} is not valid JSON: {error}. Correct it, or copy it again.") from error
+    except RecursionError as error:
+        raise too_deep(span) from error
+    check_depth(values, span)
+    return Settings(values, span)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED, Example, Prompt, Sample, make_sample, prompt_of_text
+from nemo_kd.data.batching.samples import IGNORE_INDEX, Example, Prompt, Sample, make_sample, prompt_of_text
 from nemo_kd.data.corpus.storage import Corpus, MappedArray, array_hash
 from nemo_kd.files.cache import cached_folder
 
@@ -86,6 +86,6 @@ class DocumentSamples:
     def __getitem__(self, index: int) -> Sample:
         tokens, firsts = self._window(index)
         labels = tokens[1:].copy()
-        labels[firsts - 1] = UNCOUNTED
+        labels[firsts - 1] = IGNORE_INDEX
         restarts = firsts[firsts < self._width] if self._pack else None
         return make_sample(self._seq_length, tokens[: self._width], labels, restarts)

@@ -10,7 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED, Example, Prompt, Sample, counted_runs, make_sample, prompt_of_text
+from nemo_kd.data.batching.samples import (
+    IGNORE_INDEX,
+    Example,
+    Prompt,
+    Sample,
+    counted_runs,
+    make_sample,
+    prompt_of_text,
+)
 from nemo_kd.data.corpus.storage import PREFIX, PROMPT_ALONE, VERSION, Corpus, MappedArray, array_hash
 from nemo_kd.files.cache import cached_folder
 from nemo_kd.files.hashing import digest
@@ -118,7 +126,7 @@ class ExampleSamples:
             tokens.append(self._corpus.tokens.values[start:stop])
             labels.append(self._corpus.labels.values[start + 1 : min(end, stop + 1)])
             if stop == end:
-                labels.append(np.array([UNCOUNTED]))
+                labels.append(np.array([IGNORE_INDEX]))
         restarts = np.cumsum([len(example) for example in tokens])[:-1]
         return make_sample(self._seq_length, np.concatenate(tokens), np.concatenate(labels), restarts)
 
@@ -171,7 +179,7 @@ def _counted_tokens(corpus: Corpus, seq_length: int) -> np.ndarray:
     """[2, rows]: the loss tokens of each row, after truncation and before."""
     counts = [np.zeros((2, 0), np.int64)]
     for labels, starts, ends in in_blocks(corpus):
-        before = np.concatenate([[0], np.cumsum(labels != UNCOUNTED)])
+        before = np.concatenate([[0], np.cumsum(labels != IGNORE_INDEX)])
         starts = np.minimum(starts + 1, ends)  # nothing predicts the first token
         stops = np.stack([np.minimum(starts + seq_length, ends), ends])
         counts.append(before[stops] - before[starts])

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-UNCOUNTED = -100
+IGNORE_INDEX = -100
 
 Sample = dict[str, np.ndarray]
 """`tokens`, `labels` (shifted; 0 outside the loss mask), `loss_mask` and `position_ids`, each of `seq_length`."""
@@ -66,7 +66,7 @@ def prompt_of_text(tokens: np.ndarray) -> Prompt:
 def make_sample(seq_length: int, tokens: np.ndarray, labels: np.ndarray, restarts: np.ndarray | None = None) -> Sample:
     """Pad on the right. `labels` are shifted already, and positions start again at each index in `restarts`."""
     sample = blank_sample(seq_length)
-    counted = labels != UNCOUNTED
+    counted = labels != IGNORE_INDEX
     sample["tokens"][: len(tokens)] = tokens
     sample["labels"][: len(labels)] = np.where(counted, labels, 0)
     sample["loss_mask"][: len(labels)] = counted

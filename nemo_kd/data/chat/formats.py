@@ -14,7 +14,7 @@ from nemo_kd.data.chat.rewriting import lists_the_tools, place_reasoning, with_c
 from nemo_kd.data.chat.stopping import Stops, unmarked, whole_turns, with_cuts_marked
 from nemo_kd.data.chat.template import Rendered, Template
 from nemo_kd.data.chat.tracing import Traced, losses, trace, untagged
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.readings import reading_of
 from nemo_kd.data.rows.cells import is_empty
 from nemo_kd.data.rows.content import IS_CALL, IS_CUT, BadRow, Conversation, Message, as_context, counts

@@ -6,7 +6,7 @@ from typing import Any
 from nemo_kd.config.data import Reasoning
 from nemo_kd.data.chat.dialect import Dialect, in_form
 from nemo_kd.data.chat.template import HIDDEN_THINK_END
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import parsed
 from nemo_kd.data.rows.content import IS_CALL, REASONING_FIELDS, Message, inline_reasoning, reasoning_field, without
 

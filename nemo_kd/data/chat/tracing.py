@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_kd.data.chat.template import HIDDEN_THINK_END, Template, TemplateFails, TextSpan
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.content import REASONING_FIELDS, Message, reasoning_field
 
 _MARK = re.compile(r"zQ(\d+)([JK])Qz")  # letters, which no escaping changes

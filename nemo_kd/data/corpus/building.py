@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus.encoding import SEGMENT, Encoder, Segment
-from nemo_kd.data.corpus.notices import names_of
 from nemo_kd.data.corpus.storage import VERSION, Corpus, CorpusWriter, index_pair, write_corpus
+from nemo_kd.data.notices import names_of
 from nemo_kd.data.readings import READING
 from nemo_kd.data.rows import Document, Record, RowShapes, Tokenized
 from nemo_kd.data.sources.api_batches import is_batch, joined_rows

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.data.batching.samples import UNCOUNTED
+from nemo_kd.data.batching.samples import IGNORE_INDEX
 from nemo_kd.data.chat import ChatFormat, PlainFormat
 from nemo_kd.data.chat.parsing import split_thinking
 from nemo_kd.data.chat.template import TextSpan, any_of
-from nemo_kd.data.corpus.notices import Notice, names_of
 from nemo_kd.data.corpus.storage import PREFIX, PROMPT_ALONE, Corpus, CorpusWriter, key_of_ids
+from nemo_kd.data.notices import Notice, names_of
 from nemo_kd.data.rows.content import BadRow, Continuation, Conversation, Document, Record, Tokenized, naming_the_row
 from nemo_kd.data.sources.decoding import is_unicode
 from nemo_kd.errors import UserError
@@ -194,7 +194,7 @@ class Encoder:
             ids = ids + self.end if segment.last and ids[-1:] != self.end else ids
             return np.fromiter(ids, np.int32, len(ids)), None
         tokens = np.fromiter(ids, np.int32, len(ids))
-        labels = np.full_like(tokens, UNCOUNTED)
+        labels = np.full_like(tokens, IGNORE_INDEX)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         for start, end in segment.answers:
             inside = (ends > start) & (starts < end) & (start < end)
@@ -265,5 +265,5 @@ def _tokenized(place: str, text: Continuation, encoder: Encoder) -> Tokenized:
     ((ids, labels),) = encoder.tokenize([Segment(place, whole, [(len(text.prompt), len(whole))])])
     own = encoder.tokenizer.get_added_vocab().get(text.stop_token) if text.stop_token else None
     start, end = encoder.start, [] if text.truncated else encoder.end if own is None else [own]
-    framed = [*start, *ids, *end], [*[UNCOUNTED] * len(start), *labels, *end]
+    framed = [*start, *ids, *end], [*[IGNORE_INDEX] * len(start), *labels, *end]
     return Tokenized([(np.array(framed[0], np.int32), np.array(framed[1], np.int32))])

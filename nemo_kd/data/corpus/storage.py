@@ -17,8 +17,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from nemo_kd.data.batching.samples import UNCOUNTED
-from nemo_kd.data.corpus.notices import Tally, add_to_tally
+from nemo_kd.data.batching.samples import IGNORE_INDEX
+from nemo_kd.data.notices import Tally, add_to_tally
 from nemo_kd.data.rows import Record
 from nemo_kd.data.sources.decoding import OnBytes
 from nemo_kd.data.sources.finding import IndexedPair
@@ -114,8 +114,8 @@ class Corpus:
         return f"{start}{self.numbers.values[row] or ''}"
 
     def first_labels(self) -> np.ndarray:
-        """Of each row. One that is empty has `UNCOUNTED`."""
-        firsts, filled = np.full(self.rows, UNCOUNTED), self.lengths() > 0
+        """Of each row. One that is empty has `IGNORE_INDEX`."""
+        firsts, filled = np.full(self.rows, IGNORE_INDEX), self.lengths() > 0
         firsts[filled] = self.labels.values[self.offsets.values[:-1][filled]]
         return firsts
 

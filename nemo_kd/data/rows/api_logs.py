@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nemo_kd.config.data import DataConfig, plain_name
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.readings import reading_of
 from nemo_kd.data.rows.api_turns import chat_tools, is_item
 from nemo_kd.data.rows.cells import (

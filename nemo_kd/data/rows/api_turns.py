@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, by_bare_name, is_empty
 from nemo_kd.data.rows.content import BadRow, Message, without
 

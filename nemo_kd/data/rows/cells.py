@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.content import BadRow
 from nemo_kd.data.sources.decoding import is_unicode
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.corpus.notices import Notice, is_metadata, texts_in
+from nemo_kd.data.notices import Notice, is_metadata, texts_in
 from nemo_kd.data.readings import Reading
 from nemo_kd.data.rows.cells import Renames, as_flag, as_string, is_empty, parsed, texts_of
 from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message

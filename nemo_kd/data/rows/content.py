@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.batching.samples import IGNORE_INDEX
+from nemo_kd.data.notices import Notice
 from nemo_kd.errors import UserError
 
 Message = dict[str, Any]
@@ -107,7 +107,7 @@ class Record:
     def is_prompt_alone(self) -> bool:
         """Whether it awaits its answer."""
         if isinstance(content := self.content, Tokenized):
-            return bool(content.examples) and all((labels == UNCOUNTED).all() for _, labels in content.examples)
+            return bool(content.examples) and all((labels == IGNORE_INDEX).all() for _, labels in content.examples)
         messages = content.without_blank_answer().messages if isinstance(content, Conversation) else []
         if all(map(is_blank, messages)):
             return False

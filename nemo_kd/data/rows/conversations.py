@@ -5,7 +5,7 @@ import reprlib
 from typing import Any
 
 from nemo_kd.config.data import RESERVED_SETTINGS
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_flag, as_list, as_object, as_string, is_empty, parsed, taken_out, texts_of
 from nemo_kd.data.rows.columns import SYSTEM_COLUMNS, Columns
 from nemo_kd.data.rows.content import (

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from nemo_kd.config.data import DataConfig, plain_name
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.readings import TODAY, reading_of
 from nemo_kd.data.rows.api_logs import Flattener
 from nemo_kd.data.rows.cells import as_string

@@ -4,8 +4,8 @@ import reprlib
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.batching.samples import IGNORE_INDEX
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.cells import as_list, parsed
 from nemo_kd.data.rows.columns import Columns
 from nemo_kd.data.rows.content import REPLY, BadRow, Tokenized
@@ -26,14 +26,14 @@ def read_tokenized(row: Columns, column: str) -> Tokenized:
     names += [name for name in (*_POSITIONS, *_EXAMPLE_NUMBERS) if len(_numbers(row, name)) == len(ids) > 0]
     given = {name: _integers(row, name, len(ids)) for name in dict.fromkeys(names)}
     labels = given.get("labels", ids)
-    counted = labels != UNCOUNTED
+    counted = labels != IGNORE_INDEX
     if (lowest := min(ids.min(initial=0), labels[counted].min(initial=0))) < 0:
-        raise BadRow(f"the id {lowest} is negative. Only labels may be, and only as {UNCOUNTED}.")
+        raise BadRow(f"the id {lowest} is negative. Only labels may be, and only as {IGNORE_INDEX}.")
     if (labels != ids)[counted].sum() > 3 and (labels[:-1] == ids[1:])[counted[:-1]].all():
         raise BadRow("labels are input_ids shifted by one. Give them unshifted, as Hugging Face does.")
     for name in given.keys() & _MASKS:
         counted &= given[name] != 0
-    labels = np.where(counted, labels, np.int32(UNCOUNTED))
+    labels = np.where(counted, labels, np.int32(IGNORE_INDEX))
     real = np.flatnonzero(given["attention_mask"]) if "attention_mask" in given else np.arange(len(ids))
     starts = _starts(row, given, real, len(ids))
     examples = list(zip(np.split(ids[real], starts), np.split(labels[real], starts), strict=True))

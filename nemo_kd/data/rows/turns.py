@@ -5,7 +5,7 @@ import reprlib
 from typing import Any
 
 from nemo_kd.config.data import plain_name
-from nemo_kd.data.corpus.notices import Notice
+from nemo_kd.data.notices import Notice
 from nemo_kd.data.rows.api_turns import chat_turns, is_item
 from nemo_kd.data.rows.cells import Renames, as_flag, as_list, as_object, as_string, is_empty, parsed, renamed
 from nemo_kd.data.rows.content import IS_CALL, IS_CUT, REASONING_FIELDS, BadRow, Message, as_prefill, without

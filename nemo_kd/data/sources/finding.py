@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd.config.data import DataConfig, weighted_paths
-from nemo_kd.data.corpus.notices import plural
+from nemo_kd.data.notices import plural
 from nemo_kd.data.sources.decoding import OnBytes, arrow_rows
 from nemo_kd.data.sources.readers import READERS, PlacedRow, data_suffix
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, first_line
 from nemo_kd.files.hub import COMMIT, HubId, hub_id
 from nemo_kd.files.owned import is_output
 from nemo_kd.files.text import read_object
-from nemo_kd.portable.importing import import_datasets
+from nemo_kd.portable.startup import import_datasets
 
 _INDEXED = (".bin", ".idx")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)

@@ -12,11 +12,11 @@ import numpy as np
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
 from nemo_kd.data.batching.examples import in_blocks
-from nemo_kd.data.batching.samples import UNCOUNTED, Chain
+from nemo_kd.data.batching.samples import IGNORE_INDEX, Chain
 from nemo_kd.data.corpus.building import Corpora, SourceReader
 from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
-from nemo_kd.data.corpus.notices import report_losses
 from nemo_kd.data.corpus.storage import PREFIX, Corpus
+from nemo_kd.data.notices import report_losses
 from nemo_kd.data.prepared import Cut
 from nemo_kd.data.rows import BadRow, Conversation, Record, Tokenized
 from nemo_kd.data.rows.columns import CONTEXT, PROMPT
@@ -52,7 +52,7 @@ class TeacherEncoder(Encoder):
             return replace(record, content=self._told(content, record.teacher_only))
         assert isinstance(content, Tokenized)
         ids = np.array(self.prefix(record.teacher_only.get(CONTEXT, "")), np.int32)
-        labels = np.full_like(ids, UNCOUNTED)
+        labels = np.full_like(ids, IGNORE_INDEX)
         labels[:1] = PREFIX
         return replace(record, content=Tokenized([(ids, labels)] * len(content.examples)))
 

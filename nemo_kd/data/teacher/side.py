@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_kd.data.batching.samples import UNCOUNTED, Example, Prompt, Sample, counted_runs, make_sample
+from nemo_kd.data.batching.samples import IGNORE_INDEX, Example, Prompt, Sample, counted_runs, make_sample
 from nemo_kd.data.teacher.translation import Translated, Translation, unchanged
 from nemo_kd.errors import UserError
 
@@ -50,7 +50,7 @@ class TeacherSide:
             rows[first : first + len(places)] = np.where(places > 0, at + places - 1, NO_ROW)
             if size := min(np.flatnonzero(theirs.counted).max(initial=0), room):
                 tokens.append(theirs.tokens[:size])
-                labels.append(np.where(theirs.counted, theirs.tokens, UNCOUNTED)[1 : size + 1])
+                labels.append(np.where(theirs.counted, theirs.tokens, IGNORE_INDEX)[1 : size + 1])
                 at += size
         restarts = np.cumsum([len(each) for each in tokens])[:-1]
         own = make_sample(length, np.concatenate(tokens), np.concatenate(labels), restarts) | {"row": rows}

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from nemo_kd.backends import ModelFiles, has_fingerprint
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.answered import answer_text, answered_row
-from nemo_kd.data.corpus.notices import plural
+from nemo_kd.data.notices import plural
 from nemo_kd.data.prompts import Prompts, Questions, one_question, question_sources, read_questions
 from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.privacy import OWNER, allowed_mode

@@ -16,12 +16,12 @@ import yaml
 
 from nemo_kd import checkpoints
 from nemo_kd.backends.transformers.respelling import has_rope_of_5
-from nemo_kd.checkpoints.storage.text import read_json
+from nemo_kd.checkpoints.storage.stored import read_json
 from nemo_kd.config.command_line import to_yaml
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.training import ExportConfig
 from nemo_kd.data import PreparedData
-from nemo_kd.data.choice import with_template_defaults
+from nemo_kd.data.tokenizer import with_template_defaults
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.export.exporter import export
 from nemo_kd.files.hub import source_of

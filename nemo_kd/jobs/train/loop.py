@@ -22,7 +22,7 @@ from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.jobs.train.model import UsersCallbacks, make_model
 from nemo_kd.jobs.train.samples import SampleGenerator
 from nemo_kd.jobs.train.saving import Saver, last_whole
-from nemo_kd.portable.writer import start_writer_queue
+from nemo_kd.portable.startup import start_writer_queue
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from nemo_kd.architecture import Architecture, pair_layers
 from nemo_kd.architecture.costs import forward_flops, parameter_count
-from nemo_kd.architecture.families import has_hf_class
-from nemo_kd.architecture.families.advice import export_warning
+from nemo_kd.architecture.families import export_warning, has_hf_class
 from nemo_kd.backends import backend_of
 from nemo_kd.checkpoints import Model, is_quantized, open_model
-from nemo_kd.checkpoints.formats.hf_tower import VISION
+from nemo_kd.checkpoints.formats.hf_weights import VISION
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.data import USUAL_LENGTH

@@ -12,7 +12,7 @@ from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.backends import has_fingerprint
 from nemo_kd.checkpoints import Model, open_model
-from nemo_kd.checkpoints.identity import STAMP_HINT, is_stamp
+from nemo_kd.checkpoints.migrate import STAMP_HINT, is_stamp
 from nemo_kd.config.budget import LEAST_SHARE
 from nemo_kd.config.prune import AXES, PruneConfig
 from nemo_kd.config.schema import RunConfig
