@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from nemo_kd.architecture.costs import parameter_count
+from nemo_kd.architecture.tensors import parameter_count
 from nemo_kd.checkpoints import Model, open_model, write_hf
-from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.data import DataConfig
-from nemo_kd.config.prune import PruneConfig
+from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.data import PreparedData, prepare_data
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.pruning import pruned_student

@@ -20,7 +20,7 @@ import torch
 from machine import processor
 from shapes import FOR_THIS_MACHINE, SHAPES, write_inputs
 
-from nemo_kd.architecture.costs import step_flops
+from nemo_kd.architecture.tensors import step_flops
 from nemo_kd.checkpoints import open_model
 from nemo_kd.losses.products import prefers_onednn
 from nemo_kd.training.speed import matmul_rate

@@ -12,8 +12,8 @@ import nemo_run as run
 from nemo_kd.commands import from_python, train
 from nemo_kd.config.command_line import read_command_line, to_yaml
 from nemo_kd.config.compose import group_options
+from nemo_kd.config.keys import Section
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import Section
 from nemo_kd.errors import refuse
 
 _PRESETS = group_options(None)["recipe"]

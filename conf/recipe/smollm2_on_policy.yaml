@@ -1,5 +1,5 @@
 # @package _global_
-# The best of the on-policy settings that docs/on-policy.md compares. It needs only prompts, and fits a laptop.
+# The best of the on-policy settings that docs/results.md compares. It needs only prompts, and fits a laptop.
 teacher:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 student:

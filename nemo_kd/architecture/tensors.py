@@ -1,5 +1,7 @@
-"""The tensors and layers of an architecture, under the names of Megatron-Core's local layer spec."""
+"""The tensors and layers of an architecture, under the names of Megatron-Core's local layer spec, and their costs."""
 
+import functools
+import math
 import re
 from collections.abc import Iterator
 
@@ -124,3 +126,33 @@ def _mamba(arch: Architecture) -> Iterator[tuple[str, Shape]]:
 
 
 _BLOCKS = {ATTENTION: _attention, MLP: _mlp, MAMBA: _mamba}
+
+
+@functools.singledispatch
+def parameter_count(arch: Architecture) -> int:
+    return sum(map(math.prod, tensor_shapes(arch).values()))
+
+
+def forward_flops(arch: Architecture, seq_length: int) -> float:
+    """For one token: its matrix products, the output layer's among them, and the causal half of attention."""
+    attending = (layer for layer in range(arch.num_layers) if ATTENTION in arch.blocks(layer))
+    windows = (min(arch.window(layer) or seq_length, seq_length) for layer in attending)
+    keys = sum(window * (1 - window / (2 * seq_length)) for window in windows)  # on average
+    return 2 * multiplied_parameters(arch) + 4 * keys * arch.num_attention_heads * arch.kv_channels
+
+
+@functools.singledispatch
+def multiplied_parameters(arch: Architecture) -> float:
+    """Those that a token is multiplied with: not the embedding's, nor idle experts'."""
+    weights = float(arch.vocab_size * arch.hidden_size)
+    for name, shape in tensor_shapes(arch).items():
+        if name.startswith("decoder.") and len(shape) == 2:
+            share = arch.moe_router_topk / (arch.num_moe_experts or 1) if ".experts." in name else 1
+            weights += share * math.prod(shape)
+    return weights
+
+
+def step_flops(student: Architecture, teacher: Architecture | None, seq_length: int, frozen: bool = False) -> float:
+    """For one token: the student forward and backward, and the teacher forward. `frozen` weights get no gradient."""
+    ours = 3 * forward_flops(student, seq_length) - 2 * multiplied_parameters(student) * frozen
+    return ours + (forward_flops(teacher, seq_length) if teacher else 0)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from nemo_kd.losses.chunk import cut_depth
 from nemo_kd.losses.passes import Softmax, run_plain
-from nemo_kd.losses.truncation import cut_depth
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.

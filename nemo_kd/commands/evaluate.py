@@ -13,9 +13,8 @@ from nemo_kd.commands.model_arguments import (
     read_keys,
 )
 from nemo_kd.commands.shell import command
+from nemo_kd.config.keys import Trait, flattened, has_effect, has_trait
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.traits import Trait, has_effect, has_trait
-from nemo_kd.config.validation import flattened
 from nemo_kd.errors import Problem, refuse, unused
 from nemo_kd.files.owned import is_run
 from nemo_kd.files.paths import user_path

@@ -12,9 +12,9 @@ from nemo_kd.commands.model_arguments import (
     read_keys,
 )
 from nemo_kd.commands.shell import command
+from nemo_kd.config.keys import Trait, has_effect, has_trait
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.training import OnPolicyConfig
-from nemo_kd.config.traits import Trait, has_effect, has_trait
 from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.paths import user_path
 from nemo_kd.planning.checks import check_here

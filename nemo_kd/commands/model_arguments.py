@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from nemo_kd.config.compose import Composer
+from nemo_kd.config.keys import keys_of, validate
 from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.validation import keys_of, validate
 from nemo_kd.errors import Problem
 
 _KEY = re.compile(r"(?:(?:data|parallel|trainer|teacher|student|on_policy)\.[\w.]+|cache_dir|seed)=")

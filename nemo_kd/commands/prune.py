@@ -10,11 +10,10 @@ from pydantic import ValidationError
 
 from nemo_kd.architecture.families import export_warning
 from nemo_kd.commands.shell import command, positive
-from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.data import USUAL_LENGTH, DataConfig, weighted_paths
 from nemo_kd.config.formats import WRITABLE
-from nemo_kd.config.prune import AXES, PruneConfig
-from nemo_kd.config.section import LARGEST_SIZE
+from nemo_kd.config.keys import LARGEST_SIZE
+from nemo_kd.config.prune import AXES, PruneConfig, candidate_cuts
 from nemo_kd.data.sources import demo_text
 from nemo_kd.errors import Problem, UserError, refuse
 from nemo_kd.files.atomic import write_text

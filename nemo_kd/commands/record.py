@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from nemo_kd.commands.shell import command
 from nemo_kd.commands.train import announce_job
 from nemo_kd.config.command_line import Invocation, read_command_line
+from nemo_kd.config.keys import has_effect
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.traits import has_effect
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.planning.checks import check_here, starts_ranks
 from nemo_kd.processes.team import Team, lead_or_follow

@@ -16,11 +16,10 @@ from typing import Any, Generic, TypeVar
 import yaml
 
 from nemo_kd.config.compose import Composer, group_options
+from nemo_kd.config.keys import Section, keys_of, validate, values_of
 from nemo_kd.config.overrides import as_override, as_printed, parse_override
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import Section
 from nemo_kd.config.sweep import numbered
-from nemo_kd.config.validation import keys_of, validate, values_of
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, refuse
 from nemo_kd.files.paths import user_path
 

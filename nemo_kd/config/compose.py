@@ -27,11 +27,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from nemo_kd.config.distill_file import read_distill_file
+from nemo_kd.config.keys import Section, Trait, flattened, keys_of, keys_with, unknown
 from nemo_kd.config.objective import DIVERGENCES
 from nemo_kd.config.overrides import Override
-from nemo_kd.config.section import Section
-from nemo_kd.config.traits import Trait, keys_with
-from nemo_kd.config.validation import flattened, keys_of, unknown
 from nemo_kd.errors import Problem, UserError, collecting, did_you_mean, invalid, refuse, unused
 from nemo_kd.files.text import read_text, read_yaml
 from nemo_kd.time_limit import OutOfTime, time_limit

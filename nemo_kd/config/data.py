@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from nemo_kd.config.section import ONE_OR_MORE, Section, Size
-from nemo_kd.config.traits import Trait, UsedBy
-from nemo_kd.config.validation import flattened
+from nemo_kd.config.keys import ONE_OR_MORE, Section, Size, Trait, UsedBy, flattened
 from nemo_kd.errors import Problem, UserError, unused
 
 Paths = str | list[str | float]

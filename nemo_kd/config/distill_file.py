@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from nemo_kd.config.keys import Section, validate
 from nemo_kd.config.objective import ObjectiveConfig, pair_problems
-from nemo_kd.config.section import Section
-from nemo_kd.config.validation import validate
 from nemo_kd.errors import Problem, invalid, refuse
 from nemo_kd.files.text import read_yaml
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
 
+from nemo_kd.config.keys import ONE_OR_MORE, Section
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import ONE_OR_MORE, Section
 from nemo_kd.errors import Problem, invalid, unused
 
 # nemo-run puts these into shell commands unquoted.

@@ -1,13 +1,13 @@
 """The `teacher.*`, `student.*` and `record.*` keys."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
+from nemo_kd.config.keys import Section, Size, Trait, UsedBy
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.section import Section, Size
-from nemo_kd.config.traits import Trait, UsedBy
 from nemo_kd.errors import Problem, unused
 
 Target = Literal["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
@@ -46,8 +46,15 @@ class LoraConfig(Section):
                 yield unused(f"student.lora.{name}", "without student.lora.rank. Set that, or remove this.")
 
 
+@dataclass(frozen=True)
+class Chooses:
+    """On a key that names a teacher: the module of `distillation.teachers` whose `make` makes it."""
+
+    module: str
+
+
 class TeacherConfig(Section):
-    path: Annotated[str | None, Trait.MODEL, Trait.HUB_INPUT, UsedBy.TRAIN_AND_RECORD] = None
+    path: Annotated[str | None, Trait.MODEL, Trait.HUB_INPUT, UsedBy.TRAIN_AND_RECORD, Chooses("live")] = None
     """A Hugging Face id, or a checkpoint in any format."""
     tokenizer: Annotated[str | None, Trait.HUB_INPUT, Trait.BY_RESULT, UsedBy.ALL_BUT_GENERATE] = None
     """A tokenizer, if the checkpoint has none."""
@@ -59,10 +66,16 @@ class TeacherConfig(Section):
     """Allow a teacher with another tokenizer. Each model then reads the data in its own tokens and chat template."""
     seq_length: Annotated[Size | None, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = None
     """Across tokenizers, the most tokens in its sequence. Default: twice `data.seq_length`, plus its own prompts."""
-    logits: Annotated[str | None, Trait.MODEL, Trait.OUTPUT, UsedBy.TRAIN_AND_RECORD] = None
+    logits: Annotated[str | None, Trait.MODEL, Trait.OUTPUT, UsedBy.TRAIN_AND_RECORD, Chooses("recorded")] = None
     """The folder that `record` fills with the teacher's logits. `train` reads them, and loads no teacher."""
     real_quant_cfg: Annotated[Fp8Format | None, UsedBy.TRAIN_AND_RECORD] = None
     """Refused: Megatron-Core's FP8 layers load only compressed weights, which no format here has."""
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """The module for each such key that is set. The last teaches, so a recording stands in for its model."""
+        fields = ((name, field) for name, field in type(self).model_fields.items() if getattr(self, name))
+        return {name: each.module for name, field in fields for each in field.metadata if isinstance(each, Chooses)}
 
     @property
     def reads_own_tokens(self) -> bool:

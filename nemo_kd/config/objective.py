@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from nemo_kd.config.section import Section
-from nemo_kd.config.traits import Trait, UsedBy
+from nemo_kd.config.keys import Section, Trait, UsedBy
 from nemo_kd.errors import Problem, UserError, invalid, unused
 
 if TYPE_CHECKING:

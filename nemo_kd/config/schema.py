@@ -11,11 +11,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_kd.config.data import DataConfig
+from nemo_kd.config.keys import RankCount, Section, Size, Trait, UsedBy, also_spelled, has_trait, keys_with
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
-from nemo_kd.config.section import RankCount, Section, Size, also_spelled
 from nemo_kd.config.training import ExportConfig, OnPolicyConfig, OptimConfig
-from nemo_kd.config.traits import Trait, UsedBy, has_trait, keys_with
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
@@ -199,7 +198,7 @@ class RunConfig(ObjectiveConfig):
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
         teacher, student = self.teacher, self.student
-        if not teacher.path and not teacher.logits:
+        if not teacher.chosen:
             if self.balancer.alpha != 0:
                 yield missing("teacher.path", "Name the teacher, or train without one with balancer.alpha=0.")
             elif self.loss != LossConfig():
@@ -210,8 +209,8 @@ class RunConfig(ObjectiveConfig):
             yield unused("teacher.backend", "without teacher.path. Remove it.")
         if self.record != RecordConfig() and not teacher.logits:
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
-        if teacher.logits and (self.pairs.any or self.loss.layers):
-            yield self.invalid("teacher.logits", "holds no hidden states, which pairs and loss.layers need.")
+        for name in teacher.chosen.keys() - {"path"} if self.pairs.any or self.loss.layers else ():
+            yield self.invalid(f"teacher.{name}", "holds no hidden states, which pairs and loss.layers need.")
         if teacher.reads_own_tokens and (self.pairs.any or self.loss.layers):
             key = "teacher.cross_tokenizer" if teacher.cross_tokenizer else "teacher.system_prompt"
             yield Problem(key, "invalid", f"{key} {NO_PAIRS}")
@@ -247,7 +246,7 @@ class RunConfig(ObjectiveConfig):
             if not self.log.samples and on_policy != OnPolicyConfig():
                 yield unused("on_policy.*", "without on_policy.fraction or log.samples. Remove those keys.")
             return
-        if not self.teacher.path and not self.teacher.logits:
+        if not self.teacher.chosen:
             yield missing("teacher.path", "On-policy steps need a teacher to judge the student's answers.")
         if not on_policy.has_ordinary_steps and self.balancer.build().uses_labels:
             key = "balancer=matched" if self.balancer.name == "matched" else "balancer.alpha"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_kd.config.executor import ExecutorConfig
+from nemo_kd.config.keys import validate, values_of
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.validation import validate, values_of
 from nemo_kd.errors import UserError
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hashing import digest

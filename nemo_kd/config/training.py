@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_kd.config.section import Section, Size, also_spelled
-from nemo_kd.config.traits import Trait, UsedBy
+from nemo_kd.config.keys import Section, Size, Trait, UsedBy, also_spelled
 from nemo_kd.errors import Problem, unused
 
 

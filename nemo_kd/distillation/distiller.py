@@ -12,10 +12,9 @@ from modelopt.torch.distill.registry import DistillationDMRegistry
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
-from nemo_kd.distillation.criterion import Criterion
+from nemo_kd.distillation.criterion import Criterion, LossTracker
 from nemo_kd.distillation.routing import hook_routers, with_router_loss
 from nemo_kd.distillation.teachers import Teacher
-from nemo_kd.distillation.tracker import LossTracker
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import ActivationHooks, advance, run_output_layer

@@ -14,10 +14,10 @@ from nemo_kd import portable
 from nemo_kd.architecture.description import real_tokens
 from nemo_kd.backends.megatron.model import MegatronModel
 from nemo_kd.config.distill_file import objective_from_file
+from nemo_kd.distillation.criterion import LossTracker
 from nemo_kd.distillation.distiller import Distiller, make_distillers
 from nemo_kd.distillation.schedule import DistillationSteps, SumReduction
 from nemo_kd.distillation.teachers import LiveTeacher, NoTeacher, Teacher
-from nemo_kd.distillation.tracker import LossTracker
 from nemo_kd.errors import UserError
 from nemo_kd.losses import Objective
 from nemo_kd.modeling.batch import Batch

@@ -17,8 +17,8 @@ from nemo.lightning.megatron_parallel import MegatronLossReduction, MegatronStep
 from torch import Tensor, nn
 
 from nemo_kd.backends import FrozenModel
+from nemo_kd.distillation.criterion import Sums
 from nemo_kd.distillation.teachers import Teacher
-from nemo_kd.distillation.tracker import Sums
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import Payload, Slot, States, order_exchanges
 

@@ -11,9 +11,9 @@ from unittest import mock
 
 from nemo_kd.config.data import weighted_paths
 from nemo_kd.config.executor import ExecutorConfig, LaunchConfig
+from nemo_kd.config.keys import Trait, has_trait
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import ROLES, RunConfig
-from nemo_kd.config.traits import Trait, has_trait
 from nemo_kd.data.sources.finding import HubDataset, find_sources
 from nemo_kd.errors import Problem, UserError, invalid, missing, refuse
 from nemo_kd.files import hub

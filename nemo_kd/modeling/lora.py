@@ -20,8 +20,8 @@ from torch import Tensor, nn
 
 from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT, split_axis
 from nemo_kd.checkpoints.scratch import first_matrix
+from nemo_kd.config.keys import validate
 from nemo_kd.config.models import ATTENTION_TARGETS, LoraConfig
-from nemo_kd.config.validation import validate
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.losses.head import TrainedRows
 from nemo_kd.losses.vocabulary import Shard

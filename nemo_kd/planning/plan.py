@@ -12,8 +12,8 @@ from nemo_kd.backends import backend_of, has_fingerprint, open_for
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.migrate import STAMP_HINT, is_stamp
 from nemo_kd.config.data import USUAL_LENGTH
+from nemo_kd.config.keys import LARGEST_SIZE
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import LARGEST_SIZE
 from nemo_kd.data import check_same_vocabulary, count_tokens, source_problems
 from nemo_kd.data.recording import Recording
 from nemo_kd.data.sources.demo_text import with_demo_text

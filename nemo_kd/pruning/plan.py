@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.costs import parameter_count
+from nemo_kd.architecture.tensors import parameter_count
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.storage.stored import LazyTensors
 from nemo_kd.config.prune import AXES

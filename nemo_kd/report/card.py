@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 import yaml
 
+from nemo_kd.config.keys import values_of
 from nemo_kd.config.objective import ObjectiveConfig
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.validation import values_of
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import CARD
 from nemo_kd.report.summary import on_policy_notes, summary_notes, summary_rows

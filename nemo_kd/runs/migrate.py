@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nemo_kd.config.keys import flattened
 from nemo_kd.config.prune import AXES
 from nemo_kd.config.training import TORCH_NAMES
-from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import checksums_for, digest
 from nemo_kd.files.hub import CARD

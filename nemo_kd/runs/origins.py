@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from nemo_kd.config.data import weighted_paths
+from nemo_kd.config.keys import public_values
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.traits import public_values
 from nemo_kd.data.sources import demo_text
 from nemo_kd.errors import UserError
 from nemo_kd.files import hub

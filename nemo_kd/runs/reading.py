@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nemo_kd.config.keys import flattened
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.training import TORCH_NAMES
-from nemo_kd.config.validation import flattened
 from nemo_kd.errors import UserError
 from nemo_kd.files.text import read_object, read_text, read_yaml
 from nemo_kd.runs import migrate

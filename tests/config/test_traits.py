@@ -2,9 +2,8 @@ from typing import Annotated
 
 import pytest
 
+from nemo_kd.config.keys import Section, Trait, UsedBy, fixed_settings, has_effect, has_trait, public_values
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.section import Section
-from nemo_kd.config.traits import Trait, UsedBy, fixed_settings, has_effect, has_trait, public_values
 
 
 class NewKeys(Section):

@@ -59,9 +59,9 @@ def _two_steps(store, config, rank, architectures):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from nemo_kd.backends.megatron.model import MegatronModel
+    from nemo_kd.distillation.criterion import LossTracker
     from nemo_kd.distillation.distiller import make_distillers
     from nemo_kd.distillation.teachers import LiveTeacher
-    from nemo_kd.distillation.tracker import LossTracker
     from nemo_kd.losses import head
     from nemo_kd.modeling import attention
     from nemo_kd.modeling.batch import Batch

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from nemo_kd.config.objective import DIVERGENCES, LossConfig
 from nemo_kd.errors import UserError
 from nemo_kd.losses import Divergence, Head, LogitLoss, fused_head
+from nemo_kd.losses.chunk import cut_depth
 from nemo_kd.losses.divergences import divergence_class
 from nemo_kd.losses.passes import Softmax, run_plain
-from nemo_kd.losses.truncation import cut_depth
 from nemo_kd.losses.vocabulary import Shard
 from tests.losses.helpers import TOKENS, assert_close, draw, exact, fused
 from tests.ranks import run_ranks

@@ -7,11 +7,10 @@ from transformers import AutoModelForCausalLM
 
 from nemo_kd import train
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.costs import parameter_count
+from nemo_kd.architecture.tensors import parameter_count
 from nemo_kd.checkpoints import open_model
-from nemo_kd.config.budget import candidate_cuts
-from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.validation import validate
+from nemo_kd.config.keys import validate
+from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.errors import UserError
 from nemo_kd.prune import main
 from nemo_kd.pruning.calibration import calibration_batches, last_tokens

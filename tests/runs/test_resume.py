@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from nemo_kd.config.keys import fixed_settings
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.traits import fixed_settings
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf

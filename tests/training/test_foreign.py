@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from nemo_kd import evaluate, generate, record, train
-from nemo_kd.architecture.costs import forward_flops
+from nemo_kd.architecture.tensors import forward_flops
 from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.checkpoints import open_model
 from tests.generation.helpers import alone, answers_in, command_line, greedy, load, read_rows, run_generate, write_rows

@@ -112,10 +112,22 @@ def test_both_backends_take_the_stop_tokens_that_the_config_states(tmp_path, fam
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize("place", ["local", f"hub/models--lab--small/snapshots/{'0123456789' * 4}"])
-def test_25_an_adapter_names_a_base_that_4_reads_as_training_did(build_case, tmp_path, place):
+@pytest.mark.parametrize(
+    ("place", "rope"),
+    [
+        ("local", None),
+        (f"hub/models--lab--small/snapshots/{'0123456789' * 4}", None),
+        (
+            f"hub/models--lab--far/snapshots/{'0123456789' * 4}",
+            {"rope_type": "linear", "factor": 8, "rope_theta": 1e4},
+        ),
+    ],
+)
+def test_25_an_adapter_names_a_base_that_4_reads_as_training_did(build_case, tmp_path, place, rope):
     case, _, keys = build_case(25)
     student = shutil.copytree(case / "student/model", tmp_path / place)
+    config = json.loads((student / "config.json").read_text())
+    (student / "config.json").write_text(json.dumps(config | {"rope_parameters": rope or config["rope_parameters"]}))
     keys |= {"teacher.path": case / "model", "student.path": student, "data.path": case / "data.jsonl"}
     keys |= {"data.seq_length": 200, "data.global_batch_size": 1, "data.val_fraction": 0, "log.tensorboard": False}
     run = run_train(case / "run", keys, {"trainer.precision": "fp32"})

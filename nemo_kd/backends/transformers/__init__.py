@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.costs import parameter_count
+from nemo_kd.architecture.tensors import parameter_count
 from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles
 from nemo_kd.backends.transformers.opening import TransformersArchitecture, check_config, identity_of, read_model
 from nemo_kd.checkpoints import Model

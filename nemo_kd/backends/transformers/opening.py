@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.costs import multiplied_parameters, parameter_count
 from nemo_kd.architecture.description import over_limit
 from nemo_kd.architecture.families import FAMILIES
 from nemo_kd.architecture.families.family import NEUTRAL
 from nemo_kd.architecture.settings import Settings
+from nemo_kd.architecture.tensors import multiplied_parameters, parameter_count
 from nemo_kd.backends.transformers.respelling import config_in_4
 from nemo_kd.checkpoints.formats.hf import generation_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_files

@@ -1,10 +1,12 @@
 """What a student learns from."""
 
+import importlib
+
 from nemo_kd.distillation.teachers.base import NoTeacher, Teacher
-from nemo_kd.distillation.teachers.live import LiveTeacher, live_teacher
-from nemo_kd.distillation.teachers.recorded import RecordedTeacher
+from nemo_kd.distillation.teachers.live import LiveTeacher
 from nemo_kd.planning.inputs import Inputs
 
 
 def make_teacher(inputs: Inputs) -> Teacher:
-    return RecordedTeacher(inputs) if inputs.recording else live_teacher(inputs) if inputs.teacher else NoTeacher()
+    modules = list(inputs.config.teacher.chosen.values())
+    return importlib.import_module(f"{__name__}.{modules[-1]}").make(inputs) if modules else NoTeacher()

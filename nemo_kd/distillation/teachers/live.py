@@ -30,7 +30,7 @@ from nemo_kd.planning.inputs import Inputs
 _SEQUENCE = ("tokens", "labels", "loss_mask", "position_ids")
 
 
-def live_teacher(inputs: Inputs) -> Teacher:
+def make(inputs: Inputs) -> Teacher:
     assert inputs.teacher
     config, side = inputs.config, inputs.data.teacher_side
     model = frozen_model(inputs.teacher, config, TEACHER, side.longest_example if side else None)

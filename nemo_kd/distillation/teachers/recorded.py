@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nemo_kd.data import Prompt, Sample
+from nemo_kd.data.recording import Recording
 from nemo_kd.distillation.teachers.base import Teacher
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.targets import Targets
@@ -11,10 +12,14 @@ from nemo_kd.modeling.payload import States
 from nemo_kd.planning.inputs import Inputs
 
 
+def make(inputs: Inputs) -> Teacher:
+    assert inputs.recording
+    return RecordedTeacher(inputs.recording)
+
+
 class RecordedTeacher(Teacher):
-    def __init__(self, inputs: Inputs) -> None:
-        assert inputs.recording
-        self._recording, self.gives_kl = inputs.recording, inputs.recording.temperature == 1
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self.gives_kl = recording, recording.temperature == 1
 
     def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         return self._recording.attach(sample, number)

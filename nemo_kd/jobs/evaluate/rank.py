@@ -10,19 +10,17 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_kd.backends import FrozenModel, frozen_model
-from nemo_kd.distillation.criterion import Criterion
+from nemo_kd.distillation.criterion import Criterion, LossTracker, Sums
 from nemo_kd.distillation.schedule import run_frozen
 from nemo_kd.distillation.teachers import LiveTeacher, Teacher, make_teacher
-from nemo_kd.distillation.tracker import LossTracker, Sums
 from nemo_kd.losses import LogitLoss, Objective, ReverseKL
 from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import STUDENT, TEACHER, Slot, States
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.processes.children import Rank
-from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import Policy, generator_settings
-from nemo_kd.training.trainer import load_frozen
+from nemo_kd.training.trainer import PreparedDataModule, load_frozen
 
 _MEASURES = {"tokens": "tokens", "loss": "lm", "teacher_loss": "teacher_lm"} | {
     name: name for name in ("kl", "top1_agreement", "bits_per_byte", "teacher_bits_per_byte", "aligned_share")

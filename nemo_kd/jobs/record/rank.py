@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_kd.data.recording import Recording
 from nemo_kd.distillation.schedule import run_frozen
-from nemo_kd.distillation.teachers import live_teacher
+from nemo_kd.distillation.teachers import live
 from nemo_kd.errors import RunError
 from nemo_kd.losses import Head
 from nemo_kd.losses.head import default_chunk_tokens
@@ -20,14 +20,13 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import TEACHER, States
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.processes.children import Rank
-from nemo_kd.training.data_module import PreparedDataModule
-from nemo_kd.training.trainer import load_frozen
+from nemo_kd.training.trainer import PreparedDataModule, load_frozen
 
 
 def record(rank: Rank, inputs: Inputs, recording: Recording, shards: list[int], mode: int) -> None:
     """Each data-parallel replica takes whole files, which one rank of its last stage writes."""
     assert inputs.teacher
-    teacher = live_teacher(inputs)
+    teacher = live.make(inputs)
     config, data = load_frozen(rank, inputs.config, inputs.teacher, teacher), PreparedDataModule(inputs, teacher)
     replica, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
     writes = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0

@@ -2,7 +2,7 @@
 
 import os
 
-from nemo_kd.architecture.costs import parameter_count
+from nemo_kd.architecture.tensors import parameter_count
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.jobs.train.inputs import first_student, training_data

@@ -13,10 +13,10 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from nemo.lightning.megatron_parallel import MegatronStep
 
-from nemo_kd.architecture.costs import step_flops
+from nemo_kd.architecture.tensors import step_flops
 from nemo_kd.backends.megatron.model import MegatronGenerator
+from nemo_kd.distillation.criterion import Sums
 from nemo_kd.distillation.teachers import make_teacher
-from nemo_kd.distillation.tracker import Sums
 from nemo_kd.errors import LastingError
 from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.jobs.train.model import UsersCallbacks, make_model
@@ -28,10 +28,9 @@ from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
 from nemo_kd.runs.folder import Fitted
 from nemo_kd.runs.metrics import Metrics, best_step
-from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import Policy, generator_settings
 from nemo_kd.training.speed import matmul_rate, peak_memory
-from nemo_kd.training.trainer import make_trainer
+from nemo_kd.training.trainer import PreparedDataModule, make_trainer
 
 
 def fit(

@@ -7,17 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from nemo_kd.architecture import Architecture, pair_layers
-from nemo_kd.architecture.costs import forward_flops, parameter_count
 from nemo_kd.architecture.families import export_warning, has_hf_class
+from nemo_kd.architecture.tensors import forward_flops, parameter_count
 from nemo_kd.backends import backend_of
 from nemo_kd.checkpoints import Model, is_quantized, open_model
 from nemo_kd.checkpoints.formats.hf_weights import VISION
 from nemo_kd.checkpoints.scratch import random_model
-from nemo_kd.config.budget import candidate_cuts
 from nemo_kd.config.data import USUAL_LENGTH
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.models import ATTENTION_TARGETS
-from nemo_kd.config.prune import PruneConfig
+from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.recording import Recording
 from nemo_kd.errors import Problem, collecting, did_you_mean, refuse, unused

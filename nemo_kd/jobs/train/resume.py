@@ -8,15 +8,14 @@ from fractions import Fraction
 from typing import Any
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.architecture.costs import parameter_count
 from nemo_kd.architecture.description import BY_LAYER
+from nemo_kd.architecture.tensors import parameter_count
 from nemo_kd.backends import has_fingerprint
 from nemo_kd.checkpoints import Model, open_model
 from nemo_kd.checkpoints.migrate import STAMP_HINT, is_stamp
-from nemo_kd.config.budget import LEAST_SHARE
-from nemo_kd.config.prune import AXES, PruneConfig
+from nemo_kd.config.keys import fixed_settings
+from nemo_kd.config.prune import AXES, LEAST_SHARE, PruneConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.config.traits import fixed_settings
 from nemo_kd.data import PreparedData
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import digest

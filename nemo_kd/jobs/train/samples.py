@@ -10,8 +10,8 @@ from nemo_kd.data import Prompt
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.runs.metrics import SampleAnswers
-from nemo_kd.training.data_module import PreparedDataModule
 from nemo_kd.training.rollouts import request_for
+from nemo_kd.training.trainer import PreparedDataModule
 
 
 class SampleGenerator:
