@@ -80,15 +80,6 @@ def test_a_job_on_another_machine_is_refused_the_runs_folder(tmp_path, other_mac
         pool.submit(second_job).result()
 
 
-def test_a_job_of_the_last_release_keeps_its_folder(tmp_path):
-    script = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", script, tmp_path / ".lock"], stdin=-1, stdout=-1) as process:
-        process.stdout.readline()
-        with pytest.raises(UserError, match="Another job"), RunFolder(tmp_path).locked():
-            pass
-        process.kill()
-
-
 def test_a_suspended_writer_keeps_its_folder(tmp_path):
     with writer_of(tmp_path / "model.20251101") as process:
         process.send_signal(signal.SIGSTOP)

@@ -352,6 +352,10 @@ def test_so_may_one_of_a_request_that_is_a_single_text(show, is_nested):
     assert show(({"request": request} if is_nested else request) | {"response": "Oak"}).texts == [OAK]
 
 
+def test_a_pair_keeps_its_own_answer_beside_a_models(show):
+    assert show({"model": "big", "input": "A tree?", "output": "Oak", "response": "Ash"}).texts == [OAK]
+
+
 @pytest.mark.parametrize("api", APIS)
 def test_a_tables_settings_are_known_in_any_letter_case(show, api):
     request, reply = api()

@@ -223,10 +223,11 @@ def _from_responses(request: Cells, reply: Cells, *, is_sent: bool) -> bool:
     has_input = request.name("input") and not request.name("messages", "instruction", "inputids")
     if has_input and not request.name("system") and isinstance(request.find("instructions"), str):
         rules = request.take("instructions")
-    if is_sent or (request.name("model") and request.name("response")):
+    is_a_pair = request.name("output", "chosen")  # which has a shape of its own
+    if is_sent or (request.name("model") and request.name("response") and not is_a_pair):
         is_one = items or _is_the_only_prompt(request, "input")
     else:
-        is_one = (any(map(is_item, items)) or (items and rules)) and not request.name("output", "chosen")
+        is_one = (any(map(is_item, items)) or (items and rules)) and not is_a_pair
     if not (has_input and is_one):
         request |= {"system": rules} if isinstance(rules, str) and not request.name("system") else {}
         return False
