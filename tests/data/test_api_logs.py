@@ -364,9 +364,12 @@ def test_a_tables_settings_are_known_in_any_letter_case(show, api):
     assert (result.texts, result.warnings) == ([WHOLE], "")
 
 
-def test_a_batchs_row_with_no_request_is_named_as_such(show):
-    with pytest.raises(UserError, match="line 1: the row has a batch's id, 'n1', and no request that can be read"):
-        show({"custom_id": "n1", "method": "POST", "url": "/v1/chat/completions"})
+@pytest.mark.parametrize(
+    "row", [{"custom_id": "n1", "method": "POST"}, {"key": "n1", "error": "13"}, {"request": "Total", "response": ""}]
+)
+def test_a_logs_row_with_no_request_is_named_as_such(show, row):
+    with pytest.raises(UserError, match="line 1: the row has the columns of an API's log, and no request that can be"):
+        show(row)
 
 
 @pytest.mark.parametrize("api", APIS)

@@ -48,7 +48,7 @@ _PROMPTS = {
     "input": "output",
 }
 _OF_IDS = ("input_ids", "labels", "vocabulary_hash")
-_AROUND_A_REQUEST = {"request", "body", "params", "contents", "custom_id"}
+_AROUND_A_REQUEST = {"request", "body", "params", "contents"}
 # A new shape is registered here. The first that fits wins: instruction sets often carry a `text` column too.
 SHAPES = (
     RowShape(("input_ids",), read_tokenized, "ids"),
@@ -64,6 +64,11 @@ SHAPES = (
     RowShape(("problem", "solution"), read_pair, "pair"),
     *(RowShape((column,), read_pair, "prompt") for column in _PROMPTS),
 )
+
+
+def _is_of_a_log(columns: Sequence[str]) -> bool:
+    names = set(map(plain_name, columns))
+    return "custom_id" in names or len(names & {"key", "request", "response", "error"}) > 1
 
 
 def _named_shapes(config: DataConfig) -> Iterator[tuple[str, RowShape]]:
@@ -96,8 +101,8 @@ class RowShapes:
     def is_header(self, cells: Sequence[str], *, of_prompts: bool = False) -> bool:
         """One word such as `input` is weak evidence, so it is enough only if a header `of_prompts` is asked for."""
         shape = self._find(tuple(self.renames.get(plain_name(cell), cell) or "" for cell in cells))
-        names = set(map(plain_name, cells))
-        if of_prompts and (names & {*_AROUND_A_REQUEST, *self._flattener.outermost} or names >= {"key", "response"}):
+        around = {*_AROUND_A_REQUEST, *self._flattener.outermost}
+        if of_prompts and (around & set(map(plain_name, cells)) or _is_of_a_log(cells)):
             return True
         return shape is not None and (of_prompts or shape.holds != "prompt" or shape in self.named.values())
 
@@ -153,10 +158,10 @@ class RowShapes:
 
     def _shape_of(self, row: Columns) -> RowShape:
         shape = self._detect(row.names)
-        if shape is None and (identity := row.peek("custom_id")):
+        if shape is None and _is_of_a_log(row.names):
             raise BadRow(
-                f"the row has a batch's id, {reprlib.repr(identity)}, and no request that can be read. Name both whole "
-                "files, as in data.path=[requests.jsonl,results.jsonl], or another prompt with data.prompt_column."
+                "the row has the columns of an API's log, and no request that can be read. Mend or remove it, or name "
+                "its prompt with data.prompt_column. For a batch, name both whole files in data.path."
             )
         if shape is None:
             raise BadRow(
