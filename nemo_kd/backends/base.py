@@ -17,7 +17,7 @@ from nemo_kd.checkpoints.model import Identity
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem
 
-if TYPE_CHECKING:  # these import NeMo, which only ranks do
+if TYPE_CHECKING:  # only ranks need these, and `modeling` imports NeMo
     from nemo_kd.backends.sampling import Generator
     from nemo_kd.losses import Head
     from nemo_kd.modeling.batch import Batch

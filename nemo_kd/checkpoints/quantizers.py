@@ -15,6 +15,7 @@ from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import CheckpointFiles, LazyTensors, Span, Stored, damaged
 from nemo_kd.checkpoints.storage.torch_file import read_torch_file, refuse_unknown, unknown_in
 from nemo_kd.errors import UserError, first_line
+from nemo_kd.portable.startup import import_megatron
 
 QUANTIZER_STATE = "ModelOpt quantizer state"  # as `Model.skipped` lists it
 IS_QUANTIZER = re.compile(r"\.(input|weight|output|[qkv]_bmm)_quantizer\.")
@@ -98,8 +99,7 @@ class _Quantizers:
     @torch.no_grad()
     def _quantized(self, module: str, weight: torch.Tensor) -> torch.Tensor:
         """By ModelOpt itself, in a model of this one layer. Its FP4 and MX numbers need a GPU."""
-        import modelopt.torch.quantization as mtq
-
+        mtq = import_megatron("modelopt.torch.quantization")
         root = torch.nn.Linear(weight.size(1), len(weight), bias=False, device="meta")
         has_gpu_kernel = "'dynamic'" in str(self._config) and torch.cuda.is_available()
         root.weight = torch.nn.Parameter(weight.cuda() if has_gpu_kernel else weight)

@@ -22,6 +22,7 @@ from nemo_kd.data.tokenizer import count_tokens, tokenizer_folder
 from nemo_kd.errors import UserError, did_you_mean, refuse
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.paths import user_path
+from nemo_kd.portable.startup import import_megatron
 
 _RATIOS = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
 _TYPES: dict[str, Any] = {field.name: field.type for field in fields(Architecture)} | dict.fromkeys(_RATIOS, float)
@@ -89,8 +90,7 @@ def _architecture(stated: ArchFields, inherited: ArchFields) -> Architecture:
         f"student.architecture.{name} is not set." for name in (*nemo1.REQUIRED, "vocab_size") if name not in settings
     )
     if set(_RATIOS) & set(stated) and not settings.get("hybrid_override_pattern"):
-        from megatron.core.ssm.mamba_hybrid_layer_allocation import allocate_layers
-
+        allocate_layers = import_megatron("megatron.core.ssm.mamba_hybrid_layer_allocation").allocate_layers
         ratios = [stated.get(name, 0.0) for name in _RATIOS]
         if min(ratios) < 0 or sum(ratios) > 1:
             raise UserError(f"{' and '.join(_RATIOS)} are shares of the layers, and can add up to at most 1.")

@@ -6,12 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_kd.commands.model_arguments import (
-    config_for,
-    model_parser,
-    parse_arguments,
-    read_keys,
-)
+from nemo_kd.commands.model_arguments import config_for, model_parser, parse_arguments, read_keys
 from nemo_kd.commands.shell import command
 from nemo_kd.config.keys import Trait, flattened, has_effect, has_trait
 from nemo_kd.config.schema import RunConfig

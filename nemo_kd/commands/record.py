@@ -38,7 +38,8 @@ def _problems(request: Invocation[RunConfig]) -> Iterator[Problem]:
 
 
 def _for_training(request: Invocation[RunConfig]) -> list[str]:
-    return [key for key in request.typed if not has_effect(RunConfig, key, "record")]
+    is_slip = any(each.kind == "unknown" for each in request.mistakes)  # which has a message of its own
+    return [key for key in request.typed if not (is_slip or has_effect(RunConfig, key, "record"))]
 
 
 def _record(requests: list[Invocation[RunConfig]], team: Team | None) -> None:

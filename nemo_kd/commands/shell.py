@@ -10,16 +10,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from nemo_kd.errors import LastingError, LateUserError, RunError, UserError, as_typed
 from nemo_kd.processes.placement import END_CHAIN
-
-
-class Command(Protocol):
-    def __call__(self, argv: Sequence[str] | None = None) -> int: ...
 
 
 class _Unread:
@@ -74,7 +70,7 @@ def messages_on_stderr() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def command(body: Callable[[list[str]], int | None]) -> Command:
+def command(body: Callable[[list[str]], int | None]) -> Callable[..., int]:
     """Make a `main` that returns its exit status, and shows a user's mistake without a traceback."""
 
     @functools.wraps(body)

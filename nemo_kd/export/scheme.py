@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.portable.startup import import_megatron
 
 QKV, PROJ, FC1, FC2 = "self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2"
 LINEAR_LAYERS = (QKV, PROJ, FC1, FC2)
@@ -99,8 +100,7 @@ _SCHEMES = {
 
 def modelopt_config(name: str) -> dict[str, Any]:
     """One of ModelOpt's, or the W8A8 that servers expect, for which it has none."""
-    import modelopt.torch.quantization as mtq
-
+    mtq = import_megatron("modelopt.torch.quantization")
     if name != INT8_PER_TOKEN:
         return getattr(mtq, name)
     by_token = {"num_bits": 8, "type": "dynamic", "block_sizes": {-1: None}}

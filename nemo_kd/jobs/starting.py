@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import pkgutil
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -40,8 +39,8 @@ def _arguments(work: str, anew: Callable[[], Any], *more: Any) -> tuple[Any, ...
 
 
 def _on_a_rank(rank: Rank, work: str, *arguments: Any) -> Any:
-    import_megatron()
-    function = pkgutil.resolve_name(work)
+    module, _, name = work.partition(":")
+    function = getattr(import_megatron(module), name)
     portable.install()
     _relay_slow_paths(rank)
     with faster_kernels():

@@ -87,9 +87,13 @@ def _with_files_checked(
     except UserError:  # it is reported below, with the others
         pass
     refuse_mistakes(on_host(config), mistakes, problems)
+    from nemo_kd.jobs.train.inputs import training_data
     from nemo_kd.jobs.train.plan import plan_training
 
-    return config, plan_training(on_host(config), problems)
+    plan = plan_training(on_host(config), problems)
+    if config.trainer.max_epochs and (config.optim.warmup_steps or config.on_policy.start_step > 1):
+        training_data(plan)  # which counts the steps, and warns if they are too few for these
+    return config, plan
 
 
 def _unmounted(config: RunConfig, executor: ExecutorConfig) -> Iterator[Problem]:

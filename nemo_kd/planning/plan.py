@@ -70,9 +70,8 @@ class Planner:
         """
         shapes = {role: arch for role, arch in {"teacher": teacher, "student": student}.items() if arch}
         if self._has_default_length:
-            most, parts = (
-                (LARGEST_SIZE, 1) if length_is_a_limit else (USUAL_LENGTH, self.config.parallel.sequence_parts)
-            )
+            most = LARGEST_SIZE if length_is_a_limit else USUAL_LENGTH
+            parts = 1 if length_is_a_limit else self.config.parallel.sequence_parts
             fitting = max(min([most, *(arch.short_length for arch in shapes.values())]) // parts, 1) * parts
             self.config = self.config.with_data(length=begun_at or fitting)
             self.problems += self.config.length_problems() if begun_at else ()

@@ -1,6 +1,7 @@
 """Patches as a process starts: around the imports of Megatron-Core and `datasets`, and before a rank's work."""
 
 import functools
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -27,8 +28,8 @@ def hide_gpus() -> None:
 
 
 @functools.cache
-def import_megatron() -> None:
-    """Import it without the CUDA allocator that it would compile for its inference engine.
+def import_megatron(module: str = "megatron.core") -> Any:
+    """A module that imports Megatron-Core, without the CUDA allocator that it would compile for its inference engine.
 
     With the CUDA toolkit and no GPU, compiling raises. It also takes a lock that a killed job never gives back.
     """
@@ -36,6 +37,7 @@ def import_megatron() -> None:
 
     with mock.patch.object(cpp_extension, "load_inline", side_effect=RuntimeError):
         import megatron.core.inference.unified_memory  # noqa: F401
+    return importlib.import_module(module)
 
 
 @functools.cache

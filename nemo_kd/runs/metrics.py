@@ -10,15 +10,7 @@ from nemo_kd.files.privacy import EVERYONE, restrict
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.runs.origins import public_settings
 from nemo_kd.runs.reading import read_rows, val_name
-from nemo_kd.runs.samples import (
-    Comparison,
-    SampleAnswers,
-    SampleLog,
-    board_table,
-)
-
-__all__ = ["SampleAnswers", "SampleLog"]
-
+from nemo_kd.runs.samples import Comparison, SampleAnswers, SampleLog, board_table
 
 # Weights & Biases would also take the command line, the working folder, the host's name and all that a rank prints.
 _NOTHING_OF_THE_MACHINE: dict[str, Any] = {

@@ -51,13 +51,9 @@ class Policy:
             numbers |= dict(zip(batch["position"].tolist(), batch["sequence_number"].tolist(), strict=True))
         return self._rollouts(step, numbers)
 
-    def for_evaluation(self) -> Rollouts:
-        """Every validation prompt gets the student's answer."""
-        return self._rollouts(_VALIDATION, self._data.validation_numbers())
-
-    def for_validation(self) -> Rollouts:
-        """The data's own answers, and the student's to the prompts that have none."""
-        return self._rollouts(_VALIDATION, self._data.validation_numbers(), keeps_answers=True)
+    def for_validation(self, *, keeps_answers: bool) -> Rollouts:
+        """The student answers every validation prompt, or if it `keeps_answers`, those that have none in the data."""
+        return self._rollouts(_VALIDATION, self._data.validation_numbers(), keeps_answers)
 
     def _rollouts(self, step: int, numbers: Mapping[int, int], keeps_answers: bool = False) -> Rollouts:
         """`numbers` has the number of the sequence at each of this rank's positions in the order of the data."""

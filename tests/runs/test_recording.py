@@ -34,6 +34,16 @@ def test_a_key_for_the_student_is_refused(job, tmp_path, capsys, key):
     assert f"{key.partition('=')[0]} has no effect on `record`" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("key", "said"), [("student.pth=x", "Did you mean student.path?"), ("loss._target_=no.Such", "can't be used")]
+)
+def test_a_mistake_is_named_once_before_anything_is_recorded(job, tmp_path, capsys, key, said):
+    keys = [f"{name}={job[name]}" for name in ("teacher.path", "data.path")]
+    assert record.main([*keys, f"teacher.logits={tmp_path / 'logits'}", key]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert said in line and not (tmp_path / "logits").exists()
+
+
 def test_the_mean_of_sampled_gradients_converges_to_the_full_one():
     generator = torch.Generator().manual_seed(0)
     teacher, student = 2 * torch.randn(2, 1, 50, generator=generator)

@@ -1,5 +1,6 @@
 """What matters only on a GPU, as far as a CPU can show it."""
 
+from tests.training_runs import arguments, succeed
 import os
 import shutil
 import subprocess
@@ -63,6 +64,17 @@ def test_the_api_imports_where_compiling_for_cuda_would_fail():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
+
+
+def test_so_does_the_plan_of_a_quantized_student(job, tmp_path):
+    script = (
+        "import sys, torch.utils.cpp_extension as compiler\n"
+        "compiler.load_inline = lambda **_: [][-1]\n"
+        "from nemo_kd import train\n"
+        "sys.exit(train.main(sys.argv[1:]))"
+    )
+    keys = arguments(job, {"student.quantize": "int8", "dry_run": True, "out_dir": tmp_path})
+    assert "The config is sound" in succeed([sys.executable, "-c", script, *keys])
 
 
 def _configs_with_the_engine(store, cases):

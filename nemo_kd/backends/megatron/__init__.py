@@ -1,6 +1,5 @@
 """Models of the native families, in Megatron-Core's layers."""
 
-import importlib
 import math
 import re
 from collections.abc import Iterator

@@ -1,6 +1,5 @@
 """Any causal model of `transformers`, frozen, in its own class and from its own files."""
 
-import importlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING

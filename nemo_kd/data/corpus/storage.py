@@ -25,6 +25,7 @@ from nemo_kd.data.sources.finding import IndexedPair
 from nemo_kd.errors import UserError
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hashing import digest
+from nemo_kd.portable.startup import import_megatron
 
 VERSION = 1
 """Part of every fingerprint, which checkpoints and recordings store. It changes only with the form of the arrays."""
@@ -271,13 +272,12 @@ def index_pair(pair: IndexedPair, folder: Path, progress: OnBytes) -> None:
 
 
 def _document_offsets(pair: IndexedPair) -> tuple[np.ndarray, np.dtype]:
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
+    datasets = import_megatron("megatron.core.datasets.indexed_dataset")
     tokens_file, index_file = pair.paths
     try:
         # Megatron's destructor fails on a dataset that it couldn't open, so the likely faults are found first.
         _check_index_header(index_file)
-        dataset = IndexedDataset(str(pair.prefix), mmap=False)
+        dataset = datasets.IndexedDataset(str(pair.prefix), mmap=False)
     except (AssertionError, ValueError, IndexError, struct.error) as error:
         raise UserError(
             f"{index_file} is cut off, or is not an index that Megatron-Core reads. Copy or write it again."

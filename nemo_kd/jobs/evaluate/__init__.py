@@ -25,18 +25,13 @@ def evaluate(plan: Plan, ranks: Ranks, inherited: Collection[str], speed: bool) 
     data = checked_data(plan, tokenize(plan, optional=inherited))
     if speed and not data.has_answers:
         raise UserError("--speed reads the data's text, and this data holds prompts alone. Give text or answers.")
-    inputs, anew = (
-        prepare(plan, data, files_for_ranks(plan.student, plan.config)),
-        partial(_anew, plan.config, inherited),
-    )
+    inputs = prepare(plan, data, files_for_ranks(plan.student, plan.config))
+    anew = partial(_anew, plan.config, inherited)
     result = run_job(ranks, "nemo_kd.jobs.evaluate.rank:evaluate", inputs, speed, anew=anew)
     if "loss" not in result:  # prompts alone have none
         return result
-    return {
-        "tokens": result["tokens"],
-        "loss": result["loss"],
-        "perplexity": math.exp(min(result["loss"], 700)),
-    } | result
+    perplexity = math.exp(min(result["loss"], 700))
+    return {"tokens": result["tokens"], "loss": result["loss"], "perplexity": perplexity} | result
 
 
 def _anew(config: RunConfig, inherited: Collection[str]) -> Inputs:

@@ -31,35 +31,30 @@ def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> dict[str, float]:
     """A training run's validation, and the same on the model's own answers."""
     student, teacher = frozen_model(inputs.student, inputs.config, STUDENT), make_teacher(inputs)
     models: dict[Slot, FrozenModel | Teacher] = {STUDENT: student, TEACHER: teacher}
-    config, data = (
-        load_frozen(rank, inputs.config, inputs.student, student, teacher),
-        PreparedDataModule(inputs, teacher),
-    )
+    config = load_frozen(rank, inputs.config, inputs.student, student, teacher)
+    data = PreparedDataModule(inputs, teacher)
 
-    def validate(batches: Iterator[Any], count: int, loss: LogitLoss, has_kl: bool) -> LossTracker:
-        tracker = LossTracker(Objective(logits=loss), has_teacher=teacher.predicts, has_kl=has_kl, has_experts=False)
+    def validate(batches: Iterator[Any], count: int, loss: LogitLoss) -> dict[str, float]:
+        """Its `val_kl` is the divergence of `loss`, with no term for the labels."""
+        tracker = LossTracker(Objective(logits=loss), has_teacher=teacher.predicts, has_kl=False, has_experts=False)
         criterion = Criterion(tracker, config, teacher.width, inputs.vocab_size, seed=0)
 
         def sums(batch: Batch, states: States) -> Tensor:
-            targets = teacher.targets(states, batch)
+            targets = (given := teacher.targets(states, batch)) and given.divergence_alone()
             return criterion(student.head(states, batch), targets=targets, batch=batch, states=states, validation=True)
 
         tracker.add_up(run_frozen(models, config, batches, count, sums))
-        return tracker
+        total, metrics = Sums(*tracker.sums), tracker.metrics(tracker.sums, validation=True)
+        compared = (total.aligned if total.bytes else total.tokens).clamp(min=1)
+        return metrics | {"val_kl": float(total.kd_logits / compared)} if teacher.predicts else metrics
 
-    measured = {}
-    if inputs.data.has_answers:
-        tracker = validate(*data.validation_batches(), LogitLoss(), teacher.gives_kl)
-        metrics = tracker.metrics(tracker.sums, validation=True)
-        measured = {name: metrics[f"val_{term}"] for name, term in _MEASURES.items() if f"val_{term}" in metrics}
+    metrics = validate(*data.validation_batches(), LogitLoss()) if inputs.data.has_answers else {}
+    measured = {name: metrics[f"val_{term}"] for name, term in _MEASURES.items() if f"val_{term}" in metrics}
     if inputs.config.on_policy.fraction:
+        policy = Policy(student.generator(*generator_settings(inputs)), data, inputs)
+        batches, count, of_answers = policy.for_validation(keeps_answers=False)
         measured = measured if measured.get("tokens") else {}
-        batches, count, of_answers = Policy(
-            student.generator(*generator_settings(inputs)), data, inputs
-        ).for_evaluation()
-        sums = Sums(*validate(batches, count, LogitLoss(ReverseKL()), has_kl=False).sums)
-        compared = sums.aligned if sums.bytes else sums.tokens
-        measured |= {"rollout_kl": float(sums.kd_logits / compared.clamp(min=1))} | of_answers
+        measured |= {"rollout_kl": validate(batches, count, LogitLoss(ReverseKL()))["val_kl"]} | of_answers
     if speed:
         measured["tokens_per_second"] = _speed(STUDENT, LiveTeacher(student), config, data)
     if speed and teacher.predicts:

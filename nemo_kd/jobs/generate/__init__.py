@@ -87,14 +87,8 @@ def answer_rows(plan: Plan, ranks: Ranks, out: Path) -> None:
 def answer_prompt(plan: Plan, ranks: Ranks, text: str) -> None:
     config, answers = plan.config, list[Saved]()
     with tempfile.TemporaryDirectory() as folder:
-        questions = one_question(
-            config.data,
-            text,
-            plan.student.tokenizer_dir,
-            config.cache,
-            Path(folder),
-            config.teacher.system_prompt,
-        )
+        tokenizer, rules = plan.student.tokenizer_dir, config.teacher.system_prompt
+        questions = one_question(config.data, text, tokenizer, config.cache, Path(folder), rules)
         refuse(questions.problems(config.data.seq_length, plan.vocab_size))
         _answer(plan, ranks, questions.prompts, _stop_tokens(plan, questions), 0, answers.extend)
     ((tokens, truncated),) = answers

@@ -42,7 +42,7 @@ def answer(
         mine = generator.answer(sent[0][replicas.rank() :: replicas.size()], sampling)
         shares: list[Any] = [None] * replicas.size()
         torch.distributed.all_gather_object(shares, mine, replicas)
-        if rank.index == 0:  # as plain tuples, since the supervisor doesn't import Megatron
+        if rank.index == 0:  # as plain tuples, which the journal stores
             rank.report([tuple(shares[index % len(shares)][index // len(shares)]) for index in range(len(block))])
 
 

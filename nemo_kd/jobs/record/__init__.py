@@ -31,6 +31,8 @@ def plan_recording(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan:
     teacher, student = planner.open("teacher", config.teacher.backend), planner.open("student", "auto")
     with collecting(planner.problems, "teacher.logits"):
         begun = _begun(config)
+    with collecting(planner.problems):
+        config.objective()  # as `train` will, which may be given the same keys
     planner.fit(
         teacher=teacher.architecture if teacher else None,
         student=student.architecture if student else None,

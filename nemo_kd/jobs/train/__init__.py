@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import math
 import signal
 import tempfile
 from collections.abc import Sequence
@@ -61,7 +60,7 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
     with folder.locked() as lease:
         refuse(folder.problems(has_adapters=bool(config.student.lora.rank)))  # it may have changed since the checks
         folder.clear_unfinished()
-        if plan.saved.step < (config.trainer.max_steps or math.inf):
+        if plan.saved.step < (config.trainer.max_steps or plan.saved.max_steps or 1):
             ranks.warm_up()
         plan = replace(plan, saved=(saved := _last_good_checkpoint(folder)))
         data = training_data(plan)

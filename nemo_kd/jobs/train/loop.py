@@ -199,7 +199,7 @@ class Loop(pl.Callback):
     def _measure(self, trainer: pl.Trainer, model: Any) -> dict[str, float]:
         if self.inputs.data.prompts_alone:
             self.announce(Phase("Answering the held-out prompts"))
-            batches, count, of_answers = self._policy.for_validation()
+            batches, count, of_answers = self._policy.for_validation(keeps_answers=True)
         else:
             (batches, count), of_answers = trainer.datamodule.validation_batches(), {}
         sizes = {"seq_length": self.config.data.seq_length, "micro_batch_size": self.config.data.micro_batch_size}

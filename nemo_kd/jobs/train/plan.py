@@ -51,10 +51,8 @@ class TrainingPlan(Plan):
         return _objective(self.config, student, self.teacher_shape)
 
     def sizes(self, student: Architecture, start: Progress) -> Sizes:
-        dtype, length = (
-            start.source_dtype or str(run_dtype(self.config)).removeprefix("torch."),
-            self.config.data.seq_length,
-        )
+        dtype = start.source_dtype or str(run_dtype(self.config)).removeprefix("torch.")
+        length = self.config.data.seq_length
         return {
             role: {"parameters": parameter_count(arch), "flops": forward_flops(arch, length), "dtype": dtype}
             for role, arch in {"teacher": self.teacher_shape, "student": student}.items()

@@ -22,14 +22,14 @@ from nemo_kd.export.scheme import (
     row_factors,
     scheme_of,
 )
+from nemo_kd.portable.startup import import_megatron
 
 log = logging.getLogger(__name__)
 _SHORT_NAMES = {"int8": INT8_PER_TOKEN, "int4": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG", "fp8": "FP8_DEFAULT_CFG"}
 
 
 def quantization_config(name: str) -> dict[str, Any]:
-    import modelopt.torch.quantization as mtq
-
+    mtq = import_megatron("modelopt.torch.quantization")
     full = _SHORT_NAMES.get(name.lower(), name.upper())
     full = full if full.endswith("_CFG") else f"{full}_CFG"
     known = sorted(choice for choice in (*mtq.config.choices, INT8_PER_TOKEN) if "KV" not in choice)
