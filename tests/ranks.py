@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from nemo_kd.jobs.starting import PRELOAD
+from nemo_kd.planning.devices import PRELOAD
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
 

@@ -139,11 +139,6 @@ class DistillationGPTModel(llm.GPTModel):
         ddp_config.average_in_collective = False
 
     @property
-    def ledger(self) -> LossTracker:
-        """The name that `tracker` was released under."""
-        return self.tracker
-
-    @property
     def core_module(self) -> Distiller:
         return unwrap_model(self.module)
 

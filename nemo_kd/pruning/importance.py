@@ -9,7 +9,8 @@ from torch import Tensor
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.checkpoints import Model
-from nemo_kd.pruning.calibration import Sample, calibration_batches, with_progress
+from nemo_kd.data.batching.samples import Sample
+from nemo_kd.pruning.calibration import calibration_batches, with_progress
 from nemo_kd.pruning.forward import (
     LazyModules,
     at_loss_tokens,

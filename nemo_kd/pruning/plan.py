@@ -62,7 +62,7 @@ class RefitRecord(BaseModel):
     checksum: str  # of the fitted weights
 
 
-class Plan(BaseModel):
+class PruningPlan(BaseModel):
     version: int = VERSION
     before: dict[str, int]  # the size of each axis, and `parameters`
     after: dict[str, int]
@@ -83,7 +83,7 @@ def describe_cut(source: Architecture, student: Architecture) -> str:
     return ", ".join(f"{axis} {before} -> {after}" for axis, before, after in sizes if before != after)
 
 
-def cut_model(model: Model, plan: Plan) -> Model:
+def cut_model(model: Model, plan: PruningPlan) -> Model:
     """With the source's weights as they are, before any refit."""
     origins, sizes = source_names(model.tensors, plan.layers), {axis: plan.after[axis] for axis in AXES}
     return replace(

@@ -21,7 +21,7 @@ from nemo_kd.pruning.forward import (
     require_finite,
     run_layers,
 )
-from nemo_kd.pruning.plan import Plan, Width, cut_model, kept_indices
+from nemo_kd.pruning.plan import PruningPlan, Width, cut_model, kept_indices
 
 Weights = dict[str, Tensor]
 _GAIN_TOKENS, _GAIN_VOCABULARY, _GAIN_STEPS = 2048, 8192, 10
@@ -29,7 +29,7 @@ _STRENGTHS = (10, 1, 0.3, 0.1, 0.03, 0.01, 1e-3)  # times the mean of the Gram m
 _HELD_OUT = 8  # the last part in this many of each batch
 
 
-def refit(source: Model, plan: Plan, batches: list[Documents], device: str) -> Iterator[Weights]:
+def refit(source: Model, plan: PruningPlan, batches: list[Documents], device: str) -> Iterator[Weights]:
     """The student's weights that change, a layer at a time."""
     fit, layers = _Refitter(source, cut_model(source, plan), plan.width, batches, device), plan.layers
     fit.advance_source(range(layers[0]))

@@ -30,7 +30,7 @@ from nemo_kd.pruning.importance import choose_removals, choose_width
 from nemo_kd.pruning.plan import (
     VERSION,
     Candidate,
-    Plan,
+    PruningPlan,
     RefitRecord,
     Removal,
     Width,
@@ -48,7 +48,7 @@ _TRIAL_SHARE, _FEWEST_TRIAL_TOKENS, _SCORED_TOKENS = 8, 4096, 2048
 @dataclass(frozen=True)
 class Pruned:
     model: Model
-    kept: dict[str, Any]  # a `Plan` as JSON values
+    kept: dict[str, Any]  # a `PruningPlan` as JSON values
 
 
 def pruned_student(
@@ -68,7 +68,7 @@ def pruned_student(
     folder = cached_folder(cache_dir / "pruning" / key, build)
     files = (read_safetensors(Span.of(file)) for file in folder.glob("*.safetensors"))
     fitted = {name: stored.load for file in files for name, stored in file.items()}
-    return apply_plan(model, Plan.model_validate_json((folder / "plan.json").read_bytes()), fitted)
+    return apply_plan(model, PruningPlan.model_validate_json((folder / "plan.json").read_bytes()), fitted)
 
 
 @torch.no_grad()
@@ -76,7 +76,7 @@ def pruned_student(
 @lines_in_a_log()
 def measure(
     model: Model, cuts: Sequence[PruneConfig], samples: Reversible[Sample], device: str, keep: Callable[[Weights], None]
-) -> Plan:
+) -> PruningPlan:
     """The refitted weights go to `keep` as they arise, since together they may not fit the memory."""
     if model.kind != "lm":
         raise UserError(f"{model.path} is a {model.kind} model. Only causal language models can be pruned.")
@@ -99,7 +99,7 @@ def measure(
     return plan
 
 
-def apply_plan(model: Model, plan: Plan, fitted: Mapping[str, Callable[[], Tensor]]) -> Pruned:
+def apply_plan(model: Model, plan: PruningPlan, fitted: Mapping[str, Callable[[], Tensor]]) -> Pruned:
     student = cut_model(model, plan)
     if plan.refit:
         student = replace(with_weights(student, fitted), identity=student.identity.derived(plan.refit.checksum))
@@ -114,14 +114,14 @@ class Search:
         self._cuts, self._samples = cuts, samples
         self.refit_tokens = cuts[0].tokens_to_refit(self._arch)
 
-    def plan(self, cut: PruneConfig, width_tokens: int) -> Plan:
+    def plan(self, cut: PruneConfig, width_tokens: int) -> PruningPlan:
         arch, target = self._arch, cut.pruned_architecture(self._arch)
         removals = self._removals[: arch.num_layers - target.num_layers]
         layers = sorted(set(range(arch.num_layers)) - {removal.layer for removal in removals})
         width = Width()
         if any(getattr(arch, axis) != getattr(target, axis) for axis in WIDTH_AXES):
             width = choose_width(self._model, target, layers, self._samples, width_tokens, self._device)
-        return Plan(before=sizes_of(arch), after=sizes_of(target), layers=layers, removals=removals, width=width)
+        return PruningPlan(before=sizes_of(arch), after=sizes_of(target), layers=layers, removals=removals, width=width)
 
     def refit_text(self, tokens: int) -> tuple[list[Documents], list[Documents]]:
         """Half is from the corpus, and the source generates the rest."""

@@ -98,7 +98,7 @@ def load_frozen(rank: Rank, config: RunConfig, leader: ModelFiles, *models: Froz
     return leading
 
 
-class _Sampler(nl.MegatronDataSampler):
+class _DataSampler(nl.MegatronDataSampler):
     def on_megatron_step_start(self, step: MegatronStep) -> MegatronStep:
         """A validation and an on-policy step bring their own number of micro-batches."""
         filled = super().on_megatron_step_start(step)
@@ -121,7 +121,7 @@ class PreparedDataModule(pl.LightningDataModule):
         self.data, self.config, self.teacher = inputs.data, inputs.config.data, teacher
         self.skipped = set(self.config.skip_sequences)
         self.reset_position_ids = self.config.pack
-        self.data_sampler = _Sampler(
+        self.data_sampler = _DataSampler(
             self.config.seq_length,
             self.config.micro_batch_size,
             self.config.global_batch_size,

@@ -24,13 +24,16 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from nemo_kd.checkpoints.storage.chunked import read_chunked
-from nemo_kd.checkpoints.storage.stored import Files
+from nemo_kd.checkpoints.storage.stored import CheckpointFiles
 from nemo_kd.config.command_line import read_command_line
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.jobs.train import supervise
+from nemo_kd.jobs.train.inputs import training_data
+from nemo_kd.jobs.train.plan import TrainingPlan, plan_training
 from nemo_kd.planning import checks
-from nemo_kd.planning.spec import RunSpec
+from nemo_kd.planning.devices import ranks_for
 from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.ranks import Ranks
 from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification import texts
 from nemo_kd.verification.answers import Sampler
@@ -39,7 +42,7 @@ from nemo_kd.verification.inputs import LabeledRow, write_model, write_rows
 from nemo_kd.verification.own_tokens import OwnTokens
 from nemo_kd.verification.reference import Reference, load
 
-Train = Callable[[RunSpec, Placement], object]
+Train = Callable[[TrainingPlan, Ranks], object]
 ROUNDING_MARGIN = 2
 """In bf16, an error may be this many times that of `transformers` in bf16 on the same case."""
 
@@ -68,13 +71,13 @@ class _Trace(NamedTuple):
     weights: dict[str, Tensor]
 
 
-def train_as_the_command(spec: RunSpec, placement: Placement) -> None:
+def train_as_the_command(plan: TrainingPlan, ranks: Ranks) -> None:
     callbacks = None
-    if spec.config.trainer.precision == "bf16" and spec.config.on_policy.fraction:
+    if plan.config.trainer.precision == "bf16" and plan.config.on_policy.fraction:
         from nemo_kd.verification.watching import NoteAnswers
 
-        callbacks = pickle.dumps([NoteAnswers(Path(str(spec.config.out_dir)).parent)])
-    supervise(spec, placement, callbacks=callbacks)
+        callbacks = pickle.dumps([NoteAnswers(Path(str(plan.config.out_dir)).parent)])
+    supervise(plan, ranks, callbacks=callbacks)
 
 
 def check(
@@ -87,21 +90,21 @@ def check(
     """Another way to `train` must leave its metrics, its last checkpoint and `hf/` as the command does."""
     transformers.logging.disable_progress_bar()
     own, rows, held_out = write_inputs(case, folder)
-    spec, ours = _train(case, folder, overrides, train)
+    plan, ours = _train(case, folder, overrides, train)
     sampled = {line for file in folder.glob("sampled_*.txt") for line in file.read_text().splitlines()}
-    answer = Sampler(spec.config, own, _samples(spec, rows), sampled).answered_rows
+    answer = Sampler(plan.config, own, _samples(plan, rows), sampled).answered_rows
 
     def trace(run: Reference) -> _Trace:
         return _Trace([run.validate(held_out), *run.train(rows, answer)], run.weights())
 
-    in_float64 = reference(spec.config, torch.float64, own)
+    in_float64 = reference(plan.config, torch.float64, own)
     before, exact = in_float64.weights(), trace(in_float64)
     # Rounding to bf16 moves single entries a lot, and averages out over a tensor, while a wrong gradient doesn't.
     errors = functools.partial(_errors, before=before, norm=2 if case.bf16 else torch.inf)
     metrics, weights = errors(ours, exact)
     if not case.bf16:
         return Outcome(metrics, weights, dict.fromkeys(metrics | weights, case.tolerance))
-    of_metrics, of_weights = errors(trace(reference(spec.config, torch.bfloat16, own)), exact)
+    of_metrics, of_weights = errors(trace(reference(plan.config, torch.bfloat16, own)), exact)
     typical = statistics.median(of_weights.values())
     allowed = {name: ROUNDING_MARGIN * max(error, typical) for name, error in of_weights.items()}
     allowed |= dict.fromkeys(metrics, ROUNDING_MARGIN * max(*of_metrics.values(), torch.finfo(torch.bfloat16).eps / 2))
@@ -144,20 +147,21 @@ def arguments_for(case: Case, folder: Path) -> list[str]:
     ]
 
 
-def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> tuple[RunSpec, _Trace]:
+def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> tuple[TrainingPlan, _Trace]:
     arguments = [*arguments_for(case, folder), *overrides]
     if PACK in arguments:  # a step must be whole epochs for its mean to be that of the rows
-        arguments.append(f"data.global_batch_size={4 * len(_spec(arguments, case.ranks).data.train.by_id)}")
+        sequences = len(training_data(_plan(arguments, case.ranks)).train.by_id)
+        arguments.append(f"data.global_batch_size={4 * sequences}")
     jobs = [[]] if case.resumed_with is None else [["trainer.max_steps=2"], case.resumed_with.split()]
     for more in jobs:
-        spec = _spec([*arguments, *more], case.ranks)
+        plan = _plan([*arguments, *more], case.ranks)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            train(spec, Placement.alone(case.ranks))
+            train(plan, ranks_for(plan.config, Placement.alone(case.ranks)))
     run = RunFolder(folder / "run")
     first, *later = map(json.loads, run.metrics.read_text().splitlines())
     weights = dict(load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
-    weights |= load_file(run.adapter / "adapter_model.safetensors") if spec.config.student.lora.rank else {}
-    return spec, _Trace([first, *(row for row in later if row["split"] == "train")], weights)
+    weights |= load_file(run.adapter / "adapter_model.safetensors") if plan.config.student.lora.rank else {}
+    return plan, _Trace([first, *(row for row in later if row["split"] == "train")], weights)
 
 
 @torch.no_grad()
@@ -177,14 +181,16 @@ def _errors(result: _Trace, exact: _Trace, before: dict[str, Tensor], norm: floa
     return metrics, weights
 
 
-def _spec(arguments: list[str], ranks: int) -> RunSpec:
+def _plan(arguments: list[str], ranks: int) -> TrainingPlan:
     (request,) = read_command_line(arguments, "selftest", "", RunConfig)
-    return checks.check("train", request.config, request.mistakes, list(checks.run_problems(request.config, ranks)))
+    problems = list(checks.run_problems(request.config, ranks))
+    checks.refuse_mistakes(request.config, request.mistakes, problems)
+    return plan_training(request.config, problems)
 
 
-def _samples(spec: RunSpec, rows: list[LabeledRow]) -> list[list[LabeledRow]]:
+def _samples(plan: TrainingPlan, rows: list[LabeledRow]) -> list[list[LabeledRow]]:
     """The rows at each position of the run's data. Each row also gets the id of its `sample`."""
-    config, order, samples = spec.config, spec.data.train, []
+    config, order, samples = plan.config, training_data(plan).train, []
     for sample in map(order.sample_id, range((config.trainer.max_steps or 0) * config.data.global_batch_size)):
         samples.append([rows[int(re.findall(r"\d+", place)[-1]) - 1] for place in order.by_id.places(sample)])
         for row in samples[-1]:
@@ -193,7 +199,7 @@ def _samples(spec: RunSpec, rows: list[LabeledRow]) -> list[list[LabeledRow]]:
 
 
 def _saved_projections(checkpoint: Path) -> dict[str, Tensor]:
-    tensors, _ = read_chunked(Files.of(checkpoint / "weights"))
+    tensors, _ = read_chunked(CheckpointFiles.of(checkpoint / "weights"))
     return {
         f"projection {key.split('.')[-2]}": tensor.unstack(0)[()].load()
         for key, tensor in tensors.items()

@@ -15,13 +15,12 @@ from torch.nn.functional import cross_entropy, silu
 from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.objective import BalancerConfig, LossConfig
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.losses.pairs import PairLoss
+from nemo_kd.losses.objective import PairLoss
 from nemo_kd.verification import formulas
 from nemo_kd.verification.cases import TOKENS
 from nemo_kd.verification.inputs import LabeledRow, loss_tokens, padded
 from nemo_kd.verification.own_tokens import OwnTokens
 
-_STACKS = {"gpt2": ("transformer.h", "transformer.ln_f"), "mamba2": ("backbone.layers", "backbone.norm_f")}
 _LAYER_PARTS = {
     "": "",
     ".input_layernorm": ".input_layernorm",
@@ -59,10 +58,12 @@ def _norm_by_group(groups: int, norm: Any, inputs: tuple[Tensor, Tensor], _: Ten
 
 
 def _module(model: Any, megatron_name: str) -> Any:
-    layers, final_norm = _STACKS.get(model.config.model_type, ("model.layers", "model.norm"))
+    parts = list(model.modules())
     if match := re.fullmatch(r"decoder\.layers\.(\d+)(.*)", megatron_name):
-        return model.get_submodule(f"{layers}.{match[1]}{_LAYER_PARTS[match[2]]}")
-    return model.get_input_embeddings() if megatron_name == "embedding" else model.get_submodule(final_norm)
+        layers = next(part for part in parts if isinstance(part, torch.nn.ModuleList))
+        return layers.get_submodule(match[1] + _LAYER_PARTS[match[2]])
+    final_norm = [part for part in parts if "Norm" in type(part).__name__][-1]
+    return {"embedding": model.get_input_embeddings(), "decoder.final_layernorm": final_norm}[megatron_name]
 
 
 def _inputs(rows: list[LabeledRow]) -> tuple[Tensor, Tensor]:

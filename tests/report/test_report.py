@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from nemo_kd.errors import UserError
-from nemo_kd.pruning.plan import Plan, Removal, Width
+from nemo_kd.pruning.plan import PruningPlan, Removal, Width
 from nemo_kd.report import charts, summary_table, write_report
 from nemo_kd.runs.samples import SampleAnswers, SampleRow
 
@@ -181,7 +181,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
 
 
 def test_pruning_is_shown(tmp_path):
-    plan = Plan(
+    plan = PruningPlan(
         before={"num_layers": 3, "num_attention_heads": 2, "parameters": 2000},
         after={"num_layers": 2, "num_attention_heads": 1, "parameters": 1500},
         layers=[0, 2],

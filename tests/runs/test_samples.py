@@ -17,7 +17,8 @@ from nemo_kd.errors import UserError
 from nemo_kd.files.privacy import EVERYONE
 from nemo_kd.runs.console import Console, Phase
 from nemo_kd.runs.folder import RunFolder
-from nemo_kd.runs.metrics import Metrics, SampleAnswers
+from nemo_kd.runs.metrics import Metrics
+from nemo_kd.runs.samples import SampleAnswers
 
 ANSWERS = {"answer_length": 12.5, "truncated_share": 0.25}
 

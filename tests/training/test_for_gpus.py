@@ -1,6 +1,5 @@
 """What matters only on a GPU, as far as a CPU can show it."""
 
-from tests.training_runs import arguments, succeed
 import os
 import shutil
 import subprocess
@@ -17,7 +16,7 @@ from nemo_kd.runs.folder import RunFolder
 from tests.checkpoints.helpers import assert_same, small_architecture
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
-from tests.training_runs import assert_same_run, run_train
+from tests.training_runs import arguments, assert_same_run, run_train, succeed
 
 pytestmark = pytest.mark.stack
 

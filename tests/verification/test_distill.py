@@ -79,11 +79,11 @@ def _distil(store, config, folder):
             with torch.no_grad():
                 trainer.strategy.megatron_parallel.eval().validation_step(iter(DataLoader(val[rank::ranks], 2)))
             trainer.strategy.megatron_parallel.train()
-            logged.append({"split": "val"} | model.ledger.metrics(model.ledger.sums, validation=True))
+            logged.append({"split": "val"} | model.tracker.metrics(model.tracker.sums, validation=True))
 
         def on_train_batch_end(self, trainer, model, *_):
             assert model.core_module.config.overlap_p2p_comm == parallel.interleaved
-            terms = model.ledger.metrics(model.ledger.sums, validation=False)
+            terms = model.tracker.metrics(model.tracker.sums, validation=False)
             logged.append({"split": "train", "grad_norm": float(trainer.callback_metrics["grad_norm"])} | terms)
 
     strategy = nl.MegatronStrategy(
@@ -111,16 +111,16 @@ def _distil(store, config, folder):
     return nemo_kd.distill(*paths, Data(), trainer, folder / "kd.yaml", **more), logged
 
 
-def through_distill(spec, placement):
-    folder = spec.folder.path.parent
+def through_distill(plan, ranks):
+    folder = plan.folder.path.parent
     (folder / "kd.yaml").write_text(DISTILL_FILE)
-    experiment, logged = run_ranks(_distil, placement.world_size, spec.config, folder, join=False)[0]
+    experiment, logged = run_ranks(_distil, ranks.placement.world_size, plan.config, folder, join=False)[0]
     (last,) = experiment.glob("**/checkpoints/*-last")
-    write_hf(open_model(shutil.copytree(last, spec.folder.checkpoint(1))), spec.folder.hf)
-    if spec.config.student.lora.rank:
-        spec.folder.adapter.mkdir()
-        TrainedAdapters(open_model(last)).write(spec.folder.adapter, spec.config.student.lora.alpha, "", None)
-    spec.folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in logged))
+    write_hf(open_model(shutil.copytree(last, plan.folder.checkpoint(1))), plan.folder.hf)
+    if plan.config.student.lora.rank:
+        plan.folder.adapter.mkdir()
+        TrainedAdapters(open_model(last)).write(plan.folder.adapter, plan.config.student.lora.alpha, "", None)
+    plan.folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in logged))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -134,8 +134,8 @@ def test_distill_matches_float64(case, tmp_path, monkeypatch):
 def test_a_metric_that_the_run_left_out_is_wrong(tmp_path):
     from nemo_kd.jobs.train import supervise
 
-    def forgetful(spec, placement):
-        supervise(spec, placement)
-        spec.folder.metrics.write_text(spec.folder.metrics.read_text().replace('"kd_hidden"', '"other"'))
+    def forgetful(plan, ranks):
+        supervise(plan, ranks)
+        plan.folder.metrics.write_text(plan.folder.metrics.read_text().replace('"kd_hidden"', '"other"'))
 
     assert list(check(Case("", 1, ENDS), tmp_path, train=forgetful).wrong()) == ["kd_hidden at step 1"]

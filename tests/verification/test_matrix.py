@@ -66,11 +66,11 @@ class WiderReference(Reference):
         return metrics if self.config.teacher.path else {name: metrics[name] for name in ("val_lm", "val_tokens")}
 
 
-def train_and_unquantize(spec, placement):
+def train_and_unquantize(plan, ranks):
     """`hf/` gets the weights that the optimizer holds, as quantized ones hide the gradient."""
-    train_as_the_command(spec, placement)
-    if spec.config.student.quantize:
-        student, export = open_model(spec.config.out_dir), Path(spec.config.out_dir, "hf")
+    train_as_the_command(plan, ranks)
+    if plan.config.student.quantize:
+        student, export = open_model(plan.config.out_dir), Path(plan.config.out_dir, "hf")
         shutil.rmtree(export)
         write_hf(replace(student, tensors=student.unquantized), export)
 

@@ -9,7 +9,7 @@ from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request
 from nemo_kd.data import Prompt
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.jobs.train.inputs import TrainingInputs
-from nemo_kd.runs.metrics import SampleAnswers
+from nemo_kd.runs.samples import SampleAnswers
 from nemo_kd.training.rollouts import request_for
 from nemo_kd.training.trainer import PreparedDataModule
 
