@@ -4,7 +4,7 @@ import collections
 import logging
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import transformers
@@ -12,11 +12,13 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_kd.backends.sampling import NOT_FINITE, Answer, Request, Sampling
-from nemo_kd.backends.transformers.model import TransformersModel
 from nemo_kd.backends.transformers.opening import blaming
 from nemo_kd.errors import LastingError
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.processes.watchdog import made_progress
+
+if TYPE_CHECKING:
+    from nemo_kd.backends.transformers.model import TransformersModel
 
 log = logging.getLogger(__name__)
 _TRIAL_STEPS = 4
@@ -24,7 +26,7 @@ _TRIAL_STEPS = 4
 
 class TransformersGenerator:
     def __init__(
-        self, model: TransformersModel | None, vocab_size: int, stop_tokens: Collection[int], batch_size: int
+        self, model: "TransformersModel | None", vocab_size: int, stop_tokens: Collection[int], batch_size: int
     ) -> None:
         """Only the last pipeline stage has the `model`."""
         self._model, self._vocab_size = model, vocab_size
