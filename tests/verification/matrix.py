@@ -1,5 +1,7 @@
 """The cases of the matrix, beyond those that `selftest` offers, and which of them `make test` runs."""
 
+from dataclasses import replace
+
 from nemo_kd.verification.cases import (
     ACROSS,
     CAPPED,
@@ -239,5 +241,8 @@ ALSO_ON_EVERY_CHANGE = {
     "bf16, token rows, resumed",
 }
 MATRIX = {case.name: case for case in [*CASES, *MORE, *map(combined, PAIRWISE)]}
+# Over its steps, `transformers` in fp32 is itself up to 2e-4 from float64.
+SENSITIVE = "DP, EP, skew_reverse_kl, top-p, temperature, pairs, labels, Mamba, resumed"
+MATRIX[SENSITIVE] = replace(MATRIX[SENSITIVE], tolerance=5e-4)
 ON_EVERY_CHANGE = [MATRIX[name] for name in [*PAIRWISE, *ALSO_ON_EVERY_CHANGE]]
 assert len(MATRIX) == len(CASES) + len(MORE) + len(PAIRWISE), "two cases share a name"
