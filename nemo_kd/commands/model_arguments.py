@@ -12,7 +12,7 @@ from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem
 
-_KEY = re.compile(r"(?:(?:data|parallel|trainer|teacher|student|on_policy)\.[\w.]+|cache_dir|seed)=")
+_KEY = re.compile(r"(?:(?:data|parallel|trainer|teacher|student|on_policy|score)\.[\w.]+|cache_dir|seed)=")
 
 
 def model_parser(name: str, description: str | None) -> argparse.ArgumentParser:

@@ -68,8 +68,8 @@ def read_command_line(argv: list[str], name: str, purpose: str, schema: type[Con
         config, mistakes = _job_config(schema, composer, chosen, num=index, override_dirname=named)
         swept = " ".join(as_override(key, as_printed(key, chosen[key])) for key in chosen if settings[key][1:])
         requests.append(Invocation(config, problems + mistakes, list(chosen), swept if options.multirun else None))
-        if config.loss.target and config_dir and str(config_dir) not in sys.path:
-            sys.path.append(str(config_dir))  # the user's divergence may lie beside its YAML
+        if (config.loss.target or config.score.users_function) and config_dir and str(config_dir) not in sys.path:
+            sys.path.append(str(config_dir))  # the user's code may lie beside its YAML
     if options.multirun:
         folders = numbered([request.config for request in requests])
         requests = [

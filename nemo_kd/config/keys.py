@@ -167,6 +167,7 @@ class UsedBy(Enum):
 
     TRAIN = ()
     TRAIN_AND_RECORD = ("record",)
+    TRAIN_AND_EVALUATE = ("evaluate",)
     ALL_BUT_GENERATE = ("record", "evaluate")
     ALL = ("record", "evaluate", "generate")
 

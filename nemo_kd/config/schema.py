@@ -14,13 +14,13 @@ from nemo_kd.config.data import DataConfig
 from nemo_kd.config.keys import RankCount, Section, Size, Trait, UsedBy, also_spelled, has_trait, keys_with
 from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
+from nemo_kd.config.score import ScoreConfig
 from nemo_kd.config.training import ExportConfig, OnPolicyConfig, OptimConfig
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.files.paths import user_path
 
 NO_PAIRS = "gives the teacher a sequence of its own, so pairs and loss.layers can't be used. Remove those keys."
-NOTHING_TO_CHOOSE_BY = "needs validation data. Set data.val_path, or raise data.val_fraction."
 ROLES = ("teacher", "student", "none")
 _AS_IN_LIGHTNING = also_spelled({"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"})
 
@@ -106,8 +106,13 @@ class TrainerConfig(Section):
     """Plan for GPUs of this size, and warn if a rank would need more."""
     timeout_minutes: Annotated[PositiveFloat, Trait.MAY_CHANGE] = 30.0
     """End the job if a rank makes no progress for this long, in loading or saving too."""
-    val_check_interval: Annotated[PositiveInt, Trait.MAY_CHANGE, UsedBy.TRAIN] = 250
-    """Steps between validations. A run also begins and ends with one."""
+    val_check_interval: Annotated[PositiveInt | None, Trait.MAY_CHANGE, UsedBy.TRAIN] = None
+    """Steps between validations. A run also begins and ends with one. Default: an eighth of the run, from 5 to 250."""
+    patience: Annotated[PositiveInt | None, Trait.MAY_CHANGE, UsedBy.TRAIN] = None
+    """Finish after this many validations with no new best `val_score`, or without one, `val_kl` or `val_lm`."""
+
+    def steps_between_validations(self, max_steps: int) -> int:
+        return self.val_check_interval or min(math.ceil(max_steps / min(max(max_steps // 5, 1), 8)), 250)
 
 
 class CheckpointConfig(Section):
@@ -146,6 +151,7 @@ class RunConfig(ObjectiveConfig):
     distill_file: Annotated[str | None, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = None
     """A NeMo, ModelOpt or Megatron-Bridge distillation YAML, resolved into `loss`, `pairs` and `balancer`."""
     on_policy: Annotated[OnPolicyConfig, UsedBy.TRAIN_AND_RECORD] = OnPolicyConfig()
+    score: Annotated[ScoreConfig, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_EVALUATE] = ScoreConfig()
     record: Annotated[RecordConfig, Trait.BY_RESULT, UsedBy.TRAIN_AND_RECORD] = RecordConfig()
     parallel: Annotated[ParallelConfig, Trait.MAY_CHANGE, UsedBy.ALL] = ParallelConfig()
     trainer: Annotated[TrainerConfig, UsedBy.ALL] = TrainerConfig()
@@ -166,6 +172,10 @@ class RunConfig(ObjectiveConfig):
     @property
     def cache(self) -> Path:
         return (user_path(self.cache_dir) if self.cache_dir else default_cache_dir()).absolute()
+
+    @property
+    def longest_scored_answer(self) -> int:
+        return self.score.max_new_tokens or self.on_policy.max_new_tokens
 
     def with_paths(self, change: Callable[[str, str], str]) -> "RunConfig":
         """A copy in which `change(key, text)` replaces each text that may name a file."""
@@ -234,17 +244,31 @@ class RunConfig(ObjectiveConfig):
         if self.trainer.max_steps and self.trainer.max_epochs:
             reason = f"takes the place of trainer.max_steps={self.trainer.max_steps}. Set one of them to null."
             yield self.invalid("trainer.max_epochs", reason)
-        if self.export.step == "best" and not self.data.val_path and not self.data.val_fraction:
-            yield self.invalid("export.step", NOTHING_TO_CHOOSE_BY)
+        if not self.data.val_path and not self.data.val_fraction:
+            yield from self.needs_of_validation()
         if not self.out_dir:
             yield missing("out_dir", "Name a folder for the run.")
         yield from self._on_policy_problems()
 
+    def needs_of_validation(self) -> Iterator[Problem]:
+        """What is wrong with a run that has no validation data."""
+        keys = {
+            "export.step": self.export.step == "best",
+            "trainer.patience": self.trainer.patience,
+            "score.function": self.score.function,
+        }
+        reason = "needs validation data. Set data.val_path, or raise data.val_fraction."
+        return (self.invalid(key, reason) for key, is_set in keys.items() if is_set)
+
     def _on_policy_problems(self) -> Iterator[Problem]:
         on_policy = self.on_policy
         if not on_policy.fraction:
-            if not self.log.samples and on_policy != OnPolicyConfig():
+            if self.log.samples or on_policy == OnPolicyConfig():
+                return
+            if not self.score.function:
                 yield unused("on_policy.*", "without on_policy.fraction or log.samples. Remove those keys.")
+            elif self.score.max_new_tokens and on_policy.max_new_tokens != OnPolicyConfig().max_new_tokens:
+                yield unused("on_policy.max_new_tokens", "beside score.max_new_tokens and log.samples=0. Remove it.")
             return
         if not self.teacher.chosen:
             yield missing("teacher.path", "On-policy steps need a teacher to judge the student's answers.")

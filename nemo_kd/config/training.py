@@ -94,4 +94,4 @@ class ExportConfig(Section):
     dtype: Annotated[Literal["fp32", "bf16", "fp16"] | None, _AS_IN_TORCH] = None
     """The exported weights' dtype. Changing it on a finished run exports again. Default: the source's."""
     step: Literal["last", "best"] = "last"
-    """`best` saves, keeps and exports the validated step with the lowest `val_kl`, or without that, `val_lm`."""
+    """`best` saves, keeps and exports the step with the highest `val_score`, else the lowest `val_kl` or `val_lm`."""

@@ -10,6 +10,7 @@ Every row takes the same way, through these folders in turn:
     teacher/   makes the teacher's own sequence, for context distillation and across tokenizers
 
 `prepare` leads that way for training, and `prompts` for `generate`, whose answers `answered` turns into rows again.
+`scored` asks the held-out prompts in the same way.
 `tokenizer` opens and chooses tokenizers, `notices` words what rows lose, `recording` stores a teacher's logits, and
 `readings` lets a run that has begun keep its tokens.
 """

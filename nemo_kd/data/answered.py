@@ -8,7 +8,7 @@ import numpy as np
 from nemo_kd.data.batching.samples import IGNORE_INDEX
 from nemo_kd.data.corpus.encoding import Encoder
 from nemo_kd.data.prompts import Question
-from nemo_kd.data.rows.content import IS_CALL, IS_CUT, IS_PREFILL, Conversation, Message, counts, without
+from nemo_kd.data.rows.content import IS_CALL, IS_CUT, IS_PREFILL, KEPT, Conversation, Message, counts, without
 from nemo_kd.errors import UserError
 
 _PLACE = "An answered row"
@@ -39,7 +39,8 @@ def answered_row(
         row |= {} if truncated or tokens[-1:] == encoder.end else {"stop_token": encoder.decode(tokens[-1:])}
         row |= _marks(encoder, row["prompt_text"] + text)
     else:
-        whole = _with_answer(asked, prompt, tokens, truncated, encoder)
+        turn = answer_turn(asked, prompt, tokens, truncated, encoder)
+        whole = replace(asked, messages=[*asked.messages, turn], truncated=truncated)
         row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments} | row
         row |= {"chat_template_kwargs": settings | asked.settings} if settings or asked.settings else {}
         trained = _trained_on(whole, encoder)
@@ -54,23 +55,29 @@ def answered_row(
     return row | {"input_ids": prompt + tokens, "labels": labels + tokens, "vocabulary_hash": encoder.vocabulary}
 
 
+def with_kept_columns(row: dict[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
+    """The list of their names keeps training from reading them, as a `label` or `reasoning` of the new answer."""
+    kept = {f"input_{name}" if name in row else name: value for name, value in kept.items()}
+    return kept | row | {KEPT: list(kept)} if kept else row
+
+
 def _continuation(encoder: Encoder, prompt: list[int], tokens: list[int], truncated: bool) -> str:
     """By itself, its text would lose the space that SentencePiece takes for the start of a text."""
     before, whole = encoder.decode(prompt[-8:]), answer_text(encoder, prompt[-8:] + tokens, truncated)
     return whole[len(before) :] if whole.startswith(before) else answer_text(encoder, tokens, truncated)
 
 
-def _with_answer(
+def answer_turn(
     asked: Conversation, prompt: list[int], tokens: list[int], truncated: bool, encoder: Encoder
-) -> Conversation:
+) -> Message:
     if is_prefilled := IS_PREFILL in asked.messages[-1]:
         ending, text = "", _continuation(encoder, prompt, tokens, truncated)
     else:
         ending, text = encoder.decode(prompt[-32:]), answer_text(encoder, tokens, truncated)
     turn = encoder.format.turn(asked, ending, text, is_cut=truncated)
     if is_prefilled and "tool_calls" not in turn:  # no part of the turn's frame is left to take off
-        turn = {"role": "assistant", "content": text}
-    return replace(asked, messages=[*asked.messages, turn], truncated=truncated)
+        return {"role": "assistant", "content": text}
+    return turn
 
 
 def _marks(encoder: Encoder, text: str, stop: str | None = None) -> dict[str, list[str]]:

@@ -193,6 +193,13 @@ def names_of(kind: str, tally: Tally) -> list[str]:
     return sorted({notice.name for notice, _, _ in _entries(tally) if notice.kind == kind})
 
 
+def without_column(tally: Tally, name: str | None) -> Tally:
+    """For a column that is used, though not for training."""
+    unread = ("column", "reasoning_column", "metadata")
+    used = {_key(each) for each, _, _ in _entries(tally) if each.kind in unread and plain_name(each.name) == name}
+    return {key: entry for key, entry in tally.items() if key not in used}
+
+
 def _entries(tally: Tally) -> Iterator[tuple[Notice, int, str]]:
     return ((Notice(*key.split("\t")), count, place) for key, (count, place) in sorted(tally.items()))
 

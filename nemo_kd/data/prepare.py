@@ -4,11 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from nemo_kd.config.data import DataConfig, weighted_paths
+from nemo_kd.config.score import REFERENCE, ScoreConfig
 from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples, Fit, Selection
 from nemo_kd.data.batching.holdout import Division, Split, UsableRows
@@ -16,8 +18,10 @@ from nemo_kd.data.batching.samples import Chain, TrainingSamples
 from nemo_kd.data.corpus.building import Corpora, SourceReader, unused_chat_keys
 from nemo_kd.data.corpus.encoding import Encoder, marks_of
 from nemo_kd.data.corpus.storage import VERSION, Corpus, array_hash
+from nemo_kd.data.notices import plural
 from nemo_kd.data.prepared import Cut, PreparedData, check_length, describe_source, describe_total, total, warn_if_few
 from nemo_kd.data.readings import for_resuming
+from nemo_kd.data.scored import scored_prompts
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.finding import Source, find_sources, source_problems
 from nemo_kd.data.teacher.preparing import TeacherData, TeacherTokens, describe_side
@@ -49,6 +53,7 @@ def prepare_data(
     optional: Collection[str] = (),
     answer_room: int = 0,
     teacher: TeacherTokens | None = None,
+    score: ScoreConfig | None = None,
 ) -> PreparedData:
     """Tokenize what isn't cached yet. Any number of jobs may call this at once.
 
@@ -98,9 +103,14 @@ def prepare_data(
         for group in groups:
             share = f" (weight {group.weight / sum(each.weight for each in groups):.3g})" if groups[1:] else ""
             shares = dict.fromkeys(group.sources, share) | shares
+    only_validated = set(sources) - {source for group in training for source in group.sources}
+    reference = (score.reference_column or REFERENCE) if score else None
+    describe = partial(describe_source, config=config, on_policy=answer_room > 0, reference_column=reference)
     for source, corpus in corpora.items():
         counts = fits[source].counts if source in fits else Counter[str]()
-        report += describe_source(source, shares[source], corpus, counts, config, on_policy=answer_room > 0)
+        report += describe(
+            source, shares[source], corpus, counts, scores_prompts=bool(score) and source in only_validated
+        )
         check_length(source, counts, config, is_default=is_default_length or config.length is None)
 
     def usable(source: Source) -> UsableRows:
@@ -131,7 +141,7 @@ def prepare_data(
         raise UserError(f"data.val_max_tokens={config.val_max_tokens} is less than any validation example. Raise it.")
     fate = "validation rows too, and are not trained on" if split.avoids_val_path else "trained on, and not scored"
     report += (f"{source.name}: {count:,} row(s) are {fate}" for source, count in division.shared.items() if count)
-    if parts and not division.is_one_set:
+    if parts and not division.is_one_set and not score:
         warn_if_few(total(val), config)
 
     trained = [each for cuts in train for each in cuts]
@@ -146,6 +156,17 @@ def prepare_data(
         translation = teacher_data.translation(tokenizer_dir, other_dir, vocab_size) if other_dir else None
         side = teacher_data.side(trained + val, translation)
         report += describe_side(side, Chain(trained), contexts)
+
+    def scorable(source: Source) -> UsableRows:
+        """A prompt alone needs no place in a sample to be scored."""
+        corpus = corpora[source]
+        unusable = np.setdiff1d(np.arange(corpus.rows * (source in only_validated)), usable(source).usable)
+        return UsableRows(corpus, np.union1d(parts[source], unusable))
+
+    held_out = {source: scorable(source) for source in parts if source in fits}
+    for_teacher = partial(teacher_data.prompt, side) if teacher_data and side else None
+    if scored := scored_prompts(score, held_out, reader, encoder, for_teacher) if score else ():
+        report.append(f"Scored: the answers to {plural(len(scored), 'prompt')}")
 
     def content(source: Source) -> str:
         own = corpora[source].manifest.fingerprint
@@ -188,6 +209,7 @@ def prepare_data(
         prompts_alone=total(trained + val)["prompts"] > 0,
         teacher_side=side,
         teacher_tokenizer=teacher_data.encoder.fingerprint if teacher_data and other else None,
+        scored=scored,
     )
 
 

@@ -3,19 +3,21 @@
 import itertools
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from nemo_kd.config.data import DataConfig
+from nemo_kd.config.data import DataConfig, plain_name
 from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples
 from nemo_kd.data.batching.holdout import Split
 from nemo_kd.data.batching.samples import Chain, TrainingSamples
 from nemo_kd.data.corpus.storage import Corpus
-from nemo_kd.data.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata
+from nemo_kd.data.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata, without_column
+from nemo_kd.data.scored import ScoredPrompt
 from nemo_kd.data.sources.finding import Source, skipped_files
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.data.tokenizer import load_tokenizer
@@ -30,28 +32,40 @@ _SHOWN = 400
 
 
 def describe_source(
-    source: Source, share: str, corpus: Corpus, counts: Counter[str], config: DataConfig, *, on_policy: bool
+    source: Source,
+    share: str,
+    corpus: Corpus,
+    counts: Counter[str],
+    config: DataConfig,
+    *,
+    on_policy: bool,
+    reference_column: str | None,
+    scores_prompts: bool,
 ) -> list[str]:
     """Its lines in the summary, with the `counts` of its `Fit`. What was lost is logged, and too much is an error."""
+    only_scored = min(corpus.manifest.prompts, counts["no_answer"]) * scores_prompts
     rows = ", ".join(f"{plural(count, 'row')} of {shape}" for shape, count in corpus.manifest.shapes.items())
     limit = f"data.seq_length={config.seq_length}"
     losses = {
         f"truncated to {limit}": counts["truncated"],
         f"dropped, because {limit} cuts off the whole answer": counts["answer_cut_off"],
         f"dropped, because the prompt leaves no room for an answer in {limit}": counts["no_room"],
-        "dropped for having no answer to count": counts["no_answer"],
+        "dropped for having no answer to count": counts["no_answer"] - only_scored,
         "dropped for being empty": corpus.manifest.empty_rows,
     }
     notes = [f"{plural(count, 'row')} {what}" for what, count in losses.items() if count]
     notes += filter(None, [skipped_files(source)])
-    tally = corpus.manifest.notices
+    tally = without_column(corpus.manifest.notices, reference_column and plain_name(reference_column))
     lost = report_losses(tally, corpus.manifest.filled_rows, config.accepted_losses, f"{source.name}: ")
-    if counts and counts["examples"] == (is_too_long := counts["answer_cut_off"] + counts["no_room"]):
+    is_too_long = counts["answer_cut_off"] + counts["no_room"]
+    if counts and counts["examples"] + only_scored == is_too_long:
         way_out = f"Raise data.seq_length: {_fitting_length(counts)}" if is_too_long else _way_to_answers(corpus)
         text = f"No row of {source.name} is left: {'; '.join(notes)}. {way_out}"
         raise UserError(Problem("data.seq_length" if is_too_long else "", "invalid", text))
     if notes:
         log.warning("%s: %s.", source.name, "; ".join(notes))
+    if only_scored:
+        notes.append(f"{plural(only_scored, 'prompt')} alone, which only the score uses")
     if on_policy and counts["all_counted"]:
         notes.append(
             f"{plural(counts['all_counted'], 'row')} in which every token counts, taken as plain text: the first "
@@ -149,6 +163,11 @@ class PreparedData:
     """If the teacher reads other tokens than the student."""
     teacher_tokenizer: str | None = None
     """Across tokenizers, the fingerprint of the teacher's."""
+    scored: Sequence[ScoredPrompt] = ()
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(len(self.val) or self.scored)
 
     @cached_property
     def sequences(self) -> Chain:

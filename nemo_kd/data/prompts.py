@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nemo_kd.config.data import UNDECIDED, DataConfig, weighted_paths
+from nemo_kd.config.score import REFERENCE
 from nemo_kd.data.batching.samples import IGNORE_INDEX, counted_runs
 from nemo_kd.data.corpus.building import SourceReader, unused_chat_keys
 from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
 from nemo_kd.data.corpus.storage import Corpus, write_corpus
-from nemo_kd.data.notices import plural, report_losses, unread_metadata
+from nemo_kd.data.notices import plural, report_losses, unread_metadata, without_column
 from nemo_kd.data.rows import RowShapes
-from nemo_kd.data.rows.content import Conversation, Document, Record, Tokenized, counts, is_blank
+from nemo_kd.data.rows.cells import is_empty
+from nemo_kd.data.rows.content import Conversation, Document, Record, Tokenized, answer_of, counts, is_blank
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.decoding import OnBytes
 from nemo_kd.data.sources.finding import DataFiles, IndexedPair, Source, find_sources, skipped_files
@@ -29,12 +31,20 @@ from nemo_kd.files.hashing import checksums_of, digest
 
 log = logging.getLogger(__name__)
 
-_CONVERSATIONS, _PRIVATE, _NOTES = "conversations.jsonl", "private.jsonl", "notes.json"
+_CONVERSATIONS, _PRIVATE, _COLUMNS, _NOTES = "conversations.jsonl", "private.jsonl", "columns.jsonl", "notes.json"
 _STORED = ("messages", "attachments", "settings", "truncated")  # a journal holds their checksum
 _ONE_A_ROW = (
     'Save one prompt a row: as JSON lines like {"prompt": "..."}, or in a CSV file with the header `prompt`. '
     "Use `text` in place of `prompt` for text that is to be continued."
 )
+
+
+class Asked(NamedTuple):
+    """A prompt in a row."""
+
+    tokens: list[int]
+    turns: Conversation | None  # None for text and for rows that came tokenized
+    answer: str | None = None  # the row's own
 
 
 class Question(NamedTuple):
@@ -73,6 +83,15 @@ class Questions:
             for number, (fields, own) in enumerate(zip(map(json.loads, file), map(json.loads, private), strict=True)):
                 prompt, teacher_only = own or (self.prompts[number], {})
                 yield Question(prompt, fields and Conversation(**fields), teacher_only)
+
+    @property
+    def columns_fingerprint(self) -> str:
+        return digest(checksums_of(self._folder, _COLUMNS))
+
+    def kept_columns(self) -> Iterator[tuple[bool, dict[str, Any]]]:
+        """For each row of the output: whether it has a prompt, and what it takes along from the input."""
+        with (self._folder / _COLUMNS).open("rb") as file:
+            yield from map(json.loads, file)
 
     def problems(self, seq_length: int, vocab_size: int) -> Iterator[str]:
         yield from self.corpus.id_problems(vocab_size, "model's")
@@ -161,13 +180,14 @@ def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Pa
         write_corpus(folder) as writer,
         (folder / _CONVERSATIONS).open("w", encoding="ascii") as conversations,
         (folder / _PRIVATE).open("w", encoding="ascii") as private,
+        (folder / _COLUMNS).open("w", encoding="ascii") as columns,
     ):
         for given in records:
-            # A row that `generate` wrote is answered anew from its turns.
-            record = given.text if isinstance(given.text, Record) and given.vocabulary else given
-            record = ids_or_text(record, encoder) if encoder else record
+            record = _as_asked(given, encoder)
             added = list(_prompts(record, encoder, notes))
-            for prompt, asked in added:
+            for answer in [each.answer for each in added] or [None]:
+                columns.write(json.dumps([bool(added), _to_keep(given, answer)], default=str) + "\n")
+            for prompt, asked, _ in added:
                 if encoder is None and record.teacher_only:
                     raise UserError(missing("data.tokenizer", f"Name one for the teacher_context of {record.place}."))
                 seen = encoder.told_prompt(record, prompt, asked) if encoder else prompt
@@ -180,10 +200,26 @@ def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Pa
     (folder / _NOTES).write_text(json.dumps(notes), encoding="ascii")
 
 
-def _prompts(
-    record: Record, encoder: Encoder | None, notes: Counter[str]
-) -> Iterator[tuple[list[int], Conversation | None]]:
-    """The ids of each prompt in the row, and its turns if it has any."""
+def _as_asked(given: Record, encoder: Encoder | None) -> Record:
+    """A row that `generate` wrote is answered anew from its turns."""
+    record = given.text if isinstance(given.text, Record) and given.vocabulary else given
+    return ids_or_text(record, encoder) if encoder else record
+
+
+def _to_keep(record: Record, replaced: str | None) -> dict[str, Any]:
+    """A row that has a reference already keeps that one."""
+    text = record.text if isinstance(record.text, Record) and record.vocabulary else record
+    read = text.columns.keys() - set(text.unread)
+    kept = {name: record.columns[name] for name in record.unread if name not in read}
+    kept = {name: None if value != value else value for name, value in kept.items()}  # JSON has no NaN
+    return kept | {REFERENCE: replaced} if replaced and is_empty(kept.get(REFERENCE)) else kept
+
+
+def asked_in(record: Record, encoder: Encoder) -> list[Asked]:
+    return list(_prompts(_as_asked(record, encoder), encoder, Counter()))
+
+
+def _prompts(record: Record, encoder: Encoder | None, notes: Counter[str]) -> Iterator[Asked]:
     place, content = record.place, record.content
     if record.shape == "plain text":
         raise UserError(f"{place} is plain text, which is read as one document. {_ONE_A_ROW}")
@@ -192,20 +228,21 @@ def _prompts(
             runs = counted_runs(labels != IGNORE_INDEX)
             answer = runs[-1].start if runs else 0  # with no prompt before it, it is no answer
             notes["replaced"] += bool(answer)
-            yield ids[: answer or None].tolist(), None
+            text = encoder.plain_text(ids[runs[-1]].tolist()) if answer and encoder else None
+            yield Asked(ids[: answer or None].tolist(), None, text)
     elif encoder is None:
         raise UserError(missing("data.tokenizer", f"Name one: {place} is text, and the model came with none."))
     elif isinstance(content, Document):
         # No segment is the last, which would get an end token.
         if segments := [segment._replace(last=False) for segment in encoder.document_segments(place, content)]:
-            yield encoder.joined(segments), None
+            yield Asked(encoder.joined(segments), None)
     else:
         messages = content.without_blank_answer().messages
         end = len(messages) if record.is_prompt_alone else _last_answer(messages)
         asked = replace(content, messages=messages[:end], truncated=False, stop_token="")
         if not all(map(is_blank, asked.messages)) and (prompt := encoder.prompt(place, asked, record.notices)):
             notes.update(replaced=int(end < len(messages)), trailing=int(end < len(messages) - 1))
-            yield prompt, asked
+            yield Asked(prompt, asked, answer_of(messages[end]) if messages[end:] else None)
 
 
 def _last_answer(messages: list[dict[str, Any]]) -> int:
@@ -217,9 +254,9 @@ def _last_answer(messages: list[dict[str, Any]]) -> int:
 def _tell_losses(questions: Questions, config: DataConfig) -> None:
     manifest = questions.corpus.manifest
     accepted = [*config.accepted_losses, UNDECIDED]  # the answer that a label rates is replaced
-    report_losses(manifest.notices, manifest.filled_rows, accepted)
+    report_losses(without_column(manifest.notices, REFERENCE), manifest.filled_rows, accepted)
     if manifest.empty_rows:
-        log.warning("%s dropped for having no prompt.", plural(manifest.empty_rows, "row"))
+        log.warning("%s with no prompt, and so with no answer.", plural(manifest.empty_rows, "row"))
     if trailing := questions.notes["trailing"]:
         log.warning("%s lost the turns after the answer that is replaced.", plural(trailing, "row"))
     if names := unread_metadata(manifest.notices):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nemo_kd.config.data import DataConfig
 
-READING = 6
+READING = 7
 """Part of the cache's key: raise it when the same rows would give other tokens or other notices."""
 
 

@@ -21,7 +21,7 @@ from nemo_kd.export.scheme import rounds_inputs
 from nemo_kd.files.atomic import is_disk_full
 from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import read_object
-from nemo_kd.report import summary_table, write_card, write_report
+from nemo_kd.report import summary_table, verdict_text, write_card, write_report
 from nemo_kd.runs import migrate
 from nemo_kd.runs.folder import RunFolder, set_aside
 from nemo_kd.runs.metrics import best_step
@@ -54,7 +54,7 @@ def export(folder: RunFolder, last_step: int, config: RunConfig, mode: int) -> N
             raise
         cause = "the disk is full" if is_disk_full(error) else error
         raise RunError(f"Step {step} is saved, but exporting it failed: {cause}. Run the command again.") from error
-    print(summary_table(folder.path))
+    print(summary_table(folder.path), verdict_text(folder.path), sep="\n\n")
     where = folder.hf if folder.hf.is_dir() else f"{folder.checkpoint(step)} (no Hugging Face class fits it)"
     packed = f", and packed for servers in {folder.hf_quantized}" * folder.hf_quantized.is_dir()
     adapters = f", and its adapters alone in {folder.adapter}" * ("adapter" in folder.state["written"])
@@ -126,4 +126,4 @@ def _report(folder: RunFolder, mode: int) -> None:
         log.warning("What pruning kept is left out of the report. Its file is kept as %s", set_aside(pruning))
     folder.claim("report.html")
     # Earlier jobs may have written samples of other data.
-    write_report(folder.path, mode & allowed_mode(filter(Path.exists, [folder.samples]), folder.path))
+    write_report(folder.path, mode & allowed_mode(folder.answers, folder.path))

@@ -17,7 +17,7 @@ RUN_OUTPUTS = (
     *("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html", "pruning.json", "logs/rank_0.log"),
     *("checkpoints", "hf", "hf_quantized"),
 )
-LORA_OUTPUTS = ("adapter", "base")
+LORA_OUTPUTS, SCORES = ("adapter", "base"), "scores"
 _SET_ASIDE = ("damaged_", "earlier_hf", "earlier_adapter", "earlier_base")
 
 _WITHIN, _NEW, _OLD = "nemo_kd.files", ".nemo_kd.new", ".nemo_kd.old"  # in a folder, while its files are exchanged
@@ -45,6 +45,8 @@ def is_output(path: Path) -> bool:
         return is_run(path.parent)
     if path.name in LORA_OUTPUTS:
         return is_run(path.parent) and any(path.glob("*.safetensors"))
+    if path.name == SCORES and is_run(path.parent):
+        return any(path.glob("step_*.json"))
     if (path / RECORDING_MARKER).is_file():
         return "shard_size" in (read_object(path / RECORDING_MARKER) or {})
     return (path / CACHE_MARKER).is_file()

@@ -28,7 +28,7 @@ def run_job(
     warn_once = functools.cache(log.warning)  # for all the ranks
 
     def hear(message: Any) -> object:
-        return warn_once(f"Warning: {message}") if isinstance(message, SlowPathWarning) else on_message(message)
+        return warn_once(f"Warning: {message}") if isinstance(message, Warning) else on_message(message)
 
     remake = functools.partial(_arguments, work, anew, *more)
     return ranks.run(_on_a_rank, work, inputs, *more, on_message=hear, remake=remake)[0]

@@ -3,6 +3,7 @@
 `setup_lines` go into the batch script before its `srun`, and run outside any container. `script` runs inside it.
 """
 
+import importlib.machinery
 import importlib.util
 import re
 import shlex
@@ -80,7 +81,7 @@ def write_bundle(folder: Path, config: RunConfig, launch: Launch) -> None:
     """Not from a git archive, which would drop uncommitted edits."""
     _copy(Path(nemo_kd.__file__).parent, folder)
     _copy(CONF, folder / "nemo_kd")
-    if config.loss.target and (module := _users_module(config.loss.target)):
+    for module in filter(None, map(_users_module, filter(None, [config.loss.target, config.score.users_function]))):
         _copy(module, folder)
     write_text(folder / "config.yaml", to_yaml(config), OWNER)
     write_text(folder / _PRIVATE, "".join(f"{line}\n" for line in _exports(launch.private)), OWNER)
@@ -131,7 +132,8 @@ def _exports(variables: dict[str, str]) -> list[str]:
 
 
 def _users_module(target: str) -> Path | None:
-    spec = importlib.util.find_spec(re.split("[.:]", target)[0])
+    name = re.split("[.:]", target)[0]
+    spec = importlib.util.find_spec(name) or importlib.machinery.PathFinder.find_spec(name, [str(Path.cwd())])
     if spec is None or spec.name == "nemo_kd":
         return None
     path = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))

@@ -51,7 +51,9 @@ def files_for_ranks(model: Model, config: RunConfig, *, with_weights: bool = Tru
     return ModelFiles(model.architecture, weights, run_dtype(config))
 
 
-def tokenize(plan: Plan, begun: Split | None = None, optional: Collection[str] = ()) -> PreparedData:
+def tokenize(
+    plan: Plan, begun: Split | None = None, optional: Collection[str] = (), *, keeps_prompts: bool = False
+) -> PreparedData:
     """`begun` is the split of stored work on this data. The `optional` keys need not have an effect on it."""
     config = plan.config
     return prepare_data(
@@ -61,11 +63,12 @@ def tokenize(plan: Plan, begun: Split | None = None, optional: Collection[str] =
         vocab_size=plan.vocab_size,
         cache_dir=config.cache,
         seed=config.seed,
-        answer_room=config.on_policy.max_new_tokens if config.on_policy.fraction else 0,
+        answer_room=config.on_policy.max_new_tokens if config.on_policy.fraction else int(keeps_prompts),
         teacher=_teacher_tokens(plan) if plan.teacher or plan.recording else None,
         is_default_length=plan.has_default_length,
         optional=optional,
         begun=begun,
+        score=config.score if config.score.function else None,
     )
 
 
@@ -87,7 +90,7 @@ def checked_data(plan: Plan, data: PreparedData) -> PreparedData:
     """Raises what only the tokenized data can show to be wrong with a plan."""
     config = plan.config
     refuse(_own_sequence_problems(plan, data))
-    if config.data.val_path and not len(data.val):
+    if config.data.val_path and not data.has_validation:
         raise UserError("The run has been training on every row of data.val_path. Validate on other rows.")
     if config.on_policy.fraction and config.on_policy.has_ordinary_steps and not data.has_answers:
         raise UserError(

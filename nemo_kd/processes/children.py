@@ -114,7 +114,7 @@ class Children:
             ours, theirs = context.Pipe()
             rank = Rank(index, order.placement, order.store, theirs)
             process = context.Process(target=_main, args=(rank, _environment(order, index), order))
-            with _main_hidden(), deaf_children():
+            with main_hidden(), deaf_children():
                 process.start()
             theirs.close()
             self._processes[index], self._running[ours] = process, index
@@ -174,7 +174,7 @@ def _environment(order: Order, index: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _main_hidden() -> Iterator[None]:
+def main_hidden() -> Iterator[None]:
     """A new process would import the caller's script again, and one with no `__main__` guard would start over."""
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:

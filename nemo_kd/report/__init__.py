@@ -3,3 +3,4 @@
 from nemo_kd.report.card import write_card
 from nemo_kd.report.page import write_report
 from nemo_kd.report.summary import summary_table
+from nemo_kd.report.verdict import verdict_text

@@ -13,6 +13,7 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.files.atomic import write_text
 from nemo_kd.files.hub import CARD
 from nemo_kd.report.summary import on_policy_notes, summary_notes, summary_rows
+from nemo_kd.report.verdict import verdict_of
 from nemo_kd.runs.reading import Run, read_run
 
 _LONGEST_TEXT = 200
@@ -36,6 +37,7 @@ def write_card(out_dir: Path, folder: Path, origins: dict[str, list[dict[str, An
         pruning=_changed(run, values_of(PruneConfig()), "student.prune."),
         steps=max(tokens, default=0),
         tokens=max(tokens.values(), default=0),
+        verdict=verdict_of(run, out_dir).sentences,
         summary=summary_rows(run),
         notes=summary_notes(run),
         on_policy_notes=on_policy_notes(run),

@@ -21,6 +21,7 @@ from nemo_kd.runs.reading import PLACES, Run, read_run
 log = logging.getLogger(__name__)
 PAGE = "compare.html"
 _RESULTS = {
+    "val_score": "{:.3f}",
     "val_kl": "{:.4f}",
     "val_lm": "{:.4f}",
     "val_bits_per_byte": "{:.4f}",
@@ -28,6 +29,7 @@ _RESULTS = {
     "val_tokens": "{:,.0f}",
 }
 _CURVES = {
+    "val_score": "Held-out score",
     "val_kl": "Held-out KL from the teacher",
     "val_lm": "Held-out language-model loss",
     "val_bits_per_byte": "Held-out bits per byte",
@@ -84,11 +86,12 @@ class _Entry:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        return tuple(self.results.get(name, math.inf) for name in ("val_kl", "val_lm"))
+        losses = (self.results.get(name, math.inf) for name in ("val_kl", "val_lm"))
+        return -self.results.get("val_score", -math.inf), *losses
 
 
 class Runs:
-    """In the order of their `val_kl`."""
+    """By `val_score`, then by `val_kl`."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100  a link keeps its name
@@ -141,6 +144,8 @@ class Runs:
             yield "Runs on prompts alone are validated on their own answers, so their figures rest on different text."
         elif differences := list(self._differences(len(counts) > 1)):
             yield f"{differences[0]}, so their figures may not measure the same thing."
+        if len({entry.run.scored.get("by") for entry in self._entries} - {None}) > 1:
+            yield "These runs were scored on different prompts or in different ways, so their scores can't be compared."
         if behind := [entry.name for entry in self._entries if not entry.run.is_exported]:
             yield f"These runs have not finished, and show their latest validation: {visible(listed(behind))}."
 

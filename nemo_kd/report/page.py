@@ -14,6 +14,7 @@ from nemo_kd.files.text import read_object
 from nemo_kd.report import charts
 from nemo_kd.report.html import write_page
 from nemo_kd.report.summary import summary_notes, summary_rows
+from nemo_kd.report.verdict import verdict_of
 from nemo_kd.runs.reading import Run, Series, read_run
 from nemo_kd.runs.samples import last_comparisons
 
@@ -31,6 +32,7 @@ def write_report(out_dir: Path, mode: int = EVERYONE) -> Path:
         name=f"{folder.parent.name}/{folder.name}" if folder.name.isdecimal() else folder.name,  # a sweep's job
         run=run,
         settings={key: as_text(value) for key, value in run.changed_settings.items()},
+        verdict=verdict_of(run, out_dir),
         summary=summary_rows(run),
         notes=summary_notes(run),
         samples=last_comparisons(out_dir / "samples.jsonl"),
@@ -43,6 +45,7 @@ def write_report(out_dir: Path, mode: int = EVERYONE) -> Path:
 def _charts(run: Run) -> Iterator[charts.Chart]:
     # Each column's title. Columns that are not listed follow under their own names.
     titles = {
+        "score": "Score",
         "loss": "Training objective",
         "kd_logits": "Teacher–student KL" if run.trains_on_kl else "Teacher–student divergence",
         "kl": "Teacher–student KL",

@@ -6,7 +6,19 @@ from pathlib import Path
 from nemo_kd.runs.reading import Run, read_run
 
 NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val_path or data.val_fraction."
-_HEADER = ("", "loss", "perplexity", "bits per byte", "KL", "divergence", "top-1 agreement", "answer length", "cut off")
+_SCORES = {"val_score", "val_teacher_score"}
+_HEADER = (
+    "",
+    "score",
+    "loss",
+    "perplexity",
+    "bits per byte",
+    "KL",
+    "divergence",
+    "top-1 agreement",
+    "answer length",
+    "cut off",
+)
 
 
 def summary_table(out_dir: Path) -> str:
@@ -26,7 +38,8 @@ def summary_notes(run: Run) -> list[str]:
     best = f", the best that was kept of {run.last_step:,}" if run.best_step else ""
     after = f" The student after is that of step {step:,}{best}." if step else ""
     kind = "tokens of the training data itself" if run.validates_on_training_data else "held-out tokens"
-    notes = [f"These are means over {count} {kind}.{after}"]
+    which = "Apart from the score, these" if "val_score" in run.val else "These"
+    notes = [f"{which} are means over {count} {kind}.{after}" if set(run.val) - _SCORES else after.strip()]
     if "val_kd_logits" in run.val and not run.trains_on_kl:
         notes.append("The divergence is the one that the run's loss keys define.")
     return [*notes, *on_policy_notes(run)]
@@ -58,11 +71,11 @@ def summary_rows(run: Run) -> list[list[str]]:
 
     def student(step: int) -> list[str]:
         own = "" if run.trains_on_kl else "kd_logits"
-        keys = ("lm", "bits_per_byte", "kl", own, "top1_agreement", "answer_length", "truncated_share")
+        keys = ("score", "lm", "bits_per_byte", "kl", own, "top1_agreement", "answer_length", "truncated_share")
         return _cells(*(run.val.get(f"val_{key}", {}).get(step) for key in keys))
 
     rows = []
-    teacher = [run.val.get(f"val_teacher_{key}", {}) for key in ("lm", "bits_per_byte")]
+    teacher = [run.val.get(f"val_teacher_{key}", {}) for key in ("score", "lm", "bits_per_byte")]
     if any(teacher):
         rows.append(["teacher", *_cells(*(series[max(series)] if series else None for series in teacher))])
     if steps[0] == 0:
@@ -74,6 +87,7 @@ def summary_rows(run: Run) -> list[list[str]]:
 
 
 def _cells(
+    score: float | None,
     loss: float | None,
     bits: float | None = None,
     kl: float | None = None,
@@ -83,6 +97,7 @@ def _cells(
     truncated: float | None = None,
 ) -> list[str]:
     return [
+        "-" if score is None else f"{score:.3f}",
         "-" if loss is None else f"{loss:.3f}",
         "-" if loss is None else _perplexity(loss),
         "-" if bits is None else f"{bits:.3f}",

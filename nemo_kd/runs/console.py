@@ -106,11 +106,12 @@ class Console:
 
 
 def _validation(row: dict[str, Any]) -> str:
-    terms = {name: value for name, value in row.items() if name.startswith("val_") and name != "val_tokens"}
+    terms = {name: value for name, value in row.items() if name.startswith(("val_", "teacher_"))}
+    tokens = f", on {terms.pop('val_tokens'):,} held-out tokens" if "val_tokens" in terms else ""
     if terms.get("val_kd_logits") == terms.get("val_kl"):
         terms.pop("val_kd_logits", None)
     figures = ", ".join(f"{name} {value:.4f}" for name, value in terms.items())
-    return f"Step {row['step']:,}, on {row['val_tokens']:,} held-out tokens: {figures}{_answers(row)}"
+    return f"Step {row['step']:,}{tokens}: {figures or 'no figures'}{_answers(row)}"
 
 
 def _answers(row: dict[str, Any]) -> str:

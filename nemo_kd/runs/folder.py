@@ -19,7 +19,7 @@ from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.files.hashing import Checksums, checksums_of, digest, mismatch
 from nemo_kd.files.lease import HeldError, Lease
-from nemo_kd.files.owned import LORA_OUTPUTS, RUN_MARKER, RUN_OUTPUTS, files_in, is_empty, is_run
+from nemo_kd.files.owned import LORA_OUTPUTS, RUN_MARKER, RUN_OUTPUTS, SCORES, files_in, is_empty, is_run
 from nemo_kd.files.paths import user_path
 from nemo_kd.files.privacy import EVERYONE, restrict
 from nemo_kd.files.text import read_object
@@ -90,6 +90,7 @@ class RunFolder:
         self.path = user_path(path).absolute()
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.scores = self.path / SCORES
         self.tensorboard = self.path / "tensorboard"
         self.hf = self.path / "hf"
         self.hf_quantized = self.path / "hf_quantized"
@@ -126,9 +127,14 @@ class RunFolder:
         is_waiting = output.is_dir() and is_empty(output)
         return output.relative_to(self.path).as_posix() not in ours and not is_waiting
 
-    def restrict_samples(self, mode: int) -> None:
+    @property
+    def answers(self) -> list[Path]:
+        """The outputs that hold prompts of the user's, with the models' answers."""
+        return list(filter(Path.exists, [self.samples, *[self.scores] * (SCORES in self.state["written"])]))
+
+    def restrict_answers(self, mode: int) -> None:
         """The data may have been closed since they were written."""
-        for path in (self.samples, self.tensorboard, self.path / "report.html") if self.samples.exists() else ():
+        for path in (*self.answers, self.tensorboard, self.path / "report.html") if self.answers else ():
             restrict(path, mode)
 
     def claim(self, *names: str) -> None:
@@ -248,6 +254,9 @@ class RunFolder:
     def forget_metrics_after(self, step: int) -> None:
         """Those steps will be trained again. Metrics and samples up to a checkpoint are on disk before it is."""
         self._forget_samples_after(step)
+        for file in self.scores.glob(f"step_{'[0-9]' * 8}.json") if self.scores in self.answers else ():
+            if not step or int(file.stem.removeprefix("step_")) > step:
+                file.unlink()
         content = self.metrics.read_bytes() if self.metrics.exists() else b""
         lines = [line.rpartition(b"\0")[2] for line in content.split(b"\n")[:-1]]  # a crash may leave NUL bytes
         rows = [(at, line) for line in lines if step and (at := _step_of(line)) is not None and at <= step]

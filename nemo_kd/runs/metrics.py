@@ -1,6 +1,7 @@
 """A run's metrics and samples: where they go, and which step they show to be the best."""
 
 import json
+import math
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -78,17 +79,29 @@ class Metrics:
 
 
 def best_step(folder: RunFolder, among: Collection[int] | None = None) -> int | None:
-    """The trained step with the lowest `val_kl`, or `val_lm` where there is none. Of equals, the earliest."""
+    """The trained step with the highest `val_score`. Of equals, that with the lowest loss, and then the earliest."""
+    faults = _faults(folder, among)
+    return min(faults, key=faults.__getitem__, default=None)
+
+
+def is_out_of_patience(folder: RunFolder, patience: int | None, step: int) -> bool:
+    """Whether so many validations up to this step came after the best. To equal its score is not to beat it."""
+    faults = [each[0] for each in _faults(folder, range(step + 1)).values()] if patience else []
+    return bool(patience and faults and len(faults) - 1 - faults.index(min(faults)) >= patience)
+
+
+def _faults(folder: RunFolder, among: Collection[int] | None) -> dict[int, tuple[float, ...]]:
+    """For the trained steps that can be compared, in order: the negated score, if any, then `val_kl` or `val_lm`."""
     rows = read_rows(folder.metrics)["val"] if folder.metrics.exists() else {}
-    rows = {step: row for step, row in rows.items() if step and (among is None or step in among)}
-    if not rows:
-        return None
-    latest = rows[max(rows)]
+    rows = {step: row for step, row in sorted(rows.items()) if step and (among is None or step in among)}
+    latest = rows[max(rows)] if rows else {}
     measure = "val_kl" if "val_kl" in latest else "val_lm"
-    scores = {
-        step: row[measure]
-        for step, row in sorted(rows.items())
+    losses: dict[int, tuple[float, ...]] = {
+        step: (row[measure],)
+        for step, row in rows.items()
         # A resumed run may validate on other data. The student's own answers differ in length anyway.
         if measure in row and (row.get("val_tokens") == latest.get("val_tokens") or "answer_length" in row)
     }
-    return min(scores, key=scores.__getitem__, default=None)
+    after = folder.state.get("scored", {}).get("after", 0)
+    scored = (step for step, row in rows.items() if step > after and "val_score" in row)
+    return {step: (-rows[step]["val_score"], *losses.get(step, [math.inf])) for step in scored} or losses

@@ -16,7 +16,7 @@ from nemo_kd.config.training import TORCH_NAMES
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import checksums_for, digest
 from nemo_kd.files.hub import CARD
-from nemo_kd.files.owned import RUN_OUTPUTS
+from nemo_kd.files.owned import RUN_OUTPUTS, SCORES
 from nemo_kd.files.text import read_object, read_text, read_yaml
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ def run_state(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
         config = {}
     has_adapters = bool(config.get("student.lora.rank")) and any(folder.glob("checkpoints/step_*"))
     outputs = [*RUN_OUTPUTS, *["adapter"] * has_adapters, *["base"] * (has_adapters and not stored.get("adapter_base"))]
+    outputs += [SCORES] * any(folder.glob(f"{SCORES}/step_*.json"))
     written = [name for name in outputs if os.path.lexists(folder / name)]
     has_variables = any(key.startswith("data.chat_template_kwargs.") for key in config)
     is_quantized, has_card = (folder / "hf/modelopt_state.pth").exists(), (folder / "hf" / CARD).exists()

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,8 @@ class Run:
     exported_step: int | None = None
     contents: dict[str, str | None] = field(default_factory=dict)  # fingerprints of its teacher and validation data
     validates_on_training_data: bool = False
+    training_sequences: int | None = None
+    scored: dict[str, Any] = field(default_factory=dict)  # `by` is a fingerprint of what its scores measure
 
     @property
     def last_step(self) -> int:
@@ -108,7 +110,7 @@ def read_run(out_dir: Path) -> Run:
     config, rows = out_dir / "config.yaml", read_rows(out_dir / "metrics.jsonl")
     val = {val_name(name): series for name, series in _columns(rows["val"]).items()}
     state = read_object(out_dir / "run.json") or {}
-    names = ("sizes", "best_step", "exported_step", "contents", "validates_on_training_data")
+    names = [each.name for each in fields(Run)[4:]]  # those that have defaults
     noted = {name: state[name] for name in names if name in state}
     noted["contents"] = noted.get("contents") or migrate.contents(out_dir)
     run = Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, **noted)

@@ -1,19 +1,21 @@
-"""The student's own answers to the data's prompts, made into samples like any others."""
+"""The student's own answers to the data's prompts, made into samples like any others, and answers to score."""
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from megatron.core import parallel_state
 
-from nemo_kd.backends.sampling import Answer, Generator, Request, Sampling
+from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request, Sampling
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
 from nemo_kd.data.batching.samples import IGNORE_INDEX, make_sample
 from nemo_kd.planning.inputs import Inputs
+from nemo_kd.scoring.scorer import Generated
 from nemo_kd.training.trainer import PreparedDataModule
 
 _VALIDATION = 0  # in the place of a step's number, so that every validation draws the same random numbers
@@ -34,6 +36,30 @@ def request_for(prompt: Prompt, inputs: Inputs, key: tuple[int, ...] = ()) -> Re
     """As in any example, the last token of the answer is only a label, and needs no place in the sequence."""
     room = inputs.config.data.seq_length + 1 - len(prompt.tokens)
     return Request(prompt.tokens.tolist(), min(inputs.config.on_policy.max_new_tokens, room), key)
+
+
+def answer_together(generator: Generator, requests: Sequence[Request], sampling: Sampling) -> list[Answer]:
+    """All ranks give the same requests, and get all the answers. The data-parallel replicas share the work."""
+    replicas = parallel_state.get_data_parallel_group()
+    shares: list[Any] = [None] * replicas.size()
+    mine = generator.answer(requests[replicas.rank() :: replicas.size()], sampling)
+    torch.distributed.all_gather_object(shares, mine, replicas)
+    return [shares[index % len(shares)][index // len(shares)] for index in range(len(requests))]
+
+
+def scored_requests(inputs: Inputs, *, of_the_teacher: bool = False) -> list[Request]:
+    """These answers are not trained on, so they may go beyond `data.seq_length`, as far as the model's positions do."""
+    model = inputs.teacher if of_the_teacher and inputs.teacher else inputs.student
+    positions = max(model.architecture.short_length, inputs.config.data.seq_length)
+    prompts = (each.teachers if of_the_teacher else each.tokens for each in inputs.data.scored)
+    return [Request(ids, max(min(inputs.config.longest_scored_answer, positions + 1 - len(ids)), 1)) for ids in prompts]
+
+
+def answer_scored(generator: Generator, requests: Sequence[Request]) -> Generated:
+    started = time.perf_counter()
+    answers = answer_together(generator, requests, GREEDY)
+    tokens = sum(len(each.tokens) for each in answers)
+    return Generated([(each.tokens, each.truncated) for each in answers], tokens / (time.perf_counter() - started))
 
 
 class Policy:

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -66,15 +66,21 @@ class SourceReader:
         return [] if isinstance(source, IndexedPair) else of_files(progress)
 
     def _first_record(self, source: Source) -> Record | None:
-        def write(folder: Path, progress: OnBytes) -> None:
-            place, values = next(self._rows(source, progress)[0], ("", None))
-            (folder / "row.json").write_text(json.dumps([place, values, isinstance(values, TableRow)], default=str))
+        if is_batch(source):  # its first result may stand anywhere in its files
+            return next(iter(self.records_at(source, None)), None)
+        return next(itertools.chain(*self.records(source, ignore_progress)), None)
 
-        if not is_batch(source):
-            return next(itertools.chain(*self.records(source, ignore_progress)), None)
-        # A batch's first result may stand anywhere in its files, so it is looked for only once.
-        place, values, is_table = json.loads((self.cached("first", source, write) / "row.json").read_bytes())
-        return self._shapes.records(place, TableRow(values) if is_table else values)[0] if place else None
+    def records_at(self, source: Source, places: Collection[str] | None) -> list[Record]:
+        """The first of each of these rows, or of the first row. The files are searched only once."""
+
+        def write(folder: Path, progress: OnBytes) -> None:
+            rows = (row for row in itertools.chain(*self._rows(source, progress)) if not places or row[0] in places)
+            found = [[*row, isinstance(row[1], TableRow)] for row in itertools.islice(rows, len(places or [None]))]
+            (folder / "rows.json").write_text(json.dumps(found, default=str))
+
+        file = self.cached("chosen", source, write, [source.name, sorted(places or ())]) / "rows.json"
+        rows = json.loads(file.read_bytes())
+        return [self._shapes.records(place, TableRow(row) if is_table else row)[0] for place, row, is_table in rows]
 
     def corpus(self, source: Source, encoder: Encoder | None) -> Corpus:
         """A source with no prompts alone has one corpus for all runs. Any other has a second for on-policy ones."""

@@ -124,6 +124,14 @@ class Encoder:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
+    def plain_text(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def without_special_tokens(self, text: str) -> str:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return re.sub(any_of({token.content for token in added if token.special} - {"<think>", "</think>"}), "", text)
+
     def as_read(self, record: Record) -> Record:
         """The teacher's encoder adds what only the teacher sees."""
         record = ids_or_text(record, self)

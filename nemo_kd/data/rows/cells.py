@@ -158,6 +158,12 @@ def taken_out(value: Any, steps: Steps) -> tuple[Any, Any]:
     return found, value if found is None else rest
 
 
+def cell_at(columns: dict[str, Any], name: str) -> Any:
+    """None if there is none. A column that has dots in its name comes before a nested one."""
+    found = (taken_out(columns, steps)[0] for steps in ((name,), steps_of(name)) if steps)
+    return next((value for value in found if value is not None), None)
+
+
 def as_nested(value: Any) -> dict[str, Any] | None:
     if isinstance(value, str) and value[:64].lstrip().startswith("{") and _KEY_OF_AN_API.search(value):
         value = parsed(value)

@@ -50,6 +50,10 @@ class Columns:
         self.names = tuple(self._unread)
         self._spellings = _spellings(self.names)
 
+    @property
+    def left(self) -> tuple[str, ...]:
+        return tuple(self._unread)
+
     def filled(self) -> tuple[str, ...]:
         return tuple(column for column, value in self._unread.items() if value is not None and value != "")
 

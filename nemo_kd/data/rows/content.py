@@ -1,5 +1,6 @@
 """What a row can hold once it is read, and what can be asked of its turns."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,8 @@ IS_PREFILL = "is_prefill"
 """Marks one that holds only the first words of an answer, which the model is to go on from."""
 REPLY = "\0reply"
 """The column that holds a `Reply`. No file has one of that name."""
+KEPT = "kept_columns"
+"""Lists the columns that `generate` has copied from its input. They say nothing about the new answer."""
 
 
 class Reply(NamedTuple):
@@ -97,6 +100,10 @@ class Record:
     """What its ids stand for, in case they are another tokenizer's."""
     vocabulary: str | None = None
     """The hash of the one that `generate` took the ids from. Empty where an earlier release didn't store it."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """All that the row has, after `data.rename`."""
+    unread: tuple[str, ...] = ()
+    """The names of those that gave nothing to the `content`."""
 
     @property
     def conversation(self) -> Conversation | None:
@@ -146,6 +153,13 @@ def inline_reasoning(message: Message) -> tuple[str, str] | None:
     if message["role"] != "assistant" or not closed or is_a_mention or "<think>" in reasoning:
         return None
     return reasoning.strip(), answer.lstrip()
+
+
+def answer_of(message: Message) -> str:
+    """A turn's text, and a line of JSON for each of its calls."""
+    calls = (call.get("function", call) for call in message.get("tool_calls") or () if isinstance(call, dict))
+    lines = (json.dumps({key: call.get(key) for key in ("name", "arguments")}, ensure_ascii=False) for call in calls)
+    return "\n".join(filter(None, [message.get("content"), *lines]))
 
 
 def is_blank(message: Message) -> bool:

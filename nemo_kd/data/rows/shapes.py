@@ -11,9 +11,20 @@ from nemo_kd.config.data import DataConfig, plain_name
 from nemo_kd.data.notices import Notice
 from nemo_kd.data.readings import TODAY, reading_of
 from nemo_kd.data.rows.api_logs import Flattener
-from nemo_kd.data.rows.cells import as_string
+from nemo_kd.data.rows.cells import as_string, steps_of, texts_of
 from nemo_kd.data.rows.columns import Columns, teacher_only
-from nemo_kd.data.rows.content import BadRow, Content, Continuation, Conversation, Document, Record, naming_the_row
+from nemo_kd.data.rows.content import (
+    KEPT,
+    REPLY,
+    BadRow,
+    Content,
+    Continuation,
+    Conversation,
+    Document,
+    Record,
+    naming_the_row,
+    without,
+)
 from nemo_kd.data.rows.conversations import read_chosen, read_messages, read_pair
 from nemo_kd.data.rows.finish_reasons import take_cut
 from nemo_kd.data.rows.tokenized import read_tokenized
@@ -92,6 +103,10 @@ class RowShapes:
         self.renames = {plain_name(old): new and plain_name(new) for old, new in config.rename.items()}
         self._flattener, self._reading = Flattener(config, self.renames), reading_of(config)
         self.key = [{key: shape.columns for key, shape in self.named.items()}, self.renames, self._reading != TODAY]
+        named = (config.text_column, config.messages_column, config.prompt_column, config.completion_column)
+        self._asked_for = {
+            plain_name(part) for name in (*named, *config.rename) if name for part in (name, *steps_of(name)[:1])
+        }
         self._detect = lru_cache(maxsize=256)(self._find)
 
     def _find(self, columns: tuple[str, ...]) -> RowShape | None:
@@ -117,9 +132,18 @@ class RowShapes:
                 f'{place}: the row is {reprlib.repr(values)}. It must be an object, as in {{"text": "..."}}.'
             )
         notices: set[Notice] = set()
+        kept, is_from_table = self._kept(values), isinstance(values, TableRow)
         with naming_the_row(place):
-            rows = self._flattener.rows(values, notices)
-            return [self._record(place, row, notices, is_from_table=isinstance(values, TableRow)) for row in rows]
+            rows = self._flattener.rows(without(values, KEPT, *kept) if KEPT in values else values, notices)
+            records = [self._record(place, row, notices, is_from_table=is_from_table) for row in rows]
+        if not kept:
+            return records
+        return [replace(each, columns=kept | each.columns, unread=(*kept, *each.unread)) for each in records]
+
+    def _kept(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The columns that `generate` carried along. They are read only if a key names them."""
+        names = texts_of(values.get(KEPT), is_from_table=True) or ()
+        return {name: values[name] for name in names if name in values and plain_name(name) not in self._asked_for}
 
     def _record(self, place: str, values: dict[str, Any], notices: set[Notice], *, is_from_table: bool) -> Record:
         row = Columns(values, self.renames, notices, self._reading, is_from_table=is_from_table)
@@ -127,16 +151,17 @@ class RowShapes:
         if any(isinstance(text := row.peek(name), str) and len(text) > MAX_ROW_CHARACTERS for name in shape.columns):
             raise too_long(place)
         has_flag, content = row.peek("truncated") is not None, shape.read(row, *shape.columns)
-        record = Record(place, shape.name, content, row.notices, teacher_only(row, content))
+        more: dict[str, Any] = {"teacher_only": teacher_only(row, content)}
         if self._reading.generated_columns:
-            record = replace(record, marks=tuple(row.texts(row.take("special_tokens")) or ()))
+            more["marks"] = tuple(row.texts(row.take("special_tokens")) or ())
             if shape.holds == "ids":
-                text = self._text_of_ids(place, row, values, notices)
-                vocabulary = row.take("vocabulary_hash") or ("" if has_flag else None)
-                record = replace(record, text=text, vocabulary=vocabulary)
+                more["text"] = self._text_of_ids(place, row, values, notices)
+                more["vocabulary"] = row.take("vocabulary_hash") or ("" if has_flag else None)
         has_prompt = shape.holds in ("pair", "prompt")
         row.notices.update(row.unread(content, self._answer_column(shape), has_prompt=has_prompt))
-        return record
+        columns = without(values, REPLY) if REPLY in values else values
+        unread = tuple(name for name in row.left if name != REPLY)
+        return Record(place, shape.name, content, row.notices, **more, columns=columns, unread=unread)
 
     def _text_of_ids(
         self, place: str, row: Columns, values: dict[str, Any], notices: set[Notice]

@@ -12,7 +12,7 @@ import numpy as np
 from nemo_kd.config.data import DataConfig
 from nemo_kd.config.models import TeacherConfig
 from nemo_kd.data.batching.examples import in_blocks
-from nemo_kd.data.batching.samples import IGNORE_INDEX, Chain
+from nemo_kd.data.batching.samples import IGNORE_INDEX, Chain, Example, Prompt
 from nemo_kd.data.corpus.building import Corpora, SourceReader
 from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
 from nemo_kd.data.corpus.storage import PREFIX, Corpus
@@ -49,14 +49,14 @@ class TeacherEncoder(Encoder):
         """Of a row that came tokenized, it stores only what goes in front."""
         record = ids_or_text(record, self._student) if self._student else record
         if isinstance(content := record.content, Conversation):
-            return replace(record, content=self._told(content, record.teacher_only))
+            return replace(record, content=self.told(content, record.teacher_only))
         assert isinstance(content, Tokenized)
         ids = np.array(self.prefix(record.teacher_only.get(CONTEXT, "")), np.int32)
         labels = np.full_like(ids, IGNORE_INDEX)
         labels[:1] = PREFIX
         return replace(record, content=Tokenized([(ids, labels)] * len(content.examples)))
 
-    def _told(self, conversation: Conversation, only: Mapping[str, str]) -> Conversation:
+    def told(self, conversation: Conversation, only: Mapping[str, str]) -> Conversation:
         """The text opens the system turn, or the first turn of all if the template has no place for one."""
         messages = conversation.messages
         last = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=None)
@@ -79,7 +79,7 @@ class TeacherEncoder(Encoder):
         if asked is None:
             prefix = self.prefix(record.teacher_only.get(CONTEXT, ""))
             return prefix + self.without_start(prompt) if prefix else prompt
-        told = self._told(asked, record.teacher_only)
+        told = self.told(asked, record.teacher_only)
         return prompt if told is asked else self.prompt(record.place, told, record.notices)
 
     def _private(self, context: str) -> str:
@@ -133,6 +133,14 @@ class TeacherData:
         accepted = self._reader.config.accepted_losses
         report_losses(own, corpus.rows, accepted, f"{source.name}, as the teacher reads it: ")
         return corpus
+
+    def prompt(self, side: TeacherSide, record: Record, tokens: list[int], turns: Conversation | None) -> list[int]:
+        """What the teacher goes on from, where the student goes on from these `tokens`."""
+        if turns:
+            return self.encoder.prompt(record.place, self.encoder.told(turns, record.teacher_only), set())
+        prefix = np.array(self.encoder.prefix(record.teacher_only.get(CONTEXT, "")), np.int64)
+        frame = Example(prefix, np.zeros(len(prefix), bool), is_prefix=True)
+        return list(side.prompt(Prompt(np.array(tokens), alone=True, frame=frame)).tolist())
 
     def translation(self, student_folder: Path, teacher_folder: Path, vocab_size: int) -> Translation:
         assert self._student

@@ -13,13 +13,14 @@ from nemo_kd.backends import FrozenModel, frozen_model
 from nemo_kd.distillation.criterion import Criterion, LossTracker, Sums
 from nemo_kd.distillation.schedule import run_frozen
 from nemo_kd.distillation.teachers import LiveTeacher, Teacher, make_teacher
-from nemo_kd.losses import LogitLoss, Objective, ReverseKL
+from nemo_kd.losses import TVD, LogitLoss, Objective, ReverseKL
 from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import STUDENT, TEACHER, Slot, States
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.processes.children import Rank
-from nemo_kd.training.rollouts import Policy, generator_settings
+from nemo_kd.scoring.scorer import Generated
+from nemo_kd.training.rollouts import Policy, answer_scored, generator_settings, scored_requests
 from nemo_kd.training.trainer import PreparedDataModule, load_frozen
 
 _MEASURES = {"tokens": "tokens", "loss": "lm", "teacher_loss": "teacher_lm"} | {
@@ -27,16 +28,17 @@ _MEASURES = {"tokens": "tokens", "loss": "lm", "teacher_loss": "teacher_lm"} | {
 }
 
 
-def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> dict[str, float]:
-    """A training run's validation, and the same on the model's own answers."""
+def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> tuple[dict[str, float], Generated | None, Generated | None]:
+    """A training run's validation, the same on the model's own answers, and each model's answers to score."""
     student, teacher = frozen_model(inputs.student, inputs.config, STUDENT), make_teacher(inputs)
     models: dict[Slot, FrozenModel | Teacher] = {STUDENT: student, TEACHER: teacher}
     config = load_frozen(rank, inputs.config, inputs.student, student, teacher)
     data = PreparedDataModule(inputs, teacher)
 
-    def validate(batches: Iterator[Any], count: int, loss: LogitLoss) -> dict[str, float]:
-        """Its `val_kl` is the divergence of `loss`, with no term for the labels."""
-        tracker = LossTracker(Objective(logits=loss), has_teacher=teacher.predicts, has_kl=False, has_experts=False)
+    def validate(batches: Iterator[Any], count: int, loss: LogitLoss, name: str) -> dict[str, float]:
+        """The divergence of `loss`, with no term for the labels, is given under `name`."""
+        has_kl = name == "distance"
+        tracker = LossTracker(Objective(logits=loss), has_teacher=teacher.predicts, has_kl=has_kl, has_experts=False)
         criterion = Criterion(tracker, config, teacher.width, inputs.vocab_size, seed=0)
 
         def sums(batch: Batch, states: States) -> Tensor:
@@ -46,20 +48,29 @@ def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> dict[str, float]:
         tracker.add_up(run_frozen(models, config, batches, count, sums))
         total, metrics = Sums(*tracker.sums), tracker.metrics(tracker.sums, validation=True)
         compared = (total.aligned if total.bytes else total.tokens).clamp(min=1)
-        return metrics | {"val_kl": float(total.kd_logits / compared)} if teacher.predicts else metrics
+        return metrics | {name: float(total.kd_logits / compared)} if teacher.predicts else metrics
 
-    metrics = validate(*data.validation_batches(), LogitLoss()) if inputs.data.has_answers else {}
+    can_draft = teacher.predicts and not inputs.config.teacher.cross_tokenizer
+    first = (LogitLoss(TVD()), "distance") if can_draft else (LogitLoss(), "val_kl")
+    metrics = validate(*data.validation_batches(), *first) if inputs.data.has_answers else {}
     measured = {name: metrics[f"val_{term}"] for name, term in _MEASURES.items() if f"val_{term}" in metrics}
+    if "distance" in metrics:  # Σ min(p, q) is 1 less the total variation distance
+        measured["acceptance"] = 1 - metrics["distance"]
     if inputs.config.on_policy.fraction:
         policy = Policy(student.generator(*generator_settings(inputs)), data, inputs)
         batches, count, of_answers = policy.for_validation(keeps_answers=False)
         measured = measured if measured.get("tokens") else {}
-        measured |= {"rollout_kl": validate(batches, count, LogitLoss(ReverseKL()))["val_kl"]} | of_answers
-    if speed:
+        measured |= {"rollout_kl": validate(batches, count, LogitLoss(ReverseKL()), "reverse")["reverse"]} | of_answers
+    if speed and inputs.data.has_answers:
         measured["tokens_per_second"] = _speed(STUDENT, LiveTeacher(student), config, data)
-    if speed and teacher.predicts:
+    if speed and inputs.data.has_answers and teacher.predicts:
         measured["teacher_tokens_per_second"] = _speed(TEACHER, teacher, config, data)
-    return measured
+    if not inputs.data.scored:
+        return measured, None, None
+    ours, theirs = (model.generator(*generator_settings(inputs)) for model in (student, teacher))
+    assert ours
+    answers = answer_scored(ours, scored_requests(inputs))
+    return measured, answers, answer_scored(theirs, scored_requests(inputs, of_the_teacher=True)) if theirs else None
 
 
 def _speed(slot: Slot, model: Teacher, config: Any, data: PreparedDataModule) -> float:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nemo_kd.backends import ModelFiles, has_fingerprint
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.data.answered import answer_text, answered_row
+from nemo_kd.data.answered import answer_text, answered_row, with_kept_columns
 from nemo_kd.data.notices import plural
 from nemo_kd.data.prompts import Prompts, Questions, one_question, question_sources, read_questions
 from nemo_kd.errors import Problem, UserError, refuse
@@ -29,6 +29,7 @@ from nemo_kd.runs import migrate
 
 log = logging.getLogger(__name__)
 _MANY_CUT_OFF = 0.1
+_COLUMNS = "set of columns"
 
 
 def plan_generating(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan:
@@ -54,8 +55,9 @@ def answer_rows(plan: Plan, ranks: Ranks, out: Path) -> None:
         settings = _settings(plan, questions, earlier)
         file.begin(settings)
         total = len(questions.prompts)
+        rows = plural(total + questions.corpus.manifest.empty_rows, "row")
         if file.finished:
-            print(f"{out} is finished already, with {plural(total, 'row')}. Nothing was generated.")
+            print(f"{out} is finished already, with {rows}. Nothing was generated.")
             return
         if file.count:
             log.info("Going on after %s of %s.", f"{file.count:,}", plural(total, "prompt"))
@@ -77,7 +79,7 @@ def answer_rows(plan: Plan, ranks: Ranks, out: Path) -> None:
         )
     replaced = questions.notes["replaced"]
     print(
-        f"{out} has {plural(total, 'row')}"
+        f"{out} has {rows}"
         + (f", with {plural(replaced, 'earlier answer')} replaced" if replaced else "")
         + f". The mean answer has {sums['tokens'] / total:,.1f} tokens, and {sums['cut'] / total:.1%} were cut off."
         + (f" {_way_out(sums['at_the_most'] >= sums['cut'] / 2)}" if sums["cut"] > _MANY_CUT_OFF * total else "")
@@ -130,6 +132,8 @@ def _settings(plan: Plan, questions: Questions, earlier: dict[str, Any]) -> dict
         "data.seq_length": config.data.seq_length,
         "trainer.precision": {2: "bf16", 4: "fp32"}[run_dtype(config).itemsize],
     }
+    if not earlier or _COLUMNS in earlier:
+        settings[_COLUMNS] = questions.columns_fingerprint
     return migrate.as_in_the_journal(settings, earlier)
 
 
@@ -137,12 +141,17 @@ def _rows(
     plan: Plan, questions: Questions, file: AnswerFile, sums: Counter[str], is_of_0_1: bool
 ) -> Iterator[dict[str, Any]]:
     pairs = zip(questions, file.answers(), strict=True)
-    for question, (tokens, truncated) in _progress("Writing", len(questions.prompts), iterable=pairs, delay=5):
+    answered = iter(_progress("Writing", len(questions.prompts), iterable=pairs, delay=5))
+    for has_prompt, kept in questions.kept_columns():
+        if not has_prompt:
+            yield with_kept_columns({"messages": []}, kept)
+            continue
+        question, (tokens, truncated) = next(answered)
         encoder = None if is_of_0_1 and not question.conversation else questions.encoder  # which wrote ids alone
         row = answered_row(question, tokens, truncated, encoder, plan.config.data.chat_template_kwargs)
         sums.update(tokens=len(tokens), cut=int(truncated), with_ids=int("messages" in row and "input_ids" in row))
         sums["at_the_most"] += truncated and len(tokens) == plan.config.on_policy.max_new_tokens
-        yield row
+        yield with_kept_columns(row, kept)
 
 
 def _progress(name: str, total: int, **options: Any) -> tqdm:

@@ -66,7 +66,9 @@ class AnswerFile:
             raise UserError(f"{self._journal} is from a newer release. Use that release, or choose another --out.")
         earlier = header.get("settings", {})
         changes = ", ".join(
-            f"another {name}" if name in ("model", "input") else f"{name}={earlier.get(name)} (now {value})"
+            f"another {name}"
+            if name in ("model", "input", "set of columns")
+            else f"{name}={earlier.get(name)} (now {value})"
             for name, value in settings.items()
             if earlier.get(name) != value
         )

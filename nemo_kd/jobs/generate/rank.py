@@ -12,6 +12,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.prompts import Prompts
 from nemo_kd.modeling.payload import STUDENT
 from nemo_kd.processes.children import Rank
+from nemo_kd.training.rollouts import answer_together
 from nemo_kd.training.trainer import load_frozen
 
 _BATCHES_IN_A_BLOCK = 8  # the batch runs empty at each block's end, which wastes less in a long block
@@ -39,11 +40,9 @@ def answer(
     for block in _blocks(range(first, len(prompts)), settings.batch_size * replicas.size() * config.parallel.cp):
         sent: list[Any] = [list(map(request, block)) if rank.index == 0 else None]
         torch.distributed.broadcast_object_list(sent, 0)
-        mine = generator.answer(sent[0][replicas.rank() :: replicas.size()], sampling)
-        shares: list[Any] = [None] * replicas.size()
-        torch.distributed.all_gather_object(shares, mine, replicas)
+        answers = answer_together(generator, sent[0], sampling)
         if rank.index == 0:  # as plain tuples, which the journal stores
-            rank.report([tuple(shares[index % len(shares)][index // len(shares)]) for index in range(len(block))])
+            rank.report(list(map(tuple, answers)))
 
 
 def _blocks(numbers: range, batch: int) -> Iterator[range]:

@@ -23,8 +23,10 @@ from nemo_kd.data import PreparedData
 from nemo_kd.data.tokenizer import with_template_defaults
 from nemo_kd.errors import HangError, RunError, UserError, refuse
 from nemo_kd.export.exporter import export
+from nemo_kd.files.hashing import digest
 from nemo_kd.files.hub import source_of
 from nemo_kd.files.lease import Lease
+from nemo_kd.files.owned import SCORES
 from nemo_kd.files.privacy import EVERYONE, OWNER
 from nemo_kd.jobs.starting import run_job
 from nemo_kd.jobs.train.inputs import TrainingInputs, first_student, inputs_anew, training_data, training_inputs
@@ -38,9 +40,11 @@ from nemo_kd.processes.ranks import Ranks
 from nemo_kd.processes.signals import handling_signals
 from nemo_kd.runs.console import Console
 from nemo_kd.runs.folder import Fitted, Progress, RunFolder, set_aside
+from nemo_kd.runs.metrics import is_out_of_patience
 from nemo_kd.runs.origins import origins_of
 from nemo_kd.runs.reading import read_run
 from nemo_kd.runs.retention import Retention
+from nemo_kd.scoring.scorer import try_out_score
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +69,13 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
         plan = replace(plan, saved=(saved := _last_good_checkpoint(folder)))
         data = training_data(plan)
         start, mode = continue_from(plan, data), text_mode(config, data, folder.path)
-        folder.restrict_samples(mode)
-        if start.step >= start.max_steps or (saved.is_last and start.max_steps <= saved.max_steps):
+        folder.restrict_answers(mode)
+        is_at_its_end = start.step >= start.max_steps or (saved.is_last and start.max_steps <= saved.max_steps)
+        scored = _scored(plan, data, start)
+        is_judged_anew = scored != folder.state.get("scored", scored)
+        if is_at_its_end or (not is_judged_anew and is_out_of_patience(folder, config.trainer.patience, start.step)):
             key = "trainer.max_epochs" if config.trainer.max_epochs else "trainer.max_steps"
+            key = key if is_at_its_end else "trainer.patience"
             log.info("The run in %s has finished its %d steps. Raise %s to go on.", folder.path, start.step, key)
             _before_exporting_again(folder, config, start.step)
             export(folder, start.step, config, mode)
@@ -75,6 +83,7 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
 
         _introduce(plan, data, start, ranks.placement.world_size)
         ranks.warm_up()
+        try_out_score(config, data)
         student = first_student(plan, data)
         inputs = training_inputs(plan, data, start, student.model)
         try:
@@ -90,6 +99,8 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
         if fitted is None:
             return Ending(finished=False, signal=signals[0])
         step, is_finished = fitted.step, fitted.step == start.max_steps or fitted.stopped_by_callback
+        if not is_finished and (is_finished := is_out_of_patience(folder, patience := config.trainer.patience, step)):
+            log.info("The run ends at step %d, after %d validation(s) with no new best.", step, patience)
         if folder.steps()[-1:] != [step]:
             raise RunError(f"The checkpoint of step {step} didn't read back as written. Check the disk, and run again.")
         if fitted.stopped_by_callback:
@@ -178,7 +189,9 @@ def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any]) -> 
     folder, config, data, start = plan.folder, plan.config, inputs.data, inputs.start
     has_samples = bool(config.log.samples and len(data.val))
     always = ("config.yaml", "metrics.jsonl", "checkpoints", "logs/rank_0.log")
-    folder.claim(*always, *["samples.jsonl"] * has_samples, *["pruning.json"] * bool(kept))
+    folder.claim(
+        *always, *["samples.jsonl"] * has_samples, *["pruning.json"] * bool(kept), *[SCORES] * bool(data.scored)
+    )
     teacher = plan.recording.teacher if plan.recording else start.settings["teacher.path"]
     folder.note(
         origins=origins_of(config, folder.state.get("origins", {}) if start.step else {}),
@@ -186,6 +199,8 @@ def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any]) -> 
         sizes=plan.sizes(inputs.student.architecture, start),
         contents={"teacher": teacher, "validation": data.validation_fingerprint},
         validates_on_training_data=data.validates_on_training_data,
+        training_sequences=len(data.train.by_id),
+        scored=_scored(plan, data, start),
         **({} if start.step else {"adapter_base": _adapter_base(plan)}),
     )
     folder.forget_metrics_after(start.step)
@@ -194,6 +209,15 @@ def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any]) -> 
         folder.write("pruning.json", json.dumps(kept))
     elif not start.step:
         (folder.path / "pruning.json").unlink(missing_ok=True)
+
+
+def _scored(plan: TrainingPlan, data: PreparedData, start: Progress) -> dict[str, Any]:
+    """What the scores measure, and from which step on. Those that measured something else choose no best step."""
+    config, noted = plan.config, plan.folder.state.get("scored", {})
+    asked = [(each.tokens, each.reference) for each in data.scored]
+    by = digest(config.score.function, config.longest_scored_answer, asked) if asked else None
+    is_unchanged = start.step and noted.get("by", by) == by
+    return {"by": by, "after": noted.get("after", 0) if is_unchanged else start.step}
 
 
 def _adapter_base(plan: TrainingPlan) -> dict[str, str] | None:

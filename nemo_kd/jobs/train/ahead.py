@@ -15,12 +15,14 @@ from nemo_kd.processes.placement import END_CHAIN
 from nemo_kd.pruning.plan import describe_cut
 from nemo_kd.report.summary import aligned
 from nemo_kd.runs.reading import size_rows
+from nemo_kd.scoring.scorer import try_out_score
 
 
 def dry_run(plan: TrainingPlan, world_size: int) -> None:
     """Tokenizes into the cache, as the counts need that. It prunes nothing, and writes nothing to `out_dir`."""
     config, data = plan.config, training_data(plan)
     start, student = continue_from(plan, data), expected_student(plan)
+    try_out_score(config, data)
     print(data.summary())
     print(f"\nAn example, with the tokens that count between ⟦ and ⟧:\n{data.example()}\n")
     if config.student.lora.rank:
@@ -43,6 +45,7 @@ def dry_run(plan: TrainingPlan, world_size: int) -> None:
 
 def prepare_ahead(plan: TrainingPlan) -> None:
     config, data = plan.config, training_data(plan)
+    try_out_score(config, data)
     print(data.summary())
     if config.dry_run:
         return

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_kd import checkpoints
-from nemo_kd.config.schema import NOTHING_TO_CHOOSE_BY, RunConfig
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData
 from nemo_kd.data.batching.holdout import Split
-from nemo_kd.errors import UserError
+from nemo_kd.errors import refuse
 from nemo_kd.jobs.train.plan import TrainingPlan, plan_training, warn_of_few_steps
 from nemo_kd.jobs.train.resume import continue_from, count_steps, projections, saved_student
 from nemo_kd.losses import Objective
@@ -42,8 +42,7 @@ def training_data(plan: TrainingPlan) -> PreparedData:
         if saved.step and migrate.settings(saved.settings, data)["data.path"] != data.training_fingerprint:
             data = tokenize(plan)  # this is other data, if the user accepts that
     checked_data(plan, data)
-    if config.export.step == "best" and not len(data.val):
-        raise UserError(config.invalid("export.step", NOTHING_TO_CHOOSE_BY))
+    refuse(() if data.has_validation else config.needs_of_validation())
     if config.trainer.max_epochs:
         warn_of_few_steps(config, count_steps(config, data))
     return data

@@ -22,12 +22,13 @@ from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.jobs.train.model import UsersCallbacks, make_model
 from nemo_kd.jobs.train.samples import SampleGenerator
 from nemo_kd.jobs.train.saving import Saver, last_whole
+from nemo_kd.jobs.train.scoring import Scoring
 from nemo_kd.portable.startup import start_writer_queue
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
 from nemo_kd.runs.folder import Fitted
-from nemo_kd.runs.metrics import Metrics, best_step
+from nemo_kd.runs.metrics import Metrics, best_step, is_out_of_patience
 from nemo_kd.training.rollouts import Policy, generator_settings
 from nemo_kd.training.speed import matmul_rate, peak_memory
 from nemo_kd.training.trainer import PreparedDataModule, make_trainer
@@ -50,7 +51,7 @@ def fit(
         inputs.student.dtype,
         max_steps=inputs.start.max_steps,
         default_root_dir=str(inputs.folder.path),  # as text: NeMo would patch the class of a Path
-        val_check_interval=inputs.config.trainer.val_check_interval,  # `EarlyStopping` reads these two
+        val_check_interval=loop.interval,  # `EarlyStopping` reads these two
         check_val_every_n_epoch=None,
     )
     trainer.callbacks += [*users.all, loop]  # NeMo would deep-copy them as an argument, open files and all
@@ -72,6 +73,8 @@ class Loop(pl.Callback):
             Metrics(inputs.folder, inputs.config, inputs.start.step, inputs.mode) if rank.index == 0 else None
         )
         self.saver = Saver(rank, inputs, context)
+        self.interval = self.config.trainer.steps_between_validations(inputs.start.max_steps)
+        self._scoring: Scoring | None = None
         self._users, self.stopped_by_callback = users, False
 
     def announce(self, phase: Phase) -> None:
@@ -86,10 +89,12 @@ class Loop(pl.Callback):
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
         student = MegatronGenerator([stage.core_module for stage in self._pipeline], *generator_settings(self.inputs))
         self._policy, self._samples = Policy(student, data, self.inputs), None
-        if self.config.log.samples:
-            self._samples = SampleGenerator(
-                student, data.teacher.generator(*generator_settings(self.inputs)), data, self.inputs
-            )
+        if self.config.log.samples or self.inputs.data.scored:
+            teacher_generator = data.teacher.generator(*generator_settings(self.inputs))
+        if self.config.log.samples and len(self.inputs.data.val):
+            self._samples = SampleGenerator(student, teacher_generator, data, self.inputs)
+        if self.inputs.data.scored:
+            self._scoring = Scoring(self.rank, student, teacher_generator, self.inputs)
         if self.progress.step == 0:
             self._validate(trainer, model)
         # A wish to stop this early waits for the first step, as only a step can be saved.
@@ -140,12 +145,12 @@ class Loop(pl.Callback):
         self._record(trainer, "train", terms | counts | speed | {"peak_memory_gb": peak_memory() / 1e9})
 
         last = progress.step == progress.max_steps
-        if validates := last or progress.step % self.config.trainer.val_check_interval == 0:
+        if validates := last or progress.step % self.interval == 0:
             self._validate(trainer, model)
         is_told = trainer.should_stop or self.stopped_by_callback
         save, stop, self.stopped_by_callback = self._agree(
             self.saver.is_due(progress.step) or (validates and self._is_best()),
-            self.rank.asked_to_stop or self._time_is_short(seconds) or is_told,
+            self.rank.asked_to_stop or self._time_is_short(seconds) or is_told or (validates and self._gives_up()),
             is_told,
         )
         if self.stopped_by_callback and not validates:  # this is the last step after all
@@ -165,6 +170,12 @@ class Loop(pl.Callback):
     def teardown(self, *_: object, **__: object) -> None:
         if self.metrics:
             self.metrics.close()
+        if self._scoring:
+            self._scoring.close()
+
+    def _gives_up(self) -> bool:
+        patience = self.config.trainer.patience
+        return bool(self.metrics) and is_out_of_patience(self.inputs.folder, patience, self.progress.step)
 
     def _is_best(self) -> bool:
         """Rank 0 decides, as it writes the metrics."""
@@ -185,11 +196,14 @@ class Loop(pl.Callback):
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
-        if not len(self.inputs.data.val):
+        if not self.inputs.data.has_validation:
             return
         self._gather_weights()
         with self._users.validating(trainer) as metrics:
-            metrics |= self._measure(trainer, model)
+            metrics |= self._measure(trainer, model) if len(self.inputs.data.val) else {}
+            if self._scoring and all(map(math.isfinite, metrics.values())):
+                self.announce(Phase("Scoring"))
+                metrics |= self._scoring.measure(self.progress.step)
             self._record(trainer, "val", metrics)
         if self._samples:
             self.announce(Phase("Writing samples"))

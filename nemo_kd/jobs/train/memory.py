@@ -35,14 +35,14 @@ class Memory(NamedTuple):
 def memory_report(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> str:
     """`token_rows` counts the rows that train beside LoRA's adapters, which are known once the data is tokenized."""
     lines = ["Estimated GB on each rank, beside the 1 to 3 that the libraries take:"]
-    on_policy = plan.config.on_policy.fraction > 0
-    names = [name for name in (*Memory._fields, "total") if on_policy or name != "cache"]
+    generates = plan.config.on_policy.fraction or plan.config.score.function
+    names = [name for name in (*Memory._fields, "total") if generates or name != "cache"]
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(_stages(plan, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
     if _is_held_whole(plan.teacher_shape):
         lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
-    if on_policy:
+    if generates:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
     return "\n".join(filter(None, [*lines, memory_warning(plan, world_size, token_rows)]))
 
@@ -132,7 +132,7 @@ def estimate(
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
                 teacher=size * sum(backend_of(teacher).held_parameters(teacher, parallel, stage)) if teacher else 0,
                 activations=activations,
-                cache=size * _while_generating(config, student, stage, sharers) if config.on_policy.fraction else 0,
+                cache=size * _while_generating(plan, student, stage, sharers),
             )
         )
     return stages
@@ -151,16 +151,26 @@ def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
     return count
 
 
-def _while_generating(config: RunConfig, student: Architecture, stage: int, writers: int) -> float:
-    """The values in the cache if a prompt fills its sequence, and those of the layer that reads such a prompt."""
-    parallel, data, rows = config.parallel, config.data, config.on_policy.batch_size
-    if not data.pack:
-        rows = min(rows, math.ceil(data.global_batch_size / writers))
-    layers = layers_on(student, parallel, stage)
-    cached = 0 if student.hybrid_override_pattern else len(layers)
-    per_token = 2 * student.num_query_groups * student.kv_channels / parallel.tp
-    at_work = max((_kept_per_token(student, parallel, layer) for layer in layers), default=0)
-    return data.seq_length * (rows * cached * per_token + 2 * at_work)
+def _while_generating(plan: TrainingPlan, student: Architecture, stage: int, replicas: int) -> float:
+    """The most values that rollouts or scored answers need, if a prompt fills its sequence."""
+    config, teacher = plan.config, plan.teacher_shape
+
+    def values(arch: Architecture, prompts: float, length: int) -> float:
+        """Those in the cache, and those of the layer that reads a prompt."""
+        rows = math.ceil(min(config.on_policy.batch_size, prompts / replicas))
+        layers = layers_on(arch, config.parallel, stage)
+        cached = 0 if arch.hybrid_override_pattern else len(layers)
+        per_token = 2 * arch.num_query_groups * arch.kv_channels / config.parallel.tp
+        at_work = max((_kept_per_token(arch, config.parallel, layer) for layer in layers), default=0)
+        return length * rows * cached * per_token + 2 * config.data.seq_length * at_work
+
+    data, needs = config.data, [0.0]
+    if config.on_policy.fraction:
+        needs.append(values(student, math.inf if data.pack else data.global_batch_size, data.seq_length))
+    for arch in (student, teacher) if config.score.function else ():
+        if arch and not _is_held_whole(arch):
+            needs.append(values(arch, config.score.max_examples, data.seq_length + config.longest_scored_answer))
+    return max(needs)
 
 
 def _stream(arch: Architecture, parallel: ParallelConfig) -> float:
