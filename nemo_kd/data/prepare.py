@@ -232,6 +232,6 @@ def _budgets(groups: list[_Group], corpora: Corpora, tokens: int) -> list[tuple[
     budgets, weight = [], sum(group.weight for group in groups)
     for group in groups:
         sizes = np.array([corpora[source].size for source in group.sources])
-        shares = tokens * (group.weight / weight) * (sizes / sizes.sum())
+        shares = tokens * (group.weight / weight) * (sizes / max(sizes.sum(), 1))
         budgets += [(source, int(share)) for source, share in zip(group.sources, shares, strict=True)]
     return budgets

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from nemo_kd.data.batching.holdout import Split
 from nemo_kd.data.batching.samples import Chain, TrainingSamples
 from nemo_kd.data.corpus.storage import Corpus
 from nemo_kd.data.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata, without_column
-from nemo_kd.data.scored import ScoredPrompt
 from nemo_kd.data.sources.finding import Source, skipped_files
 from nemo_kd.data.teacher.side import TeacherSide
 from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import Problem, UserError, listed
 from nemo_kd.files.text import visible
+
+if TYPE_CHECKING:
+    from nemo_kd.data.scored import ScoredPrompt
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +166,7 @@ class PreparedData:
     """If the teacher reads other tokens than the student."""
     teacher_tokenizer: str | None = None
     """Across tokenizers, the fingerprint of the teacher's."""
-    scored: Sequence[ScoredPrompt] = ()
+    scored: Sequence["ScoredPrompt"] = ()
 
     @property
     def has_validation(self) -> bool:

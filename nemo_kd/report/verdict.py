@@ -17,7 +17,7 @@ _WIDEST = 0.2  # an interval of the share that still tells a good student from a
 _MANY_CUT_OFF = 0.1
 _LEAST_GAP = 0.05  # nats a token; below this, both losses are too small for their ratio to matter
 _UNSCORED = (
-    "Loss, KL and agreement measure each token after a correct beginning. They can't show whether whole answers are "
+    "Losses and agreement measure each token after a correct beginning. They can't show whether whole answers are "
     "right: a student can agree with its teacher on nearly every token, and still get most answers wrong."
 )
 

@@ -9,8 +9,7 @@ from nemo_kd.files.atomic import write_text
 from nemo_kd.files.owned import SCORES
 from nemo_kd.files.privacy import EVERYONE, restrict
 from nemo_kd.files.text import read_object
-from nemo_kd.scoring.scorer import Generated
-from nemo_kd.scoring.scores import VERSION, ScoredExample, Scores
+from nemo_kd.scoring.scores import VERSION, Generated, ScoredExample, Scores
 
 _TEACHER = "teacher.json"
 

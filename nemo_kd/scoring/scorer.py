@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import PreparedData, load_tokenizer
@@ -15,16 +15,9 @@ from nemo_kd.data.scored import ScoredPrompt
 from nemo_kd.errors import UserError
 from nemo_kd.scoring import built_in
 from nemo_kd.scoring.own_function import OwnFunction
-from nemo_kd.scoring.scores import ScoredAnswer, ScoredExample, Scores
+from nemo_kd.scoring.scores import Generated, ScoredAnswer, ScoredExample, Scores
 
 _TRIED = 4  # examples that a user's function gets before any model is loaded
-
-
-class Generated(NamedTuple):
-    """One model's answers to all the scored prompts."""
-
-    answers: Sequence[tuple[list[int], bool]]  # the tokens, and whether they were cut off before a stop token
-    tokens_per_second: float
 
 
 class Scorer:

@@ -10,6 +10,13 @@ VERSION = 1
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
+class Generated(NamedTuple):
+    """One model's answers to all the scored prompts."""
+
+    answers: Sequence[tuple[list[int], bool]]  # the tokens, and whether they were cut off before a stop token
+    tokens_per_second: float
+
+
 class ScoredAnswer(NamedTuple):
     answer: str
     truncated: bool

@@ -15,7 +15,7 @@ from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
 from nemo_kd.data.batching.samples import IGNORE_INDEX, make_sample
 from nemo_kd.planning.inputs import Inputs
-from nemo_kd.scoring.scorer import Generated
+from nemo_kd.scoring.scores import Generated
 from nemo_kd.training.trainer import PreparedDataModule
 
 _VALIDATION = 0  # in the place of a step's number, so that every validation draws the same random numbers

@@ -129,6 +129,43 @@ def test_a_teacher_answers_conversations_and_a_student_trains_on_them(model, tok
 
 
 @pytest.mark.stack
+def test_each_row_keeps_its_columns_and_its_answer_and_training_passes_over_them(model, tmp_path, capsys):
+    given = [
+        {"id": 1, "question": "a lobster", "answer": "red", "meta": {"page": [3]}},
+        {"id": 2, "prompt": " "},
+        {
+            "id": 3,
+            "prompt": "the mill",
+            "reasoning": "on",
+            "label": False,
+            "truncated": True,
+            "finish_reason": "length",
+        },
+        {"id": 4, "messages": [*ASK, *turns(("assistant", "blue"))], "reference": "the first"},
+    ]
+    data, flags = write_rows(tmp_path / "prompts.jsonl", given), ("--temperature", 0, "--max-new-tokens", 3)
+    written = run_generate(model, data, out := tmp_path / "out.jsonl", *flags)
+    assert "has 4 rows" in capsys.readouterr().out
+    kept = [{name: row[name] for name in row["kept_columns"]} for row in written]
+    assert kept == [
+        {"id": 1, "meta": {"page": [3]}, "reference": "red"},
+        {"id": 2},
+        {"id": 3, "reasoning": "on", "label": False, "input_truncated": True, "finish_reason": "length"},
+        {"id": 4, "reference": "the first"},
+    ]
+    bare = [{name: row[name] for name in row.keys() - {"kept_columns", *row["kept_columns"]}} for row in written]
+    files = (out, write_rows(tmp_path / "bare.jsonl", bare))
+    ours, expected = (list(_as_trained_on(file, model, tmp_path / "cache")) for file in files)
+    assert ours == expected and len(ours) == 3
+
+    again = run_generate(model, out, tmp_path / "again.jsonl", *flags)
+    assert all(row.items() >= columns.items() for row, columns in zip(again, kept, strict=True))
+    write_rows(data, [row | {"id": 0} for row in given])
+    assert generate.main(command_line(model, data, out, *flags)) == 2
+    assert "another set of columns" in capsys.readouterr().err
+
+
+@pytest.mark.stack
 def test_one_prompt_is_answered_through_the_template(model, tokenizer, capsys):
     answer = greedy(
         load(model), tokenizer.apply_chat_template(ASK[1:], add_generation_prompt=True), 3, (1, END_OF_TURN)

@@ -129,9 +129,9 @@ def test_no_chart_repeats_another(tmp_path):
     assert cells(tmp_path)[0][2:4] == ["KL", "divergence"]
 
 
-def test_the_settings_that_differ_come_first(tmp_path):
+def test_the_settings_that_differ_stand_out(tmp_path):
     page = Page(write_run(tmp_path, [BEFORE], {"seed": 1234, "out_dir": "x", "optim": {"lr": 0.5, "beta1": 0.9}}))
-    assert re.findall(r"<span>(.*)=<b>(.*)</b>", page.source.partition("<h2>")[0]) == [("optim.lr", "0.5")]
+    assert re.findall(r"<span>(.*)=<b>(.*)</b>", page.source) == [("optim.lr", "0.5")]
 
 
 def test_points_lie_where_the_axes_say():

@@ -47,6 +47,7 @@ def test_it_agrees_with_transformers_in_any_format_and_layout(job, measure, tmp_
         "kl": (t.exp() * (t - s)).sum(-1).mean().item(),
     }
     expected["top1_agreement"] = (s.argmax(-1) == t.argmax(-1)).float().mean().item()
+    expected["acceptance"] = torch.minimum(s, t).exp().sum(-1).mean().item()
     assert measure(tmp_path / "ranks", "parallel.pp=2", "trainer.devices=4", *options) == pytest.approx(
         expected, rel=1e-5
     )

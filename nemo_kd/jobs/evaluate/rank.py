@@ -19,7 +19,7 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import STUDENT, TEACHER, Slot, States
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.processes.children import Rank
-from nemo_kd.scoring.scorer import Generated
+from nemo_kd.scoring.scores import Generated
 from nemo_kd.training.rollouts import Policy, answer_scored, generator_settings, scored_requests
 from nemo_kd.training.trainer import PreparedDataModule, load_frozen
 

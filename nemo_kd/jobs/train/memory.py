@@ -132,7 +132,7 @@ def estimate(
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
                 teacher=size * sum(backend_of(teacher).held_parameters(teacher, parallel, stage)) if teacher else 0,
                 activations=activations,
-                cache=size * _while_generating(plan, student, stage, sharers),
+                cache=size * _while_generating(config, student, teacher, stage, sharers),
             )
         )
     return stages
@@ -151,9 +151,10 @@ def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
     return count
 
 
-def _while_generating(plan: TrainingPlan, student: Architecture, stage: int, replicas: int) -> float:
+def _while_generating(
+    config: RunConfig, student: Architecture, teacher: Architecture | None, stage: int, replicas: int
+) -> float:
     """The most values that rollouts or scored answers need, if a prompt fills its sequence."""
-    config, teacher = plan.config, plan.teacher_shape
 
     def values(arch: Architecture, prompts: float, length: int) -> float:
         """Those in the cache, and those of the layer that reads a prompt."""

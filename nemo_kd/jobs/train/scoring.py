@@ -11,7 +11,8 @@ from nemo_kd.files.hashing import digest
 from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.processes.children import Rank
 from nemo_kd.runs.scores import ScoreFiles
-from nemo_kd.scoring.scorer import Generated, Scorer
+from nemo_kd.scoring.scorer import Scorer
+from nemo_kd.scoring.scores import Generated
 from nemo_kd.training.rollouts import answer_scored, scored_requests
 
 
