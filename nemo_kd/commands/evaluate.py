@@ -19,7 +19,6 @@ from nemo_kd.planning.checks import check_here
 from nemo_kd.processes.team import Team, lead_or_follow
 
 _FLAGS = {"data.seq_length": "seq_length", "score.function": "score", "score.max_new_tokens": "max_new_tokens"}
-_FOR_SCORING_TOO = ("on_policy.batch_size", "on_policy.max_new_tokens")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +81,8 @@ def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem
         flags = {"--max-new-tokens": options.max_new_tokens, "--answers": options.answers}
         yield from (unused(flag, "without --score. Add that.") for flag, value in flags.items() if value is not None)
     elif not options.on_policy:
-        keys = [key for key in keys if key not in _FOR_SCORING_TOO[: 1 if "score.max_new_tokens" in keys else 2]]
+        used = ["on_policy.batch_size", *["on_policy.max_new_tokens"] * ("score.max_new_tokens" not in keys)]
+        keys = [key for key in keys if key not in used]
     for key in keys:
         if has_trait(RunConfig, key, Trait.SAMPLING):
             yield from () if options.on_policy else [unused(key, "without --on-policy. Add that, or remove the key.")]

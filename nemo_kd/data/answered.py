@@ -7,7 +7,7 @@ import numpy as np
 
 from nemo_kd.data.batching.samples import IGNORE_INDEX
 from nemo_kd.data.corpus.encoding import Encoder
-from nemo_kd.data.prompts import Question
+from nemo_kd.data.prompts import Question, beside
 from nemo_kd.data.rows.content import IS_CALL, IS_CUT, IS_PREFILL, KEPT, Conversation, Message, counts, without
 from nemo_kd.errors import UserError
 
@@ -57,8 +57,8 @@ def answered_row(
 
 def with_kept_columns(row: dict[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
     """The list of their names keeps training from reading them, as a `label` or `reasoning` of the new answer."""
-    kept = {f"input_{name}" if name in row else name: value for name, value in kept.items()}
-    return kept | row | {KEPT: list(kept)} if kept else row
+    whole = beside(kept, row)
+    return whole | {KEPT: [name for name in whole if name not in row]} if kept else row
 
 
 def _continuation(encoder: Encoder, prompt: list[int], tokens: list[int], truncated: bool) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from nemo_kd.config.data import DataConfig, weighted_paths
 from nemo_kd.config.score import REFERENCE, ScoreConfig
 from nemo_kd.data.batching.documents import DocumentSamples
-from nemo_kd.data.batching.examples import ExampleSamples, Fit, Selection
+from nemo_kd.data.batching.examples import ExampleSamples, Fit, Selection, unanswered_rows
 from nemo_kd.data.batching.holdout import Division, Split, UsableRows
 from nemo_kd.data.batching.samples import Chain, TrainingSamples
 from nemo_kd.data.corpus.building import Corpora, SourceReader, unused_chat_keys
@@ -21,7 +21,7 @@ from nemo_kd.data.corpus.storage import VERSION, Corpus, array_hash
 from nemo_kd.data.notices import plural
 from nemo_kd.data.prepared import Cut, PreparedData, check_length, describe_source, describe_total, total, warn_if_few
 from nemo_kd.data.readings import for_resuming
-from nemo_kd.data.scored import scored_prompts
+from nemo_kd.data.scored import ScoredPrompt, scored_prompts, without_trained
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.finding import Source, find_sources, source_problems
 from nemo_kd.data.teacher.preparing import TeacherData, TeacherTokens, describe_side
@@ -158,14 +158,19 @@ def prepare_data(
         report += describe_side(side, Chain(trained), contexts)
 
     def scorable(source: Source) -> UsableRows:
-        """A prompt alone needs no place in a sample to be scored."""
-        corpus = corpora[source]
-        unusable = np.setdiff1d(np.arange(corpus.rows * (source in only_validated)), usable(source).usable)
-        return UsableRows(corpus, np.union1d(parts[source], unusable))
+        """A prompt alone is no sample, and has no labels to count."""
+        corpus, is_own = corpora[source], source in only_validated and not answer_room
+        alone = unanswered_rows(corpus) if is_own else np.empty(0, int)
+        return UsableRows(corpus, np.union1d(parts[source], alone))
 
-    held_out = {source: scorable(source) for source in parts if source in fits}
-    for_teacher = partial(teacher_data.prompt, side) if teacher_data and side else None
-    if scored := scored_prompts(score, held_out, reader, encoder, for_teacher) if score else ():
+    scored, is_seen = list[ScoredPrompt](), division.is_one_set
+    if score:
+        held_out = {source: scorable(source) for source in parts if source in fits}
+        for_teacher = partial(teacher_data.prompt, side) if teacher_data and side else None
+        scored = scored_prompts(score, held_out, reader, encoder, for_teacher)
+        if not is_seen:
+            seen = [UsableRows(corpora[source], rows) for source, rows in division.trained.items() if source in fits]
+            scored, is_seen = without_trained(scored, seen)
         report.append(f"Scored: the answers to {plural(len(scored), 'prompt')}")
 
     def content(source: Source) -> str:
@@ -210,6 +215,7 @@ def prepare_data(
         teacher_side=side,
         teacher_tokenizer=teacher_data.encoder.fingerprint if teacher_data and other else None,
         scored=scored,
+        scores_training_prompts=is_seen,
     )
 
 

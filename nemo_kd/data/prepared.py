@@ -167,6 +167,7 @@ class PreparedData:
     teacher_tokenizer: str | None = None
     """Across tokenizers, the fingerprint of the teacher's."""
     scored: Sequence["ScoredPrompt"] = ()
+    scores_training_prompts: bool = False
 
     @property
     def has_validation(self) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +20,6 @@ from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
 from nemo_kd.data.corpus.storage import Corpus, write_corpus
 from nemo_kd.data.notices import plural, report_losses, unread_metadata, without_column
 from nemo_kd.data.rows import RowShapes
-from nemo_kd.data.rows.cells import is_empty
 from nemo_kd.data.rows.content import Conversation, Document, Record, Tokenized, answer_of, counts, is_blank
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.decoding import OnBytes
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _CONVERSATIONS, _PRIVATE, _COLUMNS, _NOTES = "conversations.jsonl", "private.jsonl", "columns.jsonl", "notes.json"
 _STORED = ("messages", "attachments", "settings", "truncated")  # a journal holds their checksum
+_CREDENTIAL = re.compile(r'(api.?key|authorization|cookie|headers|secret|password|(access|auth|api).?token)\\*":', re.I)
 _ONE_A_ROW = (
     'Save one prompt a row: as JSON lines like {"prompt": "..."}, or in a CSV file with the header `prompt`. '
     "Use `text` in place of `prompt` for text that is to be continued."
@@ -207,12 +208,23 @@ def _as_asked(given: Record, encoder: Encoder | None) -> Record:
 
 
 def _to_keep(record: Record, replaced: str | None) -> dict[str, Any]:
-    """A row that has a reference already keeps that one."""
+    """As valid JSON, and with no credential that a logger has stored beside the request."""
     text = record.text if isinstance(record.text, Record) and record.vocabulary else record
     read = text.columns.keys() - set(text.unread)
-    kept = {name: record.columns[name] for name in record.unread if name not in read}
-    kept = {name: None if value != value else value for name, value in kept.items()}  # JSON has no NaN
-    return kept | {REFERENCE: replaced} if replaced and is_empty(kept.get(REFERENCE)) else kept
+    cells = {name: json.dumps({name: record.columns[name]}, default=str) for name in record.unread if name not in read}
+    kept: dict[str, Any] = {}
+    for cell in itertools.filterfalse(_CREDENTIAL.search, cells.values()):
+        kept |= json.loads(cell, parse_constant=lambda _: None)
+    return beside(kept, {REFERENCE: replaced}) if replaced else kept
+
+
+def beside(kept: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Both sets of columns. A kept one gives way to a new one of its name."""
+
+    def free(name: str) -> str:
+        return free(f"input_{name}") if name in new or name in kept else name
+
+    return {free(name) if name in new else name: value for name, value in kept.items()} | new
 
 
 def asked_in(record: Record, encoder: Encoder) -> list[Asked]:

@@ -52,9 +52,9 @@ def run_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
     yield from config.training_problems()
     yield from layout_problems(config, world_size)
     if config.out_dir:
-        folder, has_adapters = RunFolder(config.out_dir), bool(config.student.lora.rank)
-        overlaps = list(_overlaps(config, folder.path, folder.outputs(has_adapters=has_adapters)))
-        yield from overlaps or folder.problems(has_adapters=has_adapters)
+        folder = RunFolder(config.out_dir)
+        overlaps = list(_overlaps(config, folder.path, folder.outputs(config)))
+        yield from overlaps or folder.problems(config)
 
 
 def _overlaps(config: RunConfig, out_dir: Path, outputs: list[Path]) -> Iterator[Problem]:

@@ -65,8 +65,7 @@ def aligned(rows: list[list[str]], labels: int = 1) -> str:
 
 def summary_rows(run: Run) -> list[list[str]]:
     """The header, then a row for each model. Rows and columns that were not measured are left out."""
-    steps = sorted({step for series in run.val.values() for step in series})
-    if not steps:
+    if not (steps := run.validated_steps) or not run.val:
         return []
 
     def student(step: int) -> list[str]:

@@ -49,10 +49,10 @@ def verdict_of(run: Run, out_dir: Path) -> Verdict:
     if not scores:
         has_function = run.setting("score.function")
         headline = f"The scores of step {step:,} are missing." if has_function else "No answer was scored."
-        way_out = "`nemo-kd evaluate --score` measures that." if has_function else "Set score.function to measure that."
+        way_out = "To measure that, use `nemo-kd evaluate --score` on this run, and score.function in the next."
         return Verdict(headline, f"{_UNSCORED} {way_out}", [*_memorized(run), *_cut_off(_rollouts_cut(run))], [])
     cut = statistics.fmean(each.student.truncated for each in scores.examples)
-    warnings = [*_too_few(scores), *_memorized(run), *_cut_off(cut, scores)]
+    warnings = [*_too_few(scores), *_unscored(run, scores), *_memorized(run), *_cut_off(cut, scores)]
     return Verdict(_headline(run, scores), _basis(run, scores), warnings, list(_misses(scores)))
 
 
@@ -72,7 +72,7 @@ def _headline(run: Run, scores: Scores) -> str:
         costs.append(
             f"with {run.sizes['student']['parameters'] / run.sizes['teacher']['parameters']:.0%} of its parameters"
         )
-    if scores.teacher_tokens_per_second:
+    if scores.tokens_per_second and scores.teacher_tokens_per_second:
         costs.append(
             f"at {scores.tokens_per_second / scores.teacher_tokens_per_second:.1f} times its speed of generating"
         )
@@ -82,8 +82,8 @@ def _headline(run: Run, scores: Scores) -> str:
 def _basis(run: Run, scores: Scores) -> str:
     name = run.setting("score.function")
     function = f"the score `{name}`" if name in BUILT_IN else "the run's own function"
-    kind = "prompts of the training data itself" if run.validates_on_training_data else "held-out prompts"
-    means = ""
+    kind = "prompts of the training data itself" if run.scored.get("is_trained_on") else "held-out prompts"
+    means = "" if scores.teacher else " For a teacher's score beside it, use `nemo-kd evaluate --teacher --score`."
     if scores.share and scores.teacher:
         means = f" The student scores {_shown(scores.student)}, and the teacher {_shown(scores.teacher)}."
     text = f"This is by {function}, on greedy answers to {len(scores.counted):,} {kind} at step {run.result_step:,}."
@@ -93,9 +93,17 @@ def _basis(run: Run, scores: Scores) -> str:
 
 def _shown(estimate: Estimate, form: str = ".3f") -> str:
     value, low, high = (format(each, form) for each in estimate)
-    if math.isfinite(estimate.high):
-        return f"{value} ({low} to {high})"
-    return f"{value} ({f'{low} or more' if math.isfinite(estimate.low) else 'no interval'})"
+    return f"{value} ({low} to {high})" if math.isfinite(estimate.high) else f"{value} ({low} or more)"
+
+
+def _unscored(run: Run, scores: Scores) -> Iterator[str]:
+    if left_out := len(scores.examples) - len(scores.counted):
+        yield (
+            f"The function gave no score for {left_out:,} of {len(scores.examples):,} prompts, which count for neither "
+            "model. If those are the student's worst answers, its score is too high."
+        )
+    if (last := max(run.val["val_score"])) < run.validated_steps[-1]:
+        yield f"The function failed at every validation after step {last:,}, so a later step may be better."
 
 
 def _too_few(scores: Scores) -> Iterator[str]:
@@ -113,12 +121,13 @@ def _memorized(run: Run) -> Iterator[str]:
     """By the same term on both sides: in the last steps on the data's answers, and on the held-out rows."""
     step, term = run.result_step, "kd_logits" if "kd_logits" in run.train else "lm"
     ordinary = [value for at, value in run.train.get(term, {}).items() if at <= step and at not in run.on_policy_steps]
-    held_out = run.val.get(f"val_{term}", {}).get(step)
+    curve = run.val.get(f"val_{term}", {})
     passes = len(ordinary) * (run.setting("data.global_batch_size") or 0) / (run.training_sequences or math.inf)
-    if passes < 2 or held_out is None or run.validates_on_training_data:
+    if passes < 2 or step not in curve or run.validates_on_training_data or "val_answer_length" in run.val:
         return
-    trained = statistics.fmean(ordinary[-math.ceil(len(ordinary) / 10) :])
-    if held_out > max(2 * trained, trained + _LEAST_GAP):
+    held_out, trained = curve[step], statistics.fmean(ordinary[-math.ceil(len(ordinary) / 10) :])
+    harder = max(curve.get(0, 0) / (ordinary[0] or math.inf), 1)  # as the held-out rows were before any training
+    if held_out > max(2 * harder * trained, trained + _LEAST_GAP):
         yield (
             f"The student has memorized its training rows: after {passes:,.0f} passes, its "
             f"{'loss' if term == 'lm' else 'divergence'} is {trained:.3f} on them and {held_out:.3f} on held-out rows. "

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import Problem, UserError, invalid
 from nemo_kd.files.atomic import clear_leftovers, clear_partial_files, write_bytes, write_text
 from nemo_kd.files.hashing import Checksums, checksums_of, digest, mismatch
@@ -98,15 +99,19 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
         self._marker = self.path / RUN_MARKER
 
-    def outputs(self, *, has_adapters: bool) -> list[Path]:
-        return [self.path / name for name in (RUN_MARKER, *RUN_OUTPUTS, *LORA_OUTPUTS * has_adapters)]
+    def outputs(self, config: RunConfig | None = None) -> list[Path]:
+        has_adapters, has_scores = (bool(config.student.lora.rank), bool(config.score.function)) if config else (0, 0)
+        return [
+            self.path / name
+            for name in (RUN_MARKER, *RUN_OUTPUTS, *LORA_OUTPUTS * has_adapters, *[SCORES] * has_scores)
+        ]
 
-    def problems(self, *, has_adapters: bool = False) -> Iterator[Problem]:
+    def problems(self, config: RunConfig | None = None) -> Iterator[Problem]:
         existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         unfit = functools.partial(invalid, "out_dir", self.path)
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             yield unfit(f"can't be written: {existing} is not a writable folder. Choose another.")
-        elif taken := next(filter(self._is_anothers, self.outputs(has_adapters=has_adapters)), None):
+        elif taken := next(filter(self._is_anothers, self.outputs(config)), None):
             is_unmarked = self.steps() and not self._marker.exists()
             way_out = (
                 f"If a run did, put its {RUN_MARKER} back." if is_unmarked else "Choose another, or move that away."

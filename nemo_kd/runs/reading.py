@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +50,14 @@ class Run:
     config: Any
     train: dict[str, Series]  # by column
     val: dict[str, Series]
+    validated_steps: list[int]  # also those with no figures
     sizes: Sizes = field(default_factory=dict)
     best_step: int | None = None  # under `export.step=best`, once it is chosen
     exported_step: int | None = None
     contents: dict[str, str | None] = field(default_factory=dict)  # fingerprints of its teacher and validation data
     validates_on_training_data: bool = False
     training_sequences: int | None = None
-    scored: dict[str, Any] = field(default_factory=dict)  # `by` is a fingerprint of what its scores measure
+    scored: dict[str, Any] = field(default_factory=dict)  # as `_scored` of `jobs/train` notes it
 
     @property
     def last_step(self) -> int:
@@ -65,7 +66,7 @@ class Run:
     @property
     def result_step(self) -> int:
         """That of the student which the run gives, or has so far."""
-        return self.best_step or max(map(max, self.val.values()), default=self.last_step)
+        return self.best_step or max(self.validated_steps, default=self.last_step)
 
     @property
     def is_exported(self) -> bool:
@@ -110,10 +111,22 @@ def read_run(out_dir: Path) -> Run:
     config, rows = out_dir / "config.yaml", read_rows(out_dir / "metrics.jsonl")
     val = {val_name(name): series for name, series in _columns(rows["val"]).items()}
     state = read_object(out_dir / "run.json") or {}
-    names = [each.name for each in fields(Run)[4:]]  # those that have defaults
+    names = (
+        "sizes",
+        "best_step",
+        "exported_step",
+        "contents",
+        "validates_on_training_data",
+        "training_sequences",
+        "scored",
+    )
     noted = {name: state[name] for name in names if name in state}
     noted["contents"] = noted.get("contents") or migrate.contents(out_dir)
-    run = Run(read_text(config), read_yaml(config), train=_columns(rows["train"]), val=val, **noted)
+    if after := noted.get("scored", {}).get("after"):  # earlier scores measured something else
+        for name in val.keys() & {"val_score", "val_teacher_score"}:
+            val[name] = {step: value for step, value in val[name].items() if step > after}
+    val = {name: series for name, series in val.items() if series}
+    run = Run(read_text(config), read_yaml(config), _columns(rows["train"]), val, sorted(rows["val"]), **noted)
     if run.trains_on_kl:
         migrate.add_val_kl(val)
     return run

@@ -30,13 +30,15 @@ class ScoreFiles:
         except (KeyError, TypeError):
             return None
 
-    def write_teacher(self, asked: str, generated: Generated) -> None:
-        """`asked` is a fingerprint of all that decides the answers."""
-        self._write(_TEACHER, {"asked": asked} | generated._asdict())
+    def write_teacher(self, asked: str, setup: str, generated: Generated) -> None:
+        """`asked` is a fingerprint of all that decides the answers, and `setup` of what decides their speed."""
+        self._write(_TEACHER, {"asked": asked, "setup": setup} | generated._asdict())
 
-    def read_teacher(self, asked: str) -> Generated | None:
+    def read_teacher(self, asked: str, setup: str) -> Generated | None:
         values = self._read(_TEACHER)
-        return Generated(**values) if values.pop("asked", None) == asked and (*values,) == Generated._fields else None
+        if values.get("asked") != asked or not values.keys() >= {"setup", *Generated._fields}:
+            return None
+        return Generated(values["answers"], values["tokens_per_second"] if values["setup"] == setup else None)
 
     def _write(self, name: str, values: dict[str, Any]) -> None:
         self._folder.mkdir(exist_ok=True)

@@ -3,6 +3,7 @@
 `None` leaves out an example whose reference is of no use to that score.
 """
 
+import contextlib
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -47,12 +48,12 @@ def _last_number(text: str) -> Decimal | None:
 
 
 def _parsed(text: str) -> list[Any]:
-    """The value in a list, or an empty list. Numbers are wrapped, as `true` would otherwise equal 1."""
+    """One value, or one from each line, as for several tool calls. Empty if the text is no JSON."""
 
-    def wrapped(digits: str) -> tuple[Decimal]:
+    def wrapped(digits: str) -> tuple[Decimal]:  # as `true` would otherwise equal 1
         return (Decimal(digits),)
 
-    try:
-        return [loads(text, parse_int=wrapped, parse_float=wrapped)]
-    except (ValueError, ArithmeticError, RecursionError):
-        return []
+    for parts in ([text], text.strip().split("\n")):
+        with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
+            return [loads(part, parse_int=wrapped, parse_float=wrapped) for part in parts]
+    return []

@@ -40,8 +40,8 @@ class Scorer:
         ours = self._scored(student, self._student, [each.tokens for each in self._prompts])
         theirs: Sequence[ScoredAnswer | None] = self._teachers_answers or [None for _ in ours]
         examples = [
-            ScoredExample(each.place, each.prompt, each.reference, *answers)
-            for each, *answers in zip(self._prompts, ours, theirs, strict=True)
+            ScoredExample(each.place, each.prompt, each.reference, own, other)
+            for each, own, other in zip(self._prompts, ours, theirs, strict=True)
         ]
         scores = Scores(examples, student.tokens_per_second, teacher.tokens_per_second if teacher else None)
         if not scores.counted:

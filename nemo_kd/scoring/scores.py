@@ -14,7 +14,7 @@ class Generated(NamedTuple):
     """One model's answers to all the scored prompts."""
 
     answers: Sequence[tuple[list[int], bool]]  # the tokens, and whether they were cut off before a stop token
-    tokens_per_second: float
+    tokens_per_second: float | None
 
 
 class ScoredAnswer(NamedTuple):
@@ -49,7 +49,7 @@ class ScoredExample(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """With its 95% interval, whose ends are infinite if the examples set it no bounds."""
+    """With its 95% interval, which for a share may have no upper end."""
 
     value: float
     low: float
@@ -59,7 +59,7 @@ class Estimate(NamedTuple):
 @dataclass(frozen=True)
 class Scores:
     examples: Sequence[ScoredExample]
-    tokens_per_second: float  # of generating
+    tokens_per_second: float | None  # of generating
     teacher_tokens_per_second: float | None
 
     @property
@@ -88,15 +88,16 @@ class Scores:
 
 
 def mean_of(scores: Sequence[float]) -> Estimate:
-    """Wilson's interval for scores that are right or wrong, which holds near 0 and 1 too. Else Student's."""
-    count, mean = len(scores), statistics.fmean(scores)
-    if set(scores) <= {0, 1}:
-        middle, spread = count * mean + _Z**2 / 2, _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
-        low, high = ((middle + sign * spread) / (count + _Z**2) for sign in (-1, 1))
-        return Estimate(mean, min(max(low, 0.0), mean), max(min(high, 1.0), mean))
+    """Wilson's interval for scores that are all or nothing, which holds even if all are equal. Else Student's."""
+    count, mean, full = len(scores), statistics.fmean(scores), max(scores, key=abs) or 1
+    if set(scores) <= {0, full}:
+        right = sum(map(bool, scores))
+        middle, spread = right + _Z**2 / 2, _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
+        low, high = sorted(full * min(max((middle + sign * spread) / (count + _Z**2), 0), 1) for sign in (-1, 1))
+        return Estimate(mean, min(low, mean), max(high, mean))
     from scipy.special import stdtrit
 
-    margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(scores) / count**0.5 if count > 1 else math.inf
+    margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(scores) / math.sqrt(count)
     return Estimate(mean, mean - margin, mean + margin)
 
 
@@ -114,10 +115,10 @@ def share_of(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
         return square, middle + math.sqrt(max(middle**2 - square * constant, 0)), constant
 
     low, high = 0.0, math.inf
-    if top.low > 0 and math.isfinite(bottom.high):
+    if top.low > 0:
         _, root, constant = terms(top.low, bottom.high)
         low = constant / root
-    if bottom.low > 0 and math.isfinite(top.high):
+    if bottom.low > 0:
         square, root, _ = terms(top.high, bottom.low)
         high = root / square
     return Estimate(top.value / bottom.value, low, high)

@@ -130,6 +130,7 @@ def test_a_teacher_answers_conversations_and_a_student_trains_on_them(model, tok
 
 @pytest.mark.stack
 def test_each_row_keeps_its_columns_and_its_answer_and_training_passes_over_them(model, tmp_path, capsys):
+    request = {"model": "large", "user": "someone", "messages": ASK}
     given = [
         {"id": 1, "question": "a lobster", "answer": "red", "meta": {"page": [3]}},
         {"id": 2, "prompt": " "},
@@ -142,24 +143,27 @@ def test_each_row_keeps_its_columns_and_its_answer_and_training_passes_over_them
             "finish_reason": "length",
         },
         {"id": 4, "messages": [*ASK, *turns(("assistant", "blue"))], "reference": "the first"},
+        {"custom_id": "5", "api_key": "k", "sent": {"Authorization": "k"}, "cost": float("inf"), "body": request},
     ]
     data, flags = write_rows(tmp_path / "prompts.jsonl", given), ("--temperature", 0, "--max-new-tokens", 3)
     written = run_generate(model, data, out := tmp_path / "out.jsonl", *flags)
-    assert "has 4 rows" in capsys.readouterr().out
+    assert "has 5 rows" in capsys.readouterr().out
     kept = [{name: row[name] for name in row["kept_columns"]} for row in written]
     assert kept == [
         {"id": 1, "meta": {"page": [3]}, "reference": "red"},
         {"id": 2},
         {"id": 3, "reasoning": "on", "label": False, "input_truncated": True, "finish_reason": "length"},
-        {"id": 4, "reference": "the first"},
+        {"id": 4, "input_reference": "the first", "reference": "blue"},
+        {"custom_id": "5", "cost": None},
     ]
     bare = [{name: row[name] for name in row.keys() - {"kept_columns", *row["kept_columns"]}} for row in written]
     files = (out, write_rows(tmp_path / "bare.jsonl", bare))
     ours, expected = (list(_as_trained_on(file, model, tmp_path / "cache")) for file in files)
-    assert ours == expected and len(ours) == 3
+    assert ours == expected and len(ours) == 4
 
     again = run_generate(model, out, tmp_path / "again.jsonl", *flags)
-    assert all(row.items() >= columns.items() for row, columns in zip(again, kept, strict=True))
+    assert [row.get("id") for row in again] == [1, 2, 3, 4, None] and again[0]["input_reference"] == "red"
+    assert again[0]["reference"] == written[0]["messages"][-1]["content"]
     write_rows(data, [row | {"id": 0} for row in given])
     assert generate.main(command_line(model, data, out, *flags)) == 2
     assert "another set of columns" in capsys.readouterr().err

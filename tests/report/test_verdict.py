@@ -59,6 +59,7 @@ def test_all_three_open_with_the_same_verdict(tmp_path):
         ([example(0.5, 0.75)], {}, "too small to tell"),
         ([example(1, None), example(0, None)], {}, "too small to tell"),
         ([example(0, 0)] * 300, {}, "The teacher scores 0"),
+        (MANY + [example(None, 1)] * 40, {}, "no score for 40 of 1,000 prompts"),
         (MANY, {"loss": 0.01, "training_sequences": 4}, "memorized its training rows: after 4 passes"),
         (MANY + [example(0, 1, cut=(True, False))] * 240, {}, "20% of the student's were cut off. The teacher's end"),
         (MANY + [example(0, 0, cut=(True, True))] * 240, {}, "Raise score.max_new_tokens"),
@@ -69,9 +70,19 @@ def test_each_warning(tmp_path, examples, keys, words):
     assert words in warning and warning.replace("`", "") in Page(tmp_path).texts["p"]
 
 
-@pytest.mark.parametrize("keys", [{"loss": 0.01, "training_sequences": 16}, {"loss": 0.7, "training_sequences": 4}])
-def test_one_pass_or_a_small_gap_is_not_memorizing(tmp_path, keys):
+@pytest.mark.parametrize("keys", [{"loss": 0.01, "training_sequences": 16}, {"loss": 0.2, "training_sequences": 4}])
+def test_one_pass_or_a_gap_that_was_there_at_the_start_is_not_memorizing(tmp_path, keys):
     assert "memorized" not in verdict_text(scored_run(tmp_path, MANY, **keys))
+
+
+def test_it_never_passes_an_earlier_steps_score_off_as_the_students(tmp_path):
+    with (scored_run(tmp_path, MANY) / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"split": "val", "step": 3}) + "\n")
+    assert verdict_text(tmp_path).startswith("The scores of step 3 are missing.")
+    (tmp_path / "run.json").write_text('{"best_step": 2}')
+    assert "failed at every validation after step 2" in verdict_text(tmp_path)
+    (tmp_path / "run.json").write_text('{"best_step": 2, "scored": {"after": 2}}')
+    assert "keeps" not in verdict_text(tmp_path)
 
 
 def test_negative_scores_have_no_share(tmp_path):
@@ -82,7 +93,7 @@ def test_negative_scores_have_no_share(tmp_path):
 def test_without_a_score_it_says_what_the_figures_cant_show(tmp_path):
     text = verdict_text(write_run(tmp_path, [BEFORE, train(1), train(2), AFTER]))
     assert "can't show whether whole answers are right" in text and "score.function" in text
-    assert Page(tmp_path).texts["p"][:2] == text.splitlines()
+    assert Page(tmp_path).texts["p"][:2] == text.replace("`", "").splitlines()
 
 
 def test_a_users_text_stays_text_and_stays_out_of_the_card(tmp_path):

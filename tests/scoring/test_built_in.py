@@ -1,7 +1,5 @@
 """The built-in scores, and the intervals around their means."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -28,6 +26,8 @@ from nemo_kd.scoring.scores import mean_of, share_of
         ("json", '{"a": "1"}', '{"a": 1}', False),
         ("json", "[2, 1]", [1, 2], False),
         ("json", '{"a": 1} and more', '{"a": 1}', False),
+        ("json", '{"a":1}\n{"b":2}', '{"a": 1}\n{"b": 2}', True),
+        ("json", '{"a":1}', '{"a": 1}\n{"b": 2}', False),
         ("json", "null", "null", True),
         ("json", "nonsense", "null", False),
         ("json", "[" * 100_000, "[]", False),
@@ -57,7 +57,7 @@ def test_intervals_have_the_published_values():
     for right, count, low, high in [(81, 263, 0.2553, 0.3662), (15, 148, 0.0624, 0.1605), (0, 20, 0, 0.1611)]:
         assert mean_of([1] * right + [0] * (count - right))[1:] == pytest.approx((low, high), abs=5e-5)
     assert mean_of([1, 2, 3, 4, 5]) == pytest.approx((3, 3 - 2.7764 * 0.5**0.5, 3 + 2.7764 * 0.5**0.5), abs=1e-4)
-    assert mean_of([0.5]) == (0.5, -math.inf, math.inf)
+    assert mean_of([100] * 6) == pytest.approx([100 * each for each in mean_of([1] * 6)])
 
 
 def test_a_few_right_answers_prove_little():

@@ -17,6 +17,7 @@ from tests.data.helpers import AGENT, call, jsonl, save_tokenizer, turns
 
 OURS = "tests.scoring.functions:"
 PAIRS = [{"prompt": f"the mill {number}", "completion": f"oil {number}", "id": number} for number in range(40)]
+OTHERS = [row | {"prompt": "a lobster"} for row in PAIRS[:3]]
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,27 @@ def test_only_held_out_rows_are_scored_whatever_their_order_or_the_packing(prepa
     other = {"path": str(jsonl(tmp_path / "other.jsonl", PAIRS[::-1])), "pack": True, "val_max_tokens": 30}
     _, again = prepared(None, data={"val_fraction": 0.5} | other, max_examples=7)
     assert [each.prompt for each in again.scored] == [each.prompt for each in data.scored][::-1]
+
+
+def test_rows_that_share_a_line_are_told_apart(prepared, tmp_path):
+    (file := tmp_path / "one_line.json").write_text(json.dumps(PAIRS))
+    ours, expected = (prepared(None, data={"val_fraction": 0.3} | more)[1] for more in ({"path": str(file)}, {}))
+    assert [each.columns for each in ours.scored] == [each.columns for each in expected.scored]
+    assert len(ours.scored) == len(ours.val) > 5
+
+
+def test_copies_of_a_row_are_chosen_last(prepared):
+    rows = [{"prompt": f"a {number}", "completion": "of"} for number in range(20) for _ in range(3)]
+    assert len({each.prompt for each in prepared(rows, max_examples=20)[1].scored}) == 20
+    assert len(prepared(rows)[1].scored) == 60
+
+
+def test_a_prompt_that_is_trained_on_with_another_answer_is_not_held_out(prepared, caplog):
+    seen = [{"prompt": PAIRS[1]["prompt"], "completion": "blue"}, {"prompt": PAIRS[2]["prompt"], "reference": "red"}]
+    _, data = prepared([*seen, {"prompt": "the mill", "reference": "red"}])
+    assert [each.prompt for each in data.scored] == ["the mill"] and not data.scores_training_prompts
+    assert "2 of the 3 prompts" in caplog.text
+    assert prepared(seen)[1].scores_training_prompts
 
 
 def test_a_prompt_is_the_templates_own_and_ends_before_the_last_answer(prepared, folder):
@@ -125,17 +147,18 @@ def test_both_means_are_over_the_same_examples(prepared):
     ("rows", "keys", "message"),
     [
         ([{"prompt": "a"}], {}, "exact needs references"),
-        (PAIRS[:1], {"function": "json"}, r"can't read any reference, such as that of .*val.jsonl, line 1"),
+        (OTHERS[:1], {"function": "json"}, r"can't read any reference, such as that of .*val.jsonl, line 1"),
         ([{"prompt": "a", "gold": "b"}], {"reference_column": "gld"}, "which have prompt, gold. Did you mean gold"),
         ([{"text": "the mill of the sea."}], {}, "plain text lacks"),
-        (PAIRS[:3], {"function": OURS + "raises"}, r"raised KeyError: 'content' \(.*functions.py, line \d+\)"),
-        (PAIRS[:3], {"function": OURS + "too_few"}, r"returned \[1.0\].* each of 3"),
-        (PAIRS[:3], {"function": OURS + "one_number"}, "returned 1.0"),
-        (PAIRS[:3], {"function": OURS + "texts"}, "returned"),
-        (PAIRS[:3], {"function": OURS + "not_finite"}, "returned .nan"),
-        (PAIRS[:3], {"function": OURS + "needs_more"}, "'ground_truth'. Its arguments can be prompt, completion, id"),
-        (PAIRS[:3], {"function": OURS + "absent"}, "can't be loaded: AttributeError"),
-        (PAIRS[:3], {"function": "absent:f"}, "can't be loaded: ModuleNotFoundError"),
+        ([{"prompt": "a " * 50, "reference": "a"}], {"data": {"seq_length": 40}}, "line 1.. Raise that to"),
+        (OTHERS, {"function": OURS + "raises"}, r"raised KeyError: 'content' \(.*functions.py, line \d+\)"),
+        (OTHERS, {"function": OURS + "too_few"}, r"returned \[1.0\].* each of 3"),
+        (OTHERS, {"function": OURS + "one_number"}, "returned 1.0"),
+        (OTHERS, {"function": OURS + "texts"}, "returned"),
+        (OTHERS, {"function": OURS + "not_finite"}, "returned .nan"),
+        (OTHERS, {"function": OURS + "needs_more"}, "'ground_truth'. Its arguments can be prompt, completion, id"),
+        (OTHERS, {"function": OURS + "absent"}, "can't be loaded: AttributeError"),
+        (OTHERS, {"function": "absent:f"}, "can't be loaded: ModuleNotFoundError"),
     ],
 )
 def test_mistakes_are_found_before_any_model_loads(prepared, rows, keys, message):
@@ -144,7 +167,7 @@ def test_mistakes_are_found_before_any_model_loads(prepared, rows, keys, message
 
 
 def test_a_function_that_hangs_is_ended(prepared):
-    config, data = prepared(PAIRS[:1], OURS + "hangs")
+    config, data = prepared(OTHERS[:1], OURS + "hangs")
     config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"timeout_minutes": 0.05})})
     with pytest.raises(UserError, match=r"took over 0\.75 s"):
         try_out_score(config, data)

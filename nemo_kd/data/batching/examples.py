@@ -175,6 +175,11 @@ def _write_counts(folder: Path, counts: dict[str, int]) -> None:
     (folder / "counts.json").write_text(json.dumps({name: int(count) for name, count in counts.items()}))
 
 
+def unanswered_rows(corpus: Corpus) -> np.ndarray:
+    """Those with no loss token, at any length."""
+    return np.flatnonzero(_counted_tokens(corpus, 1)[1] == 0)
+
+
 def _counted_tokens(corpus: Corpus, seq_length: int) -> np.ndarray:
     """[2, rows]: the loss tokens of each row, after truncation and before."""
     counts = [np.zeros((2, 0), np.int64)]

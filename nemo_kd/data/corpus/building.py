@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -47,13 +47,14 @@ class SourceReader:
     ) -> None:
         self._on_policy = on_policy
         self.config, self.cache, self._shapes = config, user_path(cache_dir).absolute() / "data", RowShapes(config)
+        self.read = self._shapes.records
         self._firsts = {source: record for source in sources if (record := self._first_record(source))}
         self.chats = [chat for record in self._firsts.values() if (chat := record.conversation)]
         """The conversations that sources begin with."""
 
     def records(self, source: Source, progress: OnBytes) -> list[Iterator[Record]]:
         """Those of each file apart, so that tokenizing can go on without opening the files that it has finished."""
-        return [(each for row in rows for each in self._shapes.records(*row)) for rows in self._rows(source, progress)]
+        return [(each for row in rows for each in self.read(*row)) for rows in self._rows(source, progress)]
 
     def _rows(self, source: Source, progress: OnBytes) -> list[Iterator[PlacedRow]]:
         def of_files(progress: OnBytes) -> list[Iterator[PlacedRow]]:
@@ -67,20 +68,21 @@ class SourceReader:
 
     def _first_record(self, source: Source) -> Record | None:
         if is_batch(source):  # its first result may stand anywhere in its files
-            return next(iter(self.records_at(source, None)), None)
+            return next(iter(self.search(source, lambda rows: itertools.islice(rows, 1), "first")), None)
         return next(itertools.chain(*self.records(source, ignore_progress)), None)
 
-    def records_at(self, source: Source, places: Collection[str] | None) -> list[Record]:
-        """The first of each of these rows, or of the first row. The files are searched only once."""
+    def search(
+        self, source: Source, choose: Callable[[Iterator[PlacedRow]], Iterable[PlacedRow]], wanted: object
+    ) -> list[Record]:
+        """The records of a few rows. The files are searched only once for each thing that is `wanted`."""
 
         def write(folder: Path, progress: OnBytes) -> None:
-            rows = (row for row in itertools.chain(*self._rows(source, progress)) if not places or row[0] in places)
-            found = [[*row, isinstance(row[1], TableRow)] for row in itertools.islice(rows, len(places or [None]))]
+            rows = choose(itertools.chain(*self._rows(source, progress)))
+            found = [[place, values, isinstance(values, TableRow)] for place, values in rows]
             (folder / "rows.json").write_text(json.dumps(found, default=str))
 
-        file = self.cached("chosen", source, write, [source.name, sorted(places or ())]) / "rows.json"
-        rows = json.loads(file.read_bytes())
-        return [self._shapes.records(place, TableRow(row) if is_table else row)[0] for place, row, is_table in rows]
+        rows = json.loads((self.cached("found", source, write, [source.name, wanted]) / "rows.json").read_bytes())
+        return [each for place, row, is_table in rows for each in self.read(place, TableRow(row) if is_table else row)]
 
     def corpus(self, source: Source, encoder: Encoder | None) -> Corpus:
         """A source with no prompts alone has one corpus for all runs. Any other has a second for on-policy ones."""

@@ -67,7 +67,7 @@ def _unspaced(text: str) -> bytes:
     return text.encode(errors="surrogatepass").translate(None, b" \t\r\n")
 
 
-def _key_of_turns(conversation: Conversation) -> int:
+def key_of_turns(conversation: Conversation) -> int:
     """Rows that differ only in their white space, their reasoning or their flags are copies of each other."""
     parts = (
         f"{turn['role']}\0{turn['content']}\0" + (json.dumps(calls, sort_keys=True, default=str) if calls else "")
@@ -174,7 +174,7 @@ class Encoder:
             examples = self.format.examples(conversation, notices, as_prompt=as_prompt) if conversation.messages else []
         if not all(is_unicode(example.text) for example in examples):
             raise UserError(f"{place}: the row holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
-        key = _key_of_turns(conversation)
+        key = key_of_turns(conversation)
         return [Segment(place, *each, alone=as_prompt and each is examples[-1], key=key) for each in examples]
 
     def prompt(self, place: str, conversation: Conversation, notices: set[Notice]) -> list[int]:

@@ -136,9 +136,14 @@ class RowShapes:
         with naming_the_row(place):
             rows = self._flattener.rows(without(values, KEPT, *kept) if KEPT in values else values, notices)
             records = [self._record(place, row, notices, is_from_table=is_from_table) for row in rows]
-        if not kept:
+        if not kept and rows[0] is values:
             return records
-        return [replace(each, columns=kept | each.columns, unread=(*kept, *each.unread)) for each in records]
+        own = set(map(id, values.values()))  # as against the settings that were lifted out of a request
+
+        def unread(record: Record) -> tuple[str, ...]:
+            return (*kept, *(name for name in record.unread if id(record.columns[name]) in own))
+
+        return [replace(each, columns=kept | each.columns, unread=unread(each)) for each in records]
 
     def _kept(self, values: dict[str, Any]) -> dict[str, Any]:
         """The columns that `generate` carried along. They are read only if a key names them."""

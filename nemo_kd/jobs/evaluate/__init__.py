@@ -66,6 +66,7 @@ def _anew(config: RunConfig, inherited: Collection[str]) -> Inputs:
 def _figures(scores: Scores, speed: bool) -> dict[str, float]:
     """An end of an interval is left out if it is infinite, which JSON can't say."""
     figures: dict[str, float | None] = {"scored_examples": len(scores.counted)}
+    figures["unscored_examples"] = len(scores.examples) - len(scores.counted)
     for name, estimate in {
         "score": scores.student,
         "teacher_score": scores.teacher,

@@ -35,9 +35,10 @@ def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> tuple[dict[str, float],
     config = load_frozen(rank, inputs.config, inputs.student, student, teacher)
     data = PreparedDataModule(inputs, teacher)
 
-    def validate(batches: Iterator[Any], count: int, loss: LogitLoss, name: str) -> dict[str, float]:
+    def validate(
+        batches: Iterator[Any], count: int, loss: LogitLoss, name: str, has_kl: bool = False
+    ) -> dict[str, float]:
         """The divergence of `loss`, with no term for the labels, is given under `name`."""
-        has_kl = name == "distance"
         tracker = LossTracker(Objective(logits=loss), has_teacher=teacher.predicts, has_kl=has_kl, has_experts=False)
         criterion = Criterion(tracker, config, teacher.width, inputs.vocab_size, seed=0)
 
@@ -50,9 +51,11 @@ def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> tuple[dict[str, float],
         compared = (total.aligned if total.bytes else total.tokens).clamp(min=1)
         return metrics | {name: float(total.kd_logits / compared)} if teacher.predicts else metrics
 
-    can_draft = teacher.predicts and not inputs.config.teacher.cross_tokenizer
-    first = (LogitLoss(TVD()), "distance") if can_draft else (LogitLoss(), "val_kl")
-    metrics = validate(*data.validation_batches(), *first) if inputs.data.has_answers else {}
+    metrics: dict[str, float] = {}
+    if inputs.data.has_answers and teacher.predicts and not inputs.config.teacher.cross_tokenizer:
+        metrics = validate(*data.validation_batches(), LogitLoss(TVD()), "distance", has_kl=True)
+    elif inputs.data.has_answers:
+        metrics = validate(*data.validation_batches(), LogitLoss(), "val_kl")
     measured = {name: metrics[f"val_{term}"] for name, term in _MEASURES.items() if f"val_{term}" in metrics}
     if "distance" in metrics:  # Σ min(p, q) is 1 less the total variation distance
         measured["acceptance"] = 1 - metrics["distance"]

@@ -62,7 +62,7 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
     """`callbacks` is a pickled list of the user's own, for Lightning."""
     config, folder = plan.config, plan.folder
     with folder.locked() as lease:
-        refuse(folder.problems(has_adapters=bool(config.student.lora.rank)))  # it may have changed since the checks
+        refuse(folder.problems(config))  # it may have changed since the checks
         folder.clear_unfinished()
         if plan.saved.step < (config.trainer.max_steps or plan.saved.max_steps or 1):
             ranks.warm_up()
@@ -71,8 +71,7 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
         start, mode = continue_from(plan, data), text_mode(config, data, folder.path)
         folder.restrict_answers(mode)
         is_at_its_end = start.step >= start.max_steps or (saved.is_last and start.max_steps <= saved.max_steps)
-        scored = _scored(plan, data, start)
-        is_judged_anew = scored != folder.state.get("scored", scored)
+        is_judged_anew = (scored := _scored(plan, data, start))["by"] != folder.state.get("scored", scored)["by"]
         if is_at_its_end or (not is_judged_anew and is_out_of_patience(folder, config.trainer.patience, start.step)):
             key = "trainer.max_epochs" if config.trainer.max_epochs else "trainer.max_steps"
             key = key if is_at_its_end else "trainer.patience"
@@ -89,7 +88,7 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 checkpoints.write_nemo_context(_as_trained(student.model, inputs), context := Path(scratch, "context"))
-                _begin(plan, inputs, student.kept)
+                _begin(plan, inputs, student.kept, scored)
                 fitted, signals = _train(
                     inputs, replace(ranks, log_dir=folder.path / "logs"), lease, context, callbacks
                 )
@@ -100,7 +99,7 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
             return Ending(finished=False, signal=signals[0])
         step, is_finished = fitted.step, fitted.step == start.max_steps or fitted.stopped_by_callback
         if not is_finished and (is_finished := is_out_of_patience(folder, patience := config.trainer.patience, step)):
-            log.info("The run ends at step %d, after %d validation(s) with no new best.", step, patience)
+            log.info("The run ends at step %d, after %d validation(s) that didn't beat its best.", step, patience)
         if folder.steps()[-1:] != [step]:
             raise RunError(f"The checkpoint of step {step} didn't read back as written. Check the disk, and run again.")
         if fitted.stopped_by_callback:
@@ -184,7 +183,7 @@ def _as_trained(student: checkpoints.Model, inputs: TrainingInputs) -> checkpoin
     )
 
 
-def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any]) -> None:
+def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any], scored: dict[str, Any]) -> None:
     """`kept` is what pruning has just kept."""
     folder, config, data, start = plan.folder, plan.config, inputs.data, inputs.start
     has_samples = bool(config.log.samples and len(data.val))
@@ -200,7 +199,7 @@ def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any]) -> 
         contents={"teacher": teacher, "validation": data.validation_fingerprint},
         validates_on_training_data=data.validates_on_training_data,
         training_sequences=len(data.train.by_id),
-        scored=_scored(plan, data, start),
+        scored=scored,
         **({} if start.step else {"adapter_base": _adapter_base(plan)}),
     )
     folder.forget_metrics_after(start.step)
@@ -217,7 +216,8 @@ def _scored(plan: TrainingPlan, data: PreparedData, start: Progress) -> dict[str
     asked = [(each.tokens, each.reference) for each in data.scored]
     by = digest(config.score.function, config.longest_scored_answer, asked) if asked else None
     is_unchanged = start.step and noted.get("by", by) == by
-    return {"by": by, "after": noted.get("after", 0) if is_unchanged else start.step}
+    after = noted.get("after", 0) if is_unchanged else start.step
+    return {"by": by, "after": after, "is_trained_on": data.scores_training_prompts}
 
 
 def _adapter_base(plan: TrainingPlan) -> dict[str, str] | None:

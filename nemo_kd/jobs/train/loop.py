@@ -89,8 +89,7 @@ class Loop(pl.Callback):
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
         student = MegatronGenerator([stage.core_module for stage in self._pipeline], *generator_settings(self.inputs))
         self._policy, self._samples = Policy(student, data, self.inputs), None
-        if self.config.log.samples or self.inputs.data.scored:
-            teacher_generator = data.teacher.generator(*generator_settings(self.inputs))
+        teacher_generator = data.teacher.generator(*generator_settings(self.inputs))
         if self.config.log.samples and len(self.inputs.data.val):
             self._samples = SampleGenerator(student, teacher_generator, data, self.inputs)
         if self.inputs.data.scored:

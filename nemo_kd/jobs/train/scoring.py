@@ -37,9 +37,11 @@ class Scoring:
     def _stored_or_generated(self, teacher: Generator) -> Generated:
         requests, settings = scored_requests(self._inputs, of_the_teacher=True), self._inputs.start.settings
         asked = digest(settings["teacher.path"], settings["trainer.precision"], self._inputs.stop_tokens, requests)
-        if not (generated := self._on_the_first_rank(lambda: self._files.read_teacher(asked))):
+        config, device = self._inputs.config, torch.cuda.is_available() and torch.cuda.get_device_name()
+        setup = digest(device, self._rank.placement.world_size, config.parallel, config.on_policy.batch_size)
+        if not (generated := self._on_the_first_rank(lambda: self._files.read_teacher(asked, setup))):
             generated = answer_scored(teacher, requests)
-            self._on_the_first_rank(lambda: self._files.write_teacher(asked, generated))
+            self._on_the_first_rank(lambda: self._files.write_teacher(asked, setup, generated))
         return generated
 
     def _score(self, step: int, ours: Generated) -> dict[str, float]:
