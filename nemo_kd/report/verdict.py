@@ -158,7 +158,7 @@ def _misses(scores: Scores) -> Iterator[Miss]:
         if each.teacher and each.scores[0] < each.scores[1]:
             answers = {} if each.reference is None else {"reference": _as_text(each.reference)}
             for role, own in {"teacher": each.teacher, "student": each.student}.items():
-                answers[f"{role}: {own.score:.3g}{', cut off' * own.truncated}"] = own.answer
+                answers[f"{role}, scored {own.score:.3g}{', cut off' * own.truncated}"] = own.answer
             turns = [] if isinstance(each.prompt, str) else each.prompt
             yield Miss("\n".join(f"{turn['role']}: {turn['content']}" for turn in turns) or str(each.prompt), answers)
 

@@ -25,7 +25,7 @@ NOT_RUN = {
 }
 # These take minutes or install programs, and are left to `make test-all`.
 SLOW = re.compile(r"benchmarks/|make demo|pip |lm_eval|llama[._/]|transformers import pipeline")
-# Their commands are much like the README's.
+# Other pages have commands much like theirs.
 SLOW_PAGES = ("tutorial.md", "pruning.md")
 # Lines of a command: those of a here-document, within quotes, or after a backslash.
 COMMAND = re.compile(r"""^(?!#)(?:.*<<'END'\n(?s:.*?)\nEND$|(?:\\\n|"[^"]*"|[^\n"])+)""", re.M)
@@ -77,6 +77,7 @@ def test_it_runs_as_typed(page, with_slow, world, tmp_path, monkeypatch, request
             elsewhere.chdir(tmp_path)
             real = transformers.AutoTokenizer.from_pretrained(tiny_world.SMOL)
         sizes = tiny_world.DEEP | {"hidden_size": 96, "head_dim": 32, "max_position_embeddings": 2048}
+        sizes |= {"num_hidden_layers": 17, "intermediate_size": 800}  # the tutorial cuts both
         tiny_world.write_model(folder / tiny_world.SMOL, real, **sizes)
 
     for language, text in steps(page):

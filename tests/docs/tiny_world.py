@@ -68,7 +68,7 @@ def write_world(folder):
 
 def as_a_checkout(folder):
     """With an environment of its own in front of ours, so that what the manual installs stays there."""
-    for name in ("Makefile", "benchmarks", "pyproject.toml", "constraints.txt"):
+    for name in ("Makefile", "benchmarks", "recipes", "pyproject.toml", "constraints.txt"):
         (folder / name).symlink_to(ROOT / name)
     environment = folder / ".venv"
     venv.create(environment, symlinks=True)

@@ -46,7 +46,7 @@ def test_all_three_open_with_the_same_verdict(tmp_path):
     page = Page(tmp_path)
     assert page.texts["p"][:2] == [headline, basis.replace("`", "")]
     assert page.texts["h2"][0] == "Where the teacher does better" and "on 460 example(s)" in page.source
-    assert page.texts["dt"][:4] == ["prompt", "reference", "teacher: 1", "student: 0"]
+    assert page.texts["dt"][:4] == ["prompt", "reference", "teacher, scored 1", "student, scored 0"]
     assert page.texts["dd"] == ["prompt", "gold", "teacher's", "ours"] * 50
     write_card(tmp_path, tmp_path, {"teachers": [], "base": [], "data": []}, dtype="float32")
     assert f"{headline}\n\n{basis}\n" in (tmp_path / "README.md").read_text()
