@@ -63,7 +63,14 @@ def main() -> None:
     print(f"{processor()}\nThe teacher scores {teacher_score:.3f}, and answers the prompts in {ahead:.0f} s.")
     print("| Method | Score | Of the teacher's | Seconds |\n|---|---|---|---|")
     row("On the teacher's answers", seeds=options.seeds, ahead=ahead)
-    row("Plain fine-tuning", LABELLED, "teacher.path=null", "loss.temperature=1", "balancer.alpha=0", seeds=options.seeds)
+    row(
+        "Plain fine-tuning",
+        LABELLED,
+        "teacher.path=null",
+        "loss.temperature=1",
+        "balancer.alpha=0",
+        seeds=options.seeds,
+    )
     row("Distilling on the labelled rows", LABELLED)
     row("On-policy", PROMPTS, *ON_POLICY)
     for model in ("runs/payments/pruned", str(FOLDER / "OnPolicy_0/hf")):

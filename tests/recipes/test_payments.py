@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-
 ROOT = Path(__file__).parents[2]
 _MONEY = re.compile(r"[$€£]\d+|\d+ \w+")
 
