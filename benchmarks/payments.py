@@ -14,10 +14,12 @@ from commands import call, metrics
 from machine import processor
 
 from nemo_kd import generate, train
+from nemo_kd.runs.scores import ScoreFiles
 
 STUDENT = Path(__file__).parents[1] / "recipes/payments/student.yaml"
 TEACHER, FOLDER = "runs/payments/teacher", Path("runs/payments/methods")
 LABELLED, PROMPTS = "data.path=payments/labelled.jsonl", "data.path=payments/prompts.jsonl"
+PLAIN = ("teacher.path=null", "loss.temperature=1", "balancer.alpha=0")
 ON_POLICY = ("on_policy.fraction=1", "on_policy.max_new_tokens=32")
 
 
@@ -27,6 +29,12 @@ def seconds_to_answer() -> float:
         call(generate, TEACHER, "--data", "payments/prompts.jsonl", "--out", FOLDER / "answers.jsonl", *options)
         timing.write_text(str(time.perf_counter() - started))
     return float(timing.read_text())
+
+
+def right_rows(run: Path) -> set[str]:
+    scores = ScoreFiles(run).read(metrics(run, "val")[-1]["step"])
+    assert scores
+    return {each.place for each in scores.examples if each.student.score}
 
 
 def on_the_teachers_path(model: str, count: int = 64) -> float:
@@ -56,23 +64,19 @@ def main() -> None:
         scores = [metrics(run, "val")[-1]["val_score"] for run in runs]
         share = statistics.fmean(scores) / (teacher_score or float("nan"))
         seconds = statistics.fmean(sum(step["step_seconds"] for step in metrics(run, "train")) for run in runs)
-        cells = [", ".join(f"{score:.3f}" for score in scores), f"{share:.0%}", f"{ahead + seconds:.0f}"]
+        kept = ", ".join(str(len(right_rows(run) & teachers_rows)) for run in runs)
+        cells = [", ".join(f"{score:.3f}" for score in scores), f"{share:.0%}", kept, f"{ahead + seconds:.0f}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
     teacher_score, ahead = metrics(Path(TEACHER), "val")[-1]["val_score"], seconds_to_answer()
+    teachers_rows = right_rows(Path(TEACHER))
     print(f"{processor()}\nThe teacher scores {teacher_score:.3f}, and answers the prompts in {ahead:.0f} s.")
-    print("| Method | Score | Of the teacher's | Seconds |\n|---|---|---|---|")
+    print(f"| Method | Score | Share | Of the teacher's {len(teachers_rows)} | Seconds |\n|---|---|---|---|---|")
     row("On the teacher's answers", seeds=options.seeds, ahead=ahead)
-    row(
-        "Plain fine-tuning",
-        LABELLED,
-        "teacher.path=null",
-        "loss.temperature=1",
-        "balancer.alpha=0",
-        seeds=options.seeds,
-    )
+    row("Plain fine-tuning", LABELLED, *PLAIN, seeds=options.seeds)
     row("Distilling on the labelled rows", LABELLED)
     row("On-policy", PROMPTS, *ON_POLICY)
+    row("On-policy at 3e-4 and temperature 1", PROMPTS, *ON_POLICY, "optim.lr=3e-4", "loss.temperature=1")
     for model in ("runs/payments/pruned", str(FOLDER / "OnPolicy_0/hf")):
         print(f"{on_the_teachers_path(model):.0%} of the tokens that {model} samples are on the teacher's path.")
 
