@@ -1,5 +1,5 @@
 # @package _global_
-# The best of the on-policy settings that docs/results.md compares. It needs only prompts, and fits a laptop.
+# The better on-policy settings of the task in docs/results.md. It needs only prompts, and fits a laptop.
 teacher:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 student:
@@ -14,6 +14,8 @@ on_policy:
   max_new_tokens: 128
 trainer:
   max_steps: 1000
+loss:
+  temperature: 2
 optim:
-  lr: 3e-4
+  lr: 1e-4
 out_dir: runs/smollm2_on_policy
