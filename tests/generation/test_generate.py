@@ -162,8 +162,10 @@ def test_each_row_keeps_its_columns_and_its_answer_and_training_passes_over_them
     assert ours == expected and len(ours) == 4
 
     again = run_generate(model, out, tmp_path / "again.jsonl", *flags)
-    assert [row.get("id") for row in again] == [1, 2, 3, 4, None] and again[0]["input_reference"] == "red"
-    assert again[0]["reference"] == written[0]["messages"][-1]["content"]
+    assert [row.get("id") for row in again] == [1, 2, 3, 4, None]
+    references = [again[3][name] for name in ("input_reference", "input_input_reference", "reference")]
+    assert references == ["the first", "blue", written[3]["messages"][-1]["content"]]
+    assert again[0]["reference"] == "red"  # its earlier answer is only a broken character, and so no text
     write_rows(data, [row | {"id": 0} for row in given])
     assert generate.main(command_line(model, data, out, *flags)) == 2
     assert "another set of columns" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import pytest
 from tests.released.conftest import ROOT, interface_of
 
 pytestmark = pytest.mark.stack
-IN_THE_CHANGELOG = {"data.seq_length=2048", "nemo_kd.DistillationGPTModel.ledger"}
+IN_THE_CHANGELOG = {"data.seq_length=2048", "trainer.val_check_interval=250", "nemo_kd.DistillationGPTModel.ledger"}
 
 
 @pytest.fixture(scope="session")

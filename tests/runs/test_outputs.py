@@ -185,7 +185,7 @@ def test_text_trains_a_pruned_student_that_generates(job, tmp_path):
     keys = {"student.path": None, "student.prune.num_layers": 2, "student.prune.hidden_size": 32, "data.path": text}
     run = run_train(tmp_path / "out [1]", job, keys, {"trainer.max_steps": 20, "student.prune.refit": False})
 
-    before, after = (row["val_kd_logits"] for row in rows(run, "val"))
+    before, *_, after = (row["val_kd_logits"] for row in rows(run, "val"))
     assert after < 0.5 * before
     model = transformers.AutoModelForCausalLM.from_pretrained(run / "hf")
     prompt = transformers.AutoTokenizer.from_pretrained(run / "hf")("the cat", return_tensors="pt")
