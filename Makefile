@@ -17,6 +17,8 @@ PYTEST = $(BIN)/pytest -p no:cacheprovider -m '$(CHOSEN)'
 .PHONY: $(PARTS)
 
 test: .venv/installed .venv-25.11/installed .venv-transformers5/installed
+	@# Where PYTHONDONTWRITEBYTECODE is set, every rank of every test would compile the package again.
+	$(BIN)/python -m compileall -q nemo_kd tests
 	$(MAKE) --jobs=2 --keep-going --output-sync $(PARTS)
 
 test-all:
