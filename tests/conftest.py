@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import subprocess
@@ -7,6 +8,8 @@ import pytest
 
 # For tiny models, threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With torch imported, a full collection walks a million objects.
+gc.set_threshold(50_000)
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from nemo_kd.planning.devices import PRELOAD
+from nemo_kd.portable.startup import start_writer_queue
 from nemo_kd.processes.placement import Placement
 from nemo_kd.processes.ranks import Ranks
 
@@ -26,6 +27,7 @@ def _on_rank(rank, function, args, join):
     from nemo_kd import portable
 
     portable.install()
+    start_writer_queue()
     store = rank.store()
     if not join:
         return function(store, *args)

@@ -7,6 +7,7 @@ import tempfile
 from nemo_kd.portable.startup import hide_gpus, import_megatron
 
 hide_gpus()
+gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
 
 with tempfile.TemporaryFile() as _output:
     os.dup2(_output.fileno(), 1)
@@ -23,3 +24,4 @@ with tempfile.TemporaryFile() as _output:
     IMPORT_NOISE = _output.read()
 
 gc.freeze()  # else each collection in a rank walks these objects, and so copies their pages
+gc.enable()

@@ -10,7 +10,7 @@ import torch
 def matmul_rate(dtype: torch.dtype = torch.float32, repeats: int = 3) -> float:
     """FLOPs a second of a large product, at best. A CPU is measured in fp32: many take minutes in bf16."""
     on_gpu = torch.cuda.is_available()
-    size = 8192 if on_gpu else 1024
+    size = 8192 if on_gpu else 1024 if torch.get_num_threads() > 1 else 512  # enough to reach the full rate
     # Random factors, as a GPU draws less power on constant ones, and so runs faster than it will in training.
     generator = torch.Generator("cuda" if on_gpu else "cpu")
     left, right = torch.randn(
