@@ -1,10 +1,14 @@
 """The settings of a rank's process."""
 
+import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from tests.ranks import run_ranks
 
 THREADS = """
 import threading, torch
@@ -36,3 +40,14 @@ def test_only_the_calling_thread_computes_in_parallel():
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_freed_memory_is_used_again():
     assert printed(FAULTS)[0] < 16  # fresh memory would take 32 huge pages, or 16,384 small ones
+
+
+def gloos_policies():
+    threads = [thread for thread in Path("/proc/self/task").iterdir() if "gloo" in (thread / "comm").read_text()]
+    return {os.sched_getscheduler(int(thread.name)) for thread in threads}
+
+
+@pytest.mark.stack
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_gloos_threads_preempt_no_other():
+    assert run_ranks(gloos_policies, 2, on_gpu=False) == [{os.SCHED_BATCH}] * 2

@@ -212,6 +212,7 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
         use_threads(int(environment["OMP_NUM_THREADS"]))
         if not order.on_gpu:
             keep_freed_memory()
+            wake_without_preempting()
         seal_objects(order.secret.seal, order.secret.open)
         function, args = pickle.loads(order.call)  # made by this job in `Ranks.run`, and never read from a file
         outcome = ("result", function(rank, *args))
@@ -247,3 +248,14 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def wake_without_preempting() -> None:
+    """For the calling thread and those that it starts.
+
+    gloo's socket thread spins until it gets a connection's lock. If it has taken the core from the thread that holds
+    the lock, it spins for a whole time slice.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may refuse
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
