@@ -64,3 +64,8 @@ lint: .venv/installed
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo $(@D)/lib/*/site-packages)/base.pth"
 	touch $@
+
+# On no path but the simulated GPU's, since Megatron fails where it finds the engine without its libraries.
+.venv-engine/installed: .ci/transformer-engine.txt .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) --requirement $<
+	touch $@

@@ -89,14 +89,18 @@ class Rank:
             self._parent.send_bytes(pickle.dumps((kind, value)))
 
 
-def warm_up(on_gpu: bool, preload: str) -> None:
-    """Have the server that forks ranks import this module in the background. Ranks on GPUs can't be forked."""
+def warm_up(on_gpu: bool, preload: str) -> Any:
+    """The `multiprocessing` context from which every rank starts.
+
+    On a CPU its server imports this module in the background, and forks the ranks. Those on GPUs can't be forked.
+    """
     with deaf_children():  # by itself, as it lifts a part of the mask
         multiprocessing.resource_tracker.ensure_running()
     if not on_gpu:
         multiprocessing.set_forkserver_preload([preload])
         with deaf_children():
             multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("spawn" if on_gpu else "forkserver")
 
 
 class Children:
@@ -107,8 +111,7 @@ class Children:
         self.stopping = False
 
     def start(self, order: Order) -> None:
-        warm_up(order.on_gpu, order.preload)
-        context: Any = multiprocessing.get_context("spawn" if order.on_gpu else "forkserver")
+        context = warm_up(order.on_gpu, order.preload)
         order.log_dir.mkdir(parents=True, exist_ok=True)
         for index in order.placement.ranks:
             ours, theirs = context.Pipe()

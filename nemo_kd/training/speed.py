@@ -2,26 +2,26 @@
 
 import resource
 import sys
-import time
+import timeit
 
 import torch
+
+_LONG_ENOUGH, _LARGEST = 0.002, 8192  # seconds, and rows. A product of either reaches the device's full rate.
 
 
 def matmul_rate(dtype: torch.dtype = torch.float32, repeats: int = 3) -> float:
     """FLOPs a second of a large product, at best. A CPU is measured in fp32: many take minutes in bf16."""
-    on_gpu = torch.cuda.is_available()
-    size = 8192 if on_gpu else 1024 if torch.get_num_threads() > 1 else 512  # enough to reach the full rate
+    device, dtype = ("cuda", dtype) if torch.cuda.is_available() else ("cpu", torch.float32)
+    size = 1024 if torch.get_num_threads() > 1 else 512
+    while (seconds := _best_time(size, device, dtype, repeats)) < _LONG_ENOUGH and size < _LARGEST:
+        size *= 2
+    return 2 * size**3 / seconds
+
+
+def _best_time(size: int, device: str, dtype: torch.dtype, repeats: int) -> float:
     # Random factors, as a GPU draws less power on constant ones, and so runs faster than it will in training.
-    generator = torch.Generator("cuda" if on_gpu else "cpu")
-    left, right = torch.randn(
-        2, size, size, generator=generator, device=generator.device, dtype=dtype if on_gpu else None
-    )
-    best = float("inf")
-    for _ in range(repeats):
-        started = time.perf_counter()
-        torch.mm(left, right)[0, 0].item()
-        best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+    left, right = torch.randn(2, size, size, generator=torch.Generator(device), device=device, dtype=dtype)
+    return min(timeit.repeat(lambda: torch.mm(left, right)[0, 0].item(), number=1, repeat=repeats))
 
 
 def peak_memory() -> int:
