@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 from nemo_kd.losses.chunk import cut_depth
 from nemo_kd.losses.passes import Softmax, run_plain
 from nemo_kd.losses.vocabulary import ABSENT, Shard
+from nemo_kd.portable.transfers import to_device
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -39,7 +40,7 @@ class Sampling:
             log_sum = shard.reduce(logits.exp().sum(-1, keepdim=True)).log()
             depth = cut_depth(Softmax(logits, torch.zeros_like(peak), log_sum, 1.0), None, self.top_p, shard, run_plain)
             logits.masked_fill_(logits < -depth, ABSENT)
-        seeds = torch.tensor([[_seed(key)] for key in keys], device=logits.device)
+        seeds = to_device(torch.tensor([[_seed(key)] for key in keys]), logits.device)
         run_plain(_add_gumbel_noise, logits, seeds, shard.start)
         return shard.argmax(logits)
 

@@ -101,8 +101,8 @@ class _Quantizers:
         """By ModelOpt itself, in a model of this one layer. Its FP4 and MX numbers need a GPU."""
         mtq = import_megatron("modelopt.torch.quantization")
         root = torch.nn.Linear(weight.size(1), len(weight), bias=False, device="meta")
-        has_gpu_kernel = "'dynamic'" in str(self._config) and torch.cuda.is_available()
-        root.weight = torch.nn.Parameter(weight.cuda() if has_gpu_kernel else weight)
+        needs_gpu = any("'dynamic'" in str(value) for pattern, value in self._config.items() if "weight" in pattern)
+        root.weight = torch.nn.Parameter(weight.cuda() if needs_gpu and torch.cuda.is_available() else weight)
         for name in reversed(module.split(".")):  # the config's patterns go by the name
             root = torch.nn.ModuleDict({name: root})  # type: ignore[assignment]
         try:  # the steps of `mtq.quantize`, of which the first and the third are internal

@@ -5,6 +5,7 @@ from typing import Any
 
 import fiddle
 import lightning.pytorch as pl
+import torch
 from nemo.collections import llm
 from nemo.lightning import OptimizerModule
 from nemo.utils.model_utils import unwrap_model
@@ -26,6 +27,7 @@ from nemo_kd.modeling.loading import norm_extra_states
 from nemo_kd.modeling.lora import AddAdapters, lora_of
 from nemo_kd.modeling.payload import order_exchanges
 from nemo_kd.modeling.spec import ModelSpec, PathLike, Transform
+from nemo_kd.portable.transfers import to_device
 from nemo_kd.portable.versions import check_versions
 
 _CHECKPOINT_KEY = "nemo_kd_means"
@@ -98,6 +100,12 @@ class DistillationGPTModel(llm.GPTModel):
         """Lightning puts a model's callbacks last, where the user's would read the metrics of the step before."""
         super().setup(stage)
         self.trainer.callbacks.sort(key=lambda callback: not isinstance(callback, DistillationSteps))
+
+    def log(self, name: str, value: Any, prog_bar: bool = False, *args: Any, **options: Any) -> None:
+        """Lightning would wait for the device to send it a number, and to fetch values for a bar that is not there."""
+        if isinstance(value, int | float):
+            value = to_device(torch.tensor(float(value)), self.device)
+        super().log(name, value, prog_bar and bool(self.trainer.progress_bar_callback), *args, **options)
 
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):

@@ -91,6 +91,7 @@ class DistillationSteps(pl.Callback):
                         setattr(module, flag, False)
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
+        model.tracker.sums = model.tracker.sums.cpu()  # one wait, for all who read them
         model.log_dict(model.tracker.metrics(model.tracker.sums, validation=False), batch_size=1)
 
     def on_validation_epoch_start(self, *_: object) -> None:

@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_kd.modeling.attention import context_slice
+from nemo_kd.portable.transfers import indices_to_device, to_device
 
 _PADDING_BLOCK = 256
 
@@ -33,13 +34,14 @@ class Batch:
 
     def counted_rows(self, column: str) -> Tensor:
         """A loader's column [batch, sequence, width] as [counted rows, width], on the device."""
-        return self.counted_of(self.columns[column].cpu()).cuda(non_blocking=True)
+        return to_device(self.counted_of(self.columns[column].cpu()))
 
     def counted_of(self, values: Tensor) -> Tensor:
         """From [batch, whole sequence, width] to this rank's [counted rows, width]."""
         rank, size = parallel_state.get_context_parallel_rank(), parallel_state.get_context_parallel_world_size()
         mine = context_slice(values[:, : len(self.loss_mask) * size].mT, rank, size)
-        return mine.permute(2, 0, 1)[self.loss_mask.nonzero(as_tuple=True)]
+        rows = self.loss_mask.flatten().nonzero()[:, 0] if values.is_cpu else self.counted
+        return mine[rows % len(mine), :, rows // len(mine)]
 
     @classmethod
     def from_loader(cls, batch: Mapping[str, Tensor], sequence_parallel: bool) -> "Batch":
@@ -51,22 +53,22 @@ class Batch:
         def mine(tensor: Tensor) -> Tensor:
             return context_slice(tensor.cpu()[..., :length], rank, size)
 
-        def send(tensor: Tensor) -> Tensor:
-            return tensor.long().cuda(non_blocking=True)
-
         positions = batch["position_ids"].cpu()[:, :length]
         mask = mine(batch["loss_mask"]).T != 0
         local_mask = mask
         if sequence_parallel:
             slices = mask.chunk(parallel_state.get_tensor_model_parallel_world_size())
             local_mask = slices[parallel_state.get_tensor_model_parallel_rank()]
+        sent = {
+            "tokens": mine(batch["tokens"]),
+            "positions": mine(positions),
+            "counted": mask.flatten().nonzero()[:, 0],
+            "counted_here": local_mask.flatten().nonzero()[:, 0],
+            "labels": mine(batch["labels"]).T[mask],
+        }
         return cls(
-            tokens=send(mine(batch["tokens"])),
-            positions=send(mine(positions)),
+            **dict(zip(sent, indices_to_device(*sent.values()), strict=True)),
             example_lengths=example_lengths(positions, batch["loss_mask"].cpu()[:, :length]),
-            counted=send(mask.flatten().nonzero()[:, 0]),
-            counted_here=send(local_mask.flatten().nonzero()[:, 0]),
-            labels=send(mine(batch["labels"]).T[mask]),
             columns=batch,
             loss_mask=mask,
         )

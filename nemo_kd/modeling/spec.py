@@ -60,6 +60,7 @@ def nemo_config(architecture: Architecture, dtype: str = "float32", **run_settin
     config.vocab_size = run_settings.get("vocab_size", architecture.vocab_size)  # a Mamba stack has no such argument
     # Set afterwards, these stay out of a checkpoint's context, which has to open in any layout and with any layers.
     config.overlap_p2p_comm = True  # `order_exchanges` takes it back unless the pipeline is interleaved
+    config.batch_p2p_sync = False  # a wait for the device at each exchange, against a race that torch 1.13 ended
     if has_transformer_engine() and architecture.num_moe_experts:
         config.moe_grouped_gemm = not config.add_bias_linear  # grouped experts refuse biases under a fused dropout
     return config

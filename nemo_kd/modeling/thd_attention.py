@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from nemo_kd.errors import SlowPathWarning, first_line
 from nemo_kd.modeling.attention import Attention, end_to_end, side_by_side
+from nemo_kd.portable.transfers import to_device
 
 MakeKernel = Callable[..., nn.Module]
 
@@ -71,8 +72,7 @@ def _attend(kernel: nn.Module, query: Tensor, key: Tensor, value: Tensor, length
 @functools.lru_cache(maxsize=64)  # one copy to the device serves all layers, and a pipeline's recomputation later
 @torch.inference_mode(False)  # what a validation leaves here may be kept for a backward pass
 def _layout(lengths: tuple[int, ...], device: torch.device) -> PackedSeqParams:
-    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, pin_memory=device.type == "cuda")
-    bounds = bounds.to(device, non_blocking=True)
+    bounds = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
     longest = math.ceil(max(lengths) / 64) * 64  # as the engine would work it out, but without waiting for the device
     return PackedSeqParams(
         "thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest

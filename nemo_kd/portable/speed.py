@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_kd.losses.products import cpu_product, prefers_onednn
+from nemo_kd.portable.waits import fewer_waits
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def faster_kernels() -> Iterator[None]:
     from megatron.core.models.common.embeddings import rope_utils
 
     rotate = partial(_rotate, rope_utils._apply_rotary_pos_emb_bshd)
-    with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", rotate), fastest_products():
+    with mock.patch.object(rope_utils, "_apply_rotary_pos_emb_bshd", rotate), fastest_products(), fewer_waits():
         yield
 
 

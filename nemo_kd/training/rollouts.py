@@ -15,6 +15,7 @@ from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
 from nemo_kd.data.batching.samples import IGNORE_INDEX, make_sample
 from nemo_kd.planning.inputs import Inputs
+from nemo_kd.portable.transfers import over_ranks
 from nemo_kd.scoring.scores import Generated
 from nemo_kd.training.trainer import PreparedDataModule
 
@@ -102,9 +103,8 @@ class Policy:
         if keeps_answers:
             samples += [sample for sample in map(self._data.sample, numbers.values()) if sample["loss_mask"].any()]
         samples.sort(key=lambda sample: sample["loss_mask"].nonzero()[0][-1])  # a micro-batch ends with its longest
-        most = torch.tensor(max(len(samples), 1), device=torch.cuda.current_device())
-        torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-        return Rollouts(*self._data.batched(samples, int(most)), _metrics(answers))
+        (most,) = over_ranks([max(len(samples), 1)], torch.distributed.ReduceOp.MAX)
+        return Rollouts(*self._data.batched(samples, most), _metrics(answers))
 
 
 def _packed(examples: list[tuple[Prompt, list[int]]], seq_length: int) -> Iterator[tuple[Sample, list[Prompt]]]:
@@ -121,7 +121,5 @@ def _packed(examples: list[tuple[Prompt, list[int]]], seq_length: int) -> Iterat
 
 def _metrics(answers: list[Answer]) -> dict[str, float]:
     mine = [len(answers), sum(len(each.tokens) for each in answers), sum(each.truncated for each in answers)]
-    sums = torch.tensor(mine, device=torch.cuda.current_device())
-    torch.distributed.all_reduce(sums, group=parallel_state.get_data_parallel_group())
-    count, tokens, truncated = sums.tolist()
+    count, tokens, truncated = over_ranks(mine, group=parallel_state.get_data_parallel_group())
     return {"answer_length": tokens / count, "truncated_share": truncated / count} if count else {}

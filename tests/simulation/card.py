@@ -21,6 +21,7 @@ DESCRIPTION = {
     "get_device_capability": lambda *_: (PROPERTIES.major, PROPERTIES.minor),
     "nccl": SimpleNamespace(version=lambda: (0, 0, 0)),
 }
+_PLUMBING = ("torch.", "contextlib", "tests.simulation", "nemo_kd.portable.transfers")
 _BLOCK = 512  # torch's allocator rounds each size up to this
 
 
@@ -120,8 +121,8 @@ def tensors_in(values):
 
 
 def _caller():
-    """The innermost function that is neither torch's nor the simulation's."""
+    """The innermost function that is no plumbing."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "tests.simulation", "contextlib")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"

@@ -19,6 +19,7 @@ from nemo_kd.modeling.attention import FOR_ANY_LENGTH, Attention, capped_attenti
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.forward import angles_at, output_weight, run_layers, through_stages
 from nemo_kd.modeling.spec import ModelChunk
+from nemo_kd.portable.transfers import indices_to_device
 
 TokenLists = Sequence[Sequence[int]]
 
@@ -30,18 +31,18 @@ class Pass:
     The n-th row has the n-th slot of the cache.
     """
 
-    def __init__(self, newest: Sequence[int], prompts: Sequence[int]) -> None:
-        """`newest` has the position of each known row's token, and `prompts` the length of each new row's."""
-        self.known, self.prompts = len(newest), list(prompts)
-        self.span = range(min(newest, default=0), max(newest, default=0) + 1)
-        self.positions = _on_device([*newest, *itertools.chain.from_iterable(map(range, prompts))])
-        self.slots = _on_device([slot for slot, count in enumerate(self._counts) for _ in range(count)])
-        self.last_tokens = _on_device([end - 1 for end in itertools.accumulate(self._counts)])
+    def __init__(self, rows: TokenLists, known: int) -> None:
+        newest = [len(row) - 1 for row in rows[:known]]
+        self.known, self.prompts = known, [len(row) for row in rows[known:]]
+        self.span, counts = range(min(newest, default=0), max(newest, default=0) + 1), [1] * known + self.prompts
+        columns = (
+            [row[-1] for row in rows[:known]] + [token for row in rows[known:] for token in row],
+            [*newest, *itertools.chain.from_iterable(map(range, self.prompts))],
+            [slot for slot, count in enumerate(counts) for _ in range(count)],
+            [end - 1 for end in itertools.accumulate(counts)],
+        )
+        self.tokens, self.positions, self.slots, self.last_tokens = indices_to_device(*map(torch.tensor, columns))
         self.window = functools.cache(self._window)  # the layers share it
-
-    @property
-    def _counts(self) -> list[int]:
-        return [1] * self.known + self.prompts
 
     def _window(self, reach: int | None, dtype: torch.dtype) -> tuple[slice, Tensor]:
         """The positions that any known row sees, and what to add to each row's scores there."""
@@ -49,10 +50,6 @@ class Pass:
         back = self.positions[: self.known, None] - torch.arange(seen.start, seen.stop, device=self.positions.device)
         hidden = back < 0 if reach is None else (back < 0) | (back > reach)
         return seen, torch.zeros_like(back, dtype=dtype).masked_fill_(hidden, -torch.inf)[:, None, None]
-
-
-def _on_device(numbers: list[int]) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.long).cuda(non_blocking=True)
 
 
 class CachedAttention(Attention):
@@ -102,7 +99,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def states(self, rows: TokenLists, known: int) -> tuple[Tensor, Head] | None:
-        """On the last stage: which of the rows end on this rank, and their last states.
+        """On the last stage: which of the rows end on this rank, as a tensor on the host, and their last states.
 
         The first `known` rows have each gained one token since the last call. The others are new.
         """
@@ -140,12 +137,9 @@ class CachingDecoder(Decoder):
             attention.move(source, target, length)
 
     def states(self, rows: TokenLists, known: int) -> tuple[Tensor, Head] | None:
-        step = Pass([len(row) - 1 for row in rows[:known]], [len(row) for row in rows[known:]])
-        ids = [row[-1] for row in rows[:known]] + [token for row in rows[known:] for token in row]
-        length = math.ceil(max(len(ids), 1) / self._shards) * self._shards
-        tokens, positions = (
-            pad(each, (0, length - len(ids)))[None] for each in (step.positions.new_tensor(ids), step.positions)
-        )
+        step = Pass(rows, known)
+        length = math.ceil(max(len(step.tokens), 1) / self._shards) * self._shards
+        tokens, positions = (pad(each, (0, length - len(each)))[None] for each in (step.tokens, step.positions))
 
         def run(chunk: ModelChunk, received: Tensor | None) -> Tensor:
             chunk.decoder.set_input_tensor(received)
@@ -154,9 +148,7 @@ class CachingDecoder(Decoder):
             return chunk.decoder(hidden, attention_mask=step, rotary_pos_emb=angles)
 
         hidden = through_stages(self.chunks, tokens, run)
-        if hidden is None:
-            return None
-        return torch.arange(len(rows), device=hidden.device), self._head(hidden, step.last_tokens)
+        return None if hidden is None else (torch.arange(len(rows)), self._head(hidden, step.last_tokens))
 
 
 class RecomputingDecoder(Decoder):
@@ -170,4 +162,4 @@ class RecomputingDecoder(Decoder):
         columns["loss_mask"] = places == torch.tensor([[len(row) - 1] for row in rows])
         batch = Batch.from_loader(columns, self.config.sequence_parallel)
         hidden = through_stages(self.chunks, batch.tokens, lambda chunk, received: run_layers(chunk, received, batch))
-        return None if hidden is None else (batch.counted % len(rows), self._head(hidden, batch.counted))
+        return None if hidden is None else (batch.loss_mask.nonzero()[:, 1], self._head(hidden, batch.counted))

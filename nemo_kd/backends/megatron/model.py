@@ -27,6 +27,7 @@ from nemo_kd.modeling.forward import ActivationHooks, advance, run_output_layer
 from nemo_kd.modeling.loading import Checked
 from nemo_kd.modeling.payload import TEACHER, Slot, States
 from nemo_kd.modeling.spec import ModelChunk, ModelSpec, PathLike, config_in_layout
+from nemo_kd.portable.transfers import over_ranks, to_device
 from nemo_kd.processes.watchdog import made_progress
 
 # All that it takes from the student. Its architecture is its own.
@@ -145,9 +146,7 @@ class MegatronGenerator:
         """A rank that holds experts goes on for as long as another one has tokens to send to them."""
         if self.chunks[0].config.expert_model_parallel_size == 1:
             return works
-        flag = torch.tensor(int(works), device=torch.cuda.current_device())
-        torch.distributed.all_reduce(flag, ReduceOp.MAX, parallel_state.get_expert_model_parallel_group())
-        return bool(flag)
+        return any(over_ranks([works], group=parallel_state.get_expert_model_parallel_group()))
 
     def _next_tokens(self, decoder: Decoder, rows: list[_Sequence], known: int, sampling: Sampling) -> list[int]:
         states = decoder.states([row.tokens for row in rows], known)
@@ -158,7 +157,7 @@ class MegatronGenerator:
             here, head = states
             shard = Shard(len(head.weight), self.vocab_size, parallel_state.get_tensor_model_parallel_group())
             keys = [(*rows[index].request.key, len(rows[index].tokens)) for index in here.tolist()]
-            tokens[here] = sampling.choose(head.logits(), keys, shard)
+            tokens[to_device(here)] = sampling.choose(head.logits(), keys, shard)
         # Each token is known to the last stage alone, and without a cache to one of its context-parallel ranks.
         groups = [parallel_state.get_pipeline_model_parallel_group()]
         groups += [] if self._has_cache else [parallel_state.get_context_parallel_group()]

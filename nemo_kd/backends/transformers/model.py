@@ -22,6 +22,8 @@ from nemo_kd.losses.targets import CappedHead, Head
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import States
 from nemo_kd.modeling.spec import ModelSpec
+from nemo_kd.portable.transfers import to_device
+from nemo_kd.portable.waits import without_padding
 
 _SMALL, _HUGE = 2.0**-10, 2.0**30
 _PROBE_TOKENS = 8
@@ -83,8 +85,9 @@ class TransformersModel:
 
     def _logits(self, tokens: Tensor) -> Tensor:
         """With a mask, since some classes would otherwise hide each token that has the padding's id."""
-        tokens = tokens.to(self.weight.device)
-        return self.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        tokens = to_device(tokens, self.weight.device)
+        with without_padding():
+            return self.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
 
     def _measure_transform(self) -> tuple[float, float | None]:
         """What the model makes of a small and of a huge product shows its scale and its cap, whatever their names."""

@@ -26,6 +26,7 @@ from nemo_kd.modeling.building import pad_vocabulary
 from nemo_kd.modeling.payload import TEACHER, States
 from nemo_kd.modeling.spec import ModelSpec
 from nemo_kd.planning.inputs import Inputs
+from nemo_kd.portable.transfers import to_device
 
 _SEQUENCE = ("tokens", "labels", "loss_mask", "position_ids")
 
@@ -170,4 +171,4 @@ class OwnTokensTeacher(LiveTeacher):
 
 def _counted(batch: Batch, values: Tensor) -> Tensor:
     """From [batch, whole sequence] on the host to this rank's counted rows on the device."""
-    return batch.counted_of(values[..., None])[:, 0].cuda(non_blocking=True)
+    return to_device(batch.counted_of(values[..., None])[:, 0])

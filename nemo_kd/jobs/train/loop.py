@@ -24,6 +24,7 @@ from nemo_kd.jobs.train.samples import SampleGenerator
 from nemo_kd.jobs.train.saving import Saver, last_whole
 from nemo_kd.jobs.train.scoring import Scoring
 from nemo_kd.portable.startup import start_writer_queue
+from nemo_kd.portable.transfers import over_ranks
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
@@ -81,11 +82,16 @@ class Loop(pl.Callback):
         if self.rank.index == 0:
             self.rank.report(phase)
 
-    def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
+    def setup(self, *_: object, **__: object) -> None:
+        """Before the models load, so that the trial product never takes memory beside them."""
         ours, theirs = self.inputs.student, self.inputs.teacher
         teacher = theirs.architecture if theirs and self.inputs.objective.balancer.uses_teacher else None
         flops = step_flops(ours.architecture, teacher, self.config.data.seq_length, bool(self.config.student.lora.rank))
         self._most_tokens = matmul_rate(ours.dtype) * self.rank.placement.world_size / flops  # a second
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+
+    def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
         student = MegatronGenerator([stage.core_module for stage in self._pipeline], *generator_settings(self.inputs))
         self._policy, self._samples = Policy(student, data, self.inputs), None
@@ -147,11 +153,13 @@ class Loop(pl.Callback):
         if validates := last or progress.step % self.interval == 0:
             self._validate(trainer, model)
         is_told = trainer.should_stop or self.stopped_by_callback
-        save, stop, self.stopped_by_callback = self._agree(
+        wishes = (
             self.saver.is_due(progress.step) or (validates and self._is_best()),
             self.rank.asked_to_stop or self._time_is_short(seconds) or is_told or (validates and self._gives_up()),
             is_told,
         )
+        # Clocks and signals differ between ranks. If any rank wants to save or stop, every rank does.
+        save, stop, self.stopped_by_callback = map(bool, over_ranks(wishes))
         if self.stopped_by_callback and not validates:  # this is the last step after all
             self._validate(trainer, model)
         if save or stop or last:
@@ -185,13 +193,6 @@ class Loop(pl.Callback):
     def _time_is_short(self, step_seconds: float) -> bool:
         needed = 2 * step_seconds + self.saver.longest_seconds
         return self.deadline is not None and time.time() + needed > self.deadline
-
-    @staticmethod
-    def _agree(*wishes: bool) -> list[bool]:
-        """Clocks and signals differ between ranks. If any rank wants to save or stop, every rank does."""
-        votes = torch.tensor(wishes, dtype=torch.int32, device=torch.cuda.current_device())
-        torch.distributed.all_reduce(votes)
-        return votes.bool().tolist()
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
