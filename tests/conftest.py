@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import math
 import os
 import runpy
 import subprocess
@@ -43,6 +45,24 @@ def cache_dir(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NEMO_KD_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """The marker `simulated_gpu(count)` gives a test so many GPUs: real ones if there are enough, else simulated.
+
+    Without a count, they are always simulated.
+    """
+    marker = request.node.get_closest_marker("simulated_gpu")
+    with contextlib.ExitStack() as stack:
+        if marker:
+            import torch
+
+            from tests.simulation import simulated_gpus
+
+            if torch.cuda.device_count() < (marker.args or [math.inf])[0]:
+                stack.enter_context(simulated_gpus())
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from nemo_kd.portable.startup import hide_gpus
 @command
 def main(argv: list[str]) -> None:
     requests = read_command_line(argv, "prepare", __doc__, RunConfig)
-    if os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void":  # NVIDIA's container with no driver, as `launch` starts it
+    if os.environ.get("NVIDIA_VISIBLE_DEVICES") == "void":  # as `launch` starts a job that has asked for no GPU
         hide_gpus()
     configs = [_before_recording(each.config) for each in requests]
     for config, request in zip(configs, requests, strict=True):

@@ -21,7 +21,7 @@ _SSH_KEYS = ("ssh_user", "ssh_port", "ssh_identity")
 
 class PrepareConfig(Section):
     enabled: bool = True
-    """Begin with a CPU job that downloads, tokenizes, prunes and converts."""
+    """Begin with a CPU job that downloads, tokenizes and converts."""
     partition: Word | None = None
     """That job's partition. Default: `executor.partition`."""
     time: str | None = None

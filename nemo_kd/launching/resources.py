@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _CPUS_PER_RANK, _CPUS_TO_PREPARE = 8, 32
 _MB_PER_GPU = _MB_TO_PREPARE = 64 * 1024  # a rank holds its share of a checkpoint in host memory while it saves
 _OF_TRAINING_ALONE = re.compile(r"gpu|gres|cpus|mem|nodes|ntasks|exclusive|signal")
+_GPUS_IN_GRES = re.compile(r"\b(gpu(?::[^:,(]+)?:)(\d+)(?=[,(]|$)")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,16 @@ def for_preparing(executor: ExecutorConfig) -> Allocation:
     return Allocation(partition=partition, time=time, cpus_per_task=cpus, mem=mem, additional_parameters=sbatch)
 
 
+def for_pruning(config: RunConfig, executor: ExecutorConfig) -> Allocation:
+    """One GPU of the kind that training asks for."""
+    given = _spelled_alike(executor.sbatch)
+    sbatch = {key: value for key, value in given.items() if not _OF_TRAINING_ALONE.search(key)}
+    sbatch |= {key: re.sub(r"\b\d+$", "1", value) for key, value in given.items() if key.startswith("gpus")}
+    sbatch |= {"gres": _GPUS_IN_GRES.sub(r"\g<1>1", given["gres"])} if "gres" in given else {}
+    alone = executor.model_copy(update={"sbatch": sbatch, "gpus_per_node": None, "mem": None})
+    return for_training(config, alone, Placement.alone(1), rank_bytes=0)
+
+
 def _spelled_alike(options: dict[str, str]) -> dict[str, str]:
     return {key.replace("-", "_"): value for key, value in options.items()}
 
@@ -111,7 +122,7 @@ def _nodes(executor: ExecutorConfig, partition: str | None) -> list[Node]:
     except subprocess.SubprocessError:
         return []
     return [
-        Node(int(cpus), int(megabytes), sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", resources))))
+        Node(int(cpus), int(megabytes), sum(int(count) for _, count in _GPUS_IN_GRES.findall(resources)))
         for name, cpus, megabytes, resources in re.findall(r"^(\S+)\|(\d+)\+?\|(\d+)\+?\|(\S*)", answer, re.M)
         if partition or name.endswith("*")
     ]

@@ -15,20 +15,26 @@ from invoke.exceptions import UnexpectedExit
 from nemo_run.config import get_nemorun_home
 
 from nemo_kd.config.executor import PLAIN, ExecutorConfig, PrepareConfig
+from nemo_kd.config.schema import RunConfig
 from nemo_kd.errors import RunError, UserError
 from nemo_kd.files.privacy import OWNER, restrict
 from nemo_kd.jobs.train.memory import rank_bytes
 from nemo_kd.launching.bundle import PREPARE, script, setup_lines, write_bundle
 from nemo_kd.launching.checks import Launch
-from nemo_kd.launching.resources import Allocation, for_preparing, for_training
+from nemo_kd.launching.resources import Allocation, for_preparing, for_pruning, for_training
 
 log = logging.getLogger(__name__)
-_TITLE = "nemo_kd"
+_TITLE, _PRUNING = "nemo_kd", f"{PREPARE}_on_a_gpu"
+_SEE_PARTITION = " See executor.prepare.partition."
 _POLLS = "poll_estimated_start_time"  # nemo-run does from release 0.9 on, unless it is told not to
 
 
-class _FirstJobRefusedError(UserError):
-    """Nothing of the chain is queued."""
+class _RefusedAheadError(UserError):
+    """Slurm has refused a job that comes before training. Nothing of the chain is left in the queue."""
+
+    def __init__(self, message: str, job: str) -> None:
+        super().__init__(message)
+        self.job = job
 
 
 class _PrivatePackager(run.PatternPackager):
@@ -58,11 +64,12 @@ def submit(launch: Launch) -> None:
     with tempfile.TemporaryDirectory() as bundle:
         write_bundle(Path(bundle), config, launch)
         if requests:
-            _queue_chain(launch, requests, bundle)
+            _queue_chain(launch, config, requests, bundle)
         elif not dry_run:
             _run_here(executor, bundle)
     if dry_run:
-        for command in [PREPARE] * (bool(requests) and executor.prepare.enabled) + ["train"]:
+        prepares = executor.prepare.enabled or config.student.prune.requested
+        for command in [PREPARE] * (bool(requests) and prepares) + ["train"]:
             print(f"# {command}.sh\n{script(command, launch)}")
         print("Nothing was submitted.")
 
@@ -88,23 +95,27 @@ def _run_here(executor: ExecutorConfig, bundle: str) -> None:
         raise RunError(f"The run did not finish. Its log is under {experiment.jobs[0].executor.job_dir}")
 
 
-def _queue_chain(launch: Launch, training: dict[str, Allocation], bundle: str) -> None:
+def _queue_chain(launch: Launch, config: RunConfig, training: dict[str, Allocation], bundle: str) -> None:
+    """A site may take no job with fewer GPUs than a node has. The next job then does that one's work too."""
     prepare = launch.executor.prepare
-    if prepare.enabled:
+    ahead = {PREPARE: for_preparing(launch.executor)} if prepare.enabled else {}
+    will_prune = config.student.prune.requested and not (launch.plan and launch.plan.saved.step)
+    if will_prune and config.trainer.accelerator == "gpu" and launch.placement.world_size > 1:
+        ahead[_PRUNING] = for_pruning(config, launch.executor)
+    while True:
         try:
-            _queue(launch, {PREPARE: for_preparing(launch.executor)} | training, bundle)
-            if prepare == PrepareConfig() and training["train_1"].gpus_per_node:
-                log.info(
-                    "The preparing job asks for no GPU. If this partition leaves such jobs pending, cancel the chain, "
-                    "and set executor.prepare.partition or executor.prepare.enabled=false."
-                )
-            return
-        except _FirstJobRefusedError as error:
-            if prepare != PrepareConfig():
+            _queue(launch, ahead | training, bundle)
+            break
+        except _RefusedAheadError as error:
+            if error.job == PREPARE and prepare != PrepareConfig():
                 raise
-            # Many partitions with GPUs take no job that asks for none.
-            log.warning("%s\nThe first training job will prepare instead. See executor.prepare.partition.", error)
-    _queue(launch, training, bundle)
+            del ahead[error.job]
+            log.warning("%s\nThe next job will prepare instead.%s", error, _SEE_PARTITION * (error.job == PREPARE))
+    if PREPARE in ahead and prepare == PrepareConfig() and training["train_1"].gpus_per_node:
+        log.info(
+            "The preparing job asks for no GPU. If this partition leaves such jobs pending, cancel the chain, "
+            "and set executor.prepare.partition or executor.prepare.enabled=false."
+        )
 
 
 def _queue(launch: Launch, requests: dict[str, Allocation], bundle: str) -> None:
@@ -129,28 +140,42 @@ def _queue(launch: Launch, requests: dict[str, Allocation], bundle: str) -> None
 
 
 def _send(experiment: Any, logs: str) -> None:
-    first = experiment.jobs[0]
+    tunnel = experiment.jobs[0].executor.tunnel
     try:
         experiment.run(detach=True)
     except UnexpectedExit as error:
-        refused = next(job for job in experiment.jobs if not job.launched)
-        message = f"The job {refused.id} was not submitted: {error.result.stderr.strip()}"
-        raise (UserError if first.launched else _FirstJobRefusedError)(message) from error
-    except OSError as error:
-        raise UserError(f"The job was not submitted, through {first.executor.tunnel.key}: {error}") from error
-    finally:
-        numbers = {job.id: job.handle.partition("://")[2].split("/")[1] for job in experiment.jobs if job.launched}
-        for name, number in numbers.items():
-            kind = "the preparing job" if name == PREPARE else "job"
-            print(f"Submitted {kind} {number}. Its log is {logs}/{name}_{number}.log")
-        if numbers:  # from the last, so that none starts when the one before it ends
-            print(f"To stop the chain: scancel {' '.join(reversed(numbers.values()))}")
+        refused = next(job.id for job in experiment.jobs if not job.launched)
+        message = f"The job {refused} was not submitted: {error.result.stderr.strip()}"
+        if not refused.startswith(PREPARE):
+            _announce(_queued(experiment), logs)
+            raise UserError(message) from error
+        for number in _queued(experiment).values():
+            tunnel.run(f"scancel {number}")
+        raise _RefusedAheadError(message, refused) from error
+    except BaseException as error:
+        _announce(_queued(experiment), logs)
+        if isinstance(error, OSError):
+            raise UserError(f"The job was not submitted, through {tunnel.key}: {error}") from error
+        raise
+    _announce(_queued(experiment), logs)
+
+
+def _queued(experiment: Any) -> dict[str, str]:
+    return {job.id: job.handle.partition("://")[2].split("/")[1] for job in experiment.jobs if job.launched}
+
+
+def _announce(numbers: dict[str, str], logs: str) -> None:
+    for name, number in numbers.items():
+        kind = {PREPARE: "the preparing job", _PRUNING: "the pruning job"}.get(name, "job")
+        print(f"Submitted {kind} {number}. Its log is {logs}/{name}_{number}.log")
+    if numbers:  # from the last, so that none starts when the one before it ends
+        print(f"To stop the chain: scancel {' '.join(reversed(numbers.values()))}")
 
 
 def _slurm(launch: Launch, request: Allocation, bundle: str, prepares: bool) -> Any:
     executor = launch.executor
-    # Without this, NVIDIA's image asks Enroot for a driver, which a node with no GPU lacks.
-    no_driver = {"NVIDIA_VISIBLE_DEVICES": "void"} if executor.container_image and prepares else {}
+    # Else NVIDIA's image asks Enroot for a driver, which the node may lack, and the job might take another's GPU.
+    no_driver = {"NVIDIA_VISIBLE_DEVICES": "void"} if prepares else {}
     cpus = request.cpus_per_task or request.additional_parameters.get("cpus_per_task")
     polling = {_POLLS: False} if hasattr(run.SlurmExecutor, _POLLS) else {}
     return run.SlurmExecutor(

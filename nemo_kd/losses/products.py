@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nemo_kd.errors import SlowPathWarning
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
@@ -77,6 +79,8 @@ def _mixed_adder(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor, 
             adder(total, left, right)
             if total.equal(1 + left.float() @ right.float()):
                 return adder
+    text = "Gradients are added up in a pass of their own, which is slower, as neither torch nor Apex could fuse that."
+    warnings.warn(text, SlowPathWarning, stacklevel=1)
     return _add_in_blocks
 
 

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 from nemo.collections import llm
@@ -15,7 +17,7 @@ from nemo_kd import portable
 from nemo_kd.architecture.description import MAMBA, Architecture
 from nemo_kd.config.layout import model_problems
 from nemo_kd.config.schema import ParallelConfig
-from nemo_kd.errors import Problem, UserError, refuse
+from nemo_kd.errors import Problem, SlowPathWarning, UserError, refuse
 from nemo_kd.modeling import layers
 from nemo_kd.modeling.forward import LazyOutputLayer
 from nemo_kd.modeling.loading import checked, load_weights
@@ -89,7 +91,11 @@ def choose_layers(spec: ModelSpec, quantized: bool) -> None:
     config, packed, layer_spec = spec.config, spec.packed, getattr(spec.config, "transformer_layer_spec", None)
     separate = any(name.endswith((".input_layernorm", ".pre_mlp_layernorm")) for name in spec.paired)
     separate |= any(transform.reads_normed_inputs for transform in spec.transforms)
-    engine = layers.has_transformer_engine() and not spec.local_layers and layer_spec is not base.local_layer_spec
+    wants_engine = not spec.local_layers and layer_spec is not base.local_layer_spec
+    engine = wants_engine and layers.has_transformer_engine()
+    if wants_engine and not engine and torch.cuda.is_available():
+        text = "The layers are torch's, which is slower, as Transformer Engine can't be imported."
+        warnings.warn(text, SlowPathWarning, stacklevel=1)
     own_attention = layers.attention_for_engine(config, packed=packed)
     # ModelOpt's layers and Megatron's Mamba stack have only the engine's attention.
     engine &= not (own_attention and (quantized or isinstance(config, ssm.SSMConfig)))

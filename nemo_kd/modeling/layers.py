@@ -46,14 +46,17 @@ def local_layer_spec(config: TransformerConfig, vp_stage: int | None = None) -> 
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), layer_norm=Norm)
 
 
+def _has_fused_kernel(config: TransformerConfig) -> bool:
+    return config.params_dtype != torch.float32 and config.kv_channels % 8 == 0
+
+
 def attention_for_engine(config: TransformerConfig, *, packed: bool) -> type[Attention] | None:
     """What takes the place of Transformer Engine's attention among its layers, if anything has to.
 
     Only its fused kernels take packed examples or a split sequence. For both at once, they would need each example
     padded and split over the ranks by itself.
     """
-    has_fused_kernel = config.params_dtype != torch.float32 and config.kv_channels % 8 == 0
-    is_split = config.context_parallel_size > 1
+    has_fused_kernel, is_split = _has_fused_kernel(config), config.context_parallel_size > 1
     if getattr(config, "attn_logit_softcapping", None):  # Megatron doesn't pass a cap on to the engine
         return Attention
     if packed:
@@ -74,6 +77,8 @@ def engine_layer_spec(
         moe_grouped_gemm=config.moe_grouped_gemm, **_options(config)
     )
     parts = layer.submodules
+    if not _has_fused_kernel(config) and config.softmax_type == "vanilla":
+        own_attention = Attention  # the engine's fallback keeps every score
     if own_attention:
         parts.self_attention.submodules.core_attention = own_attention
     if separate_norms:

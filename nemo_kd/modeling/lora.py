@@ -91,7 +91,7 @@ class Adapter(nn.Module):
     def merged_into(self, weight: Tensor) -> Tensor:
         """On the host, as the device was not planned for a second copy of the model. A save asks several times."""
         if not (self._merged and self._merged[1].equal(self.a) and self._merged[2].equal(self.b)):
-            merged = weight.float().addmm(self.b.float(), self.a.float(), alpha=self.scale)
+            merged = weight.to(torch.float32, copy=True).addmm_(self.b.float(), self.a.float(), alpha=self.scale)
             self._merged = (merged.to("cpu", weight.dtype), self.a.clone(), self.b.clone())
         return self._merged[0]
 

@@ -100,7 +100,10 @@ def _first_tokens(model: Model, draws: Tensor) -> Tensor:
 
 def _layers_that_fit(model: Model, device: str) -> int:
     """The others are read again for each token."""
-    room = _HOST_BYTES if device == "cpu" else torch.cuda.mem_get_info(device)[0] // 2
+    room = _HOST_BYTES
+    if device != "cpu":
+        torch.cuda.empty_cache()  # what torch keeps of earlier tensors would count as taken
+        room = torch.cuda.mem_get_info()[0] // 2
     shapes = tensor_shapes(model.architecture)
     return room // (4 * sum(math.prod(shape) for name, shape in shapes.items() if ".layers.0." in name))
 

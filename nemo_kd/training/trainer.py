@@ -31,6 +31,7 @@ from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 
 _BATCHES_AHEAD = 4
+_NO_LIMIT = timedelta(days=7)
 
 
 class _Strategy(nl.MegatronStrategy):
@@ -45,7 +46,7 @@ class _Strategy(nl.MegatronStrategy):
         """The supervisor ends a job that hangs. torch's own limits would come first, and blame a rank that waits."""
         super().setup_distributed()
         for group in distributed_c10d._world.pg_map:
-            distributed_c10d._set_pg_timeout(timedelta(days=7), group)
+            distributed_c10d._set_pg_timeout(_NO_LIMIT, group)
         made_progress()
 
     @property
@@ -83,6 +84,7 @@ def make_trainer(rank: Rank, config: RunConfig, dtype: torch.dtype, **options: A
         **options,
     )
     trainer.strategy.store = rank.store()
+    trainer.strategy.store.set_timeout(_NO_LIMIT)  # NCCL's ranks wait there for each other, at a group's first use
     return trainer
 
 

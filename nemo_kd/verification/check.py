@@ -80,6 +80,11 @@ def train_as_the_command(plan: TrainingPlan, ranks: Ranks) -> None:
     supervise(plan, ranks, callbacks=callbacks)
 
 
+def train_quietly(plan: TrainingPlan, ranks: int, train: Train = train_as_the_command) -> None:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        train(plan, ranks_for(plan.config, Placement.alone(ranks)))
+
+
 def check(
     case: Case,
     folder: Path,
@@ -150,13 +155,11 @@ def arguments_for(case: Case, folder: Path) -> list[str]:
 def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> tuple[TrainingPlan, _Trace]:
     arguments = [*arguments_for(case, folder), *overrides]
     if PACK in arguments:  # a step must be whole epochs for its mean to be that of the rows
-        sequences = len(training_data(_plan(arguments, case.ranks)).train.by_id)
+        sequences = len(training_data(planned(arguments, case.ranks)).train.by_id)
         arguments.append(f"data.global_batch_size={4 * sequences}")
     jobs = [[]] if case.resumed_with is None else [["trainer.max_steps=2"], case.resumed_with.split()]
     for more in jobs:
-        plan = _plan([*arguments, *more], case.ranks)
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            train(plan, ranks_for(plan.config, Placement.alone(case.ranks)))
+        train_quietly(plan := planned([*arguments, *more], case.ranks), case.ranks, train)
     run = RunFolder(folder / "run")
     first, *later = map(json.loads, run.metrics.read_text().splitlines())
     weights = dict(load(run.hf).named_parameters()) | _saved_projections(run.checkpoint(case.steps))
@@ -181,7 +184,7 @@ def _errors(result: _Trace, exact: _Trace, before: dict[str, Tensor], norm: floa
     return metrics, weights
 
 
-def _plan(arguments: list[str], ranks: int) -> TrainingPlan:
+def planned(arguments: list[str], ranks: int) -> TrainingPlan:
     (request,) = read_command_line(arguments, "selftest", "", RunConfig)
     problems = list(checks.run_problems(request.config, ranks))
     checks.refuse_mistakes(request.config, request.mistakes, problems)

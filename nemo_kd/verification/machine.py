@@ -2,7 +2,6 @@
 
 import platform
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -13,22 +12,25 @@ from nemo_kd.portable.versions import FOR_DATASETS, FOR_LAUNCHING, SUPPORTED, in
 _OPTIONAL = ("transformer-engine", "flash-attn", "mamba-ssm", "triton", "multi-storage-client")
 
 
-def describe_machine() -> Iterator[str]:
+def describe_machine() -> dict[str, str]:
     names = ["nemo-kd", *SUPPORTED, *FOR_LAUNCHING, *FOR_DATASETS, *_OPTIONAL]
-    yield "Packages: " + ", ".join(f"{name} {version}" for name in names if (version := installed(name)))
-    yield f"System: Python {platform.python_version()} on {platform.platform()}"
-    yield f"CPU: {psutil.cpu_count()} x {_processor()}, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    facts = {
+        "Packages": ", ".join(f"{name} {version}" for name in names if (version := installed(name))),
+        "System": f"Python {platform.python_version()} on {platform.platform()}",
+        "CPU": f"{psutil.cpu_count()} x {_processor()}, {psutil.virtual_memory().total / 2**30:.0f} GiB",
+    }
     if not torch.cuda.is_available():
-        yield "GPU: none"
-        return
+        return facts | {"GPU": "none"}
     cards = Counter(
         f"{card.name} ({card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor})"
         for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     )
-    yield "GPU: " + ", ".join(f"{count} x {card}" for card, count in cards.items())
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     driver = _first_line(Path("/sys/module/nvidia/version"), "") or "unknown"
-    yield f"CUDA: {torch.version.cuda}, driver {driver}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}"
+    return facts | {
+        "GPU": ", ".join(f"{count} x {card}" for card, count in cards.items()),
+        "CUDA": f"{torch.version.cuda}, driver {driver}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}",
+    }
 
 
 def _processor() -> str:

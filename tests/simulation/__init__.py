@@ -5,17 +5,21 @@ values in the host's memory. docs/testing.md says what this can and can't show.
 """
 
 import contextlib
+import functools
 import multiprocessing.context
 import multiprocessing.forkserver
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from nemo_kd.planning.devices import PRELOAD
 from nemo_kd.processes import children, ranks
 from nemo_kd.processes.signals import deaf_children
-from tests.simulation import card
+from tests.simulation import card, nccl, runtime, tensors
 
 ENGINE = Path(__file__).parents[2] / ".venv-engine"
 _server = multiprocessing.forkserver.ForkServer()  # the usual one has imported Megatron without the engine
@@ -23,37 +27,41 @@ _server.set_forkserver_preload(["tests.simulation.preload"])
 
 
 class _Rank(multiprocessing.context.ForkServerProcess):
-    def __init__(self, on_start, **options):
+    def __init__(self, on_start, has_engine, **options):
         super().__init__(**options)
-        self._on_start = on_start
+        self._on_start, self._has_engine = on_start, has_engine
 
     def start(self):
-        with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", _server.connect_to_new_process):
+        server = _server if self._has_engine else multiprocessing.forkserver
+        with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", server.connect_to_new_process):
             super().start()
 
     def run(self):
-        from tests.simulation.preload import switch_on
-
-        with switch_on():
+        sys.path += [str(ENGINE)] * self._has_engine  # it has just been given its parent's
+        children.wake_without_preempting()
+        runtime.install()
+        nccl.install()
+        with tensors.cuda_rules():
             for function in self._on_start:
                 function()
             super().run()
 
 
 @contextlib.contextmanager
-def simulated_gpus(*on_start):
+def simulated_gpus(*on_start, has_engine=True):
     """Within this, the machine seems to have GPUs. Each rank that is started on one first calls these functions."""
     if not (ENGINE / "installed").exists():
         pytest.skip("needs Transformer Engine's Python: run `make .venv-engine/installed`")
     usual = children.warm_up
 
     def warm_up(on_gpu, preload):
-        context = usual(on_gpu, preload)
         if not on_gpu:
-            return context
-        with deaf_children():
-            _server.ensure_running()
-        return mock.Mock(Pipe=context.Pipe, Process=lambda **options: _Rank(on_start, **options))
+            return usual(on_gpu, preload)
+        context = usual(has_engine, PRELOAD)
+        if has_engine:
+            with deaf_children():
+                _server.ensure_running()
+        return SimpleNamespace(Pipe=context.Pipe, Process=functools.partial(_Rank, on_start, has_engine))
 
     with (
         mock.patch.object(children, "warm_up", warm_up),
@@ -61,8 +69,3 @@ def simulated_gpus(*on_start):
         mock.patch.multiple(torch.cuda, **card.DESCRIPTION),
     ):
         yield
-
-
-def gpus(count):
-    """Real ones if the machine has so many."""
-    return contextlib.nullcontext() if torch.cuda.device_count() >= count else simulated_gpus()

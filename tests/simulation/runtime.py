@@ -51,6 +51,8 @@ def compile_as_fused(function=None, **options):
 
 
 def install():
+    torch.compile = compile_as_fused
+    torch.compiler.set_stance("force_eager")  # for what was compiled before that
     total = card.PROPERTIES.total_memory
     random_state = {
         "manual_seed": generator.manual_seed,

@@ -16,7 +16,7 @@ from torch.distributed import ReduceOp
 
 from nemo_kd.backends.base import FrozenModel, ModelFiles
 from nemo_kd.backends.megatron.decoders import CachingDecoder, Decoder, RecomputingDecoder
-from nemo_kd.backends.sampling import NOT_FINITE, Answer, Generator, Request, Sampling
+from nemo_kd.backends.sampling import NOT_FINITE, TOKENS_PER_PASS, Answer, Generator, Request, Sampling
 from nemo_kd.config.schema import ParallelConfig
 from nemo_kd.errors import LastingError
 from nemo_kd.losses import Head
@@ -38,7 +38,6 @@ _SHARED_SETTINGS = (
     "attention_backend",  # Megatron keeps it in the environment, which both share
     "vocab_size",  # so that both vocabularies split at the same ids; the rows that this adds or drops are padding
 )
-_TOKENS_PER_PASS = 2048  # enough for matrix products to run at full speed; more would only take memory
 
 
 class MegatronModel(FrozenModel):
@@ -109,14 +108,14 @@ class MegatronGenerator:
         capacity = max((len(request.prompt) + request.limit - 1 for request in requests), default=1)
         slots = min(len(requests), self.batch_size)
         if not self._has_cache:  # each pass then reads the whole rows
-            slots = min(slots, max(_TOKENS_PER_PASS // capacity, 1))
+            slots = min(slots, max(TOKENS_PER_PASS // capacity, 1))
         waiting = collections.deque(_Sequence(number, each, list(each.prompt)) for number, each in enumerate(requests))
         rows: list[_Sequence] = []
         answers: dict[int, Answer] = {}
         with self._decoder(slots, capacity) as decoder:
             while self._any_rank_works(bool(rows or waiting)):
                 known = tokens = len(rows)
-                while waiting and len(rows) < slots and (tokens < _TOKENS_PER_PASS or len(rows) == known):
+                while waiting and len(rows) < slots and (tokens < TOKENS_PER_PASS or len(rows) == known):
                     rows.append(waiting.popleft())
                     tokens += len(rows[-1].tokens)
                 for row, token in zip(rows, self._next_tokens(decoder, rows, known, sampling), strict=True):

@@ -3,13 +3,12 @@
 import os
 
 from nemo_kd.architecture.tensors import parameter_count
-from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.schema import RunConfig
 from nemo_kd.jobs.train.inputs import first_student, training_data
 from nemo_kd.jobs.train.lora_tokens import describe_tokens
 from nemo_kd.jobs.train.memory import memory_report
 from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.jobs.train.resume import continue_from, expected_student
+from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.inputs import files_for_ranks
 from nemo_kd.processes.placement import END_CHAIN
 from nemo_kd.pruning.plan import describe_cut
@@ -49,18 +48,11 @@ def prepare_ahead(plan: TrainingPlan) -> None:
     print(data.summary())
     if config.dry_run:
         return
-    if _is_better_pruned_on_a_gpu(config):
-        print("Pruning on so many tokens is left to the first job with a GPU.")
+    is_before_gpus = END_CHAIN in os.environ and config.trainer.accelerator == "gpu" and not uses_gpu(config)
+    if is_before_gpus and config.student.prune.requested and not plan.saved.step:
+        print("Pruning is left to the first job with a GPU.")
     elif not plan.saved.step:
         files_for_ranks(first_student(plan, data).model, config)
     if plan.teacher:
         files_for_ranks(plan.teacher, config)
     print(f"Ready to train, with cache_dir={config.cache}")
-
-
-def _is_better_pruned_on_a_gpu(config: RunConfig) -> bool:
-    """A cut alone, at the default token counts, suits a CPU. With more, a chain's first job might never finish."""
-    prune, usual = config.student.prune, PruneConfig()
-    is_raised = prune.depth_tokens > usual.depth_tokens or prune.width_tokens > usual.width_tokens
-    is_raised |= prune.requested and (prune.refit or bool(prune.parameters))
-    return is_raised and config.trainer.accelerator == "gpu" and END_CHAIN in os.environ

@@ -10,10 +10,15 @@ from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
 from nemo_kd.architecture.tensors import sections, split_axis
 from nemo_kd.backends import backend_of
 from nemo_kd.backends.megatron import layers_on
+from nemo_kd.backends.sampling import TOKENS_PER_PASS
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.planning.devices import uses_gpu
+
+_WORKSPACE = 32 * 2**20  # on an H100. Experts are multiplied on four more streams, each with its own.
+_GAPS = {"gpu": 0.05, "cpu": 0.0}  # what an allocator holds unused, as a share of the activations
+_SAMPLING = 24  # bytes for each logit, with its noise
 
 
 class Memory(NamedTuple):
@@ -23,6 +28,7 @@ class Memory(NamedTuple):
     gradients: float
     optimizer: float
     teacher: float
+    buffers: float  # what kernels keep for themselves, and the allocator's gaps
     activations: float
     cache: float  # of keys and values, with a pass through the model, while the student writes answers
 
@@ -80,7 +86,7 @@ def _stages(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> list[Me
 def estimate(
     config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int, token_rows: int = 0
 ) -> list[Memory]:
-    parallel, data, trainer = config.parallel, config.data, config.trainer
+    parallel, data, trainer, has_lora = config.parallel, config.data, config.trainer, bool(config.student.lora.rank)
     # A plan is often made on a login node, so a job that names a device size counts as one for GPUs.
     for_gpu = uses_gpu(config) or trainer.accelerator == "gpu"
     for_gpu |= trainer.accelerator == "auto" and trainer.device_memory_gb is not None
@@ -88,54 +94,75 @@ def estimate(
     sharers = world_size // (parallel.tp * parallel.pp)  # of the optimizer's state
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
-    columns = math.ceil(student.vocab_size / parallel.tp)
     models = [student, teacher] if teacher and not _is_held_whole(teacher) else [student]
+    shapes = [shape for name, shape in tensor_shapes(student).items() if ".layers." in name and len(shape) == 2]
+    layer_weights = sum(map(math.prod, shapes)) / (student.num_layers * parallel.tp)
+    matrices = [math.prod(shape) / parallel.tp for shape in set(shapes)]
+    vocabulary = 0 if has_lora else math.ceil(student.vocab_size / parallel.tp) * student.hidden_size
+    at_work = max(_kept_per_token(arch, parallel, layer) for arch in models for layer in range(arch.num_layers))
 
     stages = []
     for stage in range(parallel.pp):
         dense, experts = backend_of(student).held_parameters(student, parallel, stage)
         kept = [_kept_per_token(student, parallel, layer) for layer in layers_on(student, parallel, stage)]
-        ends = (stage == 0) + (stage == parallel.pp - 1)
-        rows = (
-            token_rows * student.hidden_size * (min(ends, 1) if student.share_embeddings_and_output_weights else ends)
-        )
+        is_first, is_last = stage == 0, stage == parallel.pp - 1
+        ends = is_first or is_last if student.share_embeddings_and_output_weights else is_first + is_last
+        rows = token_rows * student.hidden_size * ends
         adapters = len(kept) * _adapters_per_layer(config, student) + rows
-        trained, trained_experts = (adapters, 0) if config.student.lora.rank else (dense, experts)
-        trains_vocabulary = not config.student.lora.rank
+        trained, trained_experts = (adapters, 0) if has_lora else (dense, experts)
         in_flight = min(
             parallel.pp - stage + (parallel.pp - 1) / (parallel.vpp or 1) * parallel.interleaved, micro_batches
         )
-        if parallel.recompute == "full":
-            per_token = in_flight * len(kept) * _stream(student, parallel) + max(kept, default=0)
-        else:
-            per_token = in_flight * sum(kept)
-        # The layer at work holds about as much again as it would keep, be it the teacher's or one in its backward pass.
-        per_token += max(_kept_per_token(arch, parallel, layer) for arch in models for layer in range(arch.num_layers))
+        recomputes = parallel.recompute == "full"
+        per_token = in_flight * (len(kept) * _stream(student, parallel) if recomputes else sum(kept))
         if parallel.pp > 1:  # what the stages send each other, and its gradient
             # Under interleaving, each chunk also keeps what it sent, as that is sent while the next one works.
             payloads = in_flight * (2 * (parallel.vpp or 1) if parallel.interleaved else 1) + 1
             per_token += payloads * sum(_stream(arch, parallel) for arch in models)
-        activations = size * tokens * per_token
-        if trains_vocabulary and stage in (0, parallel.pp - 1):  # its gradient, before that is added to the sum
-            activations += size * columns * student.hidden_size
-        if stage == parallel.pp - 1:  # a chunk's logits, slopes and gradient, and the output layer's gradient
-            chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
-            activations += 4 * columns * ((3 if size == 4 else 3.5) * chunk + student.hidden_size * trains_vocabulary)
-            if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
-                activations += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
-            at_work = backend_of(teacher).values_at_work(teacher, data.seq_length) if teacher else 0
-            activations += size * data.micro_batch_size * data.seq_length * at_work
+        # Beside what is kept for the backward pass, only one of these exists at a time.
+        passing = (
+            # A layer at work holds about as much again as it keeps, be it the teacher's or one in its backward pass.
+            size * tokens * (at_work + recomputes * max(kept, default=0)),
+            (_in_the_loss(config, student, teacher, size, for_gpu) + 4 * vocabulary) * is_last,
+            (4 * is_last + size * (is_first or is_last)) * vocabulary,  # its gradient, before that joins the sum
+            4 * max(matrices, default=0) * has_lora,  # merging an adapter, in a save
+        )
+        activations = size * tokens * per_token + max(passing)
+        if config.student.quantize:  # each linear layer also keeps its weight and its input as they were rounded
+            inputs = 3 * student.hidden_size + student.ffn_hidden_size / parallel.tp
+            activations += size * (1 if recomputes else in_flight * len(kept)) * (layer_weights + tokens * inputs)
+        # Transformer Engine keeps room for cuBLAS, and a stand-in for the gradient of each shape of weight.
+        engine = _WORKSPACE * (5 if student.num_moe_experts else 1) + size * sum(matrices) * (not has_lora)
         stages.append(
             Memory(
                 weights=size * (dense + experts + adapters + rows),  # the rows keep their first values too
                 gradients=4 * (trained + trained_experts),
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
                 teacher=size * sum(backend_of(teacher).held_parameters(teacher, parallel, stage)) if teacher else 0,
+                buffers=engine + _GAPS["gpu"] * activations if for_gpu else _GAPS["cpu"] * activations,
                 activations=activations,
-                cache=size * _while_generating(config, student, teacher, stage, sharers),
+                cache=_while_generating(config, student, teacher, stage, sharers, size),
             )
         )
     return stages
+
+
+def _in_the_loss(
+    config: RunConfig, student: Architecture, teacher: Architecture | None, size: int, for_gpu: bool
+) -> float:
+    """The bytes of a chunk's logits and their gradient, of the final states, and of a teacher that is held whole."""
+    data, loss, columns = config.data, config.loss, math.ceil(student.vocab_size / config.parallel.tp)
+    tokens = data.micro_batch_size * data.seq_length // config.parallel.cp
+    chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
+    has_slopes = size == 2 and (loss.name != "forward_kl" or any((loss.target, loss.top_k, loss.top_p)))
+    total = chunk * columns * (4 + 4 * bool(teacher) + 4 * has_slopes + size)
+    total += student.hidden_size * (4 * size * tokens + 8 * chunk)
+    if teacher:
+        at_work = data.micro_batch_size * data.seq_length * backend_of(teacher).values_at_work(teacher, data.seq_length)
+        total += size * (2 * tokens * teacher.hidden_size + at_work)
+    if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
+        total += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
+    return total
 
 
 def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
@@ -152,25 +179,27 @@ def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
 
 
 def _while_generating(
-    config: RunConfig, student: Architecture, teacher: Architecture | None, stage: int, replicas: int
+    config: RunConfig, student: Architecture, teacher: Architecture | None, stage: int, replicas: int, size: int
 ) -> float:
-    """The most values that rollouts or scored answers need, if a prompt fills its sequence."""
+    """The most bytes that rollouts or scored answers need, if a prompt fills its sequence."""
 
-    def values(arch: Architecture, prompts: float, length: int) -> float:
-        """Those in the cache, and those of the layer that reads a prompt."""
+    def needed(arch: Architecture, prompts: float, length: int) -> float:
+        """The cache, and either the layer that reads a pass of prompts or the choice of the next tokens."""
         rows = math.ceil(min(config.on_policy.batch_size, prompts / replicas))
         layers = layers_on(arch, config.parallel, stage)
         cached = 0 if arch.hybrid_override_pattern else len(layers)
         per_token = 2 * arch.num_query_groups * arch.kv_channels / config.parallel.tp
         at_work = max((_kept_per_token(arch, config.parallel, layer) for layer in layers), default=0)
-        return length * rows * cached * per_token + 2 * config.data.seq_length * at_work
+        reading = size * min(TOKENS_PER_PASS + length, rows * length) * at_work
+        choosing = _SAMPLING * rows * arch.vocab_size / config.parallel.tp
+        return size * length * rows * cached * per_token + max(reading, choosing)
 
     data, needs = config.data, [0.0]
     if config.on_policy.fraction:
-        needs.append(values(student, math.inf if data.pack else data.global_batch_size, data.seq_length))
+        needs.append(needed(student, math.inf if data.pack else data.global_batch_size, data.seq_length))
     for arch in (student, teacher) if config.score.function else ():
         if arch and not _is_held_whole(arch):
-            needs.append(values(arch, config.score.max_examples, data.seq_length + config.longest_scored_answer))
+            needs.append(needed(arch, config.score.max_examples, data.seq_length + config.longest_scored_answer))
     return max(needs)
 
 
