@@ -24,7 +24,7 @@ from nemo_kd.runs.folder import RunFolder
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
 
-REAL_GPUS, _AXES = torch.cuda.device_count(), ("tp", "pp", "cp", "ep")
+GPUS, _AXES = torch.cuda.device_count(), ("tp", "pp", "cp", "ep")
 TIMES = ("step_seconds", "tokens_per_second", "share_of_limit", "peak_memory_gb")
 OUT_OF_TIME = {"SLURM_JOB_START_TIME": "0", "SLURM_JOB_END_TIME": "1"}  # a run saves and stops after its next step
 
@@ -78,7 +78,7 @@ def start_train(out_dir, *keys, environment=None, log=None):
     address = multiprocessing.forkserver._forkserver._forkserver_address
     environment = dict(os.environ) | (environment or {})
     args = (address, on_this_machine(*keys, {"out_dir": out_dir}), log or f"{out_dir}.log", environment)
-    process = multiprocessing.get_context("spawn" if REAL_GPUS else "forkserver").Process(target=_train, args=args)
+    process = multiprocessing.get_context("spawn" if GPUS else "forkserver").Process(target=_train, args=args)
     process.start()
     return process
 
@@ -131,7 +131,7 @@ def saved_state(out_dir):
 
 def assert_same_run(actual, expected, tolerance=0.0, without=()):
     ours, theirs = saved_state(actual), saved_state(expected)
-    tolerance = tolerance or (1e-4 if REAL_GPUS else 0.0)  # some of a GPU's kernels add in no fixed order
+    tolerance = tolerance or (1e-4 if GPUS else 0.0)  # some of a GPU's kernels add in no fixed order
     if tolerance:  # the optimizer's tensors are cut as the layout is
         ours, theirs = ({k: v for k, v in state.items() if not k.startswith("optimizer.")} for state in (ours, theirs))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

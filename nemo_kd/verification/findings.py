@@ -9,7 +9,8 @@ from typing import Any
 
 VERSION = 1
 _FRAME = re.compile(r'File "(?:[^"]*/)?([^"/]+)", line (\d+), in (\S+)')
-_PATH_OR_ADDRESS = re.compile(r"""[^\s'"(\[=]*[/~][^\s'")\]]+|\b\d+(\.\d+){3}\b|\[[\da-f]*:[\da-f:]+\]""")
+_QUOTED_PATH, _PATH = r"""(?<=['"])/[^'"\n]*""", r"""[^\s'"(\[=]*/[^\s'")\]]*"""
+_ADDRESS = r"\b\d+(\.\d+){3}\b|\[[\da-f]*(:[\da-f]*){2,}\]"
 _LEAST_SECRET = 8  # characters. Shorter values of variables, such as `1` or `true`, are words of any message.
 
 
@@ -36,7 +37,7 @@ def failure(text: str) -> dict[str, Any]:
 
 
 def public(text: str) -> str:
-    return _without_names(_PATH_OR_ADDRESS.sub("<removed>", text))
+    return _without_names(re.sub(f"{_QUOTED_PATH}|{_PATH}|{_ADDRESS}", "<removed>", text))
 
 
 def _without_names(text: str) -> str:

@@ -73,5 +73,6 @@ def measure(shape: Shape, folder: Path, overrides: Sequence[str] = (), steps: in
     keys = [*write_inputs(shape, folder, steps), f"out_dir={run.path}", "log.tensorboard=false", *overrides]
     train_quietly(plan := planned(keys, ranks), ranks)
     rows = [json.loads(line) for line in run.metrics.read_text().splitlines()]
-    mfu, rate, peak = (max(row[key] for row in rows) for key in ("share_of_limit", "tokens_per_second", "peak_memory_gb"))
+    names = ("share_of_limit", "tokens_per_second", "peak_memory_gb")
+    mfu, rate, peak = (max(row[name] for row in rows) for name in names)
     return Measured(mfu, rate, rank_bytes(plan, ranks) / 1e9, peak)

@@ -165,11 +165,11 @@ def test_a_large_preset_asks_for_gpus_though_its_models_cannot_be_reached(tmp_pa
         assert f"#SBATCH --{flag}\n" in printed
 
 
-@pytest.mark.parametrize(("tokens", "refit", "pruned"), [(256, False, True), (10**6, False, False), (256, True, False)])
-def test_the_preparing_job_leaves_a_long_calibration_to_the_gpus(job, tmp_path, monkeypatch, tokens, refit, pruned):
+@pytest.mark.parametrize(("accelerator", "pruned"), [("cpu", True), ("gpu", False)])
+def test_the_preparing_job_leaves_pruning_to_a_gpu(job, tmp_path, monkeypatch, accelerator, pruned):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setenv(END_CHAIN, str(tmp_path / "end"))
-    keys = {"student.prune.num_layers": 1, "student.prune.depth_tokens": tokens, "trainer.accelerator": "gpu"}
-    keys["student.prune.refit"] = refit
+    keys = {"student.prune.num_layers": 1, "student.prune.depth_tokens": 256, "trainer.accelerator": accelerator}
     assert prepare.main(arguments(job, keys, {"cache_dir": tmp_path, "pairs": None})) == 0
     assert (tmp_path / "pruning").exists() == pruned and (tmp_path / "weights").exists()
 

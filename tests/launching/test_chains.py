@@ -161,3 +161,37 @@ def test_a_site_that_refuses_the_preparing_job_still_gets_the_chain(launch_here,
         succeed(["scancel", "--partition=gpu"], env=slurm)
     assert "QOSMinGRES" in printed.err and "will prepare instead" in printed.err
     assert "QOSMinGRES" in launch_here({"executor.partition": "gpu", "executor.prepare.cpus": 4}, status=2).err
+
+
+PRUNING = {"executor.partition": "gpu", "trainer.devices": 2, "student.prune.num_layers": 1, "pairs": None}
+
+
+def test_pruning_gets_a_job_that_holds_one_gpu(launch_here):
+    keys = PRUNING | {"dry_run": True}
+    prepare, prune, train = requests(printed := launch_here(keys | {"executor.mem": "99G"}))
+    assert [each.get("gpus-per-node") for each in (prepare, prune, train)] == [None, "1", "2"]
+    assert (prune["ntasks-per-node"], prune["mem"], prune["dependency"]) == ("1", "45000M", "afterany:ID_OF_prepare")
+    assert [script.count("NVIDIA_VISIBLE_DEVICES=void") for script in printed.out.split("# The job ")[1:]] == [1, 0, 0]
+
+    by_kind = {"executor.sbatch.gres": "gpu:h100:2", "trainer.accelerator": "gpu", "executor.prepare.enabled": False}
+    prune, train = requests(launch_here(keys | by_kind))
+    assert (prune["gres"], train["gres"]) == ("gpu:h100:1", "gpu:h100:2") and "gpus-per-node" not in prune
+    assert len(requests(launch_here(keys | {"trainer.devices": 1}))) == 2
+
+
+def test_a_site_that_refuses_one_gpu_still_gets_the_chain_once(launch_here, slurm, tmp_path, monkeypatch):
+    sbatch = tmp_path / "bin/sbatch"
+    sbatch.parent.mkdir()
+    sbatch.write_text(
+        f'#!/bin/bash\ngrep -q gpus-per-node=1 "${{@: -1}}" || exec {shutil.which("sbatch")} "$@"\n'
+        "echo 'sbatch: error: QOSMinGRES' >&2; exit 1"
+    )
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{sbatch.parent}:{slurm['PATH']}")
+    try:
+        printed = launch_here(PRUNING)
+        queue = succeed(["squeue", "--noheader", "--sort=i", "--format=%i %j"], env=slurm).split()
+    finally:
+        succeed(["scancel", "--partition=gpu"], env=slurm)
+    assert queue[1::2] == ["run.prepare", "run.train_1"] and "QOSMinGRES" in printed.err
+    assert re.findall(r"Submitted .*job (\d+)", printed.out) == queue[::2]

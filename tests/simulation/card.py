@@ -33,7 +33,7 @@ class _Card:
     def __init__(self):
         self.index, self.process = 0, None  # the current device, and the process that has begun to use it
         self.allocated = self.peak = self.reserved = 0
-        self.ledger = collections.Counter()  # by ("wait" or "copy", what it was, where it was called)
+        self.ledger = collections.Counter()  # by ("wait", "copy" or "kernel", what it was, where it was called)
         self._unfinished, self._fused = [], 0
 
     def hold(self, tensor):
@@ -68,9 +68,12 @@ class _Card:
             self._fused -= 1
             self._resize([0], 0)
 
+    def note(self, kind, what):
+        self.ledger[kind, what, _caller()] += 1
+
     def wait(self, what):
         """The host waits until the GPU has done all its work."""
-        self.ledger["wait", what, _caller()] += 1
+        self.note("wait", what)
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             while self._unfinished:
                 target, values = self._unfinished.pop()
@@ -79,7 +82,7 @@ class _Card:
     def copied(self, host_tensor, *, to_gpu, non_blocking):
         """CUDA may make the host wait for any copy whose memory on the host is not pinned."""
         what = "to the GPU" if to_gpu else "to the host"
-        self.ledger["copy", what, _caller()] += 1
+        self.note("copy", what)
         if not (non_blocking and is_pinned(host_tensor)):
             self.wait(f"a copy {what}" + ", unpinned" * bool(non_blocking))
         elif not to_gpu:  # until the host next waits, it would read other bytes

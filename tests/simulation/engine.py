@@ -42,6 +42,7 @@ def _on_the_gpu(kernel):
     def launch(*args, **kwargs):
         if any(tensor.numel() and not on_gpu(tensor) for tensor in tensors_in(args)):
             raise DeviceFault(f"Transformer Engine's {kernel.__name__} got a tensor on the host.")
+        gpu.ledger["kernel", kernel.__name__, "the engine"] += 1
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
             results = kernel(*args, **kwargs)
         for tensor in tensors_in([results]):

@@ -26,6 +26,24 @@ def check(name, args, given, on_host):
         raise DeviceFault("NCCL has no int16.")
 
 
+def _unless_empty(gather):
+    """NCCL passes over a gather of nothing, which NeMo's progress printer makes on one rank alone."""
+    return lambda group, output, *more, **options: gather(group, output, *more, **options) if output.numel() else None
+
+
+def _averaging_integers(reduce):
+    """NCCL rounds their mean towards zero, where gloo refuses."""
+
+    def run(group, tensors, options):
+        if options.reduceOp != dist.ReduceOp.AVG or tensors[0].is_floating_point():
+            return reduce(group, tensors, options)
+        options.reduceOp = dist.ReduceOp.SUM
+        reduce(group, tensors, options).wait()
+        tensors[0].div_(group.size(), rounding_mode="trunc")
+
+    return run
+
+
 def install():
     make_group, object_device, wait = c10d._new_process_group_helper, c10d._get_object_coll_device, dist.Work.wait
     awaited = weakref.WeakSet()
@@ -45,4 +63,7 @@ def install():
     c10d._get_object_coll_device = lambda group=None: (
         "cuda" if (group or dist.group.WORLD).group_name in groups else object_device(group)
     )
+    for name in {"_allgather_base", "all_gather_single"} & set(dir(dist.ProcessGroup)):
+        setattr(dist.ProcessGroup, name, _unless_empty(getattr(dist.ProcessGroup, name)))
+    dist.ProcessGroup.allreduce = _averaging_integers(dist.ProcessGroup.allreduce)
     cpu._gather_uneven_parts()

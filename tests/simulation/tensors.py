@@ -202,13 +202,15 @@ def _on_the_gpu(operator, name, args, kwargs):
 
 
 def _product(name, *args, out=None, **scales):
-    """In fp32, as cuBLAS adds up. Only CUDA has a last argument that gives the result another type than the factors'."""
+    """In fp32, as cuBLAS adds up. Only CUDA takes the result's type as a last argument."""
     *factors, dtype = args if isinstance(args[-1], torch.dtype) else (*args, args[0].dtype)
     if any(factor.dtype != factors[-1].dtype for factor in (factors[-2:] if len(factors) < len(args) else factors)):
         raise DeviceFault(f"{name} got factors of different types.")
     result = getattr(torch, name.rstrip("_"))(*(factor.float() for factor in factors), **scales)
     out = args[0] if name.endswith("_") else out
-    return result.to(dtype) if out is None else out.resize_(result.shape).copy_(result) if not out.numel() else out.copy_(result)
+    if out is None:
+        return result.to(dtype)
+    return (out if out.numel() else out.resize_(result.shape)).copy_(result)
 
 
 @contextlib.contextmanager

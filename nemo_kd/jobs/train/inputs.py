@@ -58,7 +58,6 @@ def first_student(plan: TrainingPlan, data: PreparedData) -> Pruned:
         return Pruned(plan.student, {})
     arguments = (plan.student, plan.cuts, data, plan.config.cache)
     if uses_gpu(plan.config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
-        log.info("Pruning on the first GPU. `nemo-kd prepare` does this ahead, in a job that holds only one.")
         gpu = Ranks(Placement.alone(1), None, on_gpu=True)
         gpu.run(_prune_into_the_cache, *arguments, "cuda", on_message=log.info)
     return pruned_student(*arguments)

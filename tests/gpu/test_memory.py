@@ -1,0 +1,60 @@
+"""The dry run's estimate against the peak of the tensors on a GPU. `pytest -s` shows both."""
+
+import json
+
+import pytest
+
+from nemo_kd.verification.trial import SMALL, Shape, measure, write_inputs
+
+pytestmark = [pytest.mark.stack, pytest.mark.simulated_gpu]
+# In each, another part is the largest: the logits, the layers' activations, or the weights with their optimizer.
+LOGITS = SMALL._replace(precision="bf16")
+DEEP = Shape(256, 4, (12, 256, 1024, 4, 2), (4, 384, 1024, 6, 2), 512, "bf16")
+WIDE = Shape(64, 1, (3, 768, 2048, 6, 2), (3, 1024, 2048, 8, 2), 16384, "bf16")
+CACHE = Shape(128, 1, (8, 128, 256, 8, 8), (2, 128, 256, 4, 2), 512, "bf16")
+LORA, ON_POLICY = "student.lora.rank=16", "on_policy.fraction=1"
+ON_EVERY_CHANGE = ("plain, wide", "LoRA, deep", "on-policy, many prompts")
+RUNS = {
+    "plain, wide": (WIDE, 1, ""),
+    "plain, deep": (DEEP, 1, ""),
+    "plain, logits": (LOGITS, 1, ""),
+    "LoRA, wide": (WIDE, 1, LORA),
+    "LoRA, deep": (DEEP, 1, LORA),
+    "LoRA, logits": (LOGITS, 1, LORA),
+    "on-policy, many prompts": (CACHE, 1, f"{ON_POLICY} data.global_batch_size=48 data.micro_batch_size=3"),
+    "on-policy, long answers": (LOGITS._replace(length=128, batch=8), 1, ON_POLICY),
+    "fp32": (SMALL, 1, ""),
+    "JSD": (LOGITS, 1, "loss=jsd"),
+    "packed, pairs": (DEEP, 1, "data.pack=true pairs=minitron"),
+    "torch's layers": (DEEP, 1, "trainer.local_layers=true"),
+    "full recompute": (DEEP, 1, "parallel.recompute=full"),
+    "selective recompute": (DEEP, 1, "parallel.recompute=selective"),
+    "quantized, deep": (DEEP, 1, "student.quantize=int8 student.calibration_sequences=1"),
+    "quantized, wide": (WIDE, 1, "student.quantize=int8 student.calibration_sequences=1"),
+    "a teacher in transformers": (LOGITS, 1, "teacher.backend=transformers"),
+    "TP=2, SP": (LOGITS, 2, "parallel.tp=2 parallel.sp=true"),
+    "PP=2": (DEEP, 2, "parallel.pp=2 data.global_batch_size=8"),
+    "CP=2": (LOGITS, 2, "parallel.cp=2"),
+    "DP=2": (WIDE, 2, "data.global_batch_size=2"),
+}
+
+
+def with_prompts(shape, folder, answer):
+    """Each row's answer fills its sequence."""
+    write_inputs(shape, folder, steps=96 // shape.batch)
+    rows = [json.loads(line)["input_ids"] for line in (folder / "rows.jsonl").read_text().splitlines()]
+    labelled = ({"input_ids": ids, "labels": [-100] * (len(ids) - answer) + ids[-answer:]} for ids in rows)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled))
+    return f"on_policy.max_new_tokens={answer}"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ON_EVERY_CHANGE)) for name in RUNS]
+)
+def test_the_plan_is_at_most_a_tenth_too_high_and_not_too_low(name, tmp_path):
+    shape, ranks, keys = RUNS[name]
+    if ON_POLICY in keys:
+        keys += " " + with_prompts(shape, tmp_path, 2 if shape is CACHE else shape.length - 4)
+    found = measure(shape, tmp_path, keys.split(), steps=2, ranks=ranks)
+    print(f"\n{name}: {found.planned_gb:.3f} GB planned, {found.planned_gb / found.peak_gb - 1:+.1%} from the peak")
+    assert found.peak_gb <= found.planned_gb <= 1.1 * found.peak_gb

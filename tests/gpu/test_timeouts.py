@@ -1,0 +1,24 @@
+"""NCCL connects a group at its first use, when its ranks meet in the store. One of them may come very late."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+
+from nemo_kd.jobs import starting
+from tests.training_runs import run_train
+
+pytestmark = [pytest.mark.stack, pytest.mark.simulated_gpu(2)]
+
+
+def _fit_and_read_the_stores(rank, *job):
+    result = starting._on_a_rank(rank, *job)
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    limits = [group.get_group_store().timeout for group, (backend, _) in groups.items() if backend == "nccl"]
+    assert len(limits) > 5 and min(limits) >= timedelta(days=7), limits
+    return result
+
+
+def test_no_group_gives_up_before_the_supervisor_does(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(starting, "_on_a_rank", _fit_and_read_the_stores)
+    run_train(tmp_path / "run", job, {"parallel.pp": 2, "trainer.max_steps": 1})

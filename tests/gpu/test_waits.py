@@ -1,0 +1,93 @@
+"""How often the host waits for the GPU in a training step, and how many copies pass between them."""
+
+import pytest
+import torch
+
+from nemo_kd.portable import waits
+from nemo_kd.portable.startup import import_megatron
+from nemo_kd.verification.cases import (
+    ACROSS,
+    CP,
+    EXPERTS,
+    FULL,
+    HEADS,
+    MAMBA,
+    MIXED,
+    OVERLAPPED,
+    PACK,
+    PP,
+    ROWS,
+    SAMPLED,
+    SP,
+    VPP,
+    WHOLE,
+    WINDOW,
+    in_bf16,
+)
+from tests.gpu.steps import assert_within_budget, ledger_of_a_step
+
+pytestmark = pytest.mark.stack
+LAYERS = BATCHES = 4
+# Megatron reads the count of tokens and the gradient's norm. We read the loss's sums, and that norm as NeMo logs it.
+WAITS = 4
+VOTE = 1  # whether to save or stop, among several ranks. It takes a copy each way.
+COPIES = 7  # the sums, and six numbers that are logged. Beside them, each micro-batch is sent.
+PASSES = 15  # of the model, for the answers of this step
+QUANTIZED = "student.quantize={} student.calibration_sequences=1"
+
+BUDGETS = [
+    (in_bf16("packed, pairs, recompute", 1, f"{MIXED} {PACK} {FULL}"), WAITS, COPIES + 1 + BATCHES + 3),
+    (in_bf16("TP=2, SP x PP=2", 4, f"{SP} {PP}"), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES),
+    (in_bf16("int8", 1, QUANTIZED.format("int8")), WAITS, COPIES + BATCHES),
+    (in_bf16("a teacher in transformers", 1, WHOLE), WAITS, COPIES + 1 + BATCHES + 8),
+    # A grouped product takes each expert's count of tokens from the host.
+    (in_bf16("experts", 1, "", HEADS | EXPERTS), WAITS + LAYERS * BATCHES, COPIES + 1 + BATCHES * (1 + 2 * LAYERS)),
+    # The host reads each pass's tokens, to see which answers have ended.
+    (in_bf16("on-policy", 1, SAMPLED), WAITS + PASSES, COPIES + BATCHES + 4 * PASSES),
+]
+MORE_BUDGETS = [
+    (in_bf16("DP=2", 2, OVERLAPPED), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES // 2),
+    (in_bf16("VPP=2", 2, VPP), WAITS + VOTE + 1, COPIES + 2 * VOTE + 2 * BATCHES),  # for each of two chunks
+    (in_bf16("CP=2", 2, CP), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES),
+    (in_bf16("CP=2, sliding window", 2, CP, HEADS | WINDOW), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES),
+    (in_bf16("torch's layers", 1, f"{PACK} trainer.local_layers=true", HEADS | WINDOW), WAITS, COPIES + BATCHES),
+    (in_bf16("LoRA", 1, ROWS), WAITS, COPIES + BATCHES),
+    (in_bf16("fp8", 1, QUANTIZED.format("fp8")), WAITS, COPIES + BATCHES),
+    (in_bf16("Mamba", 1, "loss=jsd loss.top_p=0.8", MAMBA), WAITS, COPIES + BATCHES),
+    (in_bf16("across tokenizers", 1, "", text=ACROSS), WAITS, COPIES + 1 + 6 * BATCHES),
+]
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize(
+    ("case", "waits", "copies"),
+    [
+        pytest.param(*budget, marks=[pytest.mark.exhaustive] * (budget in MORE_BUDGETS), id=budget[0].name)
+        for budget in BUDGETS + MORE_BUDGETS
+    ],
+)
+def test_a_step_keeps_to_its_budget(case, waits, copies, tmp_path):
+    ledger = ledger_of_a_step(case, tmp_path)
+    assert_within_budget(ledger, waits, copies)
+    if "trainer.local_layers" not in case.overrides and case.student is not MAMBA:
+        assert {"fused_attn_bwd in the engine", "multi_tensor_adam in the engine"} <= set(ledger["kernel"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", [(8, False, False), (8, False, True), (4, False, False), (8, True, False)])
+def test_rounding_without_a_wait_gives_modelopts_bits(dtype, form):
+    as_modelopt = import_megatron("modelopt.torch.quantization.tensor_quant")._tensor_quant
+    values = torch.randn(50, 3, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    values = values.abs() if form[1] else values
+    ranges = 0.8 * values.abs().amax(-1, keepdim=True)
+    ranges[0], ranges[1] = 0, 2**-24
+    assert torch.equal(waits.round_to_integers(values, ranges, *form), as_modelopt(values, ranges, *form))
+
+
+def test_sorting_without_a_wait_gives_megatrons_order():
+    as_megatron = import_megatron("megatron.core.transformer.moe.moe_utils").permute
+    tokens, weights = torch.randn(2, 9, 5, generator=torch.Generator().manual_seed(0))
+    is_picked = weights >= weights.topk(2).values[:, -1:]
+    options = {"probs": weights, "num_out_tokens": 18, "fused": False}
+    ours = waits.sort_by_expert(None, tokens, is_picked, **options)
+    torch.testing.assert_close(ours, as_megatron(tokens, is_picked, **options), atol=0, rtol=0)
