@@ -8,21 +8,21 @@ demo: .venv/installed
 
 # Two parts run at a time, as most tests keep only one core busy, and a lane that is free takes the next part. The
 # matrix is last, since its ranks use both cores once it is alone. All tests that need Slurm are in one part.
-PARTS := test-launching test-training test-others test-container test-matrix
+PARTS := test-launching test-training test-others test-gpu test-container test-matrix
 LAUNCHING := tests/docs tests/launching tests/recipes tests/test_installing.py
 TRAINING := tests/runs tests/training
 MATRIX := tests/verification
 CHOSEN := not exhaustive
-PYTEST = $(BIN)/pytest -p no:cacheprovider -m '$(CHOSEN)'
+PYTEST = $(BIN)/pytest -p no:cacheprovider -m 'not simulated_gpu and ($(CHOSEN))'
 .PHONY: $(PARTS)
 
-test: .venv/installed .venv-25.11/installed .venv-transformers5/installed
+test: .venv/installed .venv-25.11/installed .venv-transformers5/installed .venv-engine/installed
 	@# Where PYTHONDONTWRITEBYTECODE is set, every rank of every test would compile the package again.
 	$(BIN)/python -m compileall -q nemo_kd tests
 	$(MAKE) --jobs=2 --keep-going --output-sync $(PARTS)
 
 test-all:
-	$(MAKE) test CHOSEN=
+	$(MAKE) test CHOSEN='exhaustive or not exhaustive'
 
 test-launching: .venv/installed
 	$(PYTEST) $(LAUNCHING)
@@ -33,7 +33,11 @@ test-training: .venv/installed .venv-transformers5/installed
 test-others: .venv/installed .venv-transformers5/installed
 	$(PYTEST) $(addprefix --ignore=,$(LAUNCHING) $(TRAINING) $(MATRIX))
 
-test-container: .venv-25.11/installed
+# In one part, so that they share one import of NeMo with Transformer Engine.
+test-gpu: .venv/installed .venv-engine/installed
+	$(BIN)/pytest -p no:cacheprovider -m 'simulated_gpu and ($(CHOSEN))'
+
+test-container: .venv-25.11/installed .venv-engine/installed
 	.venv-25.11/bin/python -m pytest -p no:cacheprovider -m container
 
 test-matrix: .venv/installed

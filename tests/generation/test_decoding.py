@@ -10,6 +10,7 @@ import transformers
 from nemo_kd.verification import reference as reference_model
 from tests.generation.helpers import alone, answers_in, greedy, load, run_generate, write_rows
 from tests.tiny import FAMILIES, tiny_hf
+from tests.training_runs import also_on_gpus
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 
@@ -46,6 +47,7 @@ def reference(tmp_path_factory):
     [pytest.param(family, keys, id=f"{family}, {name}") for family in FAMILIES for name, keys in LAYOUTS.items()]
     + [pytest.param(family, keys, id=f"{family}, {keys}") for family, keys in MORE],
 )
+@also_on_gpus(4, pytest.mark.exhaustive)
 def test_greedy_answers_are_those_of_transformers(reference, tmp_path, family, layout):
     model, expected, stops = reference(family)
     data = write_rows(tmp_path / "prompts.jsonl", alone(PROMPTS))

@@ -18,7 +18,7 @@ from nemo_kd.jobs.generate.journal import AnswerFile
 from tests.data.helpers import AGENT, CHATML, by_id, call, save_tokenizer, turns
 from tests.generation.helpers import alone, answers_in, command_line, greedy, load, read_rows, run_generate, write_rows
 from tests.tiny import tiny_hf
-from tests.training_runs import rows, run_train, wait_for
+from tests.training_runs import also_on_gpus, rows, run_train, wait_for
 
 ASK = turns(("system", "the mill"), ("user", "a lobster"))
 EARLIER = turns(("user", "the sea."), ("assistant", "blue"), ("user", "a café"))
@@ -110,6 +110,7 @@ def test_an_answered_row_trains_on_the_answer_after_the_same_prompt(
 
 
 @pytest.mark.stack
+@also_on_gpus()
 def test_a_teacher_answers_conversations_and_a_student_trains_on_them(model, tokenizer, tmp_path, capsys):
     asked = [ASK, EARLIER, ASK[1:]]
     prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True) for each in asked]

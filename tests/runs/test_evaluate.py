@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from nemo_kd import convert, evaluate
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
-from tests.training_runs import rows, run_train
+from tests.training_runs import also_on_gpus, rows, run_train
 
 pytestmark = pytest.mark.stack
 
@@ -26,6 +26,7 @@ def measure(capsys):
     return run
 
 
+@also_on_gpus(4)
 def test_it_agrees_with_transformers_in_any_format_and_layout(job, measure, tmp_path):
     examples = write_rows(tmp_path / "rows.jsonl", [30, 4, 11], seed=3)
     labels = torch.tensor([label for row in examples for label in row["labels"][1:]])
@@ -70,6 +71,7 @@ def test_it_agrees_with_a_runs_last_validation(job, measure, tmp_path):
         ("mamba2", "parallel.pp=2 trainer.precision=bf16", 0.05),
     ],
 )
+@also_on_gpus(4, pytest.mark.exhaustive)
 def test_any_layout_gives_the_result_of_one_rank(job, measure, tmp_path, family, layout, tolerance):
     options = ["--data", job["data.path"], "--seq-length", 16, "--teacher", tiny_hf(tmp_path, family, vocab_size=57)]
     expected = measure(job["student.path"], *options)
@@ -79,6 +81,7 @@ def test_any_layout_gives_the_result_of_one_rank(job, measure, tmp_path, family,
 
 
 @pytest.mark.parametrize("layout", ["parallel.tp=1", "parallel.pp=2"])
+@also_on_gpus(2, pytest.mark.exhaustive)
 def test_speed_adds_a_rate_for_each_model_and_changes_no_other_figure(job, measure, layout):
     arguments = (job["student.path"], "--data", job["data.path"], "--teacher", job["teacher.path"], "--seq-length", 16)
     plain, timed = measure(*arguments, layout), measure(*arguments, layout, "--speed")

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nemo_kd import record
-from tests.training_runs import on_this_machine, rows, run_train
+from tests.training_runs import also_on_gpus, on_this_machine, rows, run_train
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 
@@ -25,6 +25,7 @@ def poisoned(model, folder, token):
 @pytest.mark.parametrize(
     "layout", [{}, {"parallel.pp": 2, "trainer.devices": 4}, {"parallel.tp": 2, "parallel.sp": True}], ids=str
 )
+@also_on_gpus(4, pytest.mark.exhaustive)
 def test_the_row_is_named_with_a_way_past_it(job, tmp_path, capsys, layout):
     lines = [json.dumps({"input_ids": [3 + row, 49 if row == 6 else 4, 5, 6]}) for row in range(12)]
     (tmp_path / "rows.jsonl").write_text("\n\n".join(lines))

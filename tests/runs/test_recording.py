@@ -11,7 +11,7 @@ from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.targets import Targets
 from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf, tiny_tokenizer
-from tests.training_runs import assert_same_run, on_this_machine, rows, run_train
+from tests.training_runs import also_on_gpus, assert_same_run, on_this_machine, rows, run_train
 
 PLAIN = {"pairs": None, "trainer.max_steps": 3}
 NO_TEACHER = {"teacher.path": None}
@@ -80,6 +80,7 @@ def test_top_k_gives_the_online_run(job, tmp_path, k, recorded_at, trained_at, l
 
 
 @pytest.mark.stack
+@also_on_gpus(4)
 def test_draws_estimate_the_online_run_in_any_layout(job, draws, tmp_path):
     online = run_train(tmp_path / "online", job, PLAIN)
     one = run_train(tmp_path / "one", job, PLAIN, draws, NO_TEACHER)

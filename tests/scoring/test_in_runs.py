@@ -12,7 +12,7 @@ from nemo_kd.verification.texts import make_tokenizer
 from tests.generation.helpers import greedy, load, read_rows, write_rows
 from tests.permissions import modes, umask
 from tests.tiny import tiny_hf, tiny_tokenizer
-from tests.training_runs import OUT_OF_TIME, assert_same_run, on_this_machine, rows, run_train
+from tests.training_runs import OUT_OF_TIME, also_on_gpus, assert_same_run, on_this_machine, rows, run_train
 
 pytestmark = pytest.mark.stack
 OURS, LONGEST = "tests.scoring.functions:", 20  # beyond data.seq_length
@@ -68,6 +68,7 @@ def test_scores_are_those_of_transformers_also_after_a_resume(scored, whole, lay
     assert_same_run(run, whole, tolerance=1e-4 if layout else 0)
 
 
+@also_on_gpus(1, pytest.mark.exhaustive)
 def test_scoring_changes_no_number_of_training(scored, tmp_path):
     keys = {"student.hidden_dropout": 0.1, "on_policy.fraction": 0.5, "on_policy.max_new_tokens": 4}
     plain = run_train(tmp_path / "plain", scored, keys, {"score.function": None, "score.max_new_tokens": None})
@@ -77,6 +78,7 @@ def test_scoring_changes_no_number_of_training(scored, tmp_path):
 @pytest.mark.parametrize("layout", ["", "trainer.devices=4 parallel.pp=2 teacher.backend=transformers"])
 def test_evaluate_gives_the_runs_scores_and_every_answer(scored, whole, layout, tmp_path, capfd):
     options = [whole, "--data", scored["data.val_path"], "--teacher", scored["teacher.path"], "--json", *layout.split()]
+    options.insert(1, "trainer.precision=fp32")
     options += ["--score", OURS + "of_the_ids", "--max-new-tokens", LONGEST, "--answers", tmp_path / "answers.jsonl"]
     capfd.readouterr()
     assert evaluate.main(list(map(str, options))) == 0
@@ -96,6 +98,7 @@ def test_evaluate_scores_prompts_alone_and_replaces_only_its_own_file(scored, wh
     ]
     file, answers = write_rows(tmp_path / "prompts.jsonl", given), tmp_path / "answers.jsonl"
     options = [str(each) for each in (whole, "--data", file, "--score", "exact", "--max-new-tokens", LONGEST)]
+    options.insert(1, "trainer.precision=fp32")
     before = file.read_bytes()
     assert evaluate.main([*options, "--answers", str(file)]) == 2 and file.read_bytes() == before
     assert "holds something else" in capsys.readouterr().err
@@ -160,6 +163,7 @@ def test_a_function_beside_the_config_is_tried_before_training(scored, tmp_path,
         assert "raised TypeError" in capsys.readouterr().err and not (tmp_path / "run/logs").exists()
 
 
+@also_on_gpus()
 def test_each_model_is_asked_in_its_own_template_and_private_data_stays_so(tmp_path):
     """The held-out rows are prompts alone, so the score is all that a validation has."""
     keys = {"teacher.cross_tokenizer": True, "teacher.system_prompt": "Be brief", "trainer.max_steps": 1}

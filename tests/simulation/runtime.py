@@ -100,7 +100,6 @@ def _location(storage):
 
 def _restored(storage, location):
     if location.startswith("cuda"):
-        gpu.check_use(torch.device(location).index)
         with _disable_current_modes():
             gpu.hold(torch.empty(0, dtype=torch.uint8).set_(storage))
         return storage

@@ -108,7 +108,8 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx, tensor, there, dtype, non_blocking):
         ctx.back = not there, tensor.dtype, False
-        result = _called(Tensor.to, (tensor, dtype), {"copy": True}, there)
+        with torch._C.DisableTorchFunction():
+            result = _called(Tensor.to, (tensor, dtype), {"copy": True}, there)
         if non_blocking and not there:
             pin(result)  # as torch does
         gpu.copied(tensor if there else result, to_gpu=there, non_blocking=non_blocking)

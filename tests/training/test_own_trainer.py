@@ -7,6 +7,7 @@ from nemo_kd.checkpoints import open_model, write_hf, write_nemo
 from tests.checkpoints.helpers import TOKENS, hf_logits
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
+from tests.training_runs import also_on_gpus
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 
@@ -28,6 +29,7 @@ def _fit(store, models, yaml, stock=False, mask=None, poison=False, strictness=N
     from nemo.collections.llm.modelopt import DistillationGPTModel as Stock
 
     import nemo_kd
+    from nemo_kd.modeling.layers import NORM_KEYS
     from nemo_kd.modeling.spec import nemo_config
 
     mask = torch.ones(2, 15) if mask is None else mask
@@ -56,6 +58,8 @@ def _fit(store, models, yaml, stock=False, mask=None, poison=False, strictness=N
             weights = open_model(models / "student").tensors
             for name, weight in model.core_module.named_parameters():
                 if weight.requires_grad:
+                    for unfused, fused in NORM_KEYS.items():
+                        name = name.replace(fused, unfused)
                     weight.data.copy_(weights[name])
             for each in (model.core_module, model.core_module.teacher_model) if poison else ():
                 counted = mask.T[..., None].cuda() > 0
@@ -92,6 +96,7 @@ def fit(*args):
 
 
 @pytest.mark.parametrize("pairs", ["[]", "[[decoder.layers.0, decoder.layers.1]]"])
+@also_on_gpus(1, pytest.mark.exhaustive)
 def test_step_1_equals_stock_nemos(models, tmp_path, pairs):
     file = tmp_path / "kd.yaml"
     file.write_text(
@@ -153,6 +158,7 @@ def _tokenizer(folder):
     return AutoTokenizer(str(folder), use_fast=True)
 
 
+@also_on_gpus(2)
 def test_nemos_recipe_trains_saves_and_resumes(models, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")  # tells Lightning that its ranks exist already
     logits = [hf_logits(models / "student_hf")]

@@ -12,6 +12,7 @@ from nemo_kd.export.adapter import TrainedAdapters
 from nemo_kd.verification.cases import ENDS, EXPERTS, LORA, PACK, PP, TP, VPP, Case
 from nemo_kd.verification.check import check
 from tests.ranks import run_ranks
+from tests.training_runs import also_on_gpus
 
 pytestmark = [pytest.mark.stack, pytest.mark.gpu]
 # What `ENDS` means, as NeMo's users write it.
@@ -124,6 +125,7 @@ def through_distill(plan, ranks):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@also_on_gpus(2, pytest.mark.exhaustive)
 def test_distill_matches_float64(case, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")  # tells Lightning that its ranks exist already
     outcome = check(case, tmp_path, ["seed=0"], through_distill)
