@@ -5,12 +5,12 @@ import tempfile
 from pathlib import Path
 
 from commands import call, metrics
-from shapes import SHAPES, Shape, write_inputs
+from shapes import SHAPES, Workload, write_inputs
 
 from nemo_kd import train
 
 
-def measure(shape: Shape, *more: str) -> tuple[float, float]:
+def measure(shape: Workload, *more: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as scratch:
         keys = [*write_inputs(shape, Path(scratch)), f"out_dir={scratch}/run", *more]
         plan = call(train, *keys, "dry_run=true").splitlines()
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["long", "smol"])
     parser.add_argument("keys", nargs="*", help="further keys, such as student.lora.rank=16")
     options = parser.parse_args()
-    _, libraries = measure(Shape(8, 1, (1, 8, 8, 1, 1), (1, 8, 8, 1, 1)))
+    _, libraries = measure(Workload(8, 1, (1, 8, 8, 1, 1), (1, 8, 8, 1, 1)))
     print("| Shape | Estimated GB | Measured growth | Error |\n|---|---|---|---|")
     for name in options.shapes:
         estimate, peak = measure(SHAPES[name], *options.keys)

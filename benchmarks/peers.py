@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from machine import now
-from shapes import SHAPES, STEPS, Shape, read_rows
+from shapes import SHAPES, STEPS, Workload, read_rows
 
 
-def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
+def stock_nemo(shape: Workload, folder: Path, step_ends: list[float]) -> None:
     """NeMo's `DistillationGPTModel` with NeMo's layers. Our portable layer only lets it start without a GPU."""
     import lightning.pytorch as pl
     from megatron.core import tensor_parallel
@@ -61,7 +61,7 @@ def stock_nemo(shape: Shape, folder: Path, step_ends: list[float]) -> None:
     trainer.fit(model, Data())
 
 
-def trl(shape: Shape, folder: Path, step_ends: list[float]) -> None:
+def trl(shape: Workload, folder: Path, step_ends: list[float]) -> None:
     """`GKDTrainer` on the data as it is (`lmbda=0`), with the forward KL (`beta=0`)."""
     import datasets
     import tokenizers

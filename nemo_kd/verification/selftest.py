@@ -19,7 +19,7 @@ from nemo_kd.verification.cases import Case
 from nemo_kd.verification.findings import Findings, failure, public
 from nemo_kd.verification.machine import describe_machine
 
-_Result = tuple[bool, str, dict[str, Any]]  # whether it passed, in words, and for the findings
+_CaseResult = tuple[bool, str, dict[str, Any]]  # whether it passed, in words, and for the findings
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ class Selftest:
     def check(self, case: Case) -> None:
         from nemo_kd.verification.check import check
 
-        def run(folder: Path, keys: list[str]) -> _Result:
+        def run(folder: Path, keys: list[str]) -> _CaseResult:
             outcome, kind = check(case, folder, keys), "gradients" if case.steps == 1 else "weights"
             errors = {"losses": max(outcome.metrics.values()), kind: max(outcome.weights.values())}
             if wrong := outcome.wrong():
@@ -68,7 +68,7 @@ class Selftest:
     def measure(self, name: str) -> None:
         from nemo_kd.verification.trial import measure, shape_for
 
-        def run(folder: Path, keys: list[str]) -> _Result:
+        def run(folder: Path, keys: list[str]) -> _CaseResult:
             found = measure(shape := shape_for(on_gpu=bool(self.gpus)), folder, keys)
             text = f"MFU {found.mfu:.0%}; {found.planned_gb:.2f} GB planned, and {found.peak_gb:.2f} at the peak"
             return True, text + " with the libraries" * (not self.gpus), found._asdict() | {"shape": shape._asdict()}
@@ -87,19 +87,19 @@ class Selftest:
     def note_slow_path(self, record: logging.LogRecord) -> bool:
         if (text := public(record.getMessage())) not in self.findings.slow_paths:
             self.findings.slow_paths.append(text)
-            print(record.getMessage())
         return False
 
     def save(self) -> None:
         write_text(self.file, self.findings.as_json())
 
-    def _run(self, name: str, on_gpu: bool, run: Callable[[Path, list[str]], _Result]) -> None:
+    def _run(self, name: str, on_gpu: bool, run: Callable[[Path, list[str]], _CaseResult]) -> None:
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         device, folder = "gpu" if on_gpu else "cpu", Path(tempfile.mkdtemp(prefix="nemo_kd_selftest_"))
         keys = [f"trainer.accelerator={device}", *["trainer.local_layers=true"] * self.local_layers]
+        known = len(self.findings.slow_paths)
         try:
             passed, text, details = run(folder, keys)
         except Exception as error:
@@ -108,7 +108,7 @@ class Selftest:
         if passed:
             shutil.rmtree(folder)
         notes = f" (see {folder})" * (not passed) + " (on the CPU)" * bool(self.gpus and not on_gpu)
-        print(f"{'ok' if passed else 'FAIL':6}{name:40}{text}{notes}", flush=True)
+        print(f"{'ok' if passed else 'FAIL':6}{name:40}{text}{notes}", *self.findings.slow_paths[known:], sep="\n")
         self.findings.cases.append({"name": name, "device": device, "passed": passed} | details)
         self.save()  # the job may be killed at its time limit
 

@@ -16,7 +16,7 @@ _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attentio
 _ROOM_FOR_LARGE = 20 * 2**30
 
 
-class Shape(NamedTuple):
+class Workload(NamedTuple):
     """A micro-batch, and two Llama models."""
 
     length: int
@@ -31,8 +31,8 @@ class Shape(NamedTuple):
         return {"fp32": torch.float32, "bf16": torch.bfloat16}[self.precision]
 
 
-SMALL = Shape(512, 2, (4, 256, 768, 4, 2), (4, 384, 1024, 6, 2), 8192)
-LARGE = Shape(2048, 4, (4, 2048, 5632, 16, 4), (8, 2048, 5632, 16, 4), 32000)
+SMALL = Workload(512, 2, (4, 256, 768, 4, 2), (4, 384, 1024, 6, 2), 8192)
+LARGE = Workload(2048, 4, (4, 2048, 5632, 16, 4), (8, 2048, 5632, 16, 4), 32000)
 
 
 class Measured(NamedTuple):
@@ -42,14 +42,14 @@ class Measured(NamedTuple):
     peak_gb: float  # of tensors on a GPU; of the whole process on a CPU
 
 
-def shape_for(on_gpu: bool) -> Shape:
+def shape_for(on_gpu: bool) -> Workload:
     if not on_gpu:
         return SMALL
     shape = LARGE if torch.cuda.get_device_properties(0).total_memory >= _ROOM_FOR_LARGE else SMALL
     return shape._replace(precision="bf16" if torch.cuda.is_bf16_supported(False) else "fp32")
 
 
-def write_inputs(shape: Shape, folder: Path, steps: int, device: str = "cpu") -> list[str]:
+def write_inputs(shape: Workload, folder: Path, steps: int, device: str = "cpu") -> list[str]:
     """Both models with random weights, and the rows, unless they are there. Returns the keys that `train` needs."""
     if not (folder / "rows.jsonl").exists():
         for role in ("student", "teacher"):
@@ -67,7 +67,7 @@ def write_inputs(shape: Shape, folder: Path, steps: int, device: str = "cpu") ->
     ]
 
 
-def measure(shape: Shape, folder: Path, overrides: Sequence[str] = (), steps: int = 4, ranks: int = 1) -> Measured:
+def measure(shape: Workload, folder: Path, overrides: Sequence[str] = (), steps: int = 4, ranks: int = 1) -> Measured:
     """The peak is the first rank's, and is reached in the second step, once the optimizer has its state."""
     run = RunFolder(folder / "run")
     keys = [*write_inputs(shape, folder, steps), f"out_dir={run.path}", "log.tensorboard=false", *overrides]

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from nemo_kd.verification.trial import SMALL, Shape, measure, write_inputs
+from nemo_kd.verification.trial import SMALL, Workload, measure, write_inputs
 
 pytestmark = [pytest.mark.stack, pytest.mark.simulated_gpu]
 # In each, another part is the largest: the logits, the layers' activations, or the weights with their optimizer.
 LOGITS = SMALL._replace(precision="bf16")
-DEEP = Shape(256, 4, (12, 256, 1024, 4, 2), (4, 384, 1024, 6, 2), 512, "bf16")
-WIDE = Shape(64, 1, (3, 768, 2048, 6, 2), (3, 1024, 2048, 8, 2), 16384, "bf16")
-CACHE = Shape(128, 1, (8, 128, 256, 8, 8), (2, 128, 256, 4, 2), 512, "bf16")
+DEEP = Workload(256, 4, (12, 256, 1024, 4, 2), (4, 384, 1024, 6, 2), 512, "bf16")
+WIDE = Workload(64, 1, (3, 768, 2048, 6, 2), (3, 1024, 2048, 8, 2), 16384, "bf16")
+CACHE = Workload(128, 1, (8, 128, 256, 8, 8), (2, 128, 256, 4, 2), 512, "bf16")
 LORA, ON_POLICY = "student.lora.rank=16", "on_policy.fraction=1"
 ON_EVERY_CHANGE = ("plain, wide", "LoRA, deep", "on-policy, many prompts")
 RUNS = {

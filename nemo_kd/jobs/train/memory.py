@@ -155,7 +155,7 @@ def _in_the_loss(
     tokens = data.micro_batch_size * data.seq_length // config.parallel.cp
     chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
     has_slopes = size == 2 and (loss.name != "forward_kl" or any((loss.target, loss.top_k, loss.top_p)))
-    total = chunk * columns * (4 + 4 * bool(teacher) + 4 * has_slopes + size)
+    total: float = chunk * columns * (4 + 4 * bool(teacher) + 4 * has_slopes + size)
     total += student.hidden_size * (4 * size * tokens + 8 * chunk)
     if teacher:
         at_work = data.micro_batch_size * data.seq_length * backend_of(teacher).values_at_work(teacher, data.seq_length)
