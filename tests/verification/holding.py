@@ -25,7 +25,8 @@ class WiderReference(Reference):
             return weight
         blocks = self.initial[name].abs().split(128, dim=1)
         ranges = torch.cat([block.amax(1, keepdim=True).expand_as(block) for block in blocks], 1)
-        scale = 7 / ranges.float()  # in fp32, as bf16 weights often lie just between two levels
+        # bf16 weights often lie just between two levels. `7 / ranges` would multiply by a rounded reciprocal.
+        scale = torch.tensor(7.0) / ranges.float()
         quantized = (weight.detach().float() * scale).round().clamp(-8, 7) / scale
         return quantized + (weight - weight.detach()) * (weight.abs() <= ranges)
 
@@ -80,7 +81,7 @@ def assert_matches_float64(case, tmp_path, caplog):
         layout = ("parallel.", "data.micro_batch_size")  # one rank records
         assert record.main([*(key for key in arguments_for(case, tmp_path) if not key.startswith(layout)), *keys]) == 0
     outcome = check(case, tmp_path, keys, train_and_unquantize, WiderReference)
-    assert outcome.wrong() == {}
+    assert not outcome.wrong(), outcome.wrong()
     assert [text for text in caplog.messages if "which is slower" in text and "can't be imported" not in text] == []
     validated = "val_lm" if "no teacher" in features else "val_kd_logits"
     assert {"loss at step 1", "grad_norm at step 1", f"{validated} at step 0"} <= set(outcome.metrics)
