@@ -21,17 +21,17 @@ _SSH_KEYS = ("ssh_user", "ssh_port", "ssh_identity")
 
 class PrepareConfig(Section):
     enabled: bool = True
-    """Begin with a CPU job that downloads, tokenizes and converts."""
+    """Begin with a CPU job that downloads, tokenizes and converts, and one with a single GPU that prunes."""
     partition: Word | None = None
-    """That job's partition. Default: `executor.partition`."""
+    """The CPU job's partition. Default: `executor.partition`."""
     time: str | None = None
-    """Its time limit, at which it is requeued. Default: `executor.time`."""
+    """Either job's time limit. Default: `executor.time`."""
     cpus: PositiveInt | None = None
-    """Its CPUs. Default: 32, or what a node can spare."""
+    """The CPU job's CPUs. Default: 32, or what a node can spare."""
     mem: MemorySize | None = None
-    """Its memory. Default: 64G, or what a node can spare."""
+    """Either job's memory. Default: 64G, or what a node can spare."""
     sbatch: dict[Word, Word] = Field(default_factory=dict)
-    """Its options for sbatch, over those of `executor.sbatch` that don't concern GPUs or size."""
+    """The CPU job's options for sbatch, over those of `executor.sbatch` that don't concern GPUs or size."""
 
     def problems(self) -> Iterator[Problem]:
         for key in self.model_dump(exclude_defaults=True, exclude={"enabled"}) if not self.enabled else ():

@@ -39,13 +39,17 @@ class Allocation:
     mem: str | None
     additional_parameters: dict[str, str]
 
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpus_per_node) or _names_gpus(self.additional_parameters)
+
 
 def for_training(config: RunConfig, executor: ExecutorConfig, placement: Placement, rank_bytes: float) -> Allocation:
     """`rank_bytes` is the plan's estimate, which a rank on a CPU needs in host memory."""
     sbatch, ranks = _spelled_alike(executor.sbatch), placement.devices
     nodes = _nodes(executor, sbatch.get("partition", executor.partition))
     gpus = _gpus(config, executor, nodes, ranks)
-    asked_otherwise = any("gpu" in f"{key}{value}" for key, value in sbatch.items() if key.startswith(("gpus", "gres")))
+    asked_otherwise = _names_gpus(sbatch)
     megabytes = ranks * (_MB_PER_GPU if gpus or asked_otherwise else max(int(2 * rank_bytes / 2**20), 2**13) + 2**13)
     # No more of a node than the job's share of its GPUs, so that the others can still be used.
     shares = [(node, gpus / node.gpus if gpus else 1) for node in nodes if node.gpus >= gpus]
@@ -80,8 +84,14 @@ def for_pruning(config: RunConfig, executor: ExecutorConfig) -> Allocation:
     sbatch = {key: value for key, value in given.items() if not _OF_TRAINING_ALONE.search(key)}
     sbatch |= {key: re.sub(r"\b\d+$", "1", value) for key, value in given.items() if key.startswith("gpus")}
     sbatch |= {"gres": _GPUS_IN_GRES.sub(r"\g<1>1", given["gres"])} if "gres" in given else {}
-    alone = executor.model_copy(update={"sbatch": sbatch, "gpus_per_node": None, "mem": None})
+    own, gpus = executor.prepare, 0 if executor.gpus_per_node == 0 else None
+    changes = {"sbatch": sbatch, "gpus_per_node": gpus, "mem": own.mem, "time": own.time or executor.time}
+    alone = executor.model_copy(update=changes)
     return for_training(config, alone, Placement.alone(1), rank_bytes=0)
+
+
+def _names_gpus(sbatch: dict[str, str]) -> bool:
+    return any("gpu" in f"{key}{value}" for key, value in sbatch.items() if key.startswith(("gpus", "gres")))
 
 
 def _spelled_alike(options: dict[str, str]) -> dict[str, str]:

@@ -55,7 +55,7 @@ def submit(launch: Launch) -> None:
         estimate = rank_bytes(launch.plan, placement.world_size) if launch.plan else 0
         training = for_training(launch.config, executor, placement, estimate)
         requests = {f"train_{number}": training for number in range(1, executor.jobs + 1)}
-        if training.gpus_per_node and launch.config.trainer.accelerator == "auto":
+        if training.has_gpus and launch.config.trainer.accelerator == "auto":
             trainer["accelerator"] = "gpu"
     config = launch.config.model_copy(
         update={"trainer": launch.config.trainer.model_copy(update=trainer), "dry_run": False}
@@ -68,8 +68,7 @@ def submit(launch: Launch) -> None:
         elif not dry_run:
             _run_here(executor, bundle)
     if dry_run:
-        prepares = executor.prepare.enabled or config.student.prune.requested
-        for command in [PREPARE] * (bool(requests) and prepares) + ["train"]:
+        for command in [PREPARE] * (bool(requests) and executor.prepare.enabled) + ["train"]:
             print(f"# {command}.sh\n{script(command, launch)}")
         print("Nothing was submitted.")
 
@@ -99,7 +98,7 @@ def _queue_chain(launch: Launch, config: RunConfig, training: dict[str, Allocati
     """A site may take no job with fewer GPUs than a node has. The next job then does that one's work too."""
     prepare = launch.executor.prepare
     ahead = {PREPARE: for_preparing(launch.executor)} if prepare.enabled else {}
-    will_prune = config.student.prune.requested and not (launch.plan and launch.plan.saved.step)
+    will_prune = prepare.enabled and config.student.prune.requested and not (launch.plan and launch.plan.saved.step)
     if will_prune and config.trainer.accelerator == "gpu" and launch.placement.world_size > 1:
         ahead[_PRUNING] = for_pruning(config, launch.executor)
     while True:
@@ -111,7 +110,7 @@ def _queue_chain(launch: Launch, config: RunConfig, training: dict[str, Allocati
                 raise
             del ahead[error.job]
             log.warning("%s\nThe next job will prepare instead.%s", error, _SEE_PARTITION * (error.job == PREPARE))
-    if PREPARE in ahead and prepare == PrepareConfig() and training["train_1"].gpus_per_node:
+    if PREPARE in ahead and prepare == PrepareConfig() and training["train_1"].has_gpus:
         log.info(
             "The preparing job asks for no GPU. If this partition leaves such jobs pending, cancel the chain, "
             "and set executor.prepare.partition or executor.prepare.enabled=false."

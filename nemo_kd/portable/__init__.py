@@ -1,4 +1,4 @@
-"""What lets Megatron-Core run without CUDA or Transformer Engine.
+"""What lets the same code run on a CPU and on a GPU, with Transformer Engine or without.
 
 Every patch to another package lives here. Importing this package changes nothing; `install` does. The patches replace
 private names, and names as upstream modules have imported them, so check each when a bound in `versions.py` moves.

@@ -2,12 +2,14 @@
 
 import platform
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
 
 from nemo_kd.portable.versions import FOR_DATASETS, FOR_LAUNCHING, SUPPORTED, installed
+from nemo_kd.verification.findings import public
 
 _OPTIONAL = ("transformer-engine", "flash-attn", "mamba-ssm", "triton", "multi-storage-client")
 
@@ -21,16 +23,29 @@ def describe_machine() -> dict[str, str]:
     }
     if not torch.cuda.is_available():
         return facts | {"GPU": "none"}
+    return facts | {"GPU": _or_its_error(_cards), "CUDA": _or_its_error(_libraries)}
+
+
+def _or_its_error(find: Callable[[], str]) -> str:
+    """A wrong driver or cuDNN raises here, and that is what the report should say."""
+    try:
+        return find()
+    except Exception as error:
+        return f"unknown: {public(str(error))}"
+
+
+def _cards() -> str:
     cards = Counter(
         f"{card.name} ({card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor})"
         for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     )
+    return ", ".join(f"{count} x {card}" for card, count in cards.items())
+
+
+def _libraries() -> str:
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     driver = _first_line(Path("/sys/module/nvidia/version"), "") or "unknown"
-    return facts | {
-        "GPU": ", ".join(f"{count} x {card}" for card, count in cards.items()),
-        "CUDA": f"{torch.version.cuda}, driver {driver}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}",
-    }
+    return f"{torch.version.cuda}, driver {driver}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}"
 
 
 def _processor() -> str:

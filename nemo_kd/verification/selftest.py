@@ -33,6 +33,7 @@ def selftest_into(file: Path, gpus: int, local_layers: bool) -> Iterator["Selfte
     try:
         check_versions()
         print(f"On {f'{gpus} GPU(s) with NCCL' if gpus else 'the CPU with gloo'}. Errors are relative.")
+        print(f"The findings go to {file}")
         yield selftest
     except BaseException as error:
         selftest.findings.ended_by = failure(_text_of(error))
@@ -99,6 +100,8 @@ class Selftest:
         transformers.logging.disable_progress_bar()
         device, folder = "gpu" if on_gpu else "cpu", Path(tempfile.mkdtemp(prefix="nemo_kd_selftest_"))
         keys = [f"trainer.accelerator={device}", *["trainer.local_layers=true"] * self.local_layers]
+        self.findings.cases.append(entry := {"name": name, "device": device, "passed": False, "error": "unfinished"})
+        self.save()  # the job may be killed, at its time limit or for its memory
         known = len(self.findings.slow_paths)
         try:
             passed, text, details = run(folder, keys)
@@ -109,8 +112,8 @@ class Selftest:
             shutil.rmtree(folder)
         notes = f" (see {folder})" * (not passed) + " (on the CPU)" * bool(self.gpus and not on_gpu)
         print(f"{'ok' if passed else 'FAIL':6}{name:40}{text}{notes}", *self.findings.slow_paths[known:], sep="\n")
-        self.findings.cases.append({"name": name, "device": device, "passed": passed} | details)
-        self.save()  # the job may be killed at its time limit
+        del entry["error"]
+        entry.update(details, passed=passed)
 
 
 def _text_of(error: BaseException) -> str:

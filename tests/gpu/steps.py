@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import itertools
 import pickle
 
+from nemo_kd import record
 from nemo_kd.verification.check import arguments_for, planned, train_quietly, write_inputs
 from tests.simulation import simulated_gpus
 from tests.simulation.card import gpu
@@ -25,14 +27,19 @@ def _note_the_second_step(folder):
 
 
 def ledger_of_a_step(case, folder, *on_start):
-    """The last rank's, as {kind: {what and where: count}}."""
+    """As {kind: {what and where: count}}, each kind from the rank that has most of it."""
     write_inputs(case, folder)
     keys = ["trainer.max_steps=3", "trainer.val_check_interval=9", "optim.lr=1e-3", "optim.clip_grad=1"]
     with simulated_gpus(functools.partial(_note_the_second_step, folder), *on_start):
+        if "teacher.logits" in case.overrides:
+            keys.append(f"teacher.logits={folder / 'logits'}")
+            assert record.main([*arguments_for(case, folder), *keys]) == 0
         train_quietly(planned([*arguments_for(case, folder), *keys], case.ranks), case.ranks)
     ledger = collections.defaultdict(collections.Counter)
-    for (kind, what, where), count in pickle.loads((folder / f"ledger_{case.ranks - 1}").read_bytes()).items():
-        ledger[kind][f"{what} in {where}"] = count
+    for file, kind in itertools.product(folder.glob("ledger_*"), ("wait", "copy", "kernel")):
+        entries = pickle.loads(file.read_bytes()).items()
+        own = collections.Counter({f"{what} in {where}": count for (of, what, where), count in entries if of == kind})
+        ledger[kind] = max(ledger[kind], own, key=collections.Counter.total)
     return ledger
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 
 from nemo_kd.verification.trial import SMALL, Workload, measure, write_inputs
 
@@ -34,6 +35,9 @@ RUNS = {
     "a teacher in transformers": (LOGITS, 1, "teacher.backend=transformers"),
     "TP=2, SP": (LOGITS, 2, "parallel.tp=2 parallel.sp=true"),
     "PP=2": (DEEP, 2, "parallel.pp=2 data.global_batch_size=8"),
+    "PP=2 x VPP=3": (DEEP, 2, "parallel.pp=2 parallel.vpp=3 data.global_batch_size=16"),
+    "experts": (DEEP._replace(student=(4, 256, 256, 4, 2)), 1, ""),
+    "experts, wide": (WIDE._replace(student=(2, 512, 1024, 4, 2), vocabulary=512), 1, ""),
     "CP=2": (LOGITS, 2, "parallel.cp=2"),
     "DP=2": (WIDE, 2, "data.global_batch_size=2"),
 }
@@ -48,6 +52,14 @@ def with_prompts(shape, folder, answer):
     return f"on_policy.max_new_tokens={answer}"
 
 
+def with_experts(shape, folder):
+    write_inputs(shape, folder, steps=2)
+    dense = transformers.AutoConfig.from_pretrained(folder / "student").to_dict()
+    sizes = {key: dense[key] for key in dense if key.startswith("num_") or key.endswith("_size")}
+    config = transformers.MixtralConfig(**sizes, num_local_experts=8, num_experts_per_tok=4)
+    transformers.MixtralForCausalLM(config).to(shape.dtype).save_pretrained(folder / "student")
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ON_EVERY_CHANGE)) for name in RUNS]
 )
@@ -55,6 +67,8 @@ def test_the_plan_is_at_most_a_tenth_too_high_and_not_too_low(name, tmp_path):
     shape, ranks, keys = RUNS[name]
     if ON_POLICY in keys:
         keys += " " + with_prompts(shape, tmp_path, 2 if shape is CACHE else shape.length - 4)
+    if name.startswith("experts"):
+        with_experts(shape, tmp_path)
     found = measure(shape, tmp_path, keys.split(), steps=2, ranks=ranks)
     print(f"\n{name}: {found.planned_gb:.3f} GB planned, {found.planned_gb / found.peak_gb - 1:+.1%} from the peak")
     assert found.peak_gb <= found.planned_gb <= 1.1 * found.peak_gb

@@ -29,7 +29,10 @@ def _prune(store, arguments):
     [
         ("llama", CUT),
         pytest.param("llama", ["--parameters", "70%"], marks=pytest.mark.exhaustive),
-        *(pytest.param(name, CUT[:2], marks=pytest.mark.exhaustive) for name in ("gemma2", "qwen3", "gpt2", "phi3")),
+        *(
+            pytest.param(name, [*CUT[:2], *CUT[4:6]], marks=pytest.mark.exhaustive)
+            for name in ("gemma2", "qwen3", "gpt2", "phi3")
+        ),
     ],
 )
 def test_a_gpu_makes_the_student_that_a_cpu_does(family, flags, tmp_path, monkeypatch):

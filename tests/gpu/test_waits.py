@@ -31,13 +31,14 @@ LAYERS = BATCHES = 4
 # Megatron reads the count of tokens and the gradient's norm. We read the loss's sums, and that norm as NeMo logs it.
 WAITS = 4
 VOTE = 1  # whether to save or stop, among several ranks. It takes a copy each way.
+ZERO = 1  # which NeMo sends as the loss of a stage before the last
 COPIES = 7  # the sums, and six numbers that are logged. Beside them, each micro-batch is sent.
 PASSES = 15  # of the model, for the answers of this step
 QUANTIZED = "student.quantize={} student.calibration_sequences=1"
 
 BUDGETS = [
     (in_bf16("packed, pairs, recompute", 1, f"{MIXED} {PACK} {FULL}"), WAITS, COPIES + 1 + BATCHES + 3),
-    (in_bf16("TP=2, SP x PP=2", 4, f"{SP} {PP}"), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES),
+    (in_bf16("TP=2, SP x PP=2", 4, f"{SP} {PP}"), WAITS + VOTE + ZERO, COPIES + 2 * VOTE + ZERO + BATCHES),
     (in_bf16("int8", 1, QUANTIZED.format("int8")), WAITS, COPIES + BATCHES),
     (in_bf16("a teacher in transformers", 1, WHOLE), WAITS, COPIES + 1 + BATCHES + 8),
     # A grouped product takes each expert's count of tokens from the host.
@@ -47,10 +48,20 @@ BUDGETS = [
 ]
 MORE_BUDGETS = [
     (in_bf16("DP=2", 2, OVERLAPPED), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES // 2),
-    (in_bf16("VPP=2", 2, VPP), WAITS + VOTE + 1, COPIES + 2 * VOTE + 2 * BATCHES),  # for each of two chunks
+    (
+        in_bf16("VPP=2", 2, VPP),
+        WAITS + VOTE + ZERO + 1,
+        COPIES + 2 * VOTE + ZERO + 2 * BATCHES,
+    ),  # for each of two chunks
     (in_bf16("CP=2", 2, CP), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES),
     (in_bf16("CP=2, sliding window", 2, CP, HEADS | WINDOW), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES),
     (in_bf16("torch's layers", 1, f"{PACK} trainer.local_layers=true", HEADS | WINDOW), WAITS, COPIES + BATCHES),
+    (
+        in_bf16("EP=2", 2, "parallel.ep=2", HEADS | EXPERTS),
+        WAITS + VOTE + LAYERS * 2,
+        COPIES + 3 + 2 * (1 + 5 * LAYERS),
+    ),
+    (in_bf16("a recorded teacher", 1, "teacher.logits=logits"), WAITS, COPIES + 3 * BATCHES),
     (in_bf16("LoRA", 1, ROWS), WAITS, COPIES + BATCHES),
     (in_bf16("fp8", 1, QUANTIZED.format("fp8")), WAITS, COPIES + BATCHES),
     (in_bf16("Mamba", 1, "loss=jsd loss.top_p=0.8", MAMBA), WAITS, COPIES + BATCHES),

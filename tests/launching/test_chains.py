@@ -173,10 +173,16 @@ def test_pruning_gets_a_job_that_holds_one_gpu(launch_here):
     assert (prune["ntasks-per-node"], prune["mem"], prune["dependency"]) == ("1", "45000M", "afterany:ID_OF_prepare")
     assert [script.count("NVIDIA_VISIBLE_DEVICES=void") for script in printed.out.split("# The job ")[1:]] == [1, 0, 0]
 
-    by_kind = {"executor.sbatch.gres": "gpu:h100:2", "trainer.accelerator": "gpu", "executor.prepare.enabled": False}
-    prune, train = requests(launch_here(keys | by_kind))
+    by_kind = {
+        "executor.sbatch.gres": "gpu:h100:2",
+        "executor.prepare.mem": "200G",
+        "executor.prepare.time": "09:00:00",
+    }
+    _, prune, train = requests(launch_here(keys | by_kind))
+    assert (prune["mem"], prune["time"]) == ("200G", "09:00:00")
     assert (prune["gres"], train["gres"]) == ("gpu:h100:1", "gpu:h100:2") and "gpus-per-node" not in prune
     assert len(requests(launch_here(keys | {"trainer.devices": 1}))) == 2
+    assert len(requests(launch_here(keys | {"executor.prepare.enabled": False}))) == 1
 
 
 def test_a_site_that_refuses_one_gpu_still_gets_the_chain_once(launch_here, slurm, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """A simulated GPU, on which NeMo, Megatron-Core, ModelOpt and Transformer Engine take their CUDA and NCCL paths.
 
 It stands in for the hardware and for compiled kernels, and replaces no Python of those packages. Tensors hold real
-values in the host's memory. docs/testing.md says what this can and can't show.
+values in the host's memory. docs/clusters.md says what this can and can't show.
 """
 
 import contextlib

@@ -29,6 +29,9 @@ class _Stream:
     def record_event(self, event=None):
         return event or self
 
+    def query(self):
+        return True
+
     def synchronize(self):
         gpu.wait("synchronize")
 
@@ -66,6 +69,7 @@ def install():
     vars(torch.cuda).update(
         card.DESCRIPTION | random_state,
         default_generators=(generator,) * card.COUNT,
+        _initialized=True,
         is_initialized=lambda: True,
         current_device=lambda: gpu.index,
         set_device=_set_device,

@@ -1,6 +1,7 @@
 import json
 import re
 import socket
+import traceback
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ from nemo_kd import selftest
 from nemo_kd.jobs import starting
 from nemo_kd.portable import versions
 from nemo_kd.verification import formulas
-from nemo_kd.verification.findings import public
+from nemo_kd.verification.findings import failure, public
+from nemo_kd.verification.machine import describe_machine
 
 pytestmark = pytest.mark.stack
 SECRET = "correct horse battery"
@@ -98,6 +100,8 @@ def test_on_a_gpu_it_gives_the_speed_and_the_memory_beside_the_plan():
 
 
 def _fail_with_private_words(rank, work, inputs, *_):
+    (file,) = Path().glob("nemo_kd_selftest_*.json")
+    assert json.loads(file.read_text())["cases"][0]["error"] == "unfinished"  # as a job that is killed now leaves it
     raise OSError(f"'{inputs.config.out_dir}' as {SECRET} on {socket.gethostname()}, 10.1.2.3:80 and [fe80::1]:80")
 
 
@@ -107,7 +111,7 @@ def test_a_crash_is_in_the_file_without_a_path_or_a_secret(monkeypatch):
     assert selftest.main(["--cpu", "--only", "bf16, one rank"]) == 1
     found = findings()
     (case,) = found["cases"]
-    assert case["error"] == "OSError: '<removed>' as <removed> on <removed>, <removed>:80 and <removed>:80"
+    assert case["error"] == "OSError: '<removed>' as <removed> on <removed>, <removed>:80 and [<removed>]:80"
     assert re.fullmatch(r"test_selftest.py:\d+ _fail_with_private_words", case["calls"][-1])
     assert "/" not in json.dumps(found)
 
@@ -126,8 +130,28 @@ def test_releases_that_are_refused_are_in_the_file_too(monkeypatch):
         ("see runs/my run", "see <removed> run"),
         ("No such file: '/home/Ada Lovelace/tmp 1/x'.", "No such file: '<removed>'."),
         ("proxy=http://bob:hunter2@proxy:3128 refused", "proxy=<removed> refused"),
+        ("[gpu17.hpc.example]:29500, gpu17:12:34 NCCL WARN", "[<removed>]:29500, <removed>:12:34 NCCL WARN"),
+        ("fe80::1a2b:3c4d%ib0<4000> in c10d::Work, at 12:30:01", "<removed>%ib0<4000> in c10d::Work, at 12:30:01"),
+        ("torchinductor_ada in /data/Top Secret Project/tmp/x", "torchinductor_<removed> in <removed>"),
         ("CUDA 13.0.1 is off by 1.5e-03 at layers.2.mlp", "CUDA 13.0.1 is off by 1.5e-03 at layers.2.mlp"),
     ],
 )
-def test_what_is_left_of_a_message(text, kept):
+def test_what_is_left_of_a_message(text, kept, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpu17.hpc")
+    monkeypatch.setenv("USER", "ada")
+    monkeypatch.setenv("HOME", "/data/Top Secret Project")
     assert public(text) == kept
+
+
+def test_the_first_of_chained_errors_is_kept():
+    try:
+        raise RuntimeError("wrapper\n  with details") from OSError("no libcudnn.so.9")
+    except RuntimeError:
+        found = failure(traceback.format_exc())
+    assert re.fullmatch(r"(?s)OSError: no libcudnn.so.9\n.*RuntimeError: wrapper\n  with details", found["error"])
+
+
+def test_a_library_that_raises_is_described_by_its_error(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.nccl.version", lambda: {}["cuDNN version incompatibility"])
+    assert describe_machine()["CUDA"] == "unknown: 'cuDNN version incompatibility'"

@@ -99,7 +99,9 @@ def estimate(
     layer_weights = sum(map(math.prod, shapes)) / (student.num_layers * parallel.tp)
     matrices = [math.prod(shape) / parallel.tp for shape in set(shapes)]
     vocabulary = 0 if has_lora else math.ceil(student.vocab_size / parallel.tp) * student.hidden_size
-    at_work = max(_kept_per_token(arch, parallel, layer) for arch in models for layer in range(arch.num_layers))
+    at_work = max(_at_work(arch, parallel) for arch in models)
+    # The experts' gradients arise together, where a dense layer's share one stand-in.
+    of_experts = (student.num_moe_experts or 0) / parallel.ep * max(matrices, default=0) * (not has_lora)
 
     stages = []
     for stage in range(parallel.pp):
@@ -110,9 +112,8 @@ def estimate(
         rows = token_rows * student.hidden_size * ends
         adapters = len(kept) * _adapters_per_layer(config, student) + rows
         trained, trained_experts = (adapters, 0) if has_lora else (dense, experts)
-        in_flight = min(
-            parallel.pp - stage + (parallel.pp - 1) / (parallel.vpp or 1) * parallel.interleaved, micro_batches
-        )
+        ahead = (parallel.pp - 1 - 2 * stage) / (parallel.vpp or 1) if parallel.interleaved else -stage
+        in_flight = min(parallel.pp + ahead, micro_batches)
         recomputes = parallel.recompute == "full"
         per_token = in_flight * (len(kept) * _stream(student, parallel) if recomputes else sum(kept))
         if parallel.pp > 1:  # what the stages send each other, and its gradient
@@ -122,7 +123,7 @@ def estimate(
         # Beside what is kept for the backward pass, only one of these exists at a time.
         passing = (
             # A layer at work holds about as much again as it keeps, be it the teacher's or one in its backward pass.
-            size * tokens * (at_work + recomputes * max(kept, default=0)),
+            size * (tokens * (at_work + recomputes * max(kept, default=0)) + of_experts),
             (_in_the_loss(config, student, teacher, size, for_gpu) + 4 * vocabulary) * is_last,
             (4 * is_last + size * (is_first or is_last)) * vocabulary,  # its gradient, before that joins the sum
             4 * max(matrices, default=0) * has_lora,  # merging an adapter, in a save
@@ -160,6 +161,8 @@ def _in_the_loss(
     if teacher:
         at_work = data.micro_batch_size * data.seq_length * backend_of(teacher).values_at_work(teacher, data.seq_length)
         total += size * (2 * tokens * teacher.hidden_size + at_work)
+        pairs = len(config.pairs.resolve(student.num_layers, teacher.num_layers))
+        total += pairs * tokens * 20 * teacher.hidden_size  # both outputs, as they are and in fp32, and a gradient
     if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
         total += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
     return total
@@ -189,8 +192,7 @@ def _while_generating(
         layers = layers_on(arch, config.parallel, stage)
         cached = 0 if arch.hybrid_override_pattern else len(layers)
         per_token = 2 * arch.num_query_groups * arch.kv_channels / config.parallel.tp
-        at_work = max((_kept_per_token(arch, config.parallel, layer) for layer in layers), default=0)
-        reading = size * min(TOKENS_PER_PASS + length, rows * length) * at_work
+        reading = size * min(TOKENS_PER_PASS + length, rows * length) * _at_work(arch, config.parallel)
         choosing = _SAMPLING * rows * arch.vocab_size / config.parallel.tp
         return size * length * rows * cached * per_token + max(reading, choosing)
 
@@ -207,15 +209,23 @@ def _stream(arch: Architecture, parallel: ParallelConfig) -> float:
     return arch.hidden_size / (parallel.tp if parallel.sp else 1)
 
 
+def _at_work(arch: Architecture, parallel: ParallelConfig) -> float:
+    """The values for each token that the largest layer makes, whether it keeps them or not."""
+    whole = parallel.model_copy(update={"recompute": "none"})
+    return max(_kept_per_token(arch, whole, layer) for layer in range(arch.num_layers))
+
+
 def _kept_per_token(arch: Architecture, parallel: ParallelConfig, layer: int) -> float:
     """The values that a layer keeps for the backward pass."""
     queries, keys = arch.num_attention_heads * arch.kv_channels, arch.num_query_groups * arch.kv_channels
     neurons = arch.ffn_hidden_size * (arch.moe_router_topk if arch.num_moe_experts else 1)
     neurons += arch.moe_shared_expert_intermediate_size or 0
+    # Each token is copied for each of its experts, and whole on every tensor-parallel rank.
+    sent = arch.moe_router_topk * arch.hidden_size * parallel.tp if arch.num_moe_experts else 0
     recomputed = parallel.recompute == "selective" and not arch.num_moe_experts
     inside = {
         ATTENTION: 3 * queries + 2 * keys * parallel.cp,
-        MLP: 0 if recomputed else neurons * (3 if arch.gated_linear_unit else 2),
+        MLP: 0 if recomputed else neurons * (3 if arch.gated_linear_unit else 2) + sent,
         MAMBA: 3 * sum(sections(arch, "mixer.in_proj.weight").values()),
     }
     return sum(
