@@ -31,6 +31,8 @@ RULES = {
     "x.cpu()": 1,
     "h.copy_(x)": 1,
     "x[x > 0]": 1,
+    "x.__setitem__(x > 0, 0)": 0,
+    "x.__setitem__(x > 0, x[0] + 1)": 1,
     "x[[0, 2]]": 1,
     "x.nonzero()": 1,
     "x.new_tensor([1])": 1,

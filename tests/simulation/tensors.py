@@ -174,7 +174,7 @@ def _check_operator(operator, name, args, kwargs, on_host):
     gpu.check_use()
     if name in _WAITING or (operator is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
         gpu.wait(name)
-    if name in _INDEXING and on_gpu(args[0]):
+    if name in _INDEXING and on_gpu(args[0]) and not _fills_by_mask(*args):
         for index in tensors_in([*args[1], *args[2:3]]):
             if not on_gpu(index):
                 gpu.copied(index, to_gpu=True, non_blocking=False)
@@ -186,6 +186,15 @@ def _check_operator(operator, name, args, kwargs, on_host):
         on_host = [tensor for tensor in on_host if tensor.ndim or tensor is target]
     if on_host and name != "copy_" and not name.startswith(_TAKE_ANY_DEVICE):
         raise DeviceFault(f"{operator} got tensors on the GPU, and one of shape {list(on_host[0].shape)} on the host.")
+
+
+def _fills_by_mask(tensor, indices, value=None, accumulates=False, *_):
+    """torch makes a `masked_fill` of `tensor[mask] = number`, and of its backward pass."""
+    first, *others = tensors_in(indices)
+    if value is None or value.numel() != 1 or accumulates or others:
+        return False
+    is_number = not on_gpu(value) or torch._C._current_autograd_node() is not None
+    return is_number and first.dtype == torch.bool and on_gpu(first)
 
 
 def _on_the_gpu(operator, name, args, kwargs):
