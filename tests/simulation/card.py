@@ -16,6 +16,7 @@ DESCRIPTION = {
     "is_available": lambda: True,
     "device_count": lambda: COUNT,
     "is_bf16_supported": lambda *_, **__: True,
+    "is_current_stream_capturing": lambda: False,
     "get_device_name": lambda *_: PROPERTIES.name,
     "get_device_properties": lambda *_: PROPERTIES,
     "get_device_capability": lambda *_: (PROPERTIES.major, PROPERTIES.minor),

@@ -80,7 +80,6 @@ def install():
         current_stream=_Stream,
         default_stream=_Stream,
         synchronize=lambda *_: gpu.wait("synchronize"),
-        is_current_stream_capturing=lambda: False,
         memory_allocated=lambda *_: gpu.allocated,
         max_memory_allocated=lambda *_: gpu.peak,
         reset_peak_memory_stats=_reset_peak,
