@@ -145,15 +145,25 @@ def test_the_printed_command_stops_a_chain_whose_first_job_runs(launch_here, slu
     assert (tmp_path / "started").read_text() == "\n"
 
 
-def test_a_site_that_refuses_the_preparing_job_still_gets_the_chain(launch_here, slurm, tmp_path, monkeypatch):
-    sbatch = tmp_path / "bin/sbatch"
-    sbatch.parent.mkdir()
-    sbatch.write_text(
-        f'#!/bin/bash\ngrep -q gpus-per-node "${{@: -1}}" && exec {shutil.which("sbatch")} "$@"\n'
-        "echo 'sbatch: error: QOSMinGRES' >&2; exit 1"
-    )
-    sbatch.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{sbatch.parent}:{slurm['PATH']}")
+@pytest.fixture
+def refuse_jobs(slurm, tmp_path, monkeypatch):
+    """Those for whose script this shell command succeeds."""
+
+    def refuse(command):
+        sbatch = tmp_path / "bin/sbatch"
+        sbatch.parent.mkdir()
+        sbatch.write_text(
+            f'#!/bin/bash\n{command} "${{@: -1}}" || exec {shutil.which("sbatch")} "$@"\n'
+            "echo 'sbatch: error: QOSMinGRES' >&2; exit 1"
+        )
+        sbatch.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{sbatch.parent}:{slurm['PATH']}")
+
+    return refuse
+
+
+def test_a_site_that_refuses_the_preparing_job_still_gets_the_chain(launch_here, slurm, refuse_jobs):
+    refuse_jobs("! grep -q gpus-per-node")
     try:
         printed = launch_here({"executor.partition": "gpu"})
         assert succeed(["squeue", "--noheader", "--format=%j %b"], env=slurm).split() == ["run.train_1", "gres:gpu:1"]
@@ -185,15 +195,8 @@ def test_pruning_gets_a_job_that_holds_one_gpu(launch_here):
     assert len(requests(launch_here(keys | {"executor.prepare.enabled": False}))) == 1
 
 
-def test_a_site_that_refuses_one_gpu_still_gets_the_chain_once(launch_here, slurm, tmp_path, monkeypatch):
-    sbatch = tmp_path / "bin/sbatch"
-    sbatch.parent.mkdir()
-    sbatch.write_text(
-        f'#!/bin/bash\ngrep -q gpus-per-node=1 "${{@: -1}}" || exec {shutil.which("sbatch")} "$@"\n'
-        "echo 'sbatch: error: QOSMinGRES' >&2; exit 1"
-    )
-    sbatch.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{sbatch.parent}:{slurm['PATH']}")
+def test_a_site_that_refuses_one_gpu_still_gets_the_chain_once(launch_here, slurm, refuse_jobs):
+    refuse_jobs("grep -q gpus-per-node=1")
     try:
         printed = launch_here(PRUNING)
         queue = succeed(["squeue", "--noheader", "--sort=i", "--format=%i %j"], env=slurm).split()
