@@ -17,7 +17,7 @@ from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.planning.devices import uses_gpu
 
 _WORKSPACE = 32 * 2**20  # on an H100. Experts are multiplied on four more streams, each with its own.
-_GAPS = {"gpu": 0.05, "cpu": 0.5}  # what an allocator holds unused, as a share of the activations
+_GAPS = {"gpu": 0.05, "cpu": 0.6}  # what an allocator holds unused, as a share of the activations; fitted to runs
 _SAMPLING = 24  # bytes for each logit, with its noise
 
 
