@@ -139,24 +139,23 @@ def _queue(launch: Launch, requests: dict[str, Allocation], bundle: str) -> None
 
 
 def _send(experiment: Any, logs: str) -> None:
-    tunnel = experiment.jobs[0].executor.tunnel
+    tunnel, is_withdrawn = experiment.jobs[0].executor.tunnel, False
     try:
         experiment.run(detach=True)
     except UnexpectedExit as error:
         refused = next(job.id for job in experiment.jobs if not job.launched)
         message = f"The job {refused} was not submitted: {error.result.stderr.strip()}"
         if not refused.startswith(PREPARE):
-            _announce(_queued(experiment), logs)
             raise UserError(message) from error
         for number in _queued(experiment).values():
             tunnel.run(f"scancel {number}")
+        is_withdrawn = True
         raise _RefusedAheadError(message, refused) from error
-    except BaseException as error:
-        _announce(_queued(experiment), logs)
-        if isinstance(error, OSError):
-            raise UserError(f"The job was not submitted, through {tunnel.key}: {error}") from error
-        raise
-    _announce(_queued(experiment), logs)
+    except OSError as error:
+        raise UserError(f"The job was not submitted, through {tunnel.key}: {error}") from error
+    finally:
+        if not is_withdrawn:
+            _announce(_queued(experiment), logs)
 
 
 def _queued(experiment: Any) -> dict[str, str]:

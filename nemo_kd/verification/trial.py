@@ -10,6 +10,7 @@ import transformers
 
 from nemo_kd.jobs.train.memory import rank_bytes
 from nemo_kd.runs.folder import RunFolder
+from nemo_kd.runs.reading import read_rows
 from nemo_kd.verification.check import planned, train_quietly
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -72,7 +73,7 @@ def measure(shape: Workload, folder: Path, overrides: Sequence[str] = (), steps:
     run = RunFolder(folder / "run")
     keys = [*write_inputs(shape, folder, steps), f"out_dir={run.path}", "log.tensorboard=false", *overrides]
     train_quietly(plan := planned(keys, ranks), ranks)
-    rows = [json.loads(line) for line in run.metrics.read_text().splitlines()]
+    rows = read_rows(run.metrics)["train"].values()
     names = ("share_of_limit", "tokens_per_second", "peak_memory_gb")
     mfu, rate, peak = (max(row[name] for row in rows) for name in names)
     return Measured(mfu, rate, rank_bytes(plan, ranks) / 1e9, peak)
