@@ -59,7 +59,9 @@ def simulated_gpus(*on_start, has_engine=True):
             return usual(on_gpu, preload)
         context = usual(has_engine, PRELOAD)
         if has_engine:
-            with deaf_children():
+            # From another folder, its `tests` would be the package of that name that a dependency installs.
+            with deaf_children(), pytest.MonkeyPatch.context() as patch:
+                patch.chdir(ENGINE.parent)
                 _server.ensure_running()
         return SimpleNamespace(Pipe=context.Pipe, Process=functools.partial(_Rank, on_start, has_engine))
 
