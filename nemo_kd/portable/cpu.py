@@ -66,6 +66,9 @@ def _place_on_cpu() -> None:
     def to_host(value: Any, as_numpy: bool = False, **_: object) -> Any:
         return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
+    # torch lists the factories that `with torch.device(...)` governs when that is first used, and knows only its own.
+    with torch.device("meta"):
+        torch.empty(0)
     factories = ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like")
     _replace(torch, **{name: _redirected(getattr(torch, name)) for name in factories})
     _replace(torch.Tensor, to=_redirected(torch.Tensor.to), cuda=_itself, pin_memory=_itself)

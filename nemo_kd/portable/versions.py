@@ -14,7 +14,7 @@ SUPPORTED = {
     "megatron-core": ">=0.15,<0.16",
     "nvidia-modelopt": ">=0.37,<0.38",
     "lightning": ">=2.4,<2.5",
-    "transformers": ">=4.57,<5",
+    "transformers": ">=4.57,<6",
     "hydra-core": ">=1.3,<1.4",
 }
 FOR_LAUNCHING = {"nemo-run": ">=0.7,<0.12"}
