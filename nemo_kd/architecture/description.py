@@ -130,6 +130,15 @@ class Architecture:
     def _reset(self, *names: str) -> None:
         self._set(**{name: getattr(Architecture, name) for name in names})
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the fields describe it in full, so that Megatron-Core can run it and every format can hold it."""
+        return self.backend == Architecture.backend
+
+    @property
+    def num_experts(self) -> int:
+        return self.num_moe_experts or 0
+
     def blocks(self, layer: int) -> str:
         """What a layer holds: attention and an MLP, or its one symbol of the hybrid pattern."""
         return self.hybrid_override_pattern[layer] if self.hybrid_override_pattern else ATTENTION + MLP
@@ -143,12 +152,34 @@ class Architecture:
         scaling = self.rope_scaling
         return scaling.original_length if isinstance(scaling, LongRopeScaling) else self.max_positions
 
-    def with_layers(self, kept: Sequence[int]) -> "Architecture":
-        """Of these layers alone, each of the kind that it was."""
-        kinds: dict[str, Any] = {
-            name: tuple(new for new, old in enumerate(kept) if old in getattr(self, name)) for name in BY_LAYER
+    @property
+    def prunable_axes(self) -> tuple[str, ...]:
+        across = () if self.has(MAMBA) else ("hidden_size", "num_attention_heads", "num_query_groups")
+        return ("num_layers", *across, *["ffn_hidden_size"] * self.has(MLP), *["num_experts"] * bool(self.num_experts))
+
+    @property
+    def expert_groups(self) -> int:
+        """Of equal size, where a router picks groups before it picks experts."""
+        return 1
+
+    @property
+    def fewest_experts(self) -> int:
+        return self.moe_router_topk
+
+    def can_keep(self, layers: Sequence[int]) -> bool:
+        """A Mamba stack keeps a layer of each kind, as its other settings would change without one."""
+        return {*map(self.blocks, layers)} == {*map(self.blocks, range(self.num_layers))}
+
+    def resized(self, layers: Sequence[int], **sizes: int) -> "Architecture":
+        """Of these layers alone, each of the kind that it was, and with these sizes of `prunable_axes`."""
+        changes: dict[str, Any] = {
+            name: tuple(new for new, old in enumerate(layers) if old in getattr(self, name)) for name in BY_LAYER
         }
-        return replace(self, num_layers=len(kept), **kinds)
+        if pattern := self.hybrid_override_pattern:
+            changes["hybrid_override_pattern"] = "".join(pattern[layer] for layer in layers)
+        changes["num_moe_experts"] = sizes.pop("num_experts", self.num_experts) or None
+        changes.update(sizes, num_layers=len(layers))
+        return replace(self, **changes)
 
     def has(self, block: str) -> bool:
         return block in (self.hybrid_override_pattern or ATTENTION + MLP)

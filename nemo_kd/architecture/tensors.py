@@ -23,9 +23,9 @@ _SPLIT_BY_ROWS = re.compile(
 _SPLIT_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|out_proj|rm_head)\.weight$")
 
 
+@functools.singledispatch
 def tensor_shapes(arch: Architecture) -> dict[str, Shape]:
     """Every whole tensor of a language model, in the order of the forward pass."""
-    assert arch.backend == Architecture.backend
     shapes: dict[str, Shape] = {EMBEDDING: (arch.vocab_size, arch.hidden_size)}
     if arch.position_embedding_type == "learned_absolute":
         shapes[POSITIONS] = (arch.max_positions, arch.hidden_size)
@@ -37,6 +37,12 @@ def tensor_shapes(arch: Architecture) -> dict[str, Shape]:
     if not arch.share_embeddings_and_output_weights:
         shapes[OUTPUT] = (arch.vocab_size, arch.hidden_size)
     return shapes
+
+
+@functools.singledispatch
+def vocabulary_tensors(arch: Architecture) -> tuple[str, str]:
+    """The names of the embedding and of the output layer's weight."""
+    return EMBEDDING, EMBEDDING if arch.share_embeddings_and_output_weights else OUTPUT
 
 
 def pair_layers(arch: Architecture) -> list[str]:

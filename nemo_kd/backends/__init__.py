@@ -3,11 +3,11 @@
 import contextlib
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nemo_kd import checkpoints
 from nemo_kd.architecture import Architecture
-from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles
+from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles, TrainedModel
 from nemo_kd.backends.megatron import MegatronBackend
 from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.backends.transformers.opening import may_stand_in
@@ -30,7 +30,7 @@ def backend_of(arch: Architecture) -> Backend:
 
 def frozen_model(files: ModelFiles, config: RunConfig, slot: "Slot", length: int | None = None) -> FrozenModel:
     """On a rank. `length` is that of the model's longest example, if that is not `data.seq_length`."""
-    return backend_of(files.architecture).frozen(files, config.parallel, length or config.data.seq_length, slot)
+    return backend_of(files.architecture).frozen(files, config, length or config.data.seq_length, slot)
 
 
 def open_for(backend: str, name: str, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:
@@ -44,10 +44,27 @@ def open_for(backend: str, name: str, tokenizer: str | None = None, cache_dir: P
             model = open_for("transformers", name, tokenizer, cache_dir)
         except UserError as error:
             raise UserError(*refusal.problems, *error.problems) from error
-        if not (model.path and may_stand_in(model.path)):
+        if not may_stand_in(model.architecture):
             raise
-        log.info("transformers will run %s, as Megatron-Core can't: %s", name, refusal.problems[0].text)
+        if model.format == "hf":
+            log.info("transformers will run %s, as Megatron-Core can't: %s", name, refusal.problems[0].text)
         return model
+
+
+def open_any(name: str | Path, tokenizer: str | None = None, cache_dir: Path | None = None, **options: Any) -> Model:
+    """As `checkpoints.open_model`, of any kind, or else a language model that only `transformers` knows."""
+    try:
+        return checkpoints.open_model(name, tokenizer=tokenizer, cache_dir=cache_dir, **options)
+    except NotNativeError:
+        return open_for("auto", str(name), tokenizer, cache_dir)
+
+
+def write_any(model: Model, folder: Path, format_name: str) -> None:
+    """Only `hf` holds a model that `transformers` runs."""
+    if format_name == "hf":
+        backend_of(model.architecture).write_hf(model, folder)
+    else:
+        checkpoints.write_model(model, folder, format_name)
 
 
 def has_fingerprint(model: Model, stored: str, cache_dir: Path) -> bool:

@@ -68,11 +68,11 @@ def open_model(
 def find_hf_folder(
     name: str, tokenizer: str | None, cache_dir: Path, check: Callable[[Settings], object]
 ) -> tuple[Path, Path | None]:
-    """A Hugging Face model of any family, and its tokenizer. `check` sees its config before weights are downloaded."""
+    """A model that has a `config.json`, and its tokenizer. `check` sees that config before weights are downloaded."""
     reader, folder = _locate(_as_path(name, check))
-    if reader is not hf:
-        raise UserError(f"{folder} is no Hugging Face model, which transformers needs. Use teacher.backend=auto.")
-    own = folder if has_tokenizer(folder) else None
+    if not (context := folder if reader is hf else folder / "context").joinpath("config.json").is_file():
+        raise UserError(f"{folder} is no Hugging Face model, which transformers needs. Leave its backend at auto.")
+    own = context if has_tokenizer(context) else None
     return folder, tokenizer_folder(tokenizer, cache_dir) if tokenizer else _own_tokenizer(own, folder, cache_dir)
 
 

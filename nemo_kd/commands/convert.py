@@ -84,8 +84,12 @@ def _convert(source: str, destination: Path, staged: Path, options: argparse.Nam
     import torch  # only now, so that --help and a wrong flag answer at once
 
     from nemo_kd import checkpoints
+    from nemo_kd.backends import open_any, write_any
 
-    model = checkpoints.open_model(source, tokenizer=options.tokenizer, vocab_size=options.true_vocab_size)
+    # Only `hf` holds a model of another family, such as an earlier checkpoint of a student that transformers ran.
+    is_any = options.to == "hf" and not (options.new_head or options.true_vocab_size)
+    opened = open_any if is_any else checkpoints.open_model
+    model = opened(source, tokenizer=options.tokenizer, vocab_size=options.true_vocab_size)
     folders = [path for path in (model.path, model.tokenizer_dir) if path]
     files = {stretch.path for stretch in model.identity.weights}.union(*(each.glob("*") for each in folders))
     if any(lies_in(path, destination) for path in (*folders, *filter(Path.is_file, files))):  # a file may be a link
@@ -98,7 +102,7 @@ def _convert(source: str, destination: Path, staged: Path, options: argparse.Nam
     if target == "megatron":
         model = replace(model, layout=(layout := _layout(model, options)))
         details = f", TP {layout.tp}, PP {layout.pp}, {layout.names} names"
-    checkpoints.write_model(model, staged, target)
+    write_any(model, staged, target)
     if target == "hf" and (warning := export_warning(model.architecture, str, model.architecture)):
         logger.warning(warning)
     for part in model.skipped:

@@ -7,33 +7,39 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from nemo_kd.architecture import Architecture, pair_layers
+from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import nearest_family
 from nemo_kd.commands.shell import command
 from nemo_kd.config.formats import FORMATS
+from nemo_kd.config.prune import AXES
 
+_SIZES = (*AXES, "kv_channels", "vocab_size", "max_positions", "num_moe_experts", "moe_router_topk")
 _KINDS = {"lm": "language model", "reward": "reward model", "bert": "BERT"}
 
 
 def _facts(name: str, tokenizer: str | None) -> dict[str, Any]:
-    from nemo_kd.checkpoints import open_model  # it imports torch, which --help can do without
+    from nemo_kd.backends import backend_of, open_any  # it imports torch, which --help can do without
 
-    model = open_model(name, tokenizer=tokenizer)
-    family = nearest_family(model.architecture, model.hf_settings.get("model_type"))
+    model = open_any(name, tokenizer)
+    arch, family = model.architecture, model.hf_settings.get("model_type")
+    if arch.is_native:
+        nearest = nearest_family(arch, family)
+        family = None if model.kind == "bert" or nearest.differences(arch) else nearest.model_type
     return {
         "version": 1,
         "path": str(model.path),
         "format": model.format,
         "kind": model.kind,
-        "family": None if model.kind == "bert" or family.differences(model.architecture) else family.model_type,
+        "family": family,
+        "backend": arch.backend,
         "dtype": str(model.dtype).removeprefix("torch."),
         "parameters": sum(math.prod(shape) for shape in model.shapes.values()),
         "layout": asdict(model.layout) if model.layout else None,
         "tokenizer": str(model.tokenizer_dir) if model.tokenizer_dir else None,
         "head": dict(model.head),
         "skipped": model.skipped,
-        "architecture": asdict(model.architecture),
-        "pair_layers": pair_layers(model.architecture) if model.kind == "lm" else [],
+        "architecture": {key: value for key, value in asdict(arch).items() if arch.is_native or key in _SIZES},
+        "pair_layers": backend_of(arch).pair_layers(arch) if model.kind == "lm" else [],
     }
 
 
@@ -47,6 +53,7 @@ def _text(facts: dict[str, Any]) -> str:
         "Layout": listed(facts["layout"]),
         "Kind": _KINDS[facts["kind"]],
         "Family": facts["family"] or "none in Hugging Face",
+        "Backend": facts["backend"],
         "Parameters": f"{facts['parameters']:,} in {facts['dtype']}",
         "Tokenizer": facts["tokenizer"] or "none",
         "Head": ", ".join(facts["head"]),

@@ -103,8 +103,8 @@ def _keys_of_its_run(model: str, *, has_teacher: bool) -> dict[str, Any]:
 
 
 def _has_chat_template(model: str) -> bool:
-    from nemo_kd.checkpoints import open_model
+    from nemo_kd.backends import open_any
     from nemo_kd.data.tokenizer import load_tokenizer
 
-    folder = open_model(model).tokenizer_dir
+    folder = open_any(model).tokenizer_dir
     return bool(folder and load_tokenizer(folder, for_encoding=False).chat_template)

@@ -83,7 +83,7 @@ def _config(keys: dict[str, Any], options: argparse.Namespace) -> tuple[RunConfi
     is_a_length = config.data.length == keys.get("data.seq_length")
     waived = [
         ("data.path", "missing"),
-        ("teacher.backend", "unused"),
+        *((f"teacher.{name}", "unused") for name in ("backend", "shards")),
         ("teacher.system_prompt", "unused"),
         *[("data.seq_length", "invalid")] * is_a_length,
     ]

@@ -91,11 +91,16 @@ def _prune(args: argparse.Namespace, config: PruneConfig, folder: Path) -> str:
     import torch
 
     from nemo_kd import checkpoints
+    from nemo_kd.backends import open_any, write_any
     from nemo_kd.data import prepare_data
     from nemo_kd.data.sources.finding import find_sources
     from nemo_kd.pruning import pruned_student
 
-    model = checkpoints.open_model(args.source, tokenizer=args.tokenizer)
+    model = open_any(args.source, args.tokenizer)
+    if args.to not in (None, "hf") and not model.architecture.is_native:
+        raise UserError(
+            f"--to {args.to} holds only the native families, and transformers runs this model. Use --to hf."
+        )
     cuts = candidate_cuts(config, model.architecture)
     target = cuts[0].pruned_architecture(model.architecture)
     fits_hf, warning = checkpoints.has_hf_class(target), export_warning(target, config.key, model.architecture)
@@ -127,10 +132,10 @@ def _prune(args: argparse.Namespace, config: PruneConfig, folder: Path) -> str:
         if flag := _DATA_FLAGS.get(key := error.problems[0].key):
             raise UserError(f"{error} For `prune`, {key} is {flag}.") from error
         raise
-    pruned = pruned_student(model, cuts, data, cache_dir, "cuda" if torch.cuda.is_available() else "cpu")
+    pruned = pruned_student(model, cuts, data, cache_dir, torch.cuda.is_available())
 
     output_format = args.to or ("hf" if fits_hf else "nemo")
-    checkpoints.write_model(pruned.model, folder, output_format)
+    write_any(pruned.model, folder, output_format)
     write_text(folder / "pruning.json", json.dumps(pruned.kept))
 
     for name, before in pruned.kept["before"].items():

@@ -1,5 +1,6 @@
 """Whether a layout suits the number of ranks, the batch and a model."""
 
+import math
 from collections.abc import Iterator
 
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP, Architecture
@@ -7,7 +8,16 @@ from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem
 
 
-def rank_problems(parallel: ParallelConfig, world_size: int) -> Iterator[Problem]:
+def shard_count(config: RunConfig, world_size: int) -> int:
+    """By default, the last stage's ranks of one node share a teacher, as the links within a node are the fastest."""
+    on_a_node = config.trainer.devices or world_size // (config.trainer.num_nodes or 1)
+    return config.teacher.shards or math.gcd(world_size // config.parallel.pp, on_a_node)
+
+
+def rank_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
+    parallel = config.parallel
+    if (ranks := world_size // parallel.pp) % (config.teacher.shards or 1):
+        yield config.invalid("teacher.shards", f"must divide the {ranks} rank(s) of the last pipeline stage.")
     if world_size % parallel.fewest_ranks:
         axes = ("tp", "pp", "cp") if world_size % parallel.ranks_per_replica else ("ep",)
         layout = " × ".join(f"parallel.{axis}={getattr(parallel, axis)}" for axis in axes)
@@ -17,7 +27,7 @@ def rank_problems(parallel: ParallelConfig, world_size: int) -> Iterator[Problem
 
 def layout_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
     parallel, data = config.parallel, config.data
-    yield from rank_problems(parallel, world_size)
+    yield from rank_problems(config, world_size)
     replicas = world_size // parallel.ranks_per_replica
     at_once = data.micro_batch_size * replicas * (parallel.pp if parallel.interleaved else 1)
     if not world_size % parallel.fewest_ranks and data.global_batch_size % at_once:

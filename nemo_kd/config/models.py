@@ -60,6 +60,8 @@ class TeacherConfig(Section):
     """A tokenizer, if the checkpoint has none."""
     backend: Annotated[Literal["auto", "megatron", "transformers"], Trait.MAY_CHANGE] = "auto"
     """What runs the teacher. `auto` takes Megatron-Core if a native family computes the model, else `transformers`."""
+    shards: Annotated[Size | None, Trait.MAY_CHANGE, UsedBy.ALL] = None
+    """Ranks that share one copy of a teacher that `transformers` runs. Default: a node's, or in `generate` 1."""
     system_prompt: Annotated[str | None, Trait.INHERITED] = None
     """Context distillation: text before each example that only the teacher sees, like a row's `teacher_context`."""
     cross_tokenizer: Annotated[bool, Trait.INHERITED, UsedBy.ALL_BUT_GENERATE] = False
@@ -107,6 +109,8 @@ class StudentConfig(Section):
     """The starting weights. Default: cut from the teacher by `student.prune.*`."""
     tokenizer: Annotated[str | None, Trait.HUB_INPUT, Trait.BY_RESULT, UsedBy.ALL] = None
     """A tokenizer, if the checkpoint has none."""
+    backend: Annotated[Literal["auto", "megatron", "transformers"], Trait.BY_RESULT] = "auto"
+    """What runs the student, chosen as for the teacher."""
     prune: PruneConfig = PruneConfig()
     lora: LoraConfig = LoraConfig()
     architecture: Annotated[dict[str, Any], Trait.MODEL, Trait.BY_RESULT] = Field(default_factory=dict)
@@ -123,6 +127,10 @@ class StudentConfig(Section):
     """Dropout after the embedding, each attention and each MLP."""
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on attention weights."""
+
+    @property
+    def router_weight(self) -> float:
+        return 0.01 if self.router_loss_weight is None else self.router_loss_weight
 
     @property
     def from_scratch(self) -> bool:

@@ -215,8 +215,10 @@ class RunConfig(ObjectiveConfig):
                 yield unused("loss.*", "without a teacher. Remove those keys.")
         if teacher.tokenizer and not teacher.path:
             yield unused("teacher.tokenizer", "without teacher.path. Remove it.")
-        if teacher.backend != "auto" and not teacher.path:
-            yield unused("teacher.backend", "without teacher.path. Remove it.")
+        for name in (
+            name for name, usual in {"backend": "auto", "shards": None}.items() if getattr(teacher, name) != usual
+        ):
+            yield from () if teacher.path else [unused(f"teacher.{name}", "without teacher.path. Remove it.")]
         if self.record != RecordConfig() and not teacher.logits:
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
         for name in teacher.chosen.keys() - {"path"} if self.pairs.any or self.loss.layers else ():

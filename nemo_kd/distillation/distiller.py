@@ -12,14 +12,12 @@ from modelopt.torch.distill.registry import DistillationDMRegistry
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
+from nemo_kd.backends import TrainedModel
 from nemo_kd.distillation.criterion import Criterion, LossTracker
-from nemo_kd.distillation.routing import hook_routers, with_router_loss
 from nemo_kd.distillation.teachers import Teacher
 from nemo_kd.errors import UserError, refuse
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.forward import ActivationHooks, advance, run_output_layer
-from nemo_kd.modeling.lora import output_rows
-from nemo_kd.modeling.payload import STUDENT, TEACHER, Payload, Slot
+from nemo_kd.modeling.payload import ROUTER_LOSS, STUDENT, TEACHER, Payload, Slot
 from nemo_kd.modeling.quantizing import with_halves_apart
 from nemo_kd.modeling.spec import ModelChunk
 
@@ -29,11 +27,10 @@ class _Stage:
     """What a chunk of the student works with."""
 
     chunk: int
+    student: TrainedModel
     teacher: Teacher
     tracker: LossTracker
     payload: Payload
-    pair_hooks: ActivationHooks
-    router_hooks: ActivationHooks
 
 
 class Distiller(mtd.DistillationModel):
@@ -85,17 +82,17 @@ class Distiller(mtd.DistillationModel):
             with torch.no_grad():
                 states |= stage.teacher.advance(stage.chunk, states, batch)
                 targets = stage.teacher.targets(states, batch) if self.post_process else None
-        with stage.router_hooks.recording() as logits:
-            states |= advance(self, stage.pair_hooks, STUDENT, states, batch)
-        if logits and self.training:
-            hidden, logits = stage.router_hooks.connect(states[STUDENT], logits)
-            states[STUDENT], loss = with_router_loss(hidden, list(logits.values()), batch, self.config)
-            stage.tracker.router += loss
+        states |= stage.student.advance(stage.chunk, states, batch)
+        stage.tracker.router += states.pop(ROUTER_LOSS, 0.0)
         if not self.post_process:
             return self.payload.pack(states, self.config.pipeline_dtype)
-        run_output_layer(self, states[STUDENT], batch)
+        stage.student.head(states, batch)
         return self.compute_kd_loss(
-            targets=targets, batch=batch, states=states, validation=not self.training, trained_rows=output_rows(self)
+            targets=targets,
+            batch=batch,
+            states=states,
+            validation=not self.training,
+            trained_rows=stage.student.trained_rows(),
         )
 
     def train(self, mode: bool = True) -> "Distiller":
@@ -109,27 +106,24 @@ class Distiller(mtd.DistillationModel):
 
 
 def make_distillers(
-    students: list[ModelChunk], teacher: Teacher, tracker: LossTracker, vocab_size: int, seed: int
+    student: TrainedModel, chunks: list[ModelChunk], teacher: Teacher, tracker: LossTracker, vocab_size: int, seed: int
 ) -> list[Distiller]:
     """Join each of this rank's chunks of the student with the loaded teacher."""
-    config, tapped = students[0].config, tracker.objective.tapped
-    routers = [hook_routers(student) for student in students]
-    hooks = [ActivationHooks(student, (name for name, _ in tapped)) for student in students]
-    held: dict[Slot, bool] = {}
-    for chunk, student in enumerate(students):
-        theirs = teacher.model.paired_layers(chunk) if teacher.model else []
-        slots = [*(Slot("student", name) for name in hooks[chunk].names), *(Slot("teacher", name) for name in theirs)]
-        held |= dict.fromkeys(slots, student.post_process)
+    config, held = chunks[0].config, dict[Slot, bool]()
+    for index, chunk in enumerate(chunks):
+        ours, theirs = student.paired_layers(index), teacher.model.paired_layers(index) if teacher.model else []
+        slots = [*(Slot("student", name) for name in ours), *(Slot("teacher", name) for name in theirs)]
+        held |= dict.fromkeys(slots, chunk.post_process)
     widths = {"student": config.hidden_size, "teacher": teacher.width}
-    slots = [STUDENT, TEACHER, *_sent_between_stages(held, tapped)]
+    slots = [STUDENT, TEACHER, *_sent_between_stages(held, tracker.objective.tapped)]
     payload = Payload({slot: widths[slot.model] for slot in slots if widths[slot.model]}, config.hidden_size)
     return [
         Distiller.of(
-            student,
-            _Stage(chunk, teacher, tracker, payload, hooks[chunk], routers[chunk]),
-            Criterion(tracker, config, teacher.width, vocab_size, seed) if student.post_process else None,
+            chunk,
+            _Stage(index, student, teacher, tracker, payload),
+            Criterion(tracker, config, teacher.hidden_size, vocab_size, seed) if chunk.post_process else None,
         )
-        for chunk, student in enumerate(students)
+        for index, chunk in enumerate(chunks)
     ]
 
 

@@ -1,5 +1,6 @@
 """The LightningModule."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from nemo_kd import portable
 from nemo_kd.architecture.description import real_tokens
+from nemo_kd.backends import TrainedModel
 from nemo_kd.backends.megatron.model import MegatronModel
+from nemo_kd.backends.megatron.student import MegatronStudent
 from nemo_kd.config.distill_file import objective_from_file
 from nemo_kd.distillation.criterion import LossTracker
 from nemo_kd.distillation.distiller import Distiller, make_distillers
@@ -22,7 +25,7 @@ from nemo_kd.distillation.teachers import LiveTeacher, NoTeacher, Teacher
 from nemo_kd.errors import UserError
 from nemo_kd.losses import Objective
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.building import build, embedding_rows
+from nemo_kd.modeling.building import embedding_rows
 from nemo_kd.modeling.loading import norm_extra_states
 from nemo_kd.modeling.lora import AddAdapters, lora_of
 from nemo_kd.modeling.payload import order_exchanges
@@ -46,7 +49,7 @@ class DistillationGPTModel(llm.GPTModel):
         local_layers: Use torch's layers even where Transformer Engine is installed.
         seed: For the projections' and the adapters' starting weights.
 
-    `_teacher` and `_transforms` are for this package's own commands, and may change.
+    `_student`, `_teacher` and `_transforms` are for this package's own commands, and may change.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class DistillationGPTModel(llm.GPTModel):
         vocab_size: int | None = None,
         local_layers: bool = False,
         seed: int = 0,
+        _student: TrainedModel | None = None,
         _teacher: Teacher | None = None,
         _transforms: Sequence[Transform] = (),
     ) -> None:
@@ -79,10 +83,11 @@ class DistillationGPTModel(llm.GPTModel):
         if teacher_config is not None and teacher_ckpt_path is not None:
             _teacher = LiveTeacher(MegatronModel(teacher_config, teacher_ckpt_path))
         self._teacher = teacher = _teacher or NoTeacher()
-        if (objective.balancer.uses_teacher and not teacher.predicts) or (objective.tapped and not teacher.width):
+        if (objective.balancer.uses_teacher and not teacher.predicts) or (objective.tapped and not teacher.hidden_size):
             raise UserError("This objective needs a teacher: give teacher_config and teacher_ckpt_path.")
+        self.student = _student or MegatronStudent(config)
         self.tracker = LossTracker(
-            objective, has_teacher=teacher.predicts, has_kl=teacher.gives_kl, has_experts=bool(config.num_moe_experts)
+            objective, has_teacher=teacher.predicts, has_kl=teacher.gives_kl, has_experts=self.student.balances_experts
         )
         self._teacher_config, self._student_ckpt_path, self._transforms = teacher_config, student_ckpt_path, _transforms
         self._vocab_size, self._local_layers, self._seed = vocab_size, local_layers, seed
@@ -127,9 +132,11 @@ class DistillationGPTModel(llm.GPTModel):
             packed=_packs_examples(self.trainer.datamodule),
             paired=[name for name, _ in tapped],
         )
-        chunks = build(student, strategy)
+        chunks = self.student.build(student, strategy)
         self._teacher.load(student, [name for _, name in tapped], strategy)
-        self.module, *self._later_chunks = make_distillers(chunks, self._teacher, self.tracker, vocab_size, self._seed)
+        self.module, *self._later_chunks = make_distillers(
+            self.student, chunks, self._teacher, self.tracker, vocab_size, self._seed
+        )
         self._rows = min(rows)
 
     def reinit(self) -> "DistillationGPTModel":
@@ -173,7 +180,7 @@ class DistillationGPTModel(llm.GPTModel):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Straight to the distiller, which knows that checkpoints hold no teacher."""
-        state = {key.split("module.")[-1]: value for key, value in state_dict.items()}
+        state = {re.sub(r"^(\d+\.|module\.)+", "", key): value for key, value in state_dict.items()}
         return self.core_module.load_state_dict(state, strict=strict, assign=assign)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

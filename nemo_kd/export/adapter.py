@@ -9,12 +9,13 @@ from pathlib import Path
 from torch import Tensor
 
 from nemo_kd.architecture.families import nearest_family
+from nemo_kd.backends import anatomy, backend_of
+from nemo_kd.backends.transformers.architecture import TransformersArchitecture
 from nemo_kd.checkpoints import Model
-from nemo_kd.checkpoints.distributed import read_distributed
 from nemo_kd.checkpoints.formats.hf import for_hf_modules
 from nemo_kd.checkpoints.model import with_weights
 from nemo_kd.checkpoints.storage.safetensors_file import write_safetensors
-from nemo_kd.checkpoints.storage.stored import CheckpointFiles, Stored, write_json
+from nemo_kd.checkpoints.storage.stored import Stored, write_json
 from nemo_kd.runs.folder import RunFolder
 
 
@@ -23,9 +24,8 @@ class TrainedAdapters:
 
     def __init__(self, student: Model) -> None:
         assert student.path is not None
-        found, _ = read_distributed(CheckpointFiles.of(student.path / "weights"), _is_of_an_adapter)
         self._student, self._parts = student, dict[str, dict[str, Stored]]()
-        for name, ((stored,),) in found.items():
+        for name, stored in backend_of(student.architecture).adapter_tensors(student.path).items():
             module, _, part = name.partition(".lora.")
             self._parts.setdefault(module, {})[part] = stored
         # The embedding and the output layer have no matrices, but may have rows that were trained.
@@ -44,17 +44,19 @@ class TrainedAdapters:
     def write(self, folder: Path, alpha: float | None, name: str, revision: str | None) -> None:
         """Layers that Megatron fuses each get the whole first matrix, and their rows of the second."""
         student, tensors, targets, rank = self._student, {}, set(), 0
-        is_transposed = nearest_family(student.architecture, student.hf_settings.get("model_type")).transposed
+        is_native, is_transposed = student.architecture.is_native, self._is_transposed()
         for module, parts in self._parts.items():
             first = parts["a"].load()
-            for layer, second in for_hf_modules(student, module, parts["b"].load(), by_row=True).items():
+            for layer, second in self._in_hf(module, parts["b"].load(), by_row=True).items():
                 tensors[f"base_model.model.{layer}.lora_A.weight"] = first.clone()
-                tensors[f"base_model.model.{layer}.lora_B.weight"] = (second.T if is_transposed else second).clone()
-                targets.add(".".join(layer.split(".")[-2:]))
+                tensors[f"base_model.model.{layer}.lora_B.weight"] = (
+                    second.T if is_transposed and is_native else second
+                ).clone()
+                targets.add(".".join(layer.split(".")[-2:]) if is_native else layer)  # a vision tower has such ends too
             rank = len(first)
         tokens = {}
         for module, parts in self._rows.items():
-            ((layer, rows),) = for_hf_modules(student, module, parts["rows"].load(), by_row=False).items()
+            ((layer, rows),) = self._in_hf(module, parts["rows"].load(), by_row=False).items()
             tensors[f"base_model.model.{layer}.token_adapter.trainable_tokens_delta"] = rows  # the values, not a change
             tokens[layer] = parts["ids"].load().tolist()
         write_safetensors(folder / "adapter_model.safetensors", tensors)
@@ -68,6 +70,15 @@ class TrainedAdapters:
         config |= {"fan_in_fan_out": is_transposed} | ({"trainable_token_indices": tokens} if tokens else {})
         write_json(folder / "adapter_config.json", config | {"bias": "none", "inference_mode": True})
 
+    def _in_hf(self, module: str, values: Tensor, *, by_row: bool) -> dict[str, Tensor]:
+        is_native = self._student.architecture.is_native
+        return for_hf_modules(self._student, module, values, by_row=by_row) if is_native else {module: values}
+
+    def _is_transposed(self) -> bool:
+        if isinstance(arch := self._student.architecture, TransformersArchitecture):
+            return any(anatomy.is_transposed(arch.skeleton.get_submodule(module)) for module in self._parts)
+        return nearest_family(arch, self._student.hf_settings.get("model_type")).transposed
+
 
 def base_name(run: RunFolder) -> str:
     """`peft` reads a path from the working folder. One from the root would tell whoever gets the adapter of ours.
@@ -79,7 +90,3 @@ def base_name(run: RunFolder) -> str:
         link.symlink_to(run.base.name)
     base = link if os.path.lexists(link) else link.with_name(run.base.name)
     return f"./{base.relative_to(here).as_posix() if base.is_relative_to(here) and here.parent != here else base.name}"
-
-
-def _is_of_an_adapter(key: str) -> bool:
-    return ".lora." in key and not key.startswith("optimizer.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_kd import checkpoints
+from nemo_kd.backends import backend_of, open_any
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.formats.hf import write_for_generating
 from nemo_kd.checkpoints.quantizers import quantize_config
@@ -33,7 +34,7 @@ def export(folder: RunFolder, last_step: int, config: RunConfig, mode: int) -> N
     """Export the chosen checkpoint, as far as that is not done, and show the result. `mode` is the report's."""
     best = _best_checkpoint(folder) if config.export.step == "best" else None
     step, dtype = best or last_step, TORCH_NAMES.get(config.export.dtype or "", folder.progress().source_dtype)
-    state, student = folder.state, checkpoints.open_model(folder.checkpoint(step), cache_dir=config.cache)
+    state, student = folder.state, open_any(folder.checkpoint(step), cache_dir=config.cache)
     base = _base(folder)
     wanted = {"exported_step": step, "exported_dtype": dtype, "best_step": best, "exported_base": base}
     is_stale = any(state.get(key) != value for key, value in wanted.items())
@@ -81,6 +82,7 @@ def _exports(
 ) -> list[tuple[ExportFolder, Callable[[Path], None]]]:
     """Each with what fills it."""
     cast, is_quantized = in_dtype(student, dtype), checkpoints.is_quantized(student)
+    write_hf = backend_of(student.architecture).write_hf
 
     def card(into: Path, **kind: Any) -> None:
         stored = str(cast.dtype).removeprefix("torch.")
@@ -88,7 +90,7 @@ def _exports(
         write_card(folder.path, into, folder.state["origins"], dtype=stored, **kind)
 
     def plain(into: Path) -> None:
-        checkpoints.write_hf(cast, into)
+        write_hf(cast, into)
         card(into, rounds_inputs=is_quantized and rounds_inputs(quantize_config(student), student.architecture))
 
     def packed(into: Path) -> None:
@@ -112,9 +114,7 @@ def _exports(
     if exports and base:
         adapters = TrainedAdapters(student)
         if not base["revision"]:
-            exports.append(
-                (ExportFolder(folder, folder.base), partial(checkpoints.write_hf, in_dtype(adapters.base(), dtype)))
-            )
+            exports.append((ExportFolder(folder, folder.base), partial(write_hf, in_dtype(adapters.base(), dtype))))
         exports.append((ExportFolder(folder, folder.adapter, "adapter_config.json"), partial(adapter, adapters, base)))
     if is_quantized:
         exports.append((ExportFolder(folder, folder.hf_quantized), packed))

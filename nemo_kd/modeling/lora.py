@@ -69,7 +69,7 @@ class AddAdapters:
         first = first.chunk(group.size(), 1)[group.rank()] if axis else first
         linear.lora = Adapter(first.to(linear.weight), len(linear.weight), self.lora.scale, axis, config)
         linear.register_forward_hook(_with_adapter, prepend=True)  # ahead of Gemma's norm
-        linear.register_load_state_dict_pre_hook(_unmerged)
+        linear.register_load_state_dict_pre_hook(unmerged)
         is_gated = target == "linear_fc1" and config.gated_linear_unit
         linear.sharded_state_dict = partial(_sharded, linear, linear.sharded_state_dict, is_gated)
 
@@ -155,7 +155,7 @@ def _sharded(
     return usual(prefix, sharded_offsets, metadata) | shards
 
 
-def _unmerged(linear: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+def unmerged(linear: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     linear.lora.forget_merged()
     if f"{prefix}lora.base" in state:
         state[f"{prefix}weight"] = state.pop(f"{prefix}lora.base")
@@ -225,7 +225,7 @@ def _add_token_rows(chunk: ModelChunk, tokens: Sequence[int]) -> None:
         embedding.token_rows = TokenRows(words.weight, tokens, EMBEDDING, "embedding.token_rows")
         # Every rank then sees all the tokens, and so gets the rows' whole gradient.
         embedding.reduce_scatter_embeddings = words.reduce_scatter_embeddings = False
-        words.register_forward_hook(partial(_looked_up, embedding.token_rows))
+        words.register_forward_hook(lambda _, inputs, frozen: looked_up(embedding.token_rows, inputs[0], frozen))
     if chunk.post_process and not (is_tied and chunk.pre_process):
         name = EMBEDDING if is_tied else OUTPUT
         chunk.token_rows = TokenRows(chunk.output_layer.weight, tokens, name, "token_rows", is_copy=is_tied)
@@ -239,10 +239,10 @@ def output_rows(chunk: ModelChunk) -> TrainedRows | None:
     return owner.token_rows.for_head() if hasattr(owner, "token_rows") else None
 
 
-def _looked_up(trained: TokenRows, module: nn.Module, inputs: tuple[Tensor], frozen: Tensor) -> Tensor:
-    tokens = inputs[0].contiguous()
-    nearest = torch.searchsorted(trained.ids, tokens).clamp(max=len(trained.ids) - 1)
-    return F.embedding(nearest, trained()).where((trained.ids[nearest] == tokens)[..., None], frozen)
+def looked_up(trained: TokenRows, tokens: Tensor, frozen: Tensor, scale: Tensor | float = 1) -> Tensor:
+    """What the `frozen` embedding gave, with the trained rows in their places."""
+    nearest = torch.searchsorted(trained.ids, tokens.contiguous()).clamp(max=len(trained.ids) - 1)
+    return (F.embedding(nearest, trained()) * scale).where((trained.ids[nearest] == tokens)[..., None], frozen)
 
 
 def _refresh(trained: TokenRows, *_: object) -> None:

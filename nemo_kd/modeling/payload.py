@@ -17,6 +17,7 @@ class Slot(NamedTuple):
 
 
 STUDENT, TEACHER = Slot("student"), Slot("teacher")
+ROUTER_LOSS = Slot("student", "the routers' loss")  # a number, which stays on its stage
 States = dict[Slot, Tensor]  # each [sequence, batch, width]
 
 

@@ -70,6 +70,10 @@ def config_in_layout(
     architecture: Architecture, parallel: ParallelConfig, dtype: torch.dtype, length: int, **settings: Any
 ) -> llm.GPTConfig:
     """`length` is that of the model's longest example."""
+    if not architecture.is_native:  # no layer is built from this, but the schedule and the optimizer read it
+        sizes = {name: getattr(architecture, name) for name in ("hidden_size", "vocab_size", "max_positions")}
+        sizes |= dict.fromkeys(("num_layers", "ffn_hidden_size", "num_attention_heads", "num_query_groups"), 1)
+        architecture = Architecture(**sizes, kv_channels=2)
     dense = {} if architecture.num_moe_experts else {"expert_model_parallel_size": 1}
     name = str(dtype).removeprefix("torch.")
     config = nemo_config(architecture, name, **layout_settings(parallel, dtype) | dense | settings)

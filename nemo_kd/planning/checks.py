@@ -28,7 +28,7 @@ def check_here(
         if not config.dry_run:  # which may be planning for another machine
             placement = find_placement(*wanted)
     size = placement.world_size
-    problems += run_problems(config, size) if trains else rank_problems(config.parallel, size)
+    problems += run_problems(config, size) if trains else rank_problems(config, size)
     refuse_mistakes(config, mistakes, problems)
     from nemo_kd.planning.devices import device_problems, ranks_for
 

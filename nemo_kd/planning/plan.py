@@ -17,7 +17,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import check_same_vocabulary, count_tokens, source_problems
 from nemo_kd.data.recording import Recording
 from nemo_kd.data.sources.demo_text import with_demo_text
-from nemo_kd.errors import Problem, collecting, invalid, missing, refuse
+from nemo_kd.errors import Problem, collecting, invalid, missing, refuse, unused
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +91,10 @@ class Planner:
                 )
             elif theirs and student and student.tokenizer_dir not in (None, theirs):
                 check_same_vocabulary(theirs, student.tokenizer_dir)
+        if config.teacher.shards and (shared := teacher or student) and shared.architecture.is_native:
+            self.problems.append(
+                unused("teacher.shards", "on a model that Megatron-Core splits by parallel.*. Remove it.")
+            )
         refuse(self.problems)
         assert student
         _warn_of_positions(config.data.seq_length, self._shapes)
@@ -118,8 +122,10 @@ def shape_problems(config: RunConfig, shapes: dict[str, Architecture], leader: R
         if arch.position_embedding_type == "learned_absolute" and config.data.seq_length > arch.max_positions:
             yield config.invalid("data.seq_length", f"must be at most the {role}'s {arch.max_positions}.")
     parallel = config.parallel
-    if parallel.ep > 1 and shapes and not any(arch.num_moe_experts for arch in shapes.values()):
-        yield parallel.invalid("parallel.ep", "has no effect, as no model has experts. Remove it.")
+    if parallel.ep > 1 and shapes and not any(arch.num_moe_experts and arch.is_native for arch in shapes.values()):
+        yield parallel.invalid(
+            "parallel.ep", "has no effect, as no model has experts in Megatron-Core's layers. Remove it."
+        )
 
 
 def _warn_of_positions(length: int, shapes: dict[str, Architecture]) -> None:

@@ -3,215 +3,258 @@
 Each matrix is fitted on the states that the student itself has reached, so it also corrects the errors before it.
 """
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_kd.architecture.tensors import vocabulary_tensors
+from nemo_kd.backends import anatomy
+from nemo_kd.backends.hollow import Experts
 from nemo_kd.checkpoints import Model
-from nemo_kd.pruning.calibration import Documents, with_progress
-from nemo_kd.pruning.forward import (
-    FINAL_NORM,
-    LazyModules,
-    ResidualBlock,
-    embed,
-    likeliest_rows,
-    logits,
-    require_finite,
-    run_layers,
-)
-from nemo_kd.pruning.plan import PruningPlan, Width, cut_model, kept_indices
+from nemo_kd.errors import UserError
+from nemo_kd.pruning.calibration import Documents
+from nemo_kd.pruning.cutting import cut_model
+from nemo_kd.pruning.plan import Width
+from nemo_kd.pruning.progress import with_progress
+from nemo_kd.pruning.ridge import Ridge
+from nemo_kd.pruning.stack import Stack, require_finite
+from nemo_kd.pruning.tracing import Part, calls_in, has_a_gain, parts_of
 
 Weights = dict[str, Tensor]
 _GAIN_TOKENS, _GAIN_VOCABULARY, _GAIN_STEPS = 2048, 8192, 10
-_STRENGTHS = (10, 1, 0.3, 0.1, 0.03, 0.01, 1e-3)  # times the mean of the Gram matrix's diagonal
-_HELD_OUT = 8  # the last part in this many of each batch
+_TOKENS_AT_ONCE = 256  # of an expert's, so that the ridge holds some of each text out
 
 
-def refit(source: Model, plan: PruningPlan, batches: list[Documents], device: str) -> Iterator[Weights]:
+class Change(NamedTuple):
+    parameter: Tensor
+    view: Tensor  # of that, with the shape of `by`
+    by: Tensor
+
+
+def refit(
+    source: Stack, cut: Model, layers: Sequence[int], width: Width, batches: list[Documents]
+) -> Iterator[Weights]:
     """The student's weights that change, a layer at a time."""
-    fit, layers = _Refitter(source, cut_model(source, plan), plan.width, batches, device), plan.layers
-    fit.advance_source(range(layers[0]))
-    ends = [*layers[1:], source.architecture.num_layers]
+    # Its readers have the student's rows and all of the source's channels.
+    wide = cut_model(source.model, cut.architecture, layers, width.model_copy(update={"channels": None}))
+    fit, ends = _Refitter(source, Stack(cut), wide, width, batches), [*layers[1:], source.arch.num_layers]
+    source.run_all(range(layers[0]), fit.theirs)
     for index, (layer, end) in enumerate(zip(with_progress(layers, "Refitting", "layer"), ends, strict=True)):
         yield fit.layer(index, layer, dropped=range(layer + 1, end))
     yield fit.output()
 
 
 class _Refitter:
-    """Holds both models' hidden states for all the calibration tokens, as they are before the next block."""
+    """Holds both models' hidden states for all the calibration tokens, as they are before the next layer."""
 
-    def __init__(self, source: Model, cut: Model, width: Width, batches: list[Documents], device: str) -> None:
-        self._source, self._cut, self._width, self._batches, self._device = source, cut, width, batches, device
-        self._theirs, self._ours = embed(source, batches, device), embed(cut, batches, device)
+    def __init__(self, source: Stack, student: Stack, wide: Model, width: Width, batches: list[Documents]) -> None:
+        self._source, self._student, self._wide, self._channels = source, student, wide, width.channels or slice(None)
+        self.theirs, self._ours = list(map(source.start, batches)), list(map(student.start, batches))
+        if self._ours[0].state.numel() != batches[0].tokens.numel() * student.hollow.width:
+            raise UserError(
+                f"The layers of a {type(source.module).__name__} pass on several states for each token, which the "
+                "refit can't follow. Prune without it."
+            )
         self._changed: Weights = {}
-
-    def advance_source(self, layers: range) -> None:
-        run_layers(self._source, layers, self._theirs, self._batches)
+        self._layer: Any = None
 
     def layer(self, index: int, origin: int, dropped: range) -> Weights:
-        """The MLP also takes on the work of the layers that were dropped after this one."""
-        student, self._changed = LazyModules(self._cut, self._device), {}
-        for attends in (True, False):
-            block = ResidualBlock(index, attends)
-            self._fit_reader(student, block, ResidualBlock(origin, attends))
-            self.advance_source(range(0) if attends else dropped)
-            self._fit_writer(student, block)
+        """Its last blocks also take on the work of the layers that were dropped after it."""
+        self._index, self._changed = index, {}
+        with self._student.loaded(index) as self._layer:
+            parts = parts_of(self._student, index, self._ours[0])
+            seen = self._advance_source(origin, dropped, parts)
+            for part in parts:
+                self._fit_readers(part, seen)
+                self._targets = [each[part.next_reader or ""][:, self._channels] for each in seen]
+                if part.experts:
+                    self._fit_experts(part, part.experts)
+                else:
+                    self._fit_writer(part)
+            self._student.run_all([index], self._ours)
         return self._changed
 
-    def _fit_reader(self, student: LazyModules, block: ResidualBlock, origin: ResidualBlock) -> None:
-        """To what the source's matrix reads from its own state. The source passes through the block meanwhile."""
-        source, ridge = LazyModules(self._source, self._device), Ridge()
-        for at, batch in enumerate(self._batches):
-            theirs, ours = source.norm(origin.norm, self._theirs[at]), student.norm(block.norm, self._ours[at])
-            ridge.add(ours, self._difference(theirs, ours))
-            mixed = source.mix(origin, source.linear(origin.reader, theirs), batch)
-            self._theirs[at] = self._theirs[at] + source.write(origin, mixed)
-        rows = self._kept(source.weight(origin.reader).T, "qkv" if block.attends else "gate_and_up", origin.layer)
-        self._change(student, block.reader, ridge.solve(through=rows))
+    def _advance_source(self, origin: int, dropped: range, parts: list[Part]) -> list[dict[str, Tensor]]:
+        names = [name for part in parts for name in (*part.readers[:1], part.next_reader) if name]
+        with self._source.loaded(origin):
+            seen = [self._source.watch(origin, flow, names) for flow in self.theirs]
+        self.theirs[:] = (flow.at(each.pop("")) for flow, each in zip(self.theirs, seen, strict=True))
+        for each, flow in zip(seen, self._source.run_all(dropped, self.theirs), strict=True):
+            each[""] = require_finite(flow.rows(flow.state))
+        return seen
 
-    def _fit_writer(self, student: LazyModules, block: ResidualBlock) -> None:
-        """To what the student's state lacks of the source's. Tokens count by their relative error, or the few with
-        huge states would decide the fit."""
-        mixed, lacking, weights, ridge = [], [], [], Ridge()
-        for ours, theirs, batch in zip(self._ours, self._theirs, self._batches, strict=True):
-            target = self._kept(require_finite(theirs), "channels")
-            mixed.append(x := student.mix(block, student.linear(block.reader, student.norm(block.norm, ours)), batch))
-            weights.append(weight := (target.square().sum(-1, keepdim=True) + 1e-12).rsqrt())
-            error = target - (ours + student.write(block, x))
-            if student.arch.post_norms:  # with each token's scale held as it is, the block is linear again
-                x = x * student.linear(block.writer, x).square().mean(-1, keepdim=True).add(1e-12).rsqrt()
-                lacking.append(target - ours)
+    def _fit_readers(self, part: Part, seen: list[dict[str, Tensor]]) -> None:
+        """To what the source's matrices read from its own state."""
+        if not part.readers:
+            return
+        ridge, name = Ridge(), part.readers[0]
+        for flow, theirs in zip(self._ours, seen, strict=True):
+            ours = self._student.watch(self._index, flow, (), until=name)[name]
+            ridge.add(ours, self._difference(theirs[name], ours))
+        readers = list(map(self._layer.get_submodule, part.readers))
+        wide = [self._wide.tensors[self._student.names[each.weight]].to(ours) for each in readers]
+        rows = [weight.T if anatomy.is_transposed(each) else weight for each, weight in zip(readers, wide, strict=True)]
+        if (change := ridge.solve(through=torch.cat(rows).T)) is not None:
+            shares = zip(readers, change.split(list(map(len, rows))), strict=True)
+            self._commit([Change(each.weight, anatomy.matrix(each), by) for each, by in shares])
+
+    def _fit_writer(self, part: Part) -> None:
+        """To what the student's state lacks of the source's."""
+        assert part.writer
+        writer, ridge, first = self._layer.get_submodule(part.writer), Ridge(), list[Tensor]()
+        for seen, error, weight in self._errors(part, [part.writer, part.post_norm]):
+            x = seen[part.writer]
+            if part.post_norm:  # with each token's scale held as it is, the block is linear again
+                x = x * _inverse_size(seen[part.post_norm])
             ridge.add(x * weight, error * weight)
-        change = ridge.solve()
-        if student.arch.post_norms and change is not None:
-            self._fit_through_norm(student, block, change, mixed, lacking, weights)
-        else:
-            self._change(student, block.writer, change)
-        self._ours = [ours + student.write(block, x) for ours, x in zip(self._ours, mixed, strict=True)]
+            first = first or [x]
+        if (change := ridge.solve()) is None:
+            return
+        written = first[0] @ change.T
+        if part.post_norm:  # the matrix takes the direction, and then the norm's gain the size
+            gain = _gain(self._layer.get_submodule(part.post_norm))
+            change = change * (gain / (gain.square() + 0.01 * gain.square().mean()))[:, None]
+        self._try(part, [Change(writer.weight, anatomy.matrix(writer), change)], written)
+        if part.post_norm:
+            self._fit_gain(part, part.post_norm)
 
-    def _fit_through_norm(
-        self,
-        student: LazyModules,
-        block: ResidualBlock,
-        change: Tensor,
-        mixed: list[Tensor],
-        lacking: list[Tensor],
-        weights: list[Tensor],
-    ) -> None:
-        """Gemma normalizes what a block writes. The matrix takes the direction, and the norm's gain the size."""
-        norm = f"{block.writer}.post_layernorm"
-        gain = student.gain(norm)
-        self._change(student, block.writer, change * (gain / (gain.square() + 0.01 * gain.square().mean()))[:, None])
-        product = square = torch.zeros_like(gain)
-        for x, wanted, weight in zip(mixed, lacking, weights, strict=True):
-            direction = student.normalize(student.linear(block.writer, x)) * weight
-            product = product + (direction * (wanted - student.write(block, x)) * weight).sum(0)
-            square = square + direction.square().sum(0)
-        self._change(student, norm, product / (square + 0.01 * square.mean()))
+    def _fit_gain(self, part: Part, name: str) -> None:
+        norm, first = self._layer.get_submodule(name), list[Tensor]()
+        product = square = torch.zeros_like(norm.weight)
+        for seen, error, weight in self._errors(part, [name]):
+            direction = seen[name] * _inverse_size(seen[name])
+            product = product + (direction * error * weight.square()).sum(0)
+            square = square + (direction * weight).square().sum(0)
+            first = first or [direction]
+        change = product / (square + 0.01 * square.mean())
+        self._try(part, [Change(norm.weight, norm.weight, change)], first[0] * change)
+
+    def _fit_experts(self, part: Part, experts: Experts) -> None:
+        """Each in turn, on its own tokens, to the error that those before it have left."""
+        routed: dict[str, Tensor] = {}
+        with experts.watching(routed):
+            passes = zip(self._errors(part, []), self._ours, strict=True)
+            columns = [(*map(flow.rows, (routed["inputs"], routed["gates"])), *rest) for (_, *rest), flow in passes]
+        inputs, gates, errors, weights = map(torch.cat, zip(*columns, strict=True))
+        first_errors, changes = columns[0][2], []
+        del columns
+        for expert in range(experts.count):
+            rows, ridge = gates[:, expert].nonzero()[:, 0], Ridge()
+            x = experts.activations(expert, inputs[rows]) * gates[rows, expert, None]
+            for some, mine in zip(rows.split(_TOKENS_AT_ONCE), x.split(_TOKENS_AT_ONCE), strict=True):
+                ridge.add(mine * weights[some], errors[some] * weights[some])
+            if (change := ridge.solve()) is not None:
+                errors[rows] -= x @ change.T
+                changes.append(Change(*experts.writer(expert)[:2], change))
+        if changes:
+            self._try(part, changes, first_errors - errors[: len(first_errors)])
+
+    def _errors(self, part: Part, names: list[str | None]) -> Iterator[tuple[dict[str, Tensor], Tensor, Tensor]]:
+        """For each batch: these modules' inputs, the error after the part, and each token's weight.
+
+        Tokens count by their relative error, or the few with huge states would decide the fit.
+        """
+        for flow, target in zip(self._ours, self._targets, strict=True):
+            seen = self._student.watch(self._index, flow, filter(None, names), until=part.next_reader)
+            state = seen[part.next_reader] if part.next_reader else flow.rows(seen[""])
+            yield seen, target - state, (target.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+
+    def _try(self, part: Part, changes: list[Change], written: Tensor) -> None:
+        """On the first batch, where the changes should add `written` to the state.
+
+        A family may scale what a block writes, or do more to it. So the changes are also tried at the scale that
+        undoes what is seen of that, and they are dropped if neither scale lowers the error.
+        """
+
+        def error_at(scale: float) -> Tensor:
+            with _changed(changes, scale):
+                _, error, weight = next(self._errors(part, []))
+            return error * weight
+
+        _, before, weight = next(self._errors(part, []))
+        errors, written = {0.0: before * weight, 1.0: error_at(1.0)}, written * weight
+        gain = float(((errors[0.0] - errors[1.0]) * written).sum() / written.square().sum())
+        if gain > 0.01 and abs(gain - 1) > 0.01:
+            errors[1 / gain] = error_at(1 / gain)
+        if scale := min(errors, key=lambda scale: float(errors[scale].square().sum().nan_to_num(torch.inf))):
+            self._commit([change._replace(by=scale * change.by) for change in changes])
 
     def output(self) -> Weights:
-        source, student, self._changed = (
-            LazyModules(self._source, self._device),
-            LazyModules(self._cut, self._device),
-            {},
-        )
-        arch = student.arch
-        if not arch.share_embeddings_and_output_weights:
+        source, student, self._changed = self._source, self._student, {}
+        with calls_in(student.module) as calls:
+            student.final(self._ours[0])
+        norm: Any = next((call.module for call in reversed(calls) if has_a_gain(call.module)), None)
+        ours, theirs = list(map(student.final, self._ours)), list(map(source.final, self.theirs))
+        embedding, output = vocabulary_tensors(student.arch)
+        if output != embedding:
             ridge = Ridge()
-            for ours, theirs in zip(self._ours, self._theirs, strict=True):
-                final = student.final_norm(ours)
-                ridge.add(final, self._difference(source.final_norm(theirs), final))
+            for final, wanted in zip(ours, theirs, strict=True):
+                ridge.add(final, self._difference(wanted, final))
             if (change := ridge.solve()) is not None:
-                self._change(student, "output_layer", source.output_weight() @ change)
-
-        step = max(sum(map(len, self._ours)) // _GAIN_TOKENS, 1)
-        ours, theirs = (torch.cat([state[::step] for state in states]) for states in (self._ours, self._theirs))
-        final = source.final_norm(theirs)
-        rows = likeliest_rows(arch, final, source.output_weight(), _GAIN_VOCABULARY)
-        target = logits(arch, final, source.output_weight()[rows]).softmax(-1)
-        self._change(student, FINAL_NORM, _gain_change(student, ours, student.output_weight()[rows], target))
+                weight = student.module.get_parameter(output)
+                self._commit([Change(weight, weight, source.module.get_parameter(output) @ change)])
+        is_last = norm and any(call.module is norm and call.returned[0].size(-1) == ours[0].size(1) for call in calls)
+        if is_last and len(norm.weight) == ours[0].size(1):
+            step = max(sum(map(len, ours)) // _GAIN_TOKENS, 1)
+            self._fit_last_gain(norm, *(torch.cat([final[::step] for final in finals]) for finals in (ours, theirs)))
         return self._changed
+
+    def _fit_last_gain(self, norm: Any, ours: Tensor, theirs: Tensor) -> None:
+        """By the KL itself. The norm gives a blurred state a sharp one's length, and so its confidence."""
+        entries = self._source.likeliest(theirs, _GAIN_VOCABULARY)
+        target, bias = self._source.logits(theirs, entries).softmax(-1), getattr(norm, "bias", None)
+        unit, share = ours if bias is None else ours - bias, torch.zeros_like(ours[0], requires_grad=True)
+        optimizer = torch.optim.LBFGS([share], max_iter=_GAIN_STEPS, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            value = F.cross_entropy(self._student.logits(ours + unit * share, entries), target)
+            value.backward()
+            return value
+
+        optimizer.step(loss)
+        self._commit([Change(norm.weight, norm.weight, share.detach() * _gain(norm))])
 
     def _difference(self, theirs: Tensor, ours: Tensor) -> Tensor:
         """In the source's channels, where those that were cut count as zero."""
         difference = theirs.clone()
-        difference[:, self._width.channels or slice(None)] -= ours
+        difference[:, self._channels] -= ours
         return difference
 
-    def _kept(self, values: Tensor, axis: str, layer: int = -1) -> Tensor:
-        indices = kept_indices(self._source.architecture, self._width, axis, layer)
-        return values if indices is None else values[:, indices.to(values.device)]
-
-    def _change(self, student: LazyModules, module: str, change: Tensor | None) -> None:
-        """The weight is rounded at once to the type that stores it, so that later fits correct that error too."""
-        if change is not None:
-            name = f"{module}.weight"
-            stored = (student.weight(module) + change).to(self._cut.dtype_of(name))
-            student.loaded[name], self._changed[name] = stored.float(), stored.cpu()
-
-
-def _gain_change(student: LazyModules, states: Tensor, head: Tensor, target: Tensor) -> Tensor:
-    """Of the last norm, by the KL itself. It gives a blurred state a sharp one's length, and so its confidence."""
-    final, unit = student.final_norm(states), student.normalize(states) * student.gain(FINAL_NORM)
-    share = torch.zeros_like(final[0], requires_grad=True)
-    optimizer = torch.optim.LBFGS([share], max_iter=_GAIN_STEPS, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        value = F.cross_entropy(logits(student.arch, final + unit * share, head), target)
-        value.backward()
-        return value
-
-    optimizer.step(loss)
-    return share.detach() * student.gain(FINAL_NORM)
+    def _commit(self, changes: list[Change]) -> None:
+        """A weight is rounded at once to the type that stores it, so that later fits correct that error too."""
+        for change in changes:
+            change.view.add_(change.by)
+        for parameter in dict.fromkeys(change.parameter for change in changes):
+            name = self._student.names[parameter]
+            stored = parameter.to(self._student.model.dtype_of(name), copy=True)
+            parameter.copy_(stored)
+            self._changed[name] = stored.cpu()
 
 
-class Ridge:
-    """Ridge regression from running sums, for the change to a matrix that best removes its errors.
-
-    The ridge pulls towards no change, with a strength that is chosen on held-out tokens.
-    """
-
-    def __init__(self) -> None:
-        self._gram: list[Tensor] = []  # [inputs, inputs], of the fitted and of the held-out tokens
-        self._cross: list[Tensor] = []  # [inputs, outputs]
-
-    def add(self, inputs: Tensor, errors: Tensor) -> None:
-        """Both have a row for each token, already multiplied by the root of that token's weight."""
-        split = [len(inputs) - len(inputs) // _HELD_OUT]
-        for part, (x, y) in enumerate(zip(inputs.tensor_split(split), errors.tensor_split(split), strict=True)):
-            gram, cross = x.T @ x, x.T @ y
-            if part == len(self._gram):
-                self._gram.append(gram)
-                self._cross.append(cross)
-            else:
-                self._gram[part] += gram
-                self._cross[part] += cross
-
-    def solve(self, through: Tensor | None = None) -> Tensor | None:
-        """[outputs, inputs], or `None` if no change helps the held-out tokens.
-
-        With `through`, the errors are those that were added times this matrix, which saves a product for each token.
-        """
-        gram, held_gram = self._gram
-        cross, held_cross = (sums if through is None else sums @ through for sums in self._cross)
-        best, lowest = None, 0.0
-        for strength in _STRENGTHS if cross.any() else ():
-            if (change := _solved(gram, cross, strength)) is None:
-                break
-            error = (change * (held_gram @ change - 2 * held_cross)).sum().item()  # less that of no change
-            if not error < lowest:
-                break
-            best, lowest = strength, error
-        change = None if best is None else _solved(gram + held_gram, cross + held_cross, best)
-        return None if change is None else change.T
+@contextlib.contextmanager
+def _changed(changes: list[Change], scale: float) -> Iterator[None]:
+    before = [change.view.clone() for change in changes]
+    for change in changes:
+        change.view.add_(change.by, alpha=scale)
+    try:
+        yield
+    finally:
+        for change, values in zip(changes, before, strict=True):
+            change.view.copy_(values)
 
 
-def _solved(gram: Tensor, cross: Tensor, strength: float) -> Tensor | None:
-    """`None` if rounding leaves the system singular."""
-    pulled = gram.clone()
-    pulled.diagonal().add_(strength * gram.diagonal().mean())
-    factor, failed = torch.linalg.cholesky_ex(pulled)
-    return None if failed else torch.cholesky_solve(cross, factor)
+def _inverse_size(states: Tensor) -> Tensor:
+    return states.square().mean(-1, keepdim=True).add(1e-12).rsqrt()
+
+
+def _gain(norm: Any) -> Tensor:
+    """What it multiplies each channel by, whether it stores that or 1 less."""
+    signs = torch.ones_like(norm.weight)
+    signs[::2] = -1
+    signs = 100 * (signs - signs.mean())  # far above its epsilon
+    return (norm(signs[None]) - norm(-signs[None]))[0] / (2 * signs * _inverse_size(signs))

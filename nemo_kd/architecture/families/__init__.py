@@ -33,7 +33,7 @@ def nearest_family(arch: Architecture, preferred: str | None = None) -> Family:
 
 
 def has_hf_class(arch: Architecture) -> bool:
-    return not nearest_family(arch).differences(arch)
+    return not arch.is_native or not nearest_family(arch).differences(arch)
 
 
 def export_warning(arch: Architecture, key: Callable[[str], str], source: Architecture | None = None) -> str | None:
@@ -57,6 +57,8 @@ def export_warning(arch: Architecture, key: Callable[[str], str], source: Archit
 
 
 def loads_in_both(arch: Architecture) -> bool:
+    if not arch.is_native:  # it has been built from its config
+        return True
     family = nearest_family(arch)
     return not family.differences(arch) and family.loads_in_5(arch)
 

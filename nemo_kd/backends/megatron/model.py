@@ -14,7 +14,7 @@ from nemo.collections import llm
 from torch import nn
 from torch.distributed import ReduceOp
 
-from nemo_kd.backends.base import FrozenModel, ModelFiles
+from nemo_kd.backends.base import FrozenModel, ModelFiles, RankModel
 from nemo_kd.backends.megatron.decoders import CachingDecoder, Decoder, RecomputingDecoder
 from nemo_kd.backends.sampling import NOT_FINITE, TOKENS_PER_PASS, Answer, Generator, Request, Sampling
 from nemo_kd.config.schema import ParallelConfig
@@ -40,10 +40,28 @@ _SHARED_SETTINGS = (
 )
 
 
-class MegatronModel(FrozenModel):
+class InMegatron(RankModel):
+    _slot: Slot
+    _chunks: Sequence[ModelChunk]
+    _hooks: list[ActivationHooks]
+
+    def advance(self, chunk: int, states: States, batch: Batch) -> States:
+        return advance(self._chunks[chunk], self._hooks[chunk], self._slot, states, batch)
+
+    def head(self, states: States, batch: Batch) -> Head:
+        return run_output_layer(self._chunks[-1], states[self._slot], batch)
+
+    def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
+        return MegatronGenerator(self._chunks, vocab_size, stop_tokens, batch_size)
+
+    def paired_layers(self, chunk: int) -> list[str]:
+        return self._hooks[chunk].names
+
+
+class MegatronModel(InMegatron, FrozenModel):
     def __init__(self, config: llm.GPTConfig, weights: PathLike | None, slot: Slot = TEACHER) -> None:
         self._config, self._weights, self._slot = config, weights, slot
-        self.width = config.hidden_size
+        self.width = self.hidden_size = config.hidden_size
 
     @classmethod
     def of(cls, files: ModelFiles, parallel: ParallelConfig, length: int, slot: Slot) -> "MegatronModel":
@@ -58,20 +76,10 @@ class MegatronModel(FrozenModel):
         config.expert_model_parallel_size = expert_ranks if config.num_moe_experts else 1
         config.perform_initialization = False
         spec = replace(like, role=role, config=config, weights=self._weights, transforms=(), paired=paired)
-        self._chunks = nn.ModuleList(build(spec, strategy)).requires_grad_(False).eval().cuda().to(config.params_dtype)
+        self._chunks = [
+            *nn.ModuleList(build(spec, strategy)).requires_grad_(False).eval().cuda().to(config.params_dtype)
+        ]
         self._hooks = [ActivationHooks(chunk, paired) for chunk in self._chunks]
-
-    def advance(self, chunk: int, states: States, batch: Batch) -> States:
-        return advance(self._chunks[chunk], self._hooks[chunk], self._slot, states, batch)
-
-    def head(self, states: States, batch: Batch) -> Head:
-        return run_output_layer(self._chunks[-1], states[self._slot], batch)
-
-    def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
-        return MegatronGenerator(list(self._chunks), vocab_size, stop_tokens, batch_size)
-
-    def paired_layers(self, chunk: int) -> list[str]:
-        return self._hooks[chunk].names
 
     def module(self, chunk: int) -> nn.Module:
         return self._chunks[chunk]

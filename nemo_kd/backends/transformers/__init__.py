@@ -1,27 +1,39 @@
-"""Any causal model of `transformers`, frozen, in its own class and from its own files."""
+"""Any causal model of `transformers`, in its own class and from its own files."""
 
+import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.tensors import parameter_count
-from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles
-from nemo_kd.backends.transformers.opening import TransformersArchitecture, check_config, identity_of, read_model
+from nemo_kd.backends import anatomy
+from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles, TrainedModel
+from nemo_kd.backends.hollow import HollowModel
+from nemo_kd.backends.transformers import costs, writing
+from nemo_kd.backends.transformers.opening import check_config, checkpoint_tensors, identity_of, read_model
+from nemo_kd.backends.transformers.running import pair_taps
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.model import Identity
 from nemo_kd.checkpoints.opening import find_hf_folder
+from nemo_kd.checkpoints.storage.stored import Stored
+from nemo_kd.config.layout import shard_count
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.errors import Problem, UserError, unused
-from nemo_kd.files.cache import default_cache_dir
+from nemo_kd.files.cache import cached_folder, default_cache_dir
+from nemo_kd.files.hashing import digest
 
 if TYPE_CHECKING:
     from nemo_kd.modeling.payload import Slot
 
+_NATIVE_ONLY = (
+    *("student.quantize", "student.hidden_dropout", "student.attention_dropout"),
+    *("parallel.overlap_grad_reduce", "parallel.overlap_param_gather", "parallel.bucket_size"),
+)
+
 
 class TransformersBackend(Backend):
-    splits_models = False
-
     def open(self, name: str, tokenizer: str | None = None, cache_dir: Path | None = None) -> Model:
         cache_dir = cache_dir or default_cache_dir()
         try:
@@ -33,26 +45,70 @@ class TransformersBackend(Backend):
         return identity_of(folder, cache_dir)
 
     def layout_problems(self, role: str, arch: Architecture, config: RunConfig, leads: bool) -> Iterator[Problem]:
-        reason = "on a model that transformers runs whole. Use trainer.devices instead."
-        axes = [axis for axis in ("tp", "pp", "cp", "ep") if leads and getattr(config.parallel, axis) > 1]
+        reason = f"on a {role} that transformers runs, whose layers can't be split. Use trainer.devices instead."
+        if role == "student" and config.teacher.path:
+            reason += " With teacher.backend=transformers, those ranks share one copy of the teacher."
+        axes = [axis for axis in ("tp", "pp", "cp") if leads and getattr(config.parallel, axis) > 1]
         return (unused(f"parallel.{axis}", reason) for axis in axes)
 
-    def pair_layers(self, arch: Architecture) -> list[str]:
-        return []
+    def student_problems(self, arch: Any, config: RunConfig) -> Iterator[Problem]:
+        kind = f"a {arch.model_type} student, which transformers runs"
+        for key in _NATIVE_ONLY:
+            section, name = key.split(".")
+            if getattr(keys := getattr(config, section), name) != type(keys).model_fields[name].default:
+                yield unused(key, f"on {kind}. Remove it, or choose a student of a native family.")
+        method = (json.loads(arch.config_json).get("quantization_config") or {}).get("quant_method", "mxfp4")
+        if method != "mxfp4":
+            yield Problem(
+                "student.path", "invalid", f"The student's {method} weights can't train. Use unquantized ones."
+            )
+        layers, recompute = anatomy.layers_of(arch.skeleton), config.parallel.recompute
+        if recompute != "none" and not (layers and (recompute == "full" or arch.ffn_hidden_size)):
+            yield unused("parallel.recompute", f"on {kind}: no such layers were found in it. Remove it.")
+        if config.student.lora.rank and not costs.adapter_parameters(arch, config.student.lora):
+            yield config.invalid("student.lora.rank", f"finds no linear layer to adapt in {kind}. Remove it.")
+        if config.student.router_loss_weight and arch.num_moe_experts and not arch.balances_experts:
+            yield unused("student.router_loss_weight", f"on {kind}: its routers take no such loss. Remove it.")
+
+    def pair_layers(self, arch: Any) -> list[str]:
+        return list(pair_taps(arch.skeleton))
 
     def held_parameters(self, arch: Architecture, parallel: ParallelConfig, stage: int) -> tuple[int, int]:
-        return parameter_count(arch) if stage == parallel.pp - 1 else 0, 0
+        return parameter_count(arch), 0
 
-    def values_at_work(self, arch: Architecture, length: int) -> float:
-        assert isinstance(arch, TransformersArchitecture)
-        scores = 3 * arch.num_attention_heads * length if arch.builds_scores else 0
-        return 4 * arch.hidden_size + max(3 * arch.ffn_hidden_size, scores)
+    def frozen_parameters(self, arch: Any, config: RunConfig, stage: int, world_size: int) -> int:
+        return costs.frozen_parameters(arch, shard_count(config, world_size)) * (stage == config.parallel.pp - 1)
 
-    def weights_for_ranks(self, model: Model, cache_dir: Path) -> Path | None:
-        return model.path
+    def adapter_parameters(self, arch: Any, config: RunConfig, stage: int) -> float:
+        return costs.adapter_parameters(arch, config.student.lora)
 
-    def frozen(self, files: ModelFiles, parallel: ParallelConfig, length: int, slot: "Slot") -> FrozenModel:
+    def kept_values(self, arch: Any, config: RunConfig, layer: int, size: int, recompute: str) -> float:
+        return costs.kept_values(arch, layer, config.data.seq_length, size, recompute == "selective")
+
+    def weights_for_ranks(self, model: Any, cache_dir: Path) -> Path:
+        key = model.path or digest("transformers", model.identity.fingerprint, model.architecture.config_json)
+        return model.path or cached_folder(cache_dir / "weights" / key, partial(writing.write_hf, model))
+
+    def write_context(self, model: Model, folder: Path) -> None:
+        writing.write_context(model, folder)
+
+    def write_hf(self, model: Model, folder: Path) -> None:
+        writing.write_hf(model, folder)
+
+    def adapter_tensors(self, checkpoint: Path) -> dict[str, Stored]:
+        return {name: tensor for name, tensor in checkpoint_tensors(checkpoint).items() if ".lora." in name}
+
+    def frozen(self, files: ModelFiles, config: RunConfig, length: int, slot: "Slot") -> FrozenModel:
         from nemo_kd.backends.transformers.model import LastStageModel
 
-        assert files.weights
-        return LastStageModel(files.weights)
+        return LastStageModel(files, config, slot)
+
+    def trained(self, files: ModelFiles, config: RunConfig) -> TrainedModel:
+        from nemo_kd.backends.transformers.student import TransformersStudent
+
+        return TransformersStudent(files, config)
+
+    def hollow(self, arch: Any) -> HollowModel:
+        from nemo_kd.backends.transformers.hollow import HollowTransformers
+
+        return HollowTransformers(arch)

@@ -12,13 +12,13 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_kd.backends.sampling import NOT_FINITE, Answer, Request, Sampling
-from nemo_kd.backends.transformers.opening import blaming
+from nemo_kd.backends.transformers.architecture import blaming
 from nemo_kd.errors import LastingError
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.processes.watchdog import made_progress
 
 if TYPE_CHECKING:
-    from nemo_kd.backends.transformers.model import TransformersModel
+    from nemo_kd.backends.transformers.running import TransformersModel
 
 log = logging.getLogger(__name__)
 _TRIAL_STEPS = 4
@@ -36,7 +36,10 @@ class TransformersGenerator:
         answers: dict[int, Answer] = {}
         for numbers in self._batches(requests) if self._model else ():
             answers |= zip(numbers, self._answer([requests[number] for number in numbers], sampling), strict=True)
-        group = parallel_state.get_pipeline_model_parallel_group()
+        if self._model:
+            self._model.shards.finish()
+        if (group := parallel_state.get_pipeline_model_parallel_group()).size() == 1:
+            return [answers[number] for number in range(len(requests))]
         stages: list[Any] = [None] * group.size()
         torch.distributed.all_gather_object(stages, answers, group)
         return [stages[-1][number] for number in range(len(requests))]
@@ -64,7 +67,7 @@ class TransformersGenerator:
             return "padded"
         is_apart = self._is_as_alone([5, 5])
         way = "only prompts of equal length share a batch" if is_apart else "each prompt is answered alone"
-        log.info("Padding would change the answers of %s, so %s. That is slower.", self._model.folder, way)
+        log.info("Padding would change the answers of %s, so %s. That is slower.", self._model.name, way)
         return "by length" if is_apart else "alone"
 
     @cached_property
@@ -77,7 +80,7 @@ class TransformersGenerator:
         assert self._model
         tokens = torch.randint(self._vocab_size, (sum(lengths),), generator=torch.Generator().manual_seed(0))
         prompts = [prompt.tolist() for prompt in tokens.split(lengths)]
-        with blaming(self._model.folder):
+        with blaming(self._model.name):
             alone, together = torch.cat([self._trial([prompt]) for prompt in prompts]), self._trial(prompts)
         # The mean, since rounding alone sends a token to another expert now and then.
         return bool(((together - alone).std(-1) / alone.std(-1)).mean() <= self._model.rounding)

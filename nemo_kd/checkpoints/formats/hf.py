@@ -53,7 +53,9 @@ from nemo_kd.files.text import read_object
 
 logger = logging.getLogger(__name__)
 
+PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 FILES = (
+    *PROCESSORS,
     *("config.json", "generation_config.json", "modelopt_state.pth", *TOKENIZER_FILES),
     *(f"model{part}.safetensors{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
     *(f"pytorch_model{part}.bin{index}" for part in ("", "-*-of-*") for index in ("", ".index.json")),
@@ -75,6 +77,8 @@ def download(name: str, check: Callable[[Settings], object] | None = None) -> Pa
     refuse_adapter(folder)
     (check or _describe)(read_json(folder / "config.json"))
     name = hub.at_revision_of(name, folder)
+    if check:  # which transformers makes, whose export of a vision-language model is whole
+        hub.download(name, list(PROCESSORS), "model")
     for patterns in (["model.safetensors*", "model-*.safetensors"], ["pytorch_model*.bin*"]):
         if weights_file(folder := hub.download(name, patterns, "model")):
             break
@@ -209,7 +213,8 @@ def write_for_generating(model: Model, folder: Path) -> None:
     if model.generation_config:
         write_json(folder / "generation_config.json", _with_valid_ids(model.generation_config, model))
     if model.tokenizer_dir:
-        _export_tokenizer(model.tokenizer_dir, folder, _family_for(model).model_type)
+        kind = _family_for(model).model_type if model.architecture.is_native else model.hf_settings["model_type"]
+        _export_tokenizer(model.tokenizer_dir, folder, kind)
 
 
 def for_hf_modules(model: Model, module: str, values: torch.Tensor, *, by_row: bool) -> dict[str, torch.Tensor]:

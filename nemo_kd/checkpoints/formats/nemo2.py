@@ -19,6 +19,7 @@ from nemo_kd.architecture.settings import DEFAULTS, Settings
 from nemo_kd.checkpoints.assemble import Found
 from nemo_kd.checkpoints.distributed import FILES as DISTRIBUTED_FILES
 from nemo_kd.checkpoints.distributed import has_local_spec_keys, read_distributed, write_distributed
+from nemo_kd.checkpoints.formats.hf import NotNativeError
 from nemo_kd.checkpoints.formats.nemo1 import apply_model_config
 from nemo_kd.checkpoints.model import Model
 from nemo_kd.checkpoints.quantizers import QUANTIZER_STATE, modelopt_state, weights_of
@@ -53,6 +54,8 @@ def locate(path: Path) -> Path | None:
 
 def read(folder: Path, cache_dir: Path) -> Found:
     context, files = folder / "context", CheckpointFiles.of(folder / "weights")
+    if (context / "config.json").is_file():
+        raise NotNativeError(f"{folder} holds a student that transformers ran. It converts only with --to hf.")
     tensors, skipped = read_distributed(files)
     if "common.pt" in files:
         read_torch_file(files["common.pt"])

@@ -19,7 +19,8 @@ class Teacher(ABC):
     model: FrozenModel | None = None
     predicts = True
     gives_kl = True  # whether the KL at temperature 1 can be had from its targets
-    width = 0  # of the hidden state that it sends from stage to stage, and that pairs read; 0 for none
+    width = 0  # of the hidden state that it sends from stage to stage; 0 for none
+    hidden_size = 0  # of the states that pairs can read; 0 for none
 
     @abstractmethod
     def targets(self, states: States, batch: Batch) -> Targets | None:

@@ -44,7 +44,7 @@ class LiveTeacher(Teacher):
     model: FrozenModel
 
     def __init__(self, model: FrozenModel) -> None:
-        self.model, self.width = model, model.width
+        self.model, self.width, self.hidden_size = model, model.width, model.hidden_size
 
     def targets(self, states: States, batch: Batch) -> Targets:
         return Targets(head=self.model.head(states, batch))
@@ -98,9 +98,9 @@ class OwnTokensTeacher(LiveTeacher):
         return sample | self._side.columns(sample, frames, self._length) | {"labelled": labelled}
 
     def advance(self, chunk: int, states: States, batch: Batch) -> States:
-        if not self.width:
-            return {}
         own, received = self._own_batch(batch), {}
+        if not self.width:
+            return self.model.advance(chunk, {}, own)
         if TEACHER in states:
             shape = (self._held(own), len(own.tokens), self.model.width)
             received[TEACHER] = states[TEACHER].flatten()[: math.prod(shape)].view(shape)

@@ -40,7 +40,7 @@ def evaluate(rank: Rank, inputs: Inputs, speed: bool) -> tuple[dict[str, float],
     ) -> dict[str, float]:
         """The divergence of `loss`, with no term for the labels, is given under `name`."""
         tracker = LossTracker(Objective(logits=loss), has_teacher=teacher.predicts, has_kl=has_kl, has_experts=False)
-        criterion = Criterion(tracker, config, teacher.width, inputs.vocab_size, seed=0)
+        criterion = Criterion(tracker, config, teacher.hidden_size, inputs.vocab_size, seed=0)
 
         def sums(batch: Batch, states: States) -> Tensor:
             targets = (given := teacher.targets(states, batch)) and given.divergence_alone()

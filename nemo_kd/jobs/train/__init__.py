@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from nemo_kd import checkpoints
+from nemo_kd.backends import backend_of
 from nemo_kd.backends.transformers.respelling import has_rope_of_5
 from nemo_kd.checkpoints.storage.stored import read_json
 from nemo_kd.config.command_line import to_yaml
@@ -87,7 +88,8 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
         inputs = training_inputs(plan, data, start, student.model)
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                checkpoints.write_nemo_context(_as_trained(student.model, inputs), context := Path(scratch, "context"))
+                context = Path(scratch, "context")
+                backend_of(student.model.architecture).write_context(_as_trained(student.model, inputs), context)
                 _begin(plan, inputs, student.kept, scored)
                 fitted, signals = _train(
                     inputs, replace(ranks, log_dir=folder.path / "logs"), lease, context, callbacks

@@ -1,8 +1,6 @@
 """From the plan of a run to what its ranks read: its data, its student as pruned or as saved, and where it starts."""
 
-import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 from nemo_kd import checkpoints
 from nemo_kd.config.schema import RunConfig
@@ -14,14 +12,9 @@ from nemo_kd.jobs.train.resume import continue_from, count_steps, projections, s
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import uses_gpu
 from nemo_kd.planning.inputs import Inputs, checked_data, files_for_ranks, prepare, text_mode, tokenize
-from nemo_kd.processes.children import Rank
-from nemo_kd.processes.placement import Placement
-from nemo_kd.processes.ranks import Ranks
 from nemo_kd.pruning import Pruned, pruned_student
 from nemo_kd.runs import migrate
 from nemo_kd.runs.folder import Progress, RunFolder
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,28 +49,16 @@ def first_student(plan: TrainingPlan, data: PreparedData) -> Pruned:
         return Pruned(student, {})
     if not plan.config.student.prune.requested:
         return Pruned(plan.student, {})
-    arguments = (plan.student, plan.cuts, data, plan.config.cache)
-    if uses_gpu(plan.config):  # in a process of its own, as a CUDA context keeps its memory until its process ends
-        gpu = Ranks(Placement.alone(1), None, on_gpu=True)
-        gpu.run(_prune_into_the_cache, *arguments, "cuda", on_message=log.info)
-    return pruned_student(*arguments)
-
-
-def _prune_into_the_cache(rank: Rank, *arguments: Any) -> None:
-    class ToTheSupervisor(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            rank.report(record.getMessage())
-
-    logging.getLogger("nemo_kd.pruning").setLevel(logging.INFO)
-    logging.getLogger("nemo_kd.pruning").addHandler(ToTheSupervisor())
-    pruned_student(*arguments)
+    return pruned_student(plan.student, plan.cuts, data, plan.config.cache, uses_gpu(plan.config))
 
 
 def training_inputs(
     plan: TrainingPlan, data: PreparedData, start: Progress, student: checkpoints.Model
 ) -> TrainingInputs:
     # A resumed student's weights come with the optimizer's state, but quantizers must be there before either.
-    files = files_for_ranks(student, plan.config, with_weights=not start.step or checkpoints.is_quantized(student))
+    # transformers can't build a model without them.
+    needs_weights = not start.step or checkpoints.is_quantized(student) or not student.architecture.is_native
+    files = files_for_ranks(student, plan.config, with_weights=needs_weights)
     return TrainingInputs(
         **vars(prepare(plan, data, files)),
         folder=plan.folder,

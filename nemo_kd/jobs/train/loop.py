@@ -14,7 +14,6 @@ from megatron.core import parallel_state, tensor_parallel
 from nemo.lightning.megatron_parallel import MegatronStep
 
 from nemo_kd.architecture.tensors import step_flops
-from nemo_kd.backends.megatron.model import MegatronGenerator
 from nemo_kd.distillation.criterion import Sums
 from nemo_kd.distillation.teachers import make_teacher
 from nemo_kd.errors import LastingError
@@ -93,7 +92,7 @@ class Loop(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, model: Any) -> None:
         self._pipeline, data = trainer.strategy.megatron_parallel, trainer.datamodule
-        student = MegatronGenerator([stage.core_module for stage in self._pipeline], *generator_settings(self.inputs))
+        student = model.student.generator(*generator_settings(self.inputs))
         self._policy, self._samples = Policy(student, data, self.inputs), None
         teacher_generator = data.teacher.generator(*generator_settings(self.inputs))
         if self.config.log.samples and len(self.inputs.data.val):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nemo_kd.architecture.tensors import EMBEDDING, OUTPUT
+from nemo_kd.architecture.tensors import vocabulary_tensors
 from nemo_kd.checkpoints import Model
 from nemo_kd.data import PreparedData
 from nemo_kd.data.chat.template import Template
@@ -47,11 +47,11 @@ def choose_tokens(plan: Plan, data: PreparedData) -> list[int]:
     labels |= set(data.stop_token_ids[:1] if is_on_policy else ())
     own_stops = set(student.stop_tokens or ([own.eos_token_id] if own else []))
     familiar = own_stops | _named(added, own) | ({own.bos_token_id, own.eos_token_id} if own else set())
-    output = EMBEDDING if student.architecture.share_embeddings_and_output_weights else OUTPUT
+    embedding, output = vocabulary_tensors(student.architecture)
     is_new = (
         (labels & stops) - own_stops
         or ((inputs | labels) & in_template) - familiar
-        or _has_untrained(student, EMBEDDING, inputs)
+        or _has_untrained(student, embedding, inputs)
         or _has_untrained(student, output, labels)
     )
     chosen = {*inputs, *labels, *in_template, *data.stop_token_ids}

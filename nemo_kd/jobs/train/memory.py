@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
-from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP
-from nemo_kd.architecture.tensors import sections, split_axis
 from nemo_kd.backends import backend_of
 from nemo_kd.backends.megatron import layers_on
 from nemo_kd.backends.sampling import TOKENS_PER_PASS
+from nemo_kd.config.layout import shard_count
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.losses.head import default_chunk_tokens
@@ -46,8 +45,10 @@ def memory_report(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> s
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(_stages(plan, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
-    if _is_held_whole(plan.teacher_shape):
-        lines.append("transformers runs the teacher, so each rank of the last stage holds it whole.")
+    if plan.teacher_shape and not plan.teacher_shape.is_native:
+        count = shard_count(plan.config, world_size)
+        held = f"each {count} ranks of the last stage share a copy" if count > 1 else "the last stage holds it whole"
+        lines.append(f"transformers runs the teacher, and {held} (teacher.shards).")
     if generates:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
     return "\n".join(filter(None, [*lines, memory_warning(plan, world_size, token_rows)]))
@@ -65,16 +66,11 @@ def memory_warning(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> 
         return None
     way_out = "lower data.micro_batch_size, or set parallel.recompute=full"
     way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
-    advice = f"Raise parallel.tp or parallel.pp, {way_out}."
-    if _is_held_whole(plan.teacher_shape) and most.teacher > most.total / 2:
-        advice = (
-            "No layout splits a teacher that transformers runs. Store its predictions first, with `nemo-kd record`."
-        )
+    splits = "parallel.tp or parallel.pp" if plan.shapes[0].is_native else "trainer.devices or use LoRA"
+    advice = f"Raise {splits}, {way_out}."
+    if plan.teacher_shape and not plan.teacher_shape.is_native and most.teacher > most.total / 2:
+        advice = "Raise teacher.shards, or store the teacher's predictions first, with `nemo-kd record`."
     return f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. {advice}"
-
-
-def _is_held_whole(teacher: Architecture | None) -> bool:
-    return teacher is not None and not backend_of(teacher).splits_models
 
 
 def _stages(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> list[Memory]:
@@ -94,23 +90,24 @@ def estimate(
     sharers = world_size // (parallel.tp * parallel.pp)  # of the optimizer's state
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
-    models = [student, teacher] if teacher and not _is_held_whole(teacher) else [student]
+    models = [student, teacher] if teacher and teacher.is_native else [student]
     shapes = [shape for name, shape in tensor_shapes(student).items() if ".layers." in name and len(shape) == 2]
     layer_weights = sum(map(math.prod, shapes)) / (student.num_layers * parallel.tp)
     matrices = [math.prod(shape) / parallel.tp for shape in set(shapes)]
     vocabulary = 0 if has_lora else math.ceil(student.vocab_size / parallel.tp) * student.hidden_size
-    at_work = max(_at_work(arch, parallel) for arch in models)
+    at_work = max(_at_work(arch, config, size) for arch in models)
     # The experts' gradients arise together, where a dense layer's share one stand-in.
     of_experts = (student.num_moe_experts or 0) / parallel.ep * max(matrices, default=0) * (not has_lora)
 
-    stages = []
+    stages, backend = [], backend_of(student)
     for stage in range(parallel.pp):
-        dense, experts = backend_of(student).held_parameters(student, parallel, stage)
-        kept = [_kept_per_token(student, parallel, layer) for layer in layers_on(student, parallel, stage)]
+        dense, experts = backend.held_parameters(student, parallel, stage)
+        layers = layers_on(student, parallel, stage)
+        kept = [backend.kept_values(student, config, layer, size, parallel.recompute) for layer in layers]
         is_first, is_last = stage == 0, stage == parallel.pp - 1
         ends = is_first or is_last if student.share_embeddings_and_output_weights else is_first + is_last
         rows = token_rows * student.hidden_size * ends
-        adapters = len(kept) * _adapters_per_layer(config, student) + rows
+        adapters = backend.adapter_parameters(student, config, stage) + rows
         trained, trained_experts = (adapters, 0) if has_lora else (dense, experts)
         ahead = (parallel.pp - 1 - 2 * stage) / (parallel.vpp or 1) if parallel.interleaved else -stage
         in_flight = min(parallel.pp + ahead, micro_batches)
@@ -139,7 +136,9 @@ def estimate(
                 weights=size * (dense + experts + adapters + rows),  # the rows keep their first values too
                 gradients=4 * (trained + trained_experts),
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
-                teacher=size * sum(backend_of(teacher).held_parameters(teacher, parallel, stage)) if teacher else 0,
+                teacher=size * backend_of(teacher).frozen_parameters(teacher, config, stage, world_size)
+                if teacher
+                else 0,
                 buffers=engine + _GAPS["gpu"] * activations if for_gpu else _GAPS["cpu"] * activations,
                 activations=activations,
                 cache=_while_generating(config, student, teacher, stage, sharers, size),
@@ -151,7 +150,7 @@ def estimate(
 def _in_the_loss(
     config: RunConfig, student: Architecture, teacher: Architecture | None, size: int, for_gpu: bool
 ) -> float:
-    """The bytes of a chunk's logits and their gradient, of the final states, and of a teacher that is held whole."""
+    """The bytes of a chunk's logits and their gradient, of the final states, and of a teacher in transformers."""
     data, loss, columns = config.data, config.loss, math.ceil(student.vocab_size / config.parallel.tp)
     tokens = data.micro_batch_size * data.seq_length // config.parallel.cp
     chunk = min(default_chunk_tokens(torch.device("cuda" if for_gpu else "cpu"), columns), tokens)
@@ -159,26 +158,13 @@ def _in_the_loss(
     total: float = chunk * columns * (4 + 4 * bool(teacher) + 4 * has_slopes + size)
     total += student.hidden_size * (4 * size * tokens + 8 * chunk)
     if teacher:
-        at_work = data.micro_batch_size * data.seq_length * backend_of(teacher).values_at_work(teacher, data.seq_length)
+        at_work = 0 if teacher.is_native else data.micro_batch_size * data.seq_length * _at_work(teacher, config, size)
         total += size * (2 * tokens * teacher.hidden_size + at_work)
         pairs = len(config.pairs.resolve(student.num_layers, teacher.num_layers))
         total += pairs * tokens * 20 * teacher.hidden_size  # both outputs, as they are and in fp32, and a gradient
     if teacher and config.teacher.cross_tokenizer:  # the logits of the classes, which each rank has whole
         total += 4 * chunk * (6 * min(student.vocab_size, teacher.vocab_size) + 3 * columns)
     return total
-
-
-def _adapters_per_layer(config: RunConfig, student: Architecture) -> float:
-    """One of an adapter's two matrices is split as its weight is, and each rank has the other whole."""
-    lora, count = config.student.lora, 0.0
-    if not lora.rank:
-        return count
-    adapted = tuple(f"{target}.weight" for target in lora.targets_in(has_experts=bool(student.num_moe_experts)))
-    for name, shape in tensor_shapes(student).items():
-        if name.startswith("decoder.layers.0.") and name.endswith(adapted):
-            axis = split_axis(name) or 0
-            count += lora.rank * (shape[axis] / config.parallel.tp + shape[1 - axis])
-    return count
 
 
 def _while_generating(
@@ -192,7 +178,7 @@ def _while_generating(
         layers = layers_on(arch, config.parallel, stage)
         cached = 0 if arch.hybrid_override_pattern else len(layers)
         per_token = 2 * arch.num_query_groups * arch.kv_channels / config.parallel.tp
-        reading = size * min(TOKENS_PER_PASS + length, rows * length) * _at_work(arch, config.parallel)
+        reading = size * min(TOKENS_PER_PASS + length, rows * length) * _at_work(arch, config, size)
         choosing = _SAMPLING * rows * arch.vocab_size / config.parallel.tp
         return size * length * rows * cached * per_token + max(reading, choosing)
 
@@ -200,7 +186,7 @@ def _while_generating(
     if config.on_policy.fraction:
         needs.append(needed(student, math.inf if data.pack else data.global_batch_size, data.seq_length))
     for arch in (student, teacher) if config.score.function else ():
-        if arch and not _is_held_whole(arch):
+        if arch and (arch.is_native or stage == config.parallel.pp - 1):
             needs.append(needed(arch, config.score.max_examples, data.seq_length + config.longest_scored_answer))
     return max(needs)
 
@@ -209,25 +195,6 @@ def _stream(arch: Architecture, parallel: ParallelConfig) -> float:
     return arch.hidden_size / (parallel.tp if parallel.sp else 1)
 
 
-def _at_work(arch: Architecture, parallel: ParallelConfig) -> float:
+def _at_work(arch: Architecture, config: RunConfig, size: int) -> float:
     """The values for each token that the largest layer makes, whether it keeps them or not."""
-    whole = parallel.model_copy(update={"recompute": "none"})
-    return max(_kept_per_token(arch, whole, layer) for layer in range(arch.num_layers))
-
-
-def _kept_per_token(arch: Architecture, parallel: ParallelConfig, layer: int) -> float:
-    """The values that a layer keeps for the backward pass."""
-    queries, keys = arch.num_attention_heads * arch.kv_channels, arch.num_query_groups * arch.kv_channels
-    neurons = arch.ffn_hidden_size * (arch.moe_router_topk if arch.num_moe_experts else 1)
-    neurons += arch.moe_shared_expert_intermediate_size or 0
-    # Each token is copied for each of its experts, and whole on every tensor-parallel rank.
-    sent = arch.moe_router_topk * arch.hidden_size * parallel.tp if arch.num_moe_experts else 0
-    recomputed = parallel.recompute == "selective" and not arch.num_moe_experts
-    inside = {
-        ATTENTION: 3 * queries + 2 * keys * parallel.cp,
-        MLP: 0 if recomputed else neurons * (3 if arch.gated_linear_unit else 2) + sent,
-        MAMBA: 3 * sum(sections(arch, "mixer.in_proj.weight").values()),
-    }
-    return sum(
-        (2 + arch.post_norms) * _stream(arch, parallel) + inside[block] / parallel.tp for block in arch.blocks(layer)
-    )
+    return max(backend_of(arch).kept_values(arch, config, layer, size, "none") for layer in range(arch.num_layers))

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nemo_kd.architecture import Architecture, pair_layers
+from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import export_warning, has_hf_class
 from nemo_kd.architecture.tensors import forward_flops, parameter_count
-from nemo_kd.backends import backend_of
-from nemo_kd.checkpoints import Model, is_quantized, open_model
+from nemo_kd.backends import backend_of, open_any, open_for
+from nemo_kd.backends.transformers.opening import MULTI_TOKEN
+from nemo_kd.checkpoints import Model, is_quantized
 from nemo_kd.checkpoints.formats.hf_weights import VISION
 from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.data import USUAL_LENGTH
-from nemo_kd.config.layout import model_problems
-from nemo_kd.config.models import ATTENTION_TARGETS
 from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.recording import Recording
@@ -29,9 +28,9 @@ from nemo_kd.runs.reading import Sizes
 
 log = logging.getLogger(__name__)
 
-_NO_SOURCE = (
-    "teacher.path: A student can't be cut from a teacher that transformers runs, nor take its settings. Name one with "
-    "student.path."
+_NOT_FROM_SCRATCH = (
+    "student.architecture.* describes only models of the native families, so it goes neither with "
+    "student.backend=transformers nor with a teacher that transformers runs. Name a student with student.path."
 )
 
 
@@ -87,10 +86,11 @@ def plan_training(config: RunConfig, earlier_problems: Sequence[Problem] = ()) -
 
     if ours:
         whole = {"teacher": teacher, "student": None if config.student.prune.requested or checkpoint else student}
-        problems += _student_problems(config, ours)
+        problems += backend_of(ours).student_problems(ours, config)
+        if not ours.num_moe_experts and config.student.router_loss_weight is not None:
+            problems.append(unused("student.router_loss_weight", "on a student that has no experts. Remove it."))
         with collecting(problems):
             quantized = [role for role, model in whole.items() if model and is_quantized(model)]
-            problems += _lora_problems(config, ours, is_quantized="student" in quantized)
             refuse(quantizing_problems(config, ours, quantized))
     with collecting(problems):
         if not earlier_problems:
@@ -111,30 +111,33 @@ def _open_models(
 ) -> tuple[Model | None, Model | None, Recording | None]:
     """The student's source, and the teacher or its recording. Beside a recording, a teacher is at most that source."""
     config, wanted, logits = planner.config, planner.config.student, planner.config.teacher.logits
-    student, recording = planner.open("student", "megatron", unless_resuming), None
+    student, recording = planner.open("student", wanted.backend, unless_resuming), None
     of_the_teacher = unless_resuming if logits else planner.problems
     teacher = planner.open("teacher", config.teacher.backend, of_the_teacher)
-    if teacher and not wanted.path and not backend_of(teacher.architecture).splits_models:
-        teacher = None
-        of_the_teacher.append(Problem("teacher.path", "invalid", _NO_SOURCE))
     with collecting(planner.problems, "teacher.logits"):
         if logits:
             recording = Recording.open(Path(logits))
             planner.problems += [*recording.problems(config), *recorded_teacher_problems(recording, teacher, config)]
-    if wanted.from_scratch:
+    if wanted.from_scratch and (wanted.backend == "transformers" or (teacher and not teacher.architecture.is_native)):
+        planner.problems.append(Problem("student.architecture", "invalid", _NOT_FROM_SCRATCH))
+    elif wanted.from_scratch:
         tokenizer = recording.tokenizer_dir if recording else teacher.tokenizer_dir if teacher else None
         with collecting(unless_resuming):
             if teacher or not config.teacher.path:
                 is_own = config.teacher.cross_tokenizer
                 student = random_model(wanted, teacher, tokenizer, config.seed, config.cache, is_own)
-    elif not wanted.path:
+    elif not wanted.path and teacher:
         student = teacher
+        if wanted.backend != config.teacher.backend:
+            with collecting(unless_resuming, "teacher.path"):
+                student = None
+                student = open_for(wanted.backend, config.teacher.path or "", config.teacher.tokenizer, config.cache)
     return student, None if logits else teacher, recording
 
 
 def _saved_student(folder: RunFolder) -> Model | None:
     step = next((step for step in reversed(folder.steps()) if not folder.damage(step)), None)
-    return open_model(folder.checkpoint(step)) if step else None
+    return open_any(folder.checkpoint(step)) if step else None
 
 
 def _objective(config: RunConfig, student: Architecture | None, teacher: Architecture | None) -> Objective:
@@ -143,46 +146,15 @@ def _objective(config: RunConfig, student: Architecture | None, teacher: Archite
 
 def _suits_the_run(config: RunConfig, student: Architecture) -> bool:
     """Whether a budget's search may choose this shape."""
-    faults = [
-        *model_problems("student", student, config.parallel, packed=config.data.pack),
-        *block_problems(config, student),
-    ]
-    named = [name for name, *_ in [*(config.pairs.layers or ()), config.loss.layers or ("embedding",)]]
-    has_layers = all(name in pair_layers(student) for name in named)
-    return not faults and has_layers and not any(_lora_problems(config, student, is_quantized=False))
-
-
-def _lora_problems(config: RunConfig, student: Architecture, *, is_quantized: bool) -> Iterator[Problem]:
-    lora, parallel = config.student.lora, config.parallel
-    if not lora.rank:
-        return
-    if is_quantized or student.hybrid_override_pattern:
-        kind = "quantized" if is_quantized else "a Mamba stack"
-        yield config.invalid("student.lora.rank", f"can't adapt a student that is {kind}. Remove it.")
-    elif student.num_moe_experts and set(lora.targets or ()) - set(ATTENTION_TARGETS):
-        yield config.invalid(
-            "student.lora.targets", f"can't adapt experts. Choose from {', '.join(ATTENTION_TARGETS)}."
-        )
-    if student.num_layers < (chunks := parallel.pp * (parallel.vpp or 1)):
-        reason = f"leaves some of its {chunks} chunks with no layer, and so with no adapter to train. Lower it."
-        yield parallel.invalid("parallel.pp", reason)
-
-
-def _student_problems(config: RunConfig, student: Architecture) -> Iterator[Problem]:
-    parallel = config.parallel
-    if student.num_moe_experts and parallel.tp > 1 and not parallel.sp:
-        yield parallel.invalid("parallel.tp", "trains experts only with parallel.sp=true. Add that.")
-    if student.hybrid_override_pattern and parallel.recompute != "none":
-        yield unused("parallel.recompute", "on a student that is a Mamba stack. Remove it.")
-    if not student.num_moe_experts and config.student.router_loss_weight is not None:
-        yield unused("student.router_loss_weight", "on a student that has no experts. Remove it.")
+    backend = backend_of(student)
+    faults = [*backend.layout_problems("student", student, config, True), *block_problems(config, student)]
+    faults += backend.student_problems(student, config) if config.student.lora.rank else ()
+    named = [name for name, *_ in [*(config.pairs.layers or ()), *filter(None, [config.loss.layers])]]
+    return not faults and all(name in backend.pair_layers(student) for name in named)
 
 
 def _pair_problems(objective: Objective, student: Architecture | None, teacher: Architecture | None) -> Iterator[str]:
     shapes = {role: arch for role, arch in {"student": student, "teacher": teacher}.items() if arch}
-    if objective.tapped and teacher and not backend_of(teacher).pair_layers(teacher):
-        yield "Pairs and loss.layers need a teacher's layers, which transformers keeps to itself. Remove those keys."
-        return
     for names in objective.tapped:
         for role, name in zip(("student", "teacher"), names, strict=True):
             if role not in shapes or name in (known := backend_of(shapes[role]).pair_layers(shapes[role])):
@@ -209,7 +181,10 @@ def _warn_of_export(plan: TrainingPlan) -> None:
         outcome = "hf/ is written all the same" if has_hf_class(shape) else "no hf/ is written, only NeMo checkpoints"
         log.warning(f"The student trains, and {outcome}. {warning}")
     if VISION in plan.student.skipped:
-        log.warning("The student is only the text model of %s. Its export has no vision tower.", plan.student.path)
+        text = "The student is only the text model of %s. Its export has no vision tower, unless you set %s."
+        log.warning(text, plan.student.path, "student.backend=transformers")
+    if MULTI_TOKEN in plan.student.skipped:
+        log.warning("transformers doesn't load the %s of %s, so the export has none.", MULTI_TOKEN, plan.student.path)
 
 
 def warn_of_few_steps(config: RunConfig, steps: int) -> None:

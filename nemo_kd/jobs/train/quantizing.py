@@ -44,6 +44,10 @@ def quantizing_problems(config: RunConfig, student: Architecture, quantized: lis
     name = config.student.quantize
     if (name or quantized) and config.parallel.interleaved:
         yield "ModelOpt keeps no quantizer state under interleaving. Remove parallel.vpp."
+    if not student.is_native:
+        return
+    if config.student.lora.rank and "student" in quantized:
+        yield config.invalid("student.lora.rank", "can't adapt a student that is quantized. Remove it.")
     if name and "student" in quantized:
         yield unused("student.quantize", "on a student.path that is quantized already, and stays so. Remove it.")
     unusual = student.num_moe_experts or student.hybrid_override_pattern or nearest_family(student).transposed

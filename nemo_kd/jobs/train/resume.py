@@ -10,8 +10,8 @@ from typing import Any
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.description import BY_LAYER
 from nemo_kd.architecture.tensors import parameter_count
-from nemo_kd.backends import has_fingerprint
-from nemo_kd.checkpoints import Model, open_model
+from nemo_kd.backends import has_fingerprint, open_any
+from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.migrate import STAMP_HINT, is_stamp
 from nemo_kd.config.keys import fixed_settings
 from nemo_kd.config.prune import AXES, LEAST_SHARE, PruneConfig
@@ -139,13 +139,18 @@ def expected_student(plan: TrainingPlan) -> Architecture:
 
 def saved_student(plan: TrainingPlan) -> Model:
     """Raises if the checkpoint's is not the planned one."""
-    student = open_model(plan.folder.checkpoint(plan.saved.step))
+    student = open_any(plan.folder.checkpoint(plan.saved.step))
     saved, out_dir = student.architecture, plan.config.out_dir
     prune = PruneConfig() if plan.student_is_checkpoint else plan.config.student.prune
     budget = prune.budget(plan.student.architecture)
+    if saved.backend != plan.shapes[0].backend:
+        raise UserError(f"out_dir={out_dir} holds a student of another backend. Set student.backend={saved.backend}.")
     # Which layers have a window, or no rotary positions, is known only once they have been chosen.
-    chosen = [*BY_LAYER, "sliding_window", "local_rotary_base"] if prune.num_layers or budget else []
-    chosen += [axis for axis in AXES if budget and not getattr(prune, axis)]
+    by_layer = [*BY_LAYER, "sliding_window", "local_rotary_base", "hybrid_override_pattern"]
+    chosen = (
+        by_layer + ["kv_channels", "num_query_groups"] * (not saved.is_native) if prune.num_layers or budget else []
+    )
+    chosen += [axis.replace("experts", "moe_experts") for axis in AXES if budget and not getattr(prune, axis)]
     planned = dataclasses.replace(plan.shapes[0], **{name: getattr(saved, name) for name in chosen})
     if saved != planned or (budget and not LEAST_SHARE * budget <= parameter_count(saved) <= budget):
         raise UserError(f"out_dir={out_dir} holds a student of another shape. {_afresh(out_dir)}")
