@@ -53,7 +53,7 @@ class _Speller:
         return [len(unit) if isinstance(unit := self.units[index], bytes) else 1 for index in ids]
 
     def prompt(self, messages: list[dict[str, str]]) -> list[int]:
-        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
 
 
 class OwnTokens:

@@ -41,13 +41,13 @@ _TOKEN_ROWS = "base_model.model.{}.token_adapter.trainable_tokens_delta"
 
 def load(folder: Path | str, dtype: torch.dtype = torch.float64) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    if hasattr(model, "set_experts_implementation"):  # the default of transformers 5 takes no float64
+        model.set_experts_implementation("eager")
     for name, module in model.named_modules():
         if name.endswith("mixer.norm"):
             module.register_forward_hook(functools.partial(_norm_by_group, model.config.n_groups))
         if type(module).__name__ == "DeepseekV3TopkRouter" and dtype == torch.float64:  # it always computes in fp32
-            module.register_forward_hook(
-                lambda _, __, picks_and_gates: (picks_and_gates[0], picks_and_gates[1].double())
-            )
+            module.register_forward_hook(lambda _, __, routing: (routing[0], routing[1].double(), *routing[2:]))
     return model
 
 
