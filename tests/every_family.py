@@ -1,6 +1,9 @@
 """A tiny model of each causal family that `transformers` has. It imports nothing of `nemo_kd`."""
 
+import collections
 import contextlib
+import re
+import shutil
 
 import torch
 import transformers
@@ -40,18 +43,28 @@ _USUAL = {name: value for value, names in _SIZES for name in names.split()}
 _PLAIN_MAMBA = {"use_mamba_kernels": False, "attn_layer_period": 2, "attn_layer_offset": 1}
 _GEMMA_3N = {"num_kv_shared_layers": 0, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA_3N |= {"activation_sparsity_pattern": [0.0] * 4}
+_GEMMA_4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+}
 # What the sizes above don't settle. Hybrids get layers of each kind, and `...` leaves a setting at its default.
 _OWN = {
+    **dict.fromkeys(("bailing_hybrid", "kimi_linear"), {"layer_types": ["linear_attention", "full_attention"] * 2}),
     "bamba": {"attn_layer_indices": [1, 3]},
     "dbrx": dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "is_decoder"), ...)
-    | {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 16}},
+    | {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}, "ffn_config": {"ffn_hidden_size": 16}},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": _GEMMA_3N,
+    "gemma4_text": _GEMMA_4,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": _PLAIN_MAMBA,
     "jetmoe": {"num_key_value_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "zaya": {"num_experts_per_tok": 1},
     "mamba2": {"num_heads": 8},
     "mega": {"bidirectional": False},
     "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_blocks": 2, "num_hidden_layers": 2},
@@ -104,6 +117,27 @@ def _build(config):
     )
 
 
+def save_all(folder):
+    """The folder of each family that builds at this size."""
+    for family in CAUSAL:
+        try:
+            save_tiny(folder / family, tiny_config(family))
+        except Exception:
+            shutil.rmtree(folder / family, ignore_errors=True)
+    return {each.name: each for each in sorted(folder.iterdir())}
+
+
+def show(outcomes, folder):
+    """Prints the families of each outcome, and returns them."""
+    families = collections.defaultdict(list)
+    for family in CAUSAL:
+        outcome = outcomes.get(family, "doesn't build").replace(f"{folder}/{family}", "it")
+        families[re.sub(r"\w+For(CausalLM|ConditionalGeneration)|\w+LMHeadModel", "model", outcome)].append(family)
+    for outcome, names in sorted(families.items()):
+        print(f"{len(names)} {outcome}: {' '.join(names)}")
+    return families
+
+
 @torch.no_grad()
 def save_tiny(folder, config):
     with torch.device("meta"), contextlib.suppress(NotImplementedError):
@@ -113,7 +147,9 @@ def save_tiny(folder, config):
     model = _build(config).eval()
     for weight in model.parameters():
         weight.add_(0.15 * torch.randn_like(weight))
-    model(input_ids=torch.arange(3, 3 + 2 * SPAN)[None])  # some classes fail only beyond their first chunk
+    model(
+        input_ids=torch.arange(3, 3 + 2 * SPAN)[None], use_cache=False
+    )  # some classes fail only beyond their first chunk
     model.save_pretrained(folder)
     config.save_pretrained(folder)
     tiny_tokenizer(TOKENS).save_pretrained(folder)

@@ -82,6 +82,7 @@ EVERY_EXPERT = EXPERTS | {"num_experts_per_tok": 4}  # rounding would otherwise 
 CAPPED = {"model_type": "gemma2", "head_dim": 16, "sliding_window": 4}
 CAPPED |= {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4}
 WHOLE = "teacher.backend=transformers balancer.alpha=0.7"
+GRANITE = {"model_type": "granite", "logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5}
 # With a small batch, prompts take the places of answers that have ended.
 SAMPLED = "on_policy.fraction=1 on_policy.max_new_tokens=9 on_policy.batch_size=3"
 ON_POLICY = f"{SAMPLED} loss=reverse_kl {PAIRS}"
@@ -147,6 +148,9 @@ CASES = (
     Case("a teacher in transformers", 1, f"{WHOLE} {PACK}", teacher=CAPPED),
     Case("a teacher in transformers, TP=2, SP x PP=2", 4, f"{WHOLE} {SP} {PP}", teacher=CAPPED),
     Case("bf16, a teacher in transformers", 1, WHOLE, student=HEADS, teacher=CAPPED, bf16=True),
+    Case("a student in transformers, packed", 1, f"{MIXED} {PACK} {FULL}", student=GRANITE),
+    Case("both in transformers, DP=2, resumed", 2, f"{WHOLE} {PAIRS}", 4, GRANITE, resumed_with=""),
+    in_bf16("a student in transformers", 1, f"{ENDS} {PACK}", GRANITE),
     Case("a teacher's own prompt, packed", 1, f"{LABELS} {PACK}", text=TOLD),
     Case("a teacher's own prompt, TP=2, SP x PP=2", 4, f"{LABELS} {SP} {PP}", text=TOLD),
     Case("across tokenizers", 1, text=ACROSS),

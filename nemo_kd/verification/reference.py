@@ -57,13 +57,13 @@ def _norm_by_group(groups: int, norm: Any, inputs: tuple[Tensor, Tensor], _: Ten
     return norm.weight * (gated / (gated.square().mean(-1, keepdim=True) + norm.variance_epsilon).sqrt()).flatten(-2)
 
 
-def _module(model: Any, megatron_name: str) -> Any:
-    parts = list(model.modules())
+def _hooked(model: Any, megatron_name: str, keep: Callable[[Any], None]) -> Any:
+    layers = next(part for part in model.get_decoder().modules() if isinstance(part, torch.nn.ModuleList))
     if match := re.fullmatch(r"decoder\.layers\.(\d+)(.*)", megatron_name):
-        layers = next(part for part in parts if isinstance(part, torch.nn.ModuleList))
-        return layers.get_submodule(match[1] + _LAYER_PARTS[match[2]])
-    final_norm = [part for part in parts if "Norm" in type(part).__name__][-1]
-    return {"embedding": model.get_input_embeddings(), "decoder.final_layernorm": final_norm}[megatron_name]
+        module = layers.get_submodule(match[1] + _LAYER_PARTS[match[2]])
+        return module.register_forward_hook(lambda _, __, output: keep(output))
+    reader = {"embedding": layers[0], "decoder.final_layernorm": model.get_output_embeddings()}[megatron_name]
+    return reader.register_forward_pre_hook(lambda _, inputs: keep(inputs))
 
 
 def _inputs(rows: list[LabeledRow]) -> tuple[Tensor, Tensor]:
@@ -76,10 +76,10 @@ def _outputs(model: Any, names: list[str], rows: list[LabeledRow], tokens: int) 
     """The logits and the named layers' outputs, at the loss tokens of all rows."""
     (ids, mask), outputs = _inputs(rows), {}
 
-    def keep(name: str, module: object, inputs: object, output: Any) -> None:
+    def keep(name: str, output: Any) -> None:
         outputs[name] = output[0] if isinstance(output, tuple) else output
 
-    hooks = [_module(model, name).register_forward_hook(functools.partial(keep, name)) for name in names]
+    hooks = [_hooked(model, name, functools.partial(keep, name)) for name in names]
     outputs["logits"] = model(ids).logits[..., :tokens]
     for hook in hooks:
         hook.remove()

@@ -1,15 +1,12 @@
 """A model that `transformers` runs answers each prompt of a batch as it answers that prompt alone."""
 
-import collections
-import shutil
-
 import pytest
 import torch
 import transformers
 
 from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.errors import UserError
-from tests.every_family import CAUSAL, SPAN, TOKENS, save_tiny, tiny_config
+from tests.every_family import SPAN, TOKENS, save_all, save_tiny, show, tiny_config
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.stack
@@ -36,25 +33,34 @@ def _alone(folder, prompt):
     return written[0, len(prompt) :].tolist(), logits
 
 
+def logits_together(model, examples):
+    """Each one's, when they are given as one batch."""
+    from nemo_kd.backends.transformers.running import Tap
+
+    tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, examples)), batch_first=True)
+    places = [(row, slice(0, len(each))) for row, each in enumerate(examples)]
+    (final,) = model.states(tokens, places, {"final": Tap(model.output_layer, True)}).values()
+    return [model.head(final[span, row], model.weight()).logits().tolist() for row, span in places]
+
+
 def _together(folders):
     from megatron.core import parallel_state
 
     from nemo_kd.backends.sampling import Request, Sampling
     from nemo_kd.backends.transformers.generator import TransformersGenerator
-    from nemo_kd.backends.transformers.model import TransformersModel
+    from nemo_kd.backends.transformers.running import TransformersModel
 
     parallel_state.initialize_model_parallel()
     results = {}
     for name, folder in folders.items():
         try:
-            model = TransformersModel(folder, torch.float32)
+            model = TransformersModel.load(TransformersBackend().open(str(folder)).architecture, folder, torch.float32)
             generator = TransformersGenerator(model, TOKENS, STOPS, 8)
             answers = generator.answer([Request(prompt, LIMIT) for prompt in PROMPTS], Sampling(temperature=0))
         except UserError as error:
             results[name] = str(error)
             continue
-        states = torch.stack([each[-1] for each in model.final_states([torch.tensor(p) for p in PROMPTS])])
-        logits = model.head(states, model.weight).logits().tolist()
+        logits = [each[-1] for each in logits_together(model, PROMPTS)]
         results[name] = generator.batching, [answer.tokens for answer in answers], logits
     return results
 
@@ -102,16 +108,6 @@ def test_each_trait_that_ties_a_row_to_its_batch(tmp_path):
 @pytest.mark.timeout(1200)
 def test_every_causal_family_answers_as_alone_or_is_refused(tmp_path):
     """`pytest -s` shows the families of each outcome."""
-    for family in CAUSAL:
-        try:
-            save_tiny(tmp_path / family, tiny_config(family))
-        except Exception:
-            shutil.rmtree(tmp_path / family, ignore_errors=True)
-    found = outcomes({folder.name: folder for folder in sorted(tmp_path.iterdir())})
-    families = collections.defaultdict(list)
-    for family in CAUSAL:
-        families[found.get(family, "doesn't build")].append(family)
-    for outcome, names in sorted(families.items()):
-        print(f"{len(names)} {outcome.replace(str(tmp_path), '')}: {' '.join(names)}")
+    families = show(outcomes(save_all(tmp_path)), tmp_path)
     assert not families["other answers"] and not families["other logits"]
     assert len(families["padded"]) >= 100 and len(families["by length"]) >= 20

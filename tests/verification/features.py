@@ -1,5 +1,6 @@
 """The features that must meet in pairs: how a case gets each one, and how to tell which a case has."""
 
+from nemo_kd.architecture.families import FAMILIES
 from nemo_kd.config.objective import DIVERGENCES
 from nemo_kd.verification import cases
 from nemo_kd.verification.cases import Case, Text
@@ -17,6 +18,7 @@ KEYS = {
     "packed": cases.PACK,
     "full recompute": cases.FULL,
     "selective recompute": "parallel.recompute=selective",
+    "transformers student": "student.backend=transformers",
     "Megatron teacher": "",
     "transformers teacher": "teacher.backend=transformers",
     "recorded teacher": RECORDED,
@@ -51,10 +53,16 @@ def combined(name):
     """The case with these features, such as "TP, packed, jsd"."""
     has = set(name.split(", "))
     keys = KEYS | ({"labels": ""} if has & {"matched", "no teacher"} else {})
-    student, teacher = dict(cases.HEADS), dict(cases.CAPPED if "transformers teacher" in has else cases.HEADS)
+    student, teacher = (
+        dict(cases.HEADS),
+        dict(cases.CAPPED if "transformers teacher" in has and "pairs" not in has else cases.HEADS),
+    )
     experts = cases.EVERY_EXPERT if "bf16" in has else cases.EXPERTS
     if has & {"experts", "Mamba"}:
         student |= experts if "experts" in has else cases.MAMBA
+    if "transformers student" in has:
+        keys["DP"] = ""
+        student |= {"n_groups": 1} if "Mamba" in has else {}  # with more, its norm on a CPU is not that of its kernels
     if "EP" in has and not has & {"transformers teacher", "recorded teacher", "no teacher"}:
         teacher |= experts
     if has & {"experts", "Mamba", "EP"}:  # their layers have other parts
@@ -107,6 +115,7 @@ def features_of(case):
         "packed": keys.get("data.pack") == "true",
         f"{keys.get('parallel.recompute')} recompute": "parallel.recompute" in keys,
         "Megatron teacher" if in_megatron else "transformers teacher": is_live,
+        "transformers student": keys.get("student.backend") == "transformers" or (student or "llama") not in FAMILIES,
         "recorded teacher": "teacher.logits" in keys,
         "no teacher": not has_teacher,
         keys.get("loss", "forward_kl"): has_teacher,

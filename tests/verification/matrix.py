@@ -10,12 +10,14 @@ from nemo_kd.verification.cases import (
     ENDS,
     EXPERTS,
     FULL,
+    GRANITE,
     LABELS,
     LORA,
     MAMBA,
     MIXED,
     OVERLAPPED,
     PACK,
+    PAIRS,
     PP,
     ROWS,
     SAMPLED,
@@ -189,6 +191,42 @@ MORE += [
     ),
 ]
 
+# Families that only `transformers` runs, each with the kinds of layer that it has.
+_HYBRID = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+STUDENTS = {
+    "Granite": GRANITE,
+    "OLMo 2": FOREIGN["olmo2"],
+    "LFM2": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 8},
+    "GPT-OSS": FOREIGN["gpt_oss"],
+    "Qwen3.5": {"model_type": "qwen3_5_text", "head_dim": 32, "layer_types": ["linear_attention", "full_attention"] * 2}
+    | _HYBRID,
+    "Gemma 4": {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16, "sliding_window": 4}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"use_double_wide_mlp": True, "final_logit_softcapping": 2.0}
+    | {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
+}
+for _name, _student in STUDENTS.items():
+    _in_bf16 = _student | ({"num_experts_per_tok": 4} if "num_experts_per_tok" in _student else {})
+    _steps = 2 if _name == "Qwen3.5" else 1  # the huge rate of a single step would make its rates of decay overflow
+    MORE += [
+        Case(f"{_name} learns", 1, ENDS, student=_student),
+        Case(f"{_name} learns, DP=2, packed", 2, f"{ENDS} {PACK} {FULL}", student=_student),
+        Case(f"{_name} learns, on-policy, resumed", 1, SAMPLED, 3, _student, resumed_with=""),
+        in_bf16(f"{_name} learns, packed", 1, f"{LABELS} {PACK}", _in_bf16, steps=_steps),
+        Case(f"{_name} teaches, sharded, on pairs", 2, f"{ENDS} {PACK}", teacher=_student | {"num_hidden_layers": 4}),
+    ]
+MORE += [
+    Case("pairs with a teacher in transformers, SP x CP=2", 4, f"{WHOLE} {PAIRS} {SP} {CP}"),
+    Case(
+        "token rows in transformers, Gemma 4",
+        1,
+        f"{ROWS} {LABELS}",
+        3,
+        STUDENTS["Gemma 4"] | {"num_kv_shared_layers": 0},
+    ),
+    Case("token rows in transformers, untied", 2, f"{ROWS} {MIXED}", 3, GRANITE | UNTIED),
+]
+
 
 # Found by a search for few and cheap cases in which, with those below, every two features meet. When a feature is
 # added, `test_pairs.py` lists the pairs that still need a case.
@@ -223,6 +261,16 @@ PAIRWISE = [
     "TP, VPP, packed, selective recompute, recorded teacher, own prompt, skew_reverse_kl, matched, labels, token rows",
     "TP, packed, full recompute, cross-tokenizer, reverse_kl, top-k, temperature, labels, token rows, resumed",
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
+    "transformers student, DP, EP, packed, full recompute, jsd, top-k, temperature, pairs, matched, labels, experts, "
+    "resumed",
+    "transformers student, DP, transformers teacher, own prompt, cross-tokenizer, reverse_kl, top-p, static, token rows, "
+    "selective recompute, on-policy",
+    "transformers student, recorded teacher, skew_kl, Mamba",
+    "transformers student, no teacher, bf16",
+    "transformers student, no teacher",
+    "transformers student, skew_reverse_kl",
+    "transformers student, tvd",
+    "SP, VPP, transformers teacher, pairs",
     "VPP, CP, EP, packed, full recompute, own prompt, cross-tokenizer, skew_kl, top-p, experts, token rows, on-policy",
     "VPP, full recompute, transformers teacher, own prompt, cross-tokenizer, reverse_kl, matched, labels",
     "VPP, packed, full recompute, bf16, skew_kl, top-k, static, experts",
@@ -239,6 +287,7 @@ ALSO_ON_EVERY_CHANGE = {
     *("on-policy, TP=2, top-p", "on-policy, PP=2 x VPP=2, greedy", "bf16, on-policy", "LoRA, full recompute, resumed"),
     *("LoRA with token rows, untied, TP=2, SP", "LoRA with token rows, tied, resumed from PP=2 at DP=2"),
     "bf16, token rows, resumed",
+    *(f"{name} learns, DP=2, packed" for name in STUDENTS),
 }
 MATRIX = {case.name: case for case in [*CASES, *MORE, *map(combined, PAIRWISE)]}
 # Over its steps, `transformers` in fp32 is itself up to 2e-4 from float64.

@@ -101,10 +101,11 @@ class TransformersModel:
 
         Each example runs in a row of its own, which keeps them apart in any kind of layer.
         """
-        passes = self._passes(examples) or [[(0, slice(0, 1))]]  # a backward pass needs something to go through
+        passes = self._passes(examples)
         padded = [pad_sequence([tokens[example] for example in together], batch_first=True) for together in passes]
+        padded = padded or [tokens[:1, :1]]  # a backward pass needs something to go through
         places, start = torch.full(tokens.shape, sum(map(Tensor.numel, padded))), 0
-        for together, ids in zip(passes, padded, strict=True):
+        for together, ids in zip(passes, padded, strict=False):
             for row, span in together:
                 places[row, span] = torch.arange(span.stop - span.start) + start
                 start += ids.size(1)

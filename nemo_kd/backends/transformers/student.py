@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.enums import ModelType
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import make_sharded_tensor_for_checkpoint
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ class TransformersStudent(TrainedModel):
         for transform in spec.transforms:
             assert isinstance(transform, AddAdapters)
             lora.add_adapters(module, self._arch, transform)
-            _train_what_text_reaches(model, [weight for weight in module.parameters() if weight.requires_grad])
+            _train_what_text_reaches(model, [each for name, each in module.named_parameters() if name.endswith(".lora.b")])
             lora.check_adapters(module)
         for part in _recomputed(module, width, self._run.parallel.recompute):
             part.forward = partial(checkpoint, part.forward, use_reentrant=False)
@@ -90,7 +91,7 @@ class TransformersStudent(TrainedModel):
 class _Chunk(MegatronModule):
     pre_process = post_process = True
     share_embeddings_and_output_weights = False  # which Megatron asks only about two pipeline stages
-    vp_stage = None
+    model_type, vp_stage = ModelType.encoder_or_decoder, None
 
     def __init__(self, config: Any, model: TransformersModel) -> None:
         super().__init__(config)
