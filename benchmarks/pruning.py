@@ -18,7 +18,8 @@ from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.data import PreparedData, prepare_data
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.pruning import pruned_student
-from nemo_kd.pruning.plan import Width, cut_tensors, describe_cut
+from nemo_kd.pruning.cutting import cut_model
+from nemo_kd.pruning.plan import Width, describe_cut
 
 MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHARES = {
@@ -41,7 +42,7 @@ def truncated(model: Model, config: PruneConfig) -> Model:
         neurons={key: list(range(target.ffn_hidden_size)) for key in layers},
         heads=dict.fromkeys(layers, heads.flatten().tolist()),
     )
-    return replace(model, architecture=target, tensors=cut_tensors(arch, model.tensors, layers, width), path=None)
+    return cut_model(model, target, layers, width)
 
 
 def predictions(model: Model, data: PreparedData) -> torch.Tensor:

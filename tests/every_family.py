@@ -50,7 +50,7 @@ _GEMMA_4 = {
 }
 # What the sizes above don't settle. Hybrids get layers of each kind, and `...` leaves a setting at its default.
 _OWN = {
-    **dict.fromkeys(("bailing_hybrid", "kimi_linear"), {"layer_types": ["linear_attention", "full_attention"] * 2}),
+    **{key: {"layer_types": ["linear_attention", "full_attention"] * 2} for key in ("bailing_hybrid", "kimi_linear")},
     "bamba": {"attn_layer_indices": [1, 3]},
     "dbrx": dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "is_decoder"), ...)
     | {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}, "ffn_config": {"ffn_hidden_size": 16}},

@@ -5,10 +5,22 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.losses import Head
+
+
+def without_weights() -> AbstractContextManager[object]:
+    """Within this, a module's parameters go to the meta device as it gets them. Its buffers stay real."""
+
+    def on_meta(_: object, __: object, weight: nn.Parameter | None) -> nn.Parameter | None:
+        if weight is None or weight.is_meta:
+            return None
+        vars(empty := nn.Parameter(weight.to("meta"), weight.requires_grad)).update(vars(weight))
+        return empty
+
+    return nn.modules.module.register_module_parameter_registration_hook(on_meta)
 
 
 class Experts(ABC):

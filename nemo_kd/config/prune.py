@@ -102,7 +102,10 @@ class PruneConfig(Section):
         if "num_attention_heads" in arch.prunable_axes:
             sizes["num_attention_heads"], sizes["num_query_groups"] = self._heads_and_groups(arch)
         depth = sizes.pop("num_layers", arch.num_layers)
-        return arch.resized(range(depth) if layers is None else layers, **sizes)
+        try:
+            return arch.resized(layers or range(depth), **sizes)
+        except UserError:  # Gemma 4 must end in a layer of a certain kind
+            return arch.resized(layers or [*range(depth - 1), arch.num_layers - 1], **sizes)
 
     def _size_problems(self, arch: Architecture, axis: str, size: int) -> Iterator[Problem]:
         key, groups = self.key(axis), arch.expert_groups if axis == "num_experts" else 1

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,7 +54,7 @@ def cut_model(model: Model, target: Architecture, layers: Sequence[int], width: 
             if source.is_native
             else partial(_by_shape, source, inner, layer, width, layers, shape)
         )
-        tensors[name] = partial(lambda cut, origin: cut(model.tensors[origin]), cut, origins[name])
+        tensors[name] = partial(_read, model.tensors, origins[name], cut)
     return replace(
         model,
         architecture=target,
@@ -64,6 +64,10 @@ def cut_model(model: Model, target: Architecture, layers: Sequence[int], width: 
         layout=None,  # the new sizes need not divide as the source's did
         identity=model.identity.derived(VERSION, list(layers), width.model_dump()),
     )
+
+
+def _read(tensors: Mapping[str, Tensor], name: str, cut: Callable[[Tensor], Tensor]) -> Tensor:
+    return cut(tensors[name])
 
 
 def _native(arch: Architecture, name: str, layer: int, width: Width, tensor: Tensor) -> Tensor:

@@ -186,8 +186,9 @@ class _Refitter:
     def output(self) -> Weights:
         source, student, self._changed = self._source, self._student, {}
         with calls_in(student.module) as calls:
-            student.final(self._ours[0])
-        norm: Any = next((call.module for call in reversed(calls) if has_a_gain(call.module)), None)
+            final = student.final(self._ours[0])
+        last = next((call for call in reversed(calls) if has_a_gain(call.module)), None)
+        norm = last.module if last and self._ours[0].rows(last.returned[0]).equal(final) else None
         ours, theirs = list(map(student.final, self._ours)), list(map(source.final, self.theirs))
         embedding, output = vocabulary_tensors(student.arch)
         if output != embedding:
@@ -197,8 +198,7 @@ class _Refitter:
             if (change := ridge.solve()) is not None:
                 weight = student.module.get_parameter(output)
                 self._commit([Change(weight, weight, source.module.get_parameter(output) @ change)])
-        is_last = norm and any(call.module is norm and call.returned[0].size(-1) == ours[0].size(1) for call in calls)
-        if is_last and len(norm.weight) == ours[0].size(1):
+        if norm:
             step = max(sum(map(len, ours)) // _GAIN_TOKENS, 1)
             self._fit_last_gain(norm, *(torch.cat([final[::step] for final in finals]) for finals in (ours, theirs)))
         return self._changed

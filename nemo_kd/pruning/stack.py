@@ -198,12 +198,9 @@ class Stack:
 
     def _give_places(self) -> None:
         """On the device, where they take no memory until they are loaded."""
-        places: dict[Tensor, nn.Parameter] = {}
-        for part in self.module.modules():
-            for name, weight in list(part.named_parameters(recurse=False)):
-                place = nn.Parameter(self._nothing(weight), requires_grad=False)
-                vars(place).update(vars(weight))
-                part._parameters[name] = places.setdefault(weight, place)
+        for weight in self.module.parameters():
+            vars(place := nn.Parameter(self._nothing(weight), requires_grad=False)).update(vars(weight))
+            torch.utils.swap_tensors(weight, place)
         for name, buffer in self.module.named_buffers():
             buffer.data = self.model.tensors.get(name, buffer).to(self._device, buffer.dtype)
 

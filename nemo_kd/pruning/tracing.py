@@ -34,14 +34,14 @@ class ModuleCall(NamedTuple):
 
 @contextlib.contextmanager
 def calls_in(root: nn.Module) -> Iterator[list[ModuleCall]]:
-    """In the order in which they begin. They hold their tensors, so no two of those share an address by chance."""
+    """In the order in which they begin. They hold copies, as some layers go on to change a tensor in place."""
     calls: list[ModuleCall] = []
 
     def begin(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append(ModuleCall(name, module, anatomy.state_in(args, kwargs), []))
+        calls.append(ModuleCall(name, module, _copy(anatomy.state_in(args, kwargs)), []))
 
     def end(module: nn.Module, _: object, output: Any) -> None:
-        next(call for call in reversed(calls) if call.module is module).returned.append(anatomy.first(output))
+        next(call for call in reversed(calls) if call.module is module).returned.append(_copy(anatomy.first(output)))
 
     with contextlib.ExitStack() as stack:
         for name, module in list(root.named_modules())[1:]:
@@ -93,5 +93,9 @@ def _first(calls: list[ModuleCall], is_wanted: Callable[[ModuleCall], bool]) -> 
     return next(filter(is_wanted, calls), None)
 
 
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else None
+
+
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
-    return any(tensor.data_ptr() == other.data_ptr() for other in others)
+    return any(tensor.flatten().equal(other.flatten()) for other in others)

@@ -7,7 +7,7 @@ import torch
 from nemo_kd import prepare, prune
 from nemo_kd.checkpoints import open_model
 from nemo_kd.processes.placement import END_CHAIN
-from nemo_kd.pruning import generating
+from nemo_kd.pruning import stack
 from tests.generation.helpers import alone, write_rows
 from tests.pruning.helpers import hf_logits
 from tests.ranks import run_ranks
@@ -19,15 +19,12 @@ FEW_TOKENS = ["--depth-tokens", "256", "--width-tokens", "256", "--refit-tokens"
 CUT = ["--num-layers", "3", "--hidden-size", "24", "--ffn-hidden-size", "20", "--num-query-groups", "1"]
 
 
-def _prune(store, arguments):
-    """As a rank, since the command uses the GPU from its own process."""
-    return prune.main(arguments), torch.cuda.max_memory_allocated()
-
-
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
         ("llama", CUT),
+        ("gpt_oss", [*CUT[:2], "--num-experts", "3", "--ffn-hidden-size", "24"]),
+        pytest.param("qwen2_moe", [*CUT[:4], "--num-experts", "3"], marks=pytest.mark.exhaustive),
         pytest.param("llama", ["--parameters", "70%"], marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, [*CUT[:2], *CUT[4:6]], marks=pytest.mark.exhaustive)
@@ -35,14 +32,14 @@ def _prune(store, arguments):
         ),
     ],
 )
-def test_a_gpu_makes_the_student_that_a_cpu_does(family, flags, tmp_path, monkeypatch):
+def test_a_gpu_makes_the_student_that_a_cpu_does(family, flags, tmp_path, monkeypatch, capsys):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog.\n" * 40)
     source, flags = str(tiny_hf(tmp_path / "source", family)), [*flags, *FEW_TOKENS, "--data", f"{tmp_path}/text.txt"]
     monkeypatch.setenv("NEMO_KD_CACHE", str(tmp_path / "cache of the GPU"))
-    ((status, peak),) = run_ranks(_prune, 1, [source, f"{tmp_path}/gpu", *flags], join=False)
+    assert prune.main([source, f"{tmp_path}/gpu", *flags]) == 0 and "Pruning on cuda" in capsys.readouterr().err
     monkeypatch.setenv("NEMO_KD_CACHE", str(tmp_path / "cache of the CPU"))
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
-        assert prune.main([source, f"{tmp_path}/cpu", *flags]) == status == 0 < peak
+        assert prune.main([source, f"{tmp_path}/cpu", *flags]) == 0 and "Pruning on cpu" in capsys.readouterr().err
     on_gpu, on_cpu = (json.loads((tmp_path / name / "pruning.json").read_text()) for name in ("gpu", "cpu"))
     assert on_gpu["refit"] and all(on_gpu[key] == on_cpu[key] for key in ("layers", "width", "after"))
     torch.testing.assert_close(hf_logits(tmp_path / "gpu"), hf_logits(tmp_path / "cpu"), atol=1e-3, rtol=0)
@@ -63,13 +60,12 @@ def test_a_job_with_one_gpu_prunes_for_a_run_on_several(job, tmp_path, monkeypat
     assert "Pruning on" not in capsys.readouterr().err and open_model(run).architecture.num_layers == 1
 
 
-def _layers_that_fit(store, folder):
-    model = open_model(folder)
-    at_first = generating._layers_that_fit(model, "cuda")
+def _room(store):
+    at_first = stack.room()
     torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")  # dropped at once
-    return at_first, generating._layers_that_fit(model, "cuda")
+    return at_first, stack.room()
 
 
-def test_what_the_allocator_keeps_counts_as_room_for_layers(tmp_path):
-    ((at_first, later),) = run_ranks(_layers_that_fit, 1, tiny_hf(tmp_path), join=False)
-    assert later == pytest.approx(at_first, rel=0.01) and later > 4
+def test_what_the_allocator_keeps_counts_as_room_for_layers():
+    ((at_first, later),) = run_ranks(_room, 1, join=False)
+    assert later == pytest.approx(at_first, rel=0.01) and later > 2**20

@@ -1,12 +1,27 @@
+import pickle
+
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from nemo_kd.pruning.calibration import calibration_batches
-from nemo_kd.pruning.forward import LazyModules, capped
-from nemo_kd.pruning.student import apply_plan, measure
+from nemo_kd.planning.devices import PRELOAD
+from nemo_kd.processes.placement import Placement
+from nemo_kd.processes.ranks import Ranks
+from nemo_kd.pruning.calibration import batched, calibration_documents
+from nemo_kd.pruning.search import measure
+from nemo_kd.pruning.stack import Stack
+from nemo_kd.pruning.student import apply_plan, measuring
 
-CPU = torch.device("cpu")
+
+def on_a_rank(function, *arguments):
+    """As pruning sets one up."""
+    ranks = Ranks(Placement.alone(1), None, on_gpu=False, preload=PRELOAD)
+    return pickle.loads(ranks.run(_measuring, function, arguments, on_message=id)[0])
+
+
+def _measuring(rank, function, arguments):
+    with measuring(rank):
+        return pickle.dumps(function(*arguments))  # tensors would else go as handles of a process that ends
 
 
 def sample(tokens, mask=None, positions=None):
@@ -21,13 +36,17 @@ TOKENS = torch.randint(50, (4, 24), generator=torch.Generator().manual_seed(0))
 SAMPLES = [sample(row) for row in TOKENS.tolist()]
 
 
+def stack_logits(model, samples=SAMPLES):
+    stack = Stack(model)
+    flows = stack.run_all(
+        range(len(stack.layers)), list(map(stack.start, batched(calibration_documents(samples, 1000))))
+    )
+    return stack.logits(torch.cat(list(map(stack.final, flows))))
+
+
 def our_logits(model, samples=SAMPLES):
-    (batch,) = calibration_batches(samples, 1000, CPU)
-    modules = LazyModules(model, CPU)
-    state = modules.embed(batch)
-    for layer in range(model.architecture.num_layers):
-        state = modules.layer(layer, state, batch)
-    return capped(modules.final_norm(state) @ modules.output_weight().T, model.architecture.final_logit_softcapping)
+    """The longest document comes first."""
+    return on_a_rank(stack_logits, model, samples)
 
 
 @torch.no_grad()
@@ -36,11 +55,18 @@ def hf_logits(folder, tokens=TOKENS):
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(loading.values()), loading
-    return model(tokens).logits.flatten(0, 1)
+    return model(tokens, use_cache=False).logits.flatten(0, 1)
+
+
+def measured(model, config, samples):
+    fitted = {}
+    return measure(Stack(model), [config], samples, fitted.update), fitted
+
+
+def applied(model, plan, fitted):
+    return apply_plan(model, plan, {name: tensor.clone for name, tensor in fitted.items()})
 
 
 def prune(model, config, samples):
     """As `pruned_student`, in memory."""
-    fitted = {}
-    plan = measure(model, [config], samples, "cpu", fitted.update)
-    return apply_plan(model, plan, {name: tensor.clone for name, tensor in fitted.items()})
+    return applied(model, *on_a_rank(measured, model, config, samples))

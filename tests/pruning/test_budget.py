@@ -13,8 +13,8 @@ from nemo_kd.config.keys import validate
 from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.errors import UserError
 from nemo_kd.prune import main
-from nemo_kd.pruning.calibration import calibration_batches, last_tokens
-from tests.pruning.helpers import CPU, SAMPLES, TOKENS, hf_logits
+from nemo_kd.pruning.calibration import calibration_documents, last_tokens
+from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits
 from tests.tiny import tiny_hf
 from tests.training_runs import arguments, run_train, tiny_job
 
@@ -58,12 +58,10 @@ def test_a_wrong_budget_is_the_only_error(job, tmp_path, capsys):
     assert re.fullmatch(r"error: student\.prune\.parameters=.*\n", capsys.readouterr().err)
 
 
-def test_the_search_scores_all_of_its_tokens_where_the_last_batch_is_partial():
-    batches = calibration_batches(SAMPLES * 171, 171 * 96, CPU)
-    assert len(batches) > 1 and len(batches[-1].tokens) < 1000
-    scored = last_tokens(batches, 2048)
-    assert 2048 <= len(scored.tokens) == sum(scored.lengths) < 2048 + 24
-    assert scored.tokens.tolist() == (TOKENS.flatten().tolist() * 171)[-len(scored.tokens) :]
+def test_the_search_scores_all_of_its_tokens():
+    scored = [token for ids, _ in last_tokens(calibration_documents(SAMPLES * 171, 171 * 96), 2048) for token in ids]
+    assert 2048 <= len(scored) < 2048 + 24
+    assert scored == (TOKENS.flatten().tolist() * 171)[-len(scored) :]
 
 
 def test_the_shapes_meet_the_budget_in_different_ways():
@@ -100,6 +98,7 @@ def test_a_budget_that_no_cut_meets(keys, message):
         shapes(**keys)
 
 
+@pytest.mark.stack
 def test_the_command_shows_the_candidates_and_takes_the_best(tmp_path, capsys):
     source, rows = tiny_hf(tmp_path / "source"), tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"input_ids": [*row, 0]}) + "\n" for row in TOKENS.tolist()))

@@ -15,9 +15,12 @@ from nemo_kd.data import prepare_data
 from nemo_kd.files.owned import incoming
 from nemo_kd.prune import main
 from nemo_kd.pruning.generating import AnsweredPrompts
+from nemo_kd.pruning.stack import Stack
 from tests.data.helpers import jsonl
-from tests.pruning.helpers import hf_logits
+from tests.pruning.helpers import hf_logits, on_a_rank
 from tests.tiny import tiny_hf
+
+pytestmark = pytest.mark.stack
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +109,10 @@ def test_a_second_command_is_refused_the_destination_and_a_file_put_there_stays(
     assert {file.name: file.read_text() for file in out.iterdir()} == {"notes": "mine", "result": "first"}
 
 
+def _answered(source, data):
+    return list(AnsweredPrompts(Stack(open_model(source)), data))
+
+
 def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
     prompts = jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"what is {number}"} for number in range(20)])
     sizes = ["--num-layers", "2", "--hidden-size", "24", "--depth-tokens", "256", "--width-tokens", "256"]
@@ -115,7 +122,7 @@ def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
     tokenizers = dict.fromkeys(("teacher_tokenizer", "student_tokenizer"), Path(source))
     inputs = {"vocab_size": 50, "cache_dir": tmp_path, "seed": 0, "answer_room": 1} | tokenizers
     data = prepare_data(DataConfig(path=str(prompts), val_fraction=0), **inputs)
-    samples, log_likelihoods = list(AnsweredPrompts(open_model(source), data, "cpu")), []
+    samples, log_likelihoods = on_a_rank(_answered, source, data), []
     asked = {tuple(sample["tokens"][: sample["loss_mask"].argmax() + 1]) for sample in samples}
     assert asked == {tuple(prompt.tokens) for at in range(20) for prompt in data.sequences.prompts(at)}
     for sample in samples:
@@ -126,7 +133,7 @@ def test_prompts_alone_are_answered_by_the_source(source, tmp_path):
 
 
 def test_a_log_gets_a_line_at_each_interval(source, text, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("nemo_kd.pruning.calibration.SECONDS_BETWEEN_LINES", 0.001)
+    monkeypatch.setattr("nemo_kd.pruning.progress.SECONDS_BETWEEN_LINES", 0.001)
     assert main([source, str(tmp_path / "out"), "--num-layers", "1", "--data", text]) == 0
     printed = capsys.readouterr().err
     assert re.search(r"^Pruning: .* \d+ of \d+ \(00:\d\d\)$", printed, re.M) and "\r" not in printed
@@ -140,7 +147,7 @@ def test_a_bad_size_is_refused_without_importing_torch():
 
 
 def test_pruning_imports_no_megatron(source, text, tmp_path):
-    """Importing it unguarded compiles a CUDA extension, which fails on a login node."""
+    """Importing it unguarded compiles a CUDA extension, which fails on a login node. Its rank guards that."""
     script = "import sys, nemo_kd.prune as p; assert p.main(sys.argv[1:]) == 0 and 'megatron.core' not in sys.modules"
     arguments = [source, str(tmp_path / "out"), "--num-layers", "2", "--data", text]
     assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == 0

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
@@ -49,12 +49,18 @@ def test_impossible_sizes_are_refused(keys, message):
         PruneConfig(**keys).pruned_architecture(ARCH)
 
 
-@pytest.mark.parametrize("fields", [{"num_moe_experts": 4}, {"hybrid_override_pattern": "M*-" * 10}])
-def test_only_dense_models_are_pruned(fields):
-    arch = replace(ARCH, **fields)
-    assert PruneConfig().pruned_architecture(arch) == arch
-    with pytest.raises(UserError, match="Only dense"):
-        PruneConfig(num_layers=2).pruned_architecture(arch)
+@pytest.mark.parametrize(
+    ("fields", "keys", "message"),
+    [
+        ({}, {"num_experts": 2}, "num_experts=2 can't be cut in this model. Choose from .*num_layers"),
+        ({"num_moe_experts": 4}, {"num_experts": 1}, "doesn't suit the router. Keep at least 2"),
+        ({"num_moe_experts": 4}, {"num_experts": 5}, "Choose at most 4"),
+        ({"hybrid_override_pattern": "M*-" * 10}, {"hidden_size": 512}, "can't be cut in this model"),
+    ],
+)
+def test_an_axis_that_the_model_lacks_is_refused(fields, keys, message):
+    with pytest.raises(UserError, match=message):
+        PruneConfig(**keys).pruned_architecture(replace(ARCH, **fields))
 
 
 def test_a_calibration_size_needs_its_axis():
@@ -62,16 +68,6 @@ def test_a_calibration_size_needs_its_axis():
     assert not list(PruneConfig(num_layers=2, depth_tokens=9).problems())
     (problem,) = PruneConfig(num_layers=2, width_tokens=9).problems()
     assert "student.prune.width_tokens=9" in problem.text
-
-
-def test_a_setting_that_pruning_has_not_heard_of_is_refused():
-    @dataclass(frozen=True, kw_only=True)
-    class Later(type(ARCH)):
-        logit_cap: float | None = None
-
-    assert PruneConfig(num_layers=2).pruned_architecture(Later(**vars(ARCH))).num_layers == 2
-    with pytest.raises(UserError, match="logit_cap"):
-        PruneConfig(num_layers=2).pruned_architecture(Later(**vars(ARCH), logit_cap=30))
 
 
 @pytest.mark.parametrize("keys", ["student.prune.refit=false", "student.prune.num_layers=null student.path=a"])

@@ -6,10 +6,11 @@ from torch.testing import assert_close
 
 from nemo_kd.checkpoints import open_model
 from nemo_kd.errors import UserError
-from nemo_kd.pruning.calibration import calibration_batches
-from tests.pruning.helpers import CPU, TOKENS, hf_logits, our_logits, sample
+from nemo_kd.pruning.calibration import batched, calibration_documents
+from tests.pruning.helpers import TOKENS, hf_logits, our_logits, sample
 from tests.tiny import YARN, tiny_hf
 
+pytestmark = pytest.mark.stack
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -51,30 +52,25 @@ def test_interleaved_rope_equals_plain_rope_on_reordered_rows(tmp_path):
     assert_close(our_logits(interleaved), hf_logits(tmp_path), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba2", "mixtral"])
 def test_packed_documents_are_apart_and_padding_is_left_out(tmp_path, family):
     row = TOKENS[0]
     packed = sample(row.tolist(), mask=[0] * 3 + [1] * 17 + [0] * 4, positions=[*range(9), *range(15)])
     folder = tiny_hf(tmp_path, family)
-    expected = torch.cat([hf_logits(folder, row[None, :9]), hf_logits(folder, row[None, 9:20])])
+    expected = torch.cat([hf_logits(folder, row[None, 9:20]), hf_logits(folder, row[None, :9])])
     assert_close(our_logits(open_model(str(folder)), [packed]), expected, atol=1e-4, rtol=0)
 
 
 def test_calibration_takes_its_budget_from_the_ends_of_documents():
     blank, prompted = sample([9] * 6, mask=[0] * 6), sample([1, 2, 3, 4, 5, 0], mask=[0, 0, 0, 1, 1, 0])
-    (batch,) = calibration_batches([blank, prompted, prompted, prompted], tokens=5, device=CPU, window=3)
-    assert batch.tokens.tolist() == [3, 4, 5, 4, 5]
-    assert batch.positions.tolist() == [0, 1, 2, 0, 1]
-    assert batch.loss_mask.tolist() == [False, True, True, True, True]
+    (batch,) = batched(calibration_documents([blank, prompted, prompted, prompted], tokens=5, window=3))
+    assert batch.tokens.tolist() == [[3, 4, 5], [4, 5, 0]]
+    assert batch.loss_mask.tolist() == [[False, True, True], [True, True, False]]
+    assert batch.real.tolist() == [[True] * 3, [True, True, False]]
     with pytest.raises(UserError, match="no counted token"):
-        calibration_batches([blank], tokens=5, device=CPU)
+        calibration_documents([blank], tokens=5)
 
 
 def test_batches_are_bounded():
-    samples = [sample([1] * length) for length in (1000, 1000, 1000, 3000, 10)]
-    assert [batch.lengths for batch in calibration_batches(samples, 10_000, CPU)] == [
-        [1000, 1000],
-        [1000],
-        [3000],
-        [10],
-    ]
+    documents = calibration_documents([sample([1] * length) for length in (1000, 1000, 1000, 3000, 10)], 10_000)
+    assert [batch.real.sum(1).tolist() for batch in batched(documents)] == [[3000], [1000, 1000], [1000, 10]]

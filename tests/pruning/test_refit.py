@@ -6,13 +6,17 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from nemo_kd.backends import open_any
 from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.pruning import generating
-from nemo_kd.pruning.refit import Ridge
-from tests.pruning.helpers import hf_logits, prune, sample
+from nemo_kd.config.training import OnPolicyConfig
+from nemo_kd.pruning import generating, stack
+from nemo_kd.pruning.ridge import Ridge
+from nemo_kd.verification.answers import _winners
+from tests.pruning.helpers import hf_logits, on_a_rank, prune, sample
 from tests.tiny import tiny_hf
 
+pytestmark = pytest.mark.stack
 ROWS = torch.randint(50, (72, 24), generator=torch.Generator().manual_seed(1))
 CORPUS, HELD_OUT = [sample(row) for row in ROWS[:64].tolist()], ROWS[64:]
 CUTS = {"num_layers": 2, "hidden_size": 24, "ffn_hidden_size": 24, "num_attention_heads": 2, "num_query_groups": 1}
@@ -67,20 +71,20 @@ def test_the_ridge_follows_the_noise():
     assert (solved(noisy) - truth).norm() < 0.8 * (torch.linalg.lstsq(inputs, noisy).solution.T - truth).norm()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gemma3_text", "mistral"])
-@pytest.mark.parametrize("room", [0, 2**30], ids=["weights read again", "weights kept"])
+def _generated(folder, room):
+    stack._HOST_BYTES = room
+    return [each["tokens"].tolist() for each in generating.generated_samples(stack.Stack(open_any(folder)), 200)]
+
+
+@pytest.mark.parametrize(("family", "room"), [("gpt2", 0), ("gemma3_text", 2**30), ("granite", 0), ("granite", 2**30)])
 @torch.no_grad()
-def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path, monkeypatch):
-    monkeypatch.setattr(generating, "_HOST_BYTES", room)
-    folder = tiny_hf(tmp_path, family)
-    ids = torch.stack(
-        [torch.tensor(each["tokens"]) for each in generating.generated_samples(open_model(folder), 200, "cpu")]
-    )
-    draws = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    below = model(ids).logits.softmax(-1).cumsum(-1)[:, :-1]
-    assert (ids[:, 0] == model.config.bos_token_id).all()
-    assert torch.equal(ids[:, 1:], (below < draws[:, 1:, None]).sum(-1))
+def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path):
+    passages = on_a_rank(_generated, tiny_hf(tmp_path, family), room)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    assert [len(ids) for ids in passages] == [128] * 2
+    for number, (ids, logits) in enumerate(zip(passages, model(torch.tensor(passages)).logits.double(), strict=True)):
+        drawn = [_winners(logits[at - 1], OnPolicyConfig(), f"{number} {at}")[0] for at in range(1, len(ids))]
+        assert ids == [model.config.bos_token_id, *drawn]
 
 
 def test_the_record_counts_the_tokens_of_a_small_corpus_once(tmp_path):

@@ -14,13 +14,14 @@ from nemo_kd.architecture import tensor_shapes
 from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.checkpoints.model import Identity
 from nemo_kd.config.data import DataConfig
-from nemo_kd.config.prune import AXES, PruneConfig
+from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import prepare_data
 from nemo_kd.errors import UserError
-from nemo_kd.pruning import generating, pruned_student
-from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits, our_logits, prune
+from nemo_kd.pruning import pruned_student, stack
+from tests.pruning.helpers import SAMPLES, TOKENS, hf_logits, measured, on_a_rank, our_logits, prune
 from tests.tiny import tiny_hf
 
+pytestmark = pytest.mark.stack
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "nemotron", "gpt2", "gemma2", "gemma3_text", "smollm3"]
 EVERY_AXIS = PruneConfig(num_layers=3, hidden_size=16, ffn_hidden_size=20, num_attention_heads=2)
 
@@ -42,7 +43,11 @@ def edited(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_full_size_leaves_the_logits_unchanged(models, family, tmp_path):
     model = models[family]
-    pruned = prune(model, PruneConfig(**{axis: getattr(model.architecture, axis) for axis in AXES}), SAMPLES)
+    pruned = prune(
+        model,
+        PruneConfig(**{axis: getattr(model.architecture, axis) for axis in model.architecture.prunable_axes}),
+        SAMPLES,
+    )
     assert torch.equal(exported_logits(pruned.model, tmp_path / "out"), hf_logits(model.path))
 
 
@@ -142,22 +147,24 @@ class Watched(UserDict):
 
     def __init__(self, tensors):
         super().__init__(tensors)
-        self.alive, self.most, self.reads = weakref.WeakValueDictionary(), 0, 0
+        self.alive, self.most = weakref.WeakValueDictionary(), 0
 
     def __getitem__(self, name):
-        tensor = self.alive[name] = self.data[name].clone()
+        tensor = self.data[name].clone()
+        self.alive[name] = tensor.untyped_storage()
         self.most = max(self.most, len({name.split(".")[2] for name in self.alive if ".layers." in name}))
-        self.reads += 1
         return tensor
 
 
+def _most_layers_in_memory(model, config):
+    stack._HOST_BYTES, tensors = 0, Watched(model.tensors)  # as for a large model
+    measured(replace(model, tensors=tensors), config, SAMPLES)
+    return tensors.most
+
+
 @pytest.mark.parametrize("refit", [False, True])
-def test_one_layer_is_in_memory_at_a_time(models, refit, monkeypatch):
-    monkeypatch.setattr(generating, "_HOST_BYTES", 0)  # as for a large model
-    tensors, config = Watched(models["llama"].tensors), EVERY_AXIS.model_copy(update={"refit": refit})
-    student = prune(replace(models["llama"], tensors=tensors), config, SAMPLES).model
-    assert tensors.most == 1
-    assert student.tensors and not tensors.alive
+def test_one_layer_is_in_memory_at_a_time(models, refit):
+    assert on_a_rank(_most_layers_in_memory, models["llama"], EVERY_AXIS.model_copy(update={"refit": refit})) == 1
 
 
 def test_the_dtype_is_kept(models):
@@ -180,11 +187,11 @@ def test_a_broken_model_is_refused(models, config):
 
 def test_a_reward_model_is_refused(models):
     with pytest.raises(UserError, match="reward model"):
-        prune(replace(models["llama"], kind="reward"), EVERY_AXIS, SAMPLES)
+        pruned_student(replace(models["llama"], kind="reward"), [EVERY_AXIS], None, None)
 
 
-def test_the_choice_is_cached_by_model_config_and_data(models, tmp_path):
-    tensors = Watched(models["llama"].tensors)
+def test_the_choice_is_cached_by_model_config_and_data(models, tmp_path, caplog):
+    caplog.set_level("INFO", "nemo_kd")
 
     def run(fingerprint="a", config=EVERY_AXIS, rows=TOKENS, seed=0):
         path = tmp_path / f"{len(rows)}.jsonl"
@@ -193,12 +200,12 @@ def test_the_choice_is_cached_by_model_config_and_data(models, tmp_path):
         data = prepare_data(
             settings, teacher_tokenizer=None, student_tokenizer=None, vocab_size=50, cache_dir=tmp_path, seed=seed
         )
-        tensors.reads = 0
-        model = replace(models["llama"], tensors=tensors, identity=Identity(fingerprint))
-        return pruned_student(model, [config], data, tmp_path), tensors.reads
+        caplog.clear()
+        model = replace(models["llama"], identity=Identity(fingerprint))
+        return pruned_student(model, [config], data, tmp_path), "Pruning on" in caplog.text
 
-    (first, measured), (again, measured_again) = run(), run()
-    assert measured and not measured_again
+    (first, measured_first), (again, measured_again) = run(), run()
+    assert measured_first and not measured_again
     assert (again.kept, again.model.identity) == (first.kept, first.model.identity)
     assert torch.equal(our_logits(again.model), our_logits(first.model))
     for change in ({"fingerprint": "b"}, {"config": PruneConfig(num_layers=3)}, {"rows": TOKENS[:3]}, {"seed": 1}):

@@ -65,9 +65,14 @@ def _outcome(folder, teacher, data, out_dir):
         step = torch.zeros_like(weight) if weight.grad is None else RATE * weight.grad
         if not (before[name] - step - after[name]).abs().max() <= 1e-3 * step.abs().max().clamp(min=1e-2):
             return f"wrong gradient of {name}"
-    configs = (json.loads((path / "config.json").read_text()) for path in (folder, out_dir / "hf"))
-    source, exported = ({key: value for key, value in each.items() if "dtype" not in key} for each in configs)
-    return "right" if source | {"_name_or_path": 0} == exported | {"_name_or_path": 0} else "wrong config"
+    return "right" if _settings(folder) == _settings(out_dir / "hf") else "wrong config"
+
+
+def _settings(folder):
+    def without_notes(values):
+        return {key: value for key, value in values.items() if "dtype" not in key and key != "_name_or_path"}
+
+    return json.loads((folder / "config.json").read_text(), object_hook=without_notes)
 
 
 @pytest.mark.stack
@@ -75,6 +80,7 @@ def _outcome(folder, teacher, data, out_dir):
 @pytest.mark.timeout(3600)
 def test_each_takes_the_right_step_or_is_refused(tmp_path):
     """`pytest -s` shows the families of each outcome."""
+    transformers.logging.disable_progress_bar()
     teacher = tiny_hf(tmp_path / "teacher", tokens=TOKENS)
     data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": each, "labels": each} for each in EXAMPLES])
     outcomes = {}

@@ -193,6 +193,9 @@ MORE += [
 
 # Families that only `transformers` runs, each with the kinds of layer that it has.
 _HYBRID = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# A head this narrow often gives about 0, and its norm then magnifies rounding: at the usual epsilon, `transformers` in
+# fp32 is itself 2e-3 from float64.
+_HYBRID |= {"rms_norm_eps": 0.01}
 STUDENTS = {
     "Granite": GRANITE,
     "OLMo 2": FOREIGN["olmo2"],
@@ -263,8 +266,8 @@ PAIRWISE = [
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
     "transformers student, DP, EP, packed, full recompute, jsd, top-k, temperature, pairs, matched, labels, experts, "
     "resumed",
-    "transformers student, DP, transformers teacher, own prompt, cross-tokenizer, reverse_kl, top-p, static, token rows, "
-    "selective recompute, on-policy",
+    "transformers student, DP, transformers teacher, own prompt, cross-tokenizer, reverse_kl, top-p, static, "
+    "token rows, selective recompute, on-policy",
     "transformers student, recorded teacher, skew_kl, Mamba",
     "transformers student, no teacher, bf16",
     "transformers student, no teacher",

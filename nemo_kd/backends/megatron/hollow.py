@@ -4,12 +4,11 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
-import accelerate
 import torch
 from torch import Tensor
 
 from nemo_kd.architecture import Architecture
-from nemo_kd.backends.hollow import Experts, HollowModel
+from nemo_kd.backends.hollow import Experts, HollowModel, without_weights
 from nemo_kd.backends.megatron.model import MegatronGenerator
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.config.schema import ParallelConfig
@@ -26,7 +25,7 @@ class HollowMegatron(HollowModel):
     def __init__(self, arch: Architecture) -> None:
         config = config_in_layout(arch, ParallelConfig(), torch.float32, arch.short_length)
         config.perform_initialization = False
-        with accelerate.init_empty_weights():
+        with without_weights():
             (self.module,) = build(ModelSpec(role="teacher", config=config, local_layers=True), None)
         self.width, self._cap = arch.hidden_size, arch.final_logit_softcapping
 

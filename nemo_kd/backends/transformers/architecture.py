@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import multiplied_parameters, parameter_count, tensor_shapes, vocabulary_tensors
 from nemo_kd.backends import anatomy
+from nemo_kd.backends.hollow import without_weights
 from nemo_kd.backends.transformers.resizing import resized_config
 from nemo_kd.backends.transformers.respelling import config_in_4
 from nemo_kd.checkpoints.storage.stored import write_json
@@ -101,9 +103,13 @@ class TransformersArchitecture(Architecture):
 
 @contextlib.contextmanager
 def blaming(model: object) -> Iterator[None]:
-    """`transformers` answers a config or files that it can't use with any kind of exception."""
+    """`transformers` answers a config or files that it can't use with any kind of exception.
+
+    Its bars are off meanwhile, as they would fill a log. Its own switch would also end those of downloads.
+    """
     try:
-        yield
+        with mock.patch("transformers.utils.logging._tqdm_active", False):
+            yield
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -217,15 +223,11 @@ def _number(config: Any, *keys: str) -> int | None:
 
 @functools.lru_cache(maxsize=16)
 def _skeleton(config_json: str) -> Any:
-    import accelerate
-
     kind, config = _class_and_config(Settings(json.loads(config_json), "config.json"))
     with contextlib.suppress(NotImplementedError), torch.device("meta"):
         return kind._from_config(config)
-    with accelerate.init_empty_weights():  # slower, for a class that reads its own buffers as it is built
-        model = kind._from_config(config)
-    model.tie_weights()
-    return model
+    with without_weights():  # slower, for a class that reads its own buffers as it is built
+        return kind._from_config(config)
 
 
 @tensor_shapes.register

@@ -6,12 +6,11 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
-import accelerate
 import torch
 from torch import Tensor
 
 from nemo_kd.backends import anatomy
-from nemo_kd.backends.hollow import Experts, HollowModel
+from nemo_kd.backends.hollow import Experts, HollowModel, without_weights
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.backends.transformers.architecture import TransformersArchitecture
 from nemo_kd.backends.transformers.generator import TransformersGenerator
@@ -25,9 +24,8 @@ class HollowTransformers(HollowModel):
 
     def __init__(self, arch: TransformersArchitecture) -> None:
         kind, config = arch.class_and_config(without_quantization(json.loads(arch.config_json)))
-        with accelerate.init_empty_weights():
+        with without_weights():
             self.module = kind._from_config(config, dtype=torch.float32)
-        self.module.tie_weights()
         self.module.generation_config = type(self.module.generation_config)()
         self.width, self._name = arch.state_width, f"the {arch.model_type} to prune"
 

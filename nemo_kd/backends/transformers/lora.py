@@ -38,9 +38,9 @@ def add_adapters(model: Any, arch: TransformersArchitecture, wanted: AddAdapters
     embedding.register_forward_hook(partial(_looked_up, head))
 
 
-def check_adapters(model: nn.Module) -> None:
+def check_adapters(model: nn.Module, reached: set[nn.Parameter]) -> None:
     for name, linear in anatomy.linears(model):
-        if isinstance(adapter := getattr(linear, "lora", None), Adapter) and not adapter.b.requires_grad:
+        if isinstance(adapter := getattr(linear, "lora", None), Adapter) and adapter.b not in reached:
             raise UserError(f"LoRA can't adapt {name}, which the model doesn't call. Change student.lora.targets.")
 
 

@@ -122,7 +122,7 @@ class TransformersModel:
         def keep(key: Key, _: object, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> None:
             state = anatomy.first(*output) if output else anatomy.state_in(args, kwargs)
             if state.shape[:-1] in (tokens.shape, (tokens.numel(),)):
-                found[key] = state
+                found[key] = state if taps[key].module is self.output_layer else state.clone()  # it may change in place
 
         def stop(*_: object) -> None:
             raise _ReachedTheHead

@@ -44,15 +44,19 @@ class TransformersStudent(TrainedModel):
         assert self._files.weights
         self._model = model = TransformersModel.load(self._arch, self._files.weights, self._files.dtype, frozen=False)
         module, width = model.module, self._arch.state_width
-        for table in (each for each in module.modules() if isinstance(each, nn.Embedding)):
-            if len(table.weight) >= self._arch.vocab_size:
-                table.padding_idx = None  # its row would get no gradient, though chats often end with that token
-        _train_what_text_reaches(model, module.parameters())
         for transform in spec.transforms:
             assert isinstance(transform, AddAdapters)
             lora.add_adapters(module, self._arch, transform)
-            _train_what_text_reaches(model, [each for name, each in module.named_parameters() if name.endswith(".lora.b")])
-            lora.check_adapters(module)
+        if spec.transforms:
+            lora.check_adapters(module, _reached_by_text(model))
+        else:  # the others, such as a vision tower's, stay frozen, or weight decay would change them
+            module.requires_grad_()
+            reached = _reached_by_text(model)
+            for weight in module.parameters():
+                weight.requires_grad_(weight in reached)
+        for table in (each for each in module.modules() if isinstance(each, nn.Embedding)):
+            if len(table.weight) >= self._arch.vocab_size:
+                table.padding_idx = None  # its row would get no gradient, though chats often end with that token
         for part in _recomputed(module, width, self._run.parallel.recompute):
             part.forward = partial(checkpoint, part.forward, use_reentrant=False)
         self._routers = {Slot("student", f"router {index}"): each for index, each in enumerate(routers(module, width))}
@@ -142,23 +146,17 @@ def _recomputed(module: nn.Module, width: int, recompute: str) -> Iterator[Any]:
             yield from map(layer.get_submodule, filter(None, [*parts, anatomy.experts_name(layer)]))
 
 
-def _train_what_text_reaches(model: TransformersModel, weights: Any) -> None:
-    """The others, such as a vision tower's, stay frozen, or weight decay would change them."""
-    weights = [weight.requires_grad_() for weight in weights if weight.is_floating_point()]
-    with torch.enable_grad(), blaming(model.name):
+def _reached_by_text(model: TransformersModel) -> set[nn.Parameter]:
+    """The weights that get a gradient in a trial, and all of a layer's experts if some of them do."""
+    with torch.enable_grad(), blaming(f"a backward pass through {model.name}"):
         head = model.head(model.final_states(torch.arange(1, 9)[None]), model.weight())
-    reached, seen = {id(head.weight)}, set()
-    nodes: list[Any] = [head.hidden.grad_fn, head.weight.grad_fn]
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            reached.add(id(getattr(node, "variable", None)))
-            nodes += (following for following, _ in node.next_functions)
-    for name, part in model.module.named_modules():
-        if name.endswith(".experts") and not anatomy.is_in_a_tower(name):  # a few tokens pass through only some
-            own = {id(weight) for weight in part.parameters() if weight.requires_grad}
-            if own and not own & reached:
+        (head.hidden.sum() + head.weight[0].sum()).backward()
+    reached = {weight for weight in model.module.parameters() if weight.grad is not None}
+    model.module.zero_grad()
+    for layer in anatomy.layers_of(model.module):
+        experts = layer.get_submodule(name).parameters() if (name := anatomy.experts_name(layer)) else ()
+        if own := {weight for weight in experts if weight.requires_grad}:
+            if not own & reached:
                 raise UserError(f"transformers runs the experts of {model.name} without gradients. Upgrade it.")
             reached |= own
-    for weight in weights:
-        weight.requires_grad_(id(weight) in reached)
+    return reached
