@@ -34,9 +34,15 @@ def windows(file: Path) -> torch.Tensor:
 
 @torch.no_grad()
 def bits_per_byte(model: Any, ids: torch.Tensor) -> float:
-    tokens = transformers.AutoTokenizer.from_pretrained(STUDENT).convert_ids_to_tokens(ids[:, 1:].flatten())
+    tokens = transformers.AutoTokenizer.from_pretrained(STUDENT).convert_ids_to_tokens(ids[:, 1:].flatten().tolist())
     nats = sum(model(batch, labels=batch).loss.item() * batch[:, 1:].numel() for batch in ids.split(BATCH))
     return nats / math.log(2) / sum(map(len, tokens))  # a byte-level token has a character for each byte
+
+
+def byte_offsets(tokenizer: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Where each token begins and ends, by which TRL aligns the two sequences. [rows, positions, 2]"""
+    sizes = torch.tensor([list(map(len, tokenizer.convert_ids_to_tokens(row))) for row in ids.tolist()])
+    return torch.stack([sizes.cumsum(1) - sizes, sizes.cumsum(1)], -1)
 
 
 def with_trl(rows: Path, out: Path, **settings: Any) -> None:
@@ -60,7 +66,8 @@ def with_trl(rows: Path, out: Path, **settings: Any) -> None:
         with torch.no_grad():
             predicted = teacher(**own).logits
         labels = own.input_ids.where(own.attention_mask > 0, -100)
-        loss(student(ids).logits, predicted, ids, labels, ids, own.input_ids).backward()
+        offsets = byte_offsets(ours, ids), byte_offsets(theirs, own.input_ids)
+        loss(student(ids).logits, predicted, ids, labels, ids, own.input_ids, *offsets).backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), OPTIM.clip_grad)
         for group in optimizer.param_groups:
             group["lr"] = OPTIM.rate(step, STEPS)

@@ -62,45 +62,58 @@ def stock_nemo(shape: Workload, folder: Path, step_ends: list[float]) -> None:
 
 
 def trl(shape: Workload, folder: Path, step_ends: list[float]) -> None:
-    """`GKDTrainer` on the data as it is (`lmbda=0`), with the forward KL (`beta=0`)."""
+    """TRL's `DistillationTrainer`, whose loss is chunked, with the forward KL. It gets the rows as its answers."""
+    from trl import DistillationConfig, DistillationTrainer
+
+    class Offline(DistillationTrainer):
+        def _generate(self, prompts: list[list[int]]) -> tuple[Any, ...]:
+            return [row[:1] for row in prompts], [row[1:] for row in prompts], None, None
+
+    options, given = _for_trl(shape, folder, step_ends, {"prompt": read_rows(folder).tolist()})
+    Offline(args=DistillationConfig(**options), **given).train()
+
+
+def gkd(shape: Workload, folder: Path, step_ends: list[float]) -> None:
+    """TRL's `GKDTrainer`, which holds the full logits, on the data as it is (`lmbda=0`)."""
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+        ids = torch.tensor([row["input_ids"][:-1] for row in rows])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+
+    options, given = _for_trl(shape, folder, step_ends, {"input_ids": read_rows(folder).tolist()})
+    GKDTrainer(args=GKDConfig(lmbda=0, **options), data_collator=collate, **given).train()
+
+
+def _for_trl(shape: Workload, folder: Path, step_ends: list[float], columns: Any) -> tuple[dict[str, Any], ...]:
+    """The arguments of a config, and of a trainer."""
     import datasets
     import tokenizers
     import transformers
-    from trl import GKDConfig, GKDTrainer
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             step_ends.append(now())
 
-    def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
-        ids = torch.tensor([row["input_ids"][:-1] for row in rows])
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids, "prompts": ids[:, :1]}
-
+    options = {"output_dir": str(folder / "trl"), "report_to": "none", "save_strategy": "no", "max_steps": STEPS}
+    options |= {"bf16": shape.precision == "bf16", "gradient_checkpointing": False}
+    options |= {"per_device_train_batch_size": shape.batch, "beta": 0, "temperature": 1}  # β = 0 is the forward KL
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
-    options = {
-        "bf16": shape.precision == "bf16",
-        "gradient_checkpointing": False,
-        "report_to": "none",
-        "save_strategy": "no",
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+    load = transformers.LlamaForCausalLM.from_pretrained
+    return options, {
+        "model": load(folder / "student", dtype=torch.float32),  # as master weights
+        "teacher_model": load(folder / "teacher", dtype=shape.dtype),
+        "train_dataset": datasets.Dataset.from_dict(columns),
+        "processing_class": tokenizer,
+        "callbacks": [Clock()],
     }
-    options |= {"per_device_train_batch_size": shape.batch, "max_steps": STEPS, "lmbda": 0, "beta": 0, "temperature": 1}
-    student = transformers.LlamaForCausalLM.from_pretrained(folder / "student")  # in fp32, as master weights
-    teacher = transformers.LlamaForCausalLM.from_pretrained(folder / "teacher", dtype=shape.dtype)
-    GKDTrainer(
-        student,
-        teacher,
-        GKDConfig(str(folder / "trl"), **options),
-        collate,
-        datasets.Dataset.from_dict({"input_ids": read_rows(folder).tolist()}),
-        processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
-        callbacks=[Clock()],
-    ).train()
 
 
 if __name__ == "__main__":
     from nemo_kd.training.speed import peak_memory
 
     ends: list[float] = []
-    {"nemo": stock_nemo, "trl": trl}[sys.argv[1]](SHAPES[sys.argv[2]], Path(sys.argv[3]), ends)
+    {"nemo": stock_nemo, "trl": trl, "gkd": gkd}[sys.argv[1]](SHAPES[sys.argv[2]], Path(sys.argv[3]), ends)
     seconds = min(later - earlier for earlier, later in itertools.pairwise(ends))
     print("\n" + json.dumps({"step_seconds": seconds, "peak_memory_gb": peak_memory() / 1e9}))

@@ -25,7 +25,8 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.losses.products import prefers_onednn
 from nemo_kd.training.speed import matmul_rate
 
-EVERYONE = ["nemo", "trl", "ours", "recorded", "onednn"]  # only the last may use another matrix library than torch's
+PEERS = ["nemo", "trl", "gkd"]
+EVERYONE = [*PEERS, "ours", "recorded", "onednn"]  # only the last may use another matrix library than torch's
 
 
 def watch(command: list[str], log: Path) -> float:
@@ -44,7 +45,7 @@ def watch(command: list[str], log: Path) -> float:
 
 def measure(who: str, name: str, folder: Path) -> tuple[float, float]:
     keys, log = write_inputs(SHAPES[name], folder), folder / "log"
-    if who in ("nemo", "trl"):
+    if who in PEERS:
         together = watch([str(Path(__file__).with_name("peers.py")), who, name, str(folder)], log)
         rows = [json.loads(next(line for line in log.read_text().splitlines() if line.startswith('{"step_seconds')))]
     else:

@@ -1,4 +1,4 @@
-"""On-policy steps of TRL's `GKDTrainer`, for `generation.py`. Prints JSON last.
+"""On-policy steps of TRL's `DistillationTrainer`, for `generation.py`. Prints JSON last.
 
 Arguments: a file of tokenized prompts, the most new tokens, and the number of steps.
 """
@@ -13,7 +13,7 @@ import torch
 import transformers
 from commands import MODEL
 from machine import held, now
-from trl import GKDConfig, GKDTrainer
+from trl import DistillationConfig, DistillationTrainer
 
 
 def main(file: Path, new_tokens: int, steps: int) -> None:
@@ -21,16 +21,16 @@ def main(file: Path, new_tokens: int, steps: int) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
     rows: list[dict[str, float]] = []
 
-    def collate(batch: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
-        padded = tokenizer.pad(batch, return_tensors="pt")
-        return {**padded, "prompts": padded.input_ids, "prompt_attention_mask": padded.attention_mask}
+    class Timed(DistillationTrainer, transformers.TrainerCallback):
+        def _tokenize_prompts(self, prompts: list[list[int]]) -> tuple[list[list[int]], None]:
+            return prompts, None
 
-    class Timed(GKDTrainer, transformers.TrainerCallback):
-        def training_step(self, model: Any, inputs: dict[str, torch.Tensor], *more: Any) -> torch.Tensor:
+        def compute_loss(self, model: Any, inputs: dict[str, torch.Tensor], **more: Any) -> torch.Tensor:
+            self.counted = int(inputs["completion_mask"].sum())
+            return super().compute_loss(model, inputs, **more)
+
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
             self.started = now()
-            loss = super().training_step(model, inputs, *more)
-            self.counted = int((inputs["labels"][:, inputs["prompts"].size(1) :] != -100).sum())
-            return loss
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             measured = {"step_seconds": now() - self.started, "peak_memory_gb": held(peak=True) / 1e9}
@@ -39,14 +39,13 @@ def main(file: Path, new_tokens: int, steps: int) -> None:
     on_gpu = torch.cuda.is_available()
     options = {"bf16": on_gpu, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
     options |= {"per_device_train_batch_size": len(prompts), "max_steps": steps, "learning_rate": 1e-5}
-    options |= {"lmbda": 1, "beta": 1, "temperature": 1, "max_new_tokens": new_tokens}  # β = 1 is the reverse KL
+    options |= {"beta": 1, "temperature": 1, "max_completion_length": new_tokens}  # β = 1 is the reverse KL
     load = transformers.AutoModelForCausalLM.from_pretrained
     trainer = Timed(
         load(MODEL, dtype=torch.float32),
         load(f"{MODEL}-Instruct", dtype=torch.bfloat16 if on_gpu else torch.float32),
-        GKDConfig(str(file.with_name("trl")), **options),
-        collate,
-        datasets.Dataset.from_dict({"input_ids": prompts}),
+        args=DistillationConfig(str(file.with_name("trl")), **options),
+        train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
         processing_class=tokenizer,
     )
     trainer.add_callback(trainer)
