@@ -35,7 +35,7 @@ def hub(tmp_path):
 @pytest.fixture
 def download(hub, tmp_path):
     """In a process of its own, as the library reads the Hub's address only once. Gives the folder, or the error."""
-    script = "import sys; from nemo_kd.files import hub; hub._PAUSES = (0, 0)\n"
+    script = "import sys, time; from nemo_kd.files import hub; time.sleep = lambda _: None\n"
     script += "try: print(hub.download(sys.argv[1], ['*'], 'model'))\nexcept hub.UserError as error: print(error)"
     environment = os.environ | hub.variables | {"HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
     return lambda name: succeed([sys.executable, "-c", script, name], env=environment).strip()
@@ -56,6 +56,15 @@ def test_an_incomplete_download_never_passes_for_whole(hub, download):
         assert download(name).endswith("Run the command again later.")
     hub.busy.clear()
     assert contents(download(NAME)) == hub.commits[hub.main]
+
+
+@pytest.mark.container
+def test_with_the_hub_away_the_cache_serves_and_the_rest_is_refused(hub, download):
+    folder = download(NAME)
+    hub.shutdown()
+    hub.server_close()
+    assert download(NAME) == folder
+    assert download("lab/other").startswith("The model lab/other doesn't exist here, and Hugging Face didn't give it")
 
 
 def test_a_cached_model_with_its_commit_needs_no_network(hub, download):

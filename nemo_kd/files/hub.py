@@ -128,10 +128,10 @@ class _Repository:
 
 
 def with_retries(request: Callable[[], T]) -> T:
-    """While the Hub answers that it is busy or at fault."""
+    """While the Hub answers that it is busy or at fault. Any failure to reach it is an `OSError`."""
     for pause in _PAUSES:
         try:
-            return request()
+            return _ask(request)
         except OSError as error:
             if (status := _status(error)) != _TOO_MANY_REQUESTS and status < 500:
                 raise
@@ -139,7 +139,16 @@ def with_retries(request: Callable[[], T]) -> T:
             pause = min(int(told), _LONGEST_PAUSE) if told.isdecimal() else pause
             log.info("Hugging Face answered with status %d. Trying again in %d s.", status, pause)
             time.sleep(pause)
-    return request()
+    return _ask(request)
+
+
+def _ask(request: Callable[[], T]) -> T:
+    import httpx
+
+    try:
+        return request()
+    except (httpx.RequestError, httpx.InvalidURL) as error:  # which huggingface_hub 1 lets through
+        raise ConnectionError(str(error) or type(error).__name__) from error
 
 
 def _response(error: BaseException | None) -> Any:
