@@ -2,9 +2,9 @@
 
 Whatever a tokenizer came as, it ends as a folder that means the same to transformers 4 and 5. The two rebuild parts of
 one that has a model's own class, and not in the same way. Under the generic class, both take `tokenizer.json` as it is.
+Runs belong to their token ids, so `load_tokenizer` gives the same in both releases: those of 4.57.
 """
 
-import contextlib
 import hashlib
 import json
 import shutil
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_kd.config.data import DataConfig
 from nemo_kd.data.corpus.storage import VERSION
+from nemo_kd.data.tokenizer_classes import OFFLINE, load_in_5
 from nemo_kd.errors import UserError, first_line
 from nemo_kd.files import hub
 from nemo_kd.files.cache import cached_folder, default_cache_dir
@@ -34,6 +35,9 @@ SETTINGS = "tokenizer_config.json"
 USUAL_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _ONLY_IN_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
 _PAD_ON_THE_LEFT = ("Llama", "CodeLlama", "Gemma", "Cohere")  # classes whose default the generic one lacks
+_CLASSES_IN_4 = dict.fromkeys(
+    ("llama", "mistral", "mixtral", "phi3"), "LlamaTokenizer"
+)  # 5 gives these the generic one
 _OTHER_SOURCES = ("auto_map", "from_slow", "tokenizer_file", "vocab_file", "merges_file")
 ModelTokenizers = Mapping[str, Path | None]
 """The folders under `teacher` and `student`."""
@@ -52,10 +56,22 @@ def copy_tokenizer(source: Path, destination: Path) -> None:
     settings = {key: value for key, value in given.items() if not _is_a_local_path(key, value)}
     if settings != given:
         write_settings(destination, settings)
-    if "tokenizer_class" not in settings and (source / "config.json").is_file():  # which tells it, and stays behind
-        with contextlib.suppress(UserError):  # whoever opens the copy is told
-            name = type(load_tokenizer(source, for_encoding=False)).__name__
-            write_settings(destination, settings | {"tokenizer_class": name})
+    if "tokenizer_class" not in settings and (name := _class_name(source)):  # config.json tells it, and stays behind
+        write_settings(destination, settings | {"tokenizer_class": name})
+
+
+def _class_name(folder: Path) -> str | None:
+    settings, config = (read_object(folder / name) or {} for name in (SETTINGS, "config.json"))
+    if name := settings.get("tokenizer_class") or config.get("tokenizer_class"):
+        return str(name)
+    if "model_type" not in config:
+        return None
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+    known: Any = {**TOKENIZER_MAPPING_NAMES, **_CLASSES_IN_4}
+    found = known.get(str(config["model_type"]))
+    name = found[1] or found[0] if isinstance(found, tuple) else found  # 4.57 has a slow class and a fast one
+    return "PreTrainedTokenizerFast" if name == "TokenizersBackend" else name
 
 
 def _is_a_local_path(key: str, value: object) -> bool:
@@ -87,10 +103,14 @@ def tokenizer_folder(name: str | Path, cache_dir: Path | None = None) -> Path:
 
 def load_tokenizer(folder: Path | str, *, for_encoding: bool = True) -> "PreTrainedTokenizerFast":
     """Open the tokenizer in a folder, running none of the folder's code."""
-    from transformers import AutoTokenizer
+    import transformers
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False, local_files_only=True)
+        settings = read_object(Path(folder, SETTINGS)) or {}
+        if transformers.__version__.startswith("4."):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), **OFFLINE)
+        else:
+            tokenizer = load_in_5(Path(folder), _class_name(Path(folder)) or "", settings, from_5=is_from_5(settings))
     except Exception as error:  # `tokenizers` raises the bare class
         raise UserError(
             f"Can't read a tokenizer in {folder}: {first_line(error)} "
@@ -251,8 +271,13 @@ def with_template_defaults(folder: Path, variables: Mapping[str, Any], cache: Pa
 
 
 def _saved(tokenizer: "PreTrainedTokenizerFast", cache: Path) -> Path:
+    def build(folder: Path) -> None:
+        tokenizer.save_pretrained(folder)
+        if is_from_5(settings := read_object(folder / SETTINGS) or {}):
+            write_settings(folder, respelled_for_4(settings, read_object(folder / "tokenizer.json")))
+
     key = digest(VERSION, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template)
-    return cached_folder(cache / f"tokenizer-{key}", tokenizer.save_pretrained)
+    return cached_folder(cache / f"tokenizer-{key}", build)
 
 
 def _named_folder(key: str, name: str, models: ModelTokenizers, cache: Path) -> Path:

@@ -5,6 +5,7 @@ import pytest
 from pyarrow import parquet
 
 from nemo_kd.data import load_tokenizer
+from nemo_kd.data.chat.template import Template
 from nemo_kd.data.tokenizer import tokenizer_folder
 from nemo_kd.errors import UserError
 from tests.data.helpers import CHATML, answers, jsonl, save_tokenizer, turns
@@ -77,7 +78,9 @@ def test_only_answers_and_their_end_tokens_count(sample, tokenizer, style, tags)
     frame, content, end = STYLES[style]
     template = frame.replace("ANSWER", tags.format(content, end, "{% generation %}", "{% endgeneration %}"))
     result = sample({"messages": CHAT}, chat_template=template)
-    ids = tokenizer.apply_chat_template(CHAT, chat_template=template)[: -1 if style == "foreign" else None]
+    ids = tokenizer.apply_chat_template(CHAT, chat_template=template, return_dict=False)[
+        : -1 if style == "foreign" else None
+    ]
     assert result["tokens"][: len(ids)].tolist() == ids
     last = CHAT[-1]["content"].strip() if "trim" in content else CHAT[-1]["content"]
     assert answers(result, tokenizer) == ["assistant" + stopping(end), last + stopping(end)]
@@ -88,7 +91,7 @@ def test_smollm2_counts_the_assistants_text_and_end_token(prepare, tmp_path):
     folder = tokenizer_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = load_tokenizer(folder)
     data = prepare(jsonl(tmp_path / "a.jsonl", [{"messages": CHAT[1:]}]), teacher=folder, seq_length=128)
-    ids = tokenizer.apply_chat_template(CHAT[1:])
+    ids = tokenizer.apply_chat_template(CHAT[1:], return_dict=False)
     assert data.train[0]["tokens"][: len(ids)].tolist() == ids
     assert answers(data.train[0], tokenizer) == [CHAT[2]["content"] + "<|im_end|>", CHAT[4]["content"] + "<|im_end|>"]
 
@@ -214,5 +217,12 @@ def test_chat_takes_the_teachers_tokenizer_and_text_the_students(prepare, tokeni
     assert prepare(chat, student=base).tokenizer_dir == tokenizer_dir
     assert prepare(text, student=base).tokenizer_dir == base
     assert prepare(chat, student=base, tokenizer="student").tokenizer_dir == base
-    assert prepare(text, tokenizer=str(base)).tokenizer_dir == base
+    assert prepare(text, tokenizer=str(base)).tokenizer_dir == tokenizer_folder(base, tmp_path / ".cache/data")
     assert prepare(chat, teacher=base, student=tokenizer_dir).tokenizer_dir == tokenizer_dir
+
+
+@pytest.mark.container
+def test_a_template_gets_a_fixed_date_and_the_turns_as_they_are():
+    source = "{{ strftime_now('%d %b %Y') }} {{ messages[0] | list }}"
+    turn = {"role": "assistant", "content": "Oak", "thinking": "Hm."}
+    assert Template(source).text([turn]) == "26 Jul 2024 ['role', 'content', 'thinking']"

@@ -59,7 +59,9 @@ def test_a_prefill_may_open_the_reasoning(show, tokenizer, template):
 @pytest.mark.parametrize("completion", [{}, {"completion": ""}, {"completion": " oak"}])
 def test_the_student_continues_it_on_policy(show, tokenizer, completion):
     (prompt,) = show({"prompt": [ASK, BEGUN]} | completion, answer_room=4).data.sequences.prompts(0)
-    assert prompt.tokens.tolist() == tokenizer.apply_chat_template([ASK, BEGUN], continue_final_message=True)
+    assert prompt.tokens.tolist() == tokenizer.apply_chat_template(
+        [ASK, BEGUN], continue_final_message=True, return_dict=False
+    )
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".hf", ".csv"])

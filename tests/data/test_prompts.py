@@ -58,7 +58,9 @@ def lists(samples):
 )
 def test_every_shape_gives_the_prompt_that_a_server_would_build(show, tokenizer, row, messages, suffix):
     result = show(row, suffix=suffix, answer_room=8, chat_template=AGENT)
-    ids = tokenizer.apply_chat_template(messages, row.get("tools"), chat_template=AGENT, add_generation_prompt=True)
+    ids = tokenizer.apply_chat_template(
+        messages, row.get("tools"), chat_template=AGENT, add_generation_prompt=True, return_dict=False
+    )
     assert (prompts(result.data.sequences), result.warnings) == ([(ids, True)], "")
     assert result.data.prompts_alone and result.data.has_answers == (len(messages) > 2)
     assert tokenizer.convert_ids_to_tokens(result.data.stop_token_ids) == ["<|im_end|>", "</s>"]
@@ -87,12 +89,14 @@ def encoded(tokenizer_dir):
     ids=["chatml", "agent", "cuts", "llama3", "mistral"],
 )
 def test_the_encoders_prompt_is_that_of_transformers(encoded, tokenizer, template, split_turns):
-    ids = tokenizer.apply_chat_template(CHAT[:-1], chat_template=template, add_generation_prompt=True)
+    ids = tokenizer.apply_chat_template(
+        CHAT[:-1], chat_template=template, add_generation_prompt=True, return_dict=False
+    )
     assert encoded(template, CHAT[:-1], split_turns=split_turns) == (ids, set())
 
 
 def test_a_template_with_no_generation_prompt_still_opens_the_answer(encoded, tokenizer):
-    ids = tokenizer.apply_chat_template([ASK], chat_template=CHATML, add_generation_prompt=True)
+    ids = tokenizer.apply_chat_template([ASK], chat_template=CHATML, add_generation_prompt=True, return_dict=False)
     assert encoded(CHATML.partition("{% if add_gen")[0], [ASK])[0] == ids
 
 
@@ -117,7 +121,7 @@ def test_earlier_answers_of_a_prompt_count_once(show, tokenizer, split_turns):
     data = show({"messages": [ASK, OAK, ASK]}, answer_room=8, split_turns=split_turns).data
     assert [text for sample in by_id(data) for text in answers(sample, tokenizer)] == ["Oak<|im_end|>"]
     assert prompts(data.sequences)[-1] == (
-        tokenizer.apply_chat_template([ASK, OAK, ASK], add_generation_prompt=True),
+        tokenizer.apply_chat_template([ASK, OAK, ASK], add_generation_prompt=True, return_dict=False),
         True,
     )
 
@@ -141,7 +145,10 @@ def test_a_named_column_is_a_prompt_alone_whatever_else_the_row_has(show):
 )
 def test_a_tables_header_is_found(prepare, tokenizer, tmp_path, content, expected):
     (tmp_path / "a.csv").write_text(content)
-    ids = [tokenizer.apply_chat_template(turns(("user", text)), add_generation_prompt=True) for text in expected]
+    ids = [
+        tokenizer.apply_chat_template(turns(("user", text)), add_generation_prompt=True, return_dict=False)
+        for text in expected
+    ]
     assert prompts(prepare(tmp_path / "a.csv", answer_room=8).sequences) == [(each, True) for each in ids]
 
 
@@ -232,7 +239,7 @@ def test_an_examples_prompt_is_what_precedes_its_last_counted_run(prepare, tmp_p
 
 
 def test_a_conversations_prompt_ends_where_its_last_answer_begins(show, tokenizer):
-    ids = tokenizer.apply_chat_template(CHAT[:-1], add_generation_prompt=True)
+    ids = tokenizer.apply_chat_template(CHAT[:-1], add_generation_prompt=True, return_dict=False)
     assert prompts(show({"messages": CHAT}).data.sequences) == [(ids, False)]
 
 

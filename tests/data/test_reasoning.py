@@ -67,7 +67,7 @@ def test_as_given_leaves_the_row_to_the_template(show, tokenizer):
     row, keys = SPELLINGS["spaced"], {"chat_template": CUTS_REASONING, "reasoning": "as_given"}
     with pytest.raises(UserError, match=r"1 row lost reasoning \(`<think>`\)"):
         show(row, **keys)
-    ids = tokenizer.apply_chat_template(row["messages"], chat_template=CUTS_REASONING)
+    ids = tokenizer.apply_chat_template(row["messages"], chat_template=CUTS_REASONING, return_dict=False)
     assert show(row, accept_lost=["reasoning"], **keys).data.train[0]["tokens"][: len(ids)].tolist() == ids
 
 

@@ -93,7 +93,9 @@ def test_a_token_that_ends_reasoning_is_never_listed(show, tokenizer):
 def test_a_prompt_alone_is_left_as_a_server_builds_it(show, tokenizer, name):
     template = EACH.replace("TURN", TEMPLATES[name][0]) + "{{ ' Go' if add_generation_prompt }}"
     data = show({"messages": CHAT[:-1]}, chat_template=template, answer_room=4).data
-    expected = tokenizer.apply_chat_template(CHAT[:-1], chat_template=template, add_generation_prompt=True)
+    expected = tokenizer.apply_chat_template(
+        CHAT[:-1], chat_template=template, add_generation_prompt=True, return_dict=False
+    )
     assert data.sequences.prompts(0)[0].tokens.tolist() == expected
 
 

@@ -17,7 +17,9 @@ def test_the_example_ends_with_the_answers_text(show, tokenizer, style, tags):
     template = frame.replace("ANSWER", tags.format(content, end, "{% generation %}", "{% endgeneration %}"))
     messages = [*CHAT[:-1], CUT]
     result = show({"messages": messages, "truncated": True}, chat_template=template)
-    ids = tokenizer.apply_chat_template(messages, chat_template=template, continue_final_message=True)
+    ids = tokenizer.apply_chat_template(
+        messages, chat_template=template, continue_final_message=True, return_dict=False
+    )
     assert result.data.train[0]["tokens"].tolist() == ids + [0] * (1024 - len(ids))
     assert (answers(result.data.train[0], tokenizer), result.warnings) == (["assistant" + stopping(end), "An o"], "")
 

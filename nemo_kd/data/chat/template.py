@@ -25,6 +25,7 @@ _DOUBLE_OPENING = re.compile(
 )
 # Some templates print today's date, which would make the same rows different data tomorrow.
 _TODAY = datetime(2024, 7, 26)
+_USUAL_VARIABLES = {"tools": None, "documents": None, "add_generation_prompt": False, "strftime_now": _TODAY.strftime}
 
 
 def any_of(tokens: Iterable[str]) -> str:
@@ -77,15 +78,17 @@ class Template:
 
     def render(self, messages: list[Message], *, tags: bool = False) -> tuple[str, list[TextSpan]]:
         """The text and, if asked for, what the `{% generation %}` tags enclose."""
-        from transformers.utils.chat_template_utils import render_jinja_template
+        # The public function of transformers 5 copies reasoning to its other names, and lets no `strftime_now` through.
+        from transformers.utils.chat_template_utils import _compile_jinja_template, _render_with_assistant_indices
 
         turns = list(map(self._spelled, messages)) if self.wants_parts or self.wants_none else messages
-        variables = {"strftime_now": _TODAY.strftime} | self.variables
+        variables = _USUAL_VARIABLES | self.variables | {"messages": turns}
         seconds = SECONDS + SECONDS_PER_TURN * len(turns)
         try:
             with time_limit(seconds):
-                (text,), spans = render_jinja_template(
-                    [turns], chat_template=self.source, return_assistant_tokens_mask=tags, **variables
+                compiled = _compile_jinja_template(self.source)
+                text, spans = (
+                    _render_with_assistant_indices(compiled, **variables) if tags else (compiled.render(variables), [])
                 )
         except (OutOfTime, MemoryError) as error:
             cause = "runs out of memory" if isinstance(error, MemoryError) else f"takes over {seconds:.0f} seconds"
@@ -94,9 +97,9 @@ class Template:
             raise TemplateFails(
                 f"the chat template fails: {first_line(error)} Mend the row, or set data.chat_template to another."
             ) from error
-        if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_ADDED_CHARACTERS + 8 * len(str([turns, variables])):
+        if len(text) > MOST_ADDED_CHARACTERS and len(text) > MOST_ADDED_CHARACTERS + 8 * len(str(variables)):
             raise BadRow(f"the chat template writes {len(text):,} characters. Set data.chat_template to another.")
-        return _with_reasoning_shown(text, spans[0] if tags else [])
+        return _with_reasoning_shown(text, spans)
 
     def _spelled(self, message: Message) -> Message:
         if self.wants_none and "tool_calls" in message and not message["content"].strip():
