@@ -16,7 +16,7 @@ CHOSEN := not exhaustive
 PYTEST = $(BIN)/pytest -p no:cacheprovider -m 'not simulated_gpu and ($(CHOSEN))'
 .PHONY: $(PARTS)
 
-test: .venv/installed .venv-25.11/installed .venv-transformers5/installed .venv-engine/installed
+test: .venv/installed .venv-25.11/installed .venv-engine/installed
 	@# Where PYTHONDONTWRITEBYTECODE is set, every rank of every test would compile the package again.
 	$(BIN)/python -m compileall -q nemo_kd tests
 	$(MAKE) --jobs=2 --keep-going --output-sync $(PARTS)
@@ -27,10 +27,10 @@ test-all:
 test-launching: .venv/installed
 	$(PYTEST) $(LAUNCHING)
 
-test-training: .venv/installed .venv-transformers5/installed
+test-training: .venv/installed .venv-25.11/installed
 	$(PYTEST) $(TRAINING)
 
-test-others: .venv/installed .venv-transformers5/installed
+test-others: .venv/installed .venv-25.11/installed
 	$(PYTEST) $(addprefix --ignore=,$(LAUNCHING) $(TRAINING) $(MATRIX))
 
 # In one part, so that they share one import of NeMo with Transformer Engine.
@@ -59,12 +59,10 @@ lint: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Other releases in front of .venv's packages: those of NVIDIA's container, and transformers 5.
-.venv-25.11/installed: .ci/nemo-25.11.txt
-.venv-transformers5/installed: .ci/transformers-5.txt
-.venv-25.11/installed .venv-transformers5/installed: .venv/installed
+# The releases of NVIDIA's container, such as transformers 4.57, in front of .venv's packages.
+.venv-25.11/installed: .ci/nemo-25.11.txt .venv/installed
 	$(PYTHON) -m venv --clear --without-pip $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps --requirement $(filter .ci/%,$^)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps --requirement $<
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo $(@D)/lib/*/site-packages)/base.pth"
 	touch $@

@@ -11,11 +11,12 @@ from nemo_kd.architecture.families import FAMILIES
 from nemo_kd.architecture.families.family import INERT, read_architecture, unknown_keys
 from nemo_kd.architecture.settings import Settings
 from tests.checkpoints.helpers import edit_json, hf_logits, run_convert
+from tests.environments import ENVIRONMENTS, RELEASE
 from tests.tiny import tiny_hf
 
 SOURCES = {
-    4: Path(transformers.__file__).parent,
-    5: next(Path(__file__).parents[2].glob(".venv-transformers5/lib/*/site-packages/transformers"), None),
+    4: next(ENVIRONMENTS[4].glob("lib/*/site-packages/transformers"), None),
+    5: Path(transformers.__file__).parent,
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -39,7 +40,7 @@ class Asked(dict):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_key_in_the_source_of_transformers_is_accounted_for(family, release):
     if not SOURCES[release]:
-        pytest.skip("needs `make .venv-transformers5/installed`")
+        pytest.skip("needs `make .venv-25.11/installed`")
     name = family.removesuffix("_text")
     files = (SOURCES[release] / f"models/{name}/{kind}_{name}.py" for kind in ("modeling", "configuration"))
     model, config = (re.split("class Gemma3(MultiModalProjector|Config)", file.read_text())[0] for file in files)
@@ -48,10 +49,13 @@ def test_every_key_in_the_source_of_transformers_is_accounted_for(family, releas
     used -= {"text_config", "get_text_config"}  # by which a wrapper finds these settings
     assert len(used) > 15
     values = Asked(transformers.AutoConfig.for_model(family).to_dict() | {"time_step_limit": None})
+    if release == 4:
+        values.pop("rope_parameters", None)
     read_architecture(FAMILIES[family], Settings(values, family))
     assert unknown_keys(Settings(dict.fromkeys(used - values.keys_asked, 1), family)) == []
 
 
+@pytest.mark.container
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("ignore:`output_attentions=True`")
 def test_no_key_that_counts_as_inert_changes_the_logits(tmp_path, family):
@@ -63,8 +67,10 @@ def test_no_key_that_counts_as_inert_changes_the_logits(tmp_path, family):
     inert = (
         INERT - asked.keys_asked - {"expand", "return_dict", "torchscript", "chunk_size_feed_forward"}
     )  # or it fails
+    if RELEASE == 5:  # which applies this step of initializing to loaded weights too. Exports leave the key out.
+        inert -= {"rescale_prenorm_residual"}
     changes = {key: other[type(config[key])](config[key]) for key in inert if type(config.get(key)) in other}
-    assert len(changes) > 20
+    assert len(changes) > {4: 20, 5: 4}[RELEASE]  # the configs of 5 have no settings for generating
     edit_json(source / "config.json", **changes)
     torch.testing.assert_close(hf_logits(source), expected, atol=1e-4, rtol=0)
 
@@ -131,6 +137,7 @@ def test_an_unknown_key_is_named_and_the_usual_extras_are_not(tmp_path, capsys):
     source = tiny_hf(tmp_path / "source")
     extras = {"_name_or_path": "a/b", "is_llama_config": True, "unsloth_version": "1", "unk_token_id": 0, "odd": None}
     edit_json(source / "config.json", **extras)
+    capsys.readouterr()
     assert run_convert(source, tmp_path / "quiet") == 0
     assert capsys.readouterr().err == ""
     edit_json(source / "config.json", logit_scale=3, rope_scaling=LINEAR | {"finetuned": True})

@@ -1,6 +1,7 @@
-"""What the tests ask of one release of `transformers`, in a process of its own. It imports nothing of `nemo_kd`.
+"""What the tests ask of one release of `transformers`, in a process of its own.
 
 python -m tests.checkpoints.in_transformers save FOLDER
+python -m tests.checkpoints.in_transformers save_older FOLDER
 python -m tests.checkpoints.in_transformers load FOLDER
 python -m tests.checkpoints.in_transformers save_foreign FOLDER
 """
@@ -11,10 +12,12 @@ import sys
 import warnings
 from pathlib import Path
 
+import sentencepiece
 import torch
 import transformers
-from tokenizers import pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.checkpoints.helpers import edit_json
 from tests.every_family import SPAN, save_tiny, tiny_config
 from tests.tiny import FAMILIES, YARN, tiny_hf
 
@@ -83,6 +86,45 @@ def save(folder):
     load(folder)
 
 
+def save_older(folder):
+    """Run by 4.57. Each has something of which a release warns, or on which the two disagree."""
+
+    def byte_level(name, pieces, merges, splitter, **sizes):
+        pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>", *pieces]
+        core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+        core.pre_tokenizer = splitter
+        tiny_hf(folder / name, vocab_size=len(pieces), tie_word_embeddings=True, **sizes)
+        for file in (folder / name).glob("*token*"):
+            file.unlink()
+        transformers.GPT2TokenizerFast(tokenizer_object=core).save_pretrained(folder / name)
+
+    plain, words = pre_tokenizers.ByteLevel(add_prefix_space=False), [f"w{index}" for index in range(100_000)]
+    byte_level("large_llama", words, [], plain, hidden_size=6, head_dim=4)  # so it is exported as a Mistral
+    byte_level("large_qwen2", words, [], plain, hidden_size=8, family="qwen2")
+    edit_json(folder / "large_qwen2/tokenizer.json", normalizer={"type": "NFC"})  # as Qwen's has
+    byte_level("digits_apart", ["19"], [("1", "9")], pre_tokenizers.Sequence([pre_tokenizers.Digits(True), plain]))
+
+    settings = tiny_hf(folder / "no_bos") / "tokenizer_config.json"
+    edit_json(settings, tokenizer_class="LlamaTokenizer", add_bos_token=False, add_eos_token=True)
+
+    for file in tiny_hf(folder / "sentencepiece", vocab_size=300).glob("*token*"):
+        file.unlink()
+    with (folder / "sentencepiece/tokenizer.model").open("wb") as file:
+        text = iter(["the quick brown fox jumps over the lazy dog"])
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=text,
+            model_writer=file,
+            vocab_size=300,
+            model_type="bpe",
+            byte_fallback=True,
+            minloglevel=2,
+        )
+
+    for file in tiny_hf(folder / "negative_ids").glob("[cg]*.json"):
+        edit_json(file, pad_token_id=-1)
+    load(folder)
+
+
 @torch.no_grad()
 def save_foreign(folder):
     logits = {}
@@ -126,4 +168,4 @@ def load(folder):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    {"save": save, "load": load, "save_foreign": save_foreign}[sys.argv[1]](Path(sys.argv[2]))
+    {"save": save, "save_older": save_older, "load": load, "save_foreign": save_foreign}[sys.argv[1]](Path(sys.argv[2]))

@@ -23,7 +23,8 @@ def test_mistrals_regex_is_mended_only_if_it_was_in_training(tmp_path, family, i
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(r"\w+"), "isolated")])
     source = tiny_hf(tmp_path / "in", family, vocab_size=100_100, hidden_size=8)
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(source)
-    merge(source / "tokenizer_config.json", {"fix_mistral_regex": True})
+    as_4_saves = {"tokenizer_class": "PreTrainedTokenizerFast", "fix_mistral_regex": True}
+    (source / "tokenizer_config.json").write_text(json.dumps(as_4_saves))
     merge(source / "config.json", {"transformers_version": "4.51.0"})
     assert run_convert(source, tmp_path / "out", "--to", "hf") == 0
     for folder in (source, tmp_path / "out"):

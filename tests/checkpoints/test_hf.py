@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from nemo_kd.checkpoints import Layout, open_model, write_hf, write_megatron, write_nemo
 from nemo_kd.errors import UserError
-from tests.checkpoints.helpers import TOKENS, assert_same, hf_logits, run_convert, writable_copy
+from tests.checkpoints.helpers import TOKENS, assert_same, edit_json, hf_logits, run_convert, writable_copy
 from tests.tiny import BEYOND_MEGATRON_LM, FAMILIES, tiny_hf
 
 
@@ -51,7 +51,8 @@ def test_settings_and_tokenizer_survive_and_padding_does_not(tmp_path):
     back = through_every_format(source, tmp_path, tp=2)
 
     config = transformers.AutoConfig.from_pretrained(back)
-    assert {name: getattr(config, name) for name in settings} == settings
+    loaded = settings | {"rope_scaling": scaling | {"rope_theta": 1e4}}
+    assert {name: getattr(config, name) for name in settings} == loaded
     assert config.eos_token_id == transformers.GenerationConfig.from_pretrained(back).eos_token_id == [2, 50]
     restored = transformers.AutoTokenizer.from_pretrained(back)
     assert (restored.get_vocab(), restored.chat_template) == (tokenizer.get_vocab(), tokenizer.chat_template)
@@ -141,11 +142,13 @@ def test_the_weights_are_as_readable_as_the_other_files(llama, tmp_path):
 
 
 def test_a_llama_whose_heads_do_not_divide_its_width_is_written_as_a_mistral(tmp_path):
-    source = tiny_hf(tmp_path / "source", hidden_size=30, head_dim=8)
+    source = tiny_hf(tmp_path / "source", "mistral", hidden_size=30, head_dim=8, sliding_window=None)
+    expected = hf_logits(source)  # transformers 5 neither saves nor loads such a Llama
+    edit_json(source / "config.json", model_type="llama", architectures=["LlamaForCausalLM"], sliding_window=...)
     write_hf(open_model(source), tmp_path / "out")
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert (config.architectures, config.sliding_window) == (["MistralForCausalLM"], None)
-    assert torch.equal(hf_logits(tmp_path / "out"), hf_logits(source))
+    assert torch.equal(hf_logits(tmp_path / "out"), expected)
 
 
 @pytest.mark.parametrize(

@@ -41,11 +41,11 @@ def dry_run(folder, *keys):
         *(("llama", key) for key in ("num_attention_heads", "hidden_size", "intermediate_size", "vocab_size")),
         ("gpt2", "n_layer"),
         ("mixtral", "num_local_experts"),
-        ("qwen3_moe", "num_experts"),
+        *(("qwen3_moe", key) for key in ("num_experts", "num_local_experts")),  # as 4.57 and 5 spell it
     ],
 )
 def test_a_size_in_config_json(tmp_path, refused, family, key):
-    edit_json(tiny_hf(tmp_path, family) / "config.json", **{key: HUGE})
+    edit_json(tiny_hf(tmp_path, family) / "config.json", **{"num_local_experts": ..., key: HUGE})
     assert f"{key}={HUGE}. That is over the limit of" in refused(describe, tmp_path)
 
 

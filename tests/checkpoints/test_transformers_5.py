@@ -3,15 +3,9 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-import sentencepiece
 import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nemo_kd import prune
 from nemo_kd.architecture.families import FAMILIES as OUR_FAMILIES
@@ -19,15 +13,14 @@ from nemo_kd.architecture.families.family import read_architecture, unknown_keys
 from nemo_kd.architecture.settings import Settings
 from nemo_kd.checkpoints import open_model
 from nemo_kd.data import load_tokenizer
-from tests.checkpoints.helpers import assert_same, edit_json, run_convert
+from tests.checkpoints.helpers import assert_same, run_convert
 from tests.checkpoints.in_transformers import CLASSES, TOKENS, observe
+from tests.environments import needs_both, run_in
 from tests.pruning.helpers import our_logits, sample
-from tests.tiny import FAMILIES, tiny_hf
+from tests.tiny import FAMILIES
 from tests.training_runs import rows, run_train
 
-ROOT = Path(__file__).parents[2]
-PYTHON_5 = ROOT / ".venv-transformers5/bin/python"
-pytestmark = pytest.mark.skipif(not PYTHON_5.exists(), reason="needs `make .venv-transformers5/installed`")
+pytestmark = needs_both
 
 CUTS = {
     "layers": "--num-layers 3",
@@ -44,8 +37,7 @@ FROM_4 = ["large_llama", "large_qwen2", "digits_apart", "no_bos", "sentencepiece
 
 
 def in_transformers(release, action, folder):
-    command = [PYTHON_5 if release == 5 else sys.executable, "-m", "tests.checkpoints.in_transformers", action, folder]
-    subprocess.run(command, cwd=ROOT, check=True)
+    run_in(release, "tests.checkpoints.in_transformers", action, folder)
     return torch.load(folder / f"seen_by_{release}.pt")
 
 
@@ -63,56 +55,18 @@ def saved(tmp_path_factory):
     return folder, in_transformers(5, "save", folder)
 
 
-def sources_from_4(folder):
-    """Each has something of which a release warns, or on which the two disagree."""
-
-    def byte_level(name, pieces, merges, splitter, **sizes):
-        pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>", *pieces]
-        core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
-        core.pre_tokenizer = splitter
-        tiny_hf(folder / name, vocab_size=len(pieces), tie_word_embeddings=True, **sizes)
-        for file in (folder / name).glob("*token*"):
-            file.unlink()
-        transformers.GPT2TokenizerFast(tokenizer_object=core).save_pretrained(folder / name)
-
-    plain, words = pre_tokenizers.ByteLevel(add_prefix_space=False), [f"w{index}" for index in range(100_000)]
-    byte_level("large_llama", words, [], plain, hidden_size=6, head_dim=4)  # so it is exported as a Mistral
-    byte_level("large_qwen2", words, [], plain, hidden_size=8, family="qwen2")
-    edit_json(folder / "large_qwen2/tokenizer.json", normalizer={"type": "NFC"})  # as Qwen's has
-    byte_level("digits_apart", ["19"], [("1", "9")], pre_tokenizers.Sequence([pre_tokenizers.Digits(True), plain]))
-
-    settings = tiny_hf(folder / "no_bos") / "tokenizer_config.json"
-    edit_json(settings, tokenizer_class="LlamaTokenizer", add_bos_token=False, add_eos_token=True)
-
-    for file in tiny_hf(folder / "sentencepiece", vocab_size=300).glob("*token*"):
-        file.unlink()
-    with (folder / "sentencepiece/tokenizer.model").open("wb") as file:
-        text = iter(["the quick brown fox jumps over the lazy dog"])
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=text,
-            model_writer=file,
-            vocab_size=300,
-            model_type="bpe",
-            byte_fallback=True,
-            minloglevel=2,
-        )
-
-    for file in tiny_hf(folder / "negative_ids").glob("[cg]*.json"):
-        edit_json(file, pad_token_id=-1)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def exports(saved, tmp_path_factory):
-    """The folders of the sources that 4.57 saved and of all the exports, and what each release makes of those."""
-    folder, old = tmp_path_factory.mktemp("exports"), sources_from_4(tmp_path_factory.mktemp("old"))
+    """What 4.57 makes of the sources that it saved, the folder of all exports, and what each release makes of it."""
+    folder, old = tmp_path_factory.mktemp("exports"), tmp_path_factory.mktemp("old")
+    originals = in_transformers(4, "save_older", old)
     for source in [*(saved[0] / name for name in SAVED), *(old / name for name in FROM_4)]:
         assert run_convert(source, folder / source.name, "--to", "hf") == 0
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in TOKENS.tolist()))
     for name, flags in PRUNED.items():
         paths = [str(saved[0] / name.split("-")[0]), str(folder / name), "--data", str(folder / "rows.jsonl")]
         assert prune.main([*paths, "--seq-length", "16", *flags.split()]) == 0
-    return old, folder, [in_transformers(release, "load", folder) for release in (4, 5)]
+    return originals, folder, [in_transformers(release, "load", folder) for release in (4, 5)]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -131,10 +85,11 @@ def test_a_tokenizer_that_5_saved_gives_the_same_ids_here_and_in_the_export(save
 
 @pytest.mark.parametrize("name", FROM_4)
 def test_the_export_of_an_older_model_gives_the_ids_of_training_in_both(exports, name):
-    expected = observe(transformers.AutoTokenizer.from_pretrained(exports[0] / name))
+    expected = exports[0][name]["tokenizer"]
     for seen in exports[2]:
         assert_loads_in_silence(seen[name])
         assert seen[name]["tokenizer"] == expected
+        torch.testing.assert_close(seen[name]["logits"], exports[0][name]["logits"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", PRUNED)

@@ -72,7 +72,7 @@ def _as_trained_on(file, model, cache, **keys):
 )
 def test_a_rows_prompt_is_what_a_server_would_build(questions, tokenizer, row, messages):
     ((prompt, asked, _),) = questions(row)
-    assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert asked.messages == messages
 
 
@@ -113,7 +113,7 @@ def test_an_answered_row_trains_on_the_answer_after_the_same_prompt(
 @also_on_gpus()
 def test_a_teacher_answers_conversations_and_a_student_trains_on_them(model, tokenizer, tmp_path, capsys):
     asked = [ASK, EARLIER, ASK[1:]]
-    prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True) for each in asked]
+    prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False) for each in asked]
     expected = [greedy(load(model), prompt, 6, (1, END_OF_TURN)) for prompt in prompts]
     data, out = write_rows(tmp_path / "prompts.jsonl", [{"messages": each} for each in asked]), tmp_path / "out.jsonl"
     written = run_generate(model, data, out, "--temperature", 0, "--max-new-tokens", 6)
@@ -175,7 +175,10 @@ def test_each_row_keeps_its_columns_and_its_answer_and_training_passes_over_them
 @pytest.mark.stack
 def test_one_prompt_is_answered_through_the_template(model, tokenizer, capsys):
     answer = greedy(
-        load(model), tokenizer.apply_chat_template(ASK[1:], add_generation_prompt=True), 3, (1, END_OF_TURN)
+        load(model),
+        tokenizer.apply_chat_template(ASK[1:], add_generation_prompt=True, return_dict=False),
+        3,
+        (1, END_OF_TURN),
     )
     flags = ["--prompt", "a lobster", "--temperature", "0", "--max-new-tokens", "3", "trainer.precision=fp32"]
     assert generate.main([str(model), *flags]) == 0

@@ -116,7 +116,7 @@ def test_the_student_trains_on_what_the_teacher_generated(tmp_path, seed):
     teacher = save_model(tmp_path / "teacher", theirs, [*theirs.stops, "<|halt|>"], grammar(theirs))
     student = save_model(tmp_path / "student", ours, ["<|eos|>"])
     tokenizer, flags = theirs.tokenizer, ["--max-new-tokens", draw.randrange(7, 10), f"seed={seed}"]
-    prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True) for each in PROMPTS]
+    prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_dict=False) for each in PROMPTS]
     as_ids = run_generate(teacher, write_rows(tmp_path / "ids.jsonl", alone(prompts)), tmp_path / "truth.jsonl", *flags)
     generated = [tokenizer.decode(answer) for answer in answers_in(as_ids)]
     asked = write_rows(tmp_path / "prompts.jsonl", [{"prompt": each} for each in PROMPTS])

@@ -176,7 +176,9 @@ def test_each_model_is_asked_in_its_own_template_and_private_data_stays_so(tmp_p
             file.unlink()
         tokenizer.save_pretrained(folder)
         rules = [{"role": "system", "content": "Be brief"}] * (role == "teacher")
-        prompts = [tokenizer.apply_chat_template(rules + each, add_generation_prompt=True) for each in asked]
+        prompts = [
+            tokenizer.apply_chat_template(rules + each, add_generation_prompt=True, return_dict=False) for each in asked
+        ]
         answers[role] = [greedy(load(folder), prompt, 6, stops=(0, 1)) for prompt in prompts]
     keys["data.path"] = write_rows(tmp_path / "train.jsonl", [{"prompt": "Say", "completion": "there"}])
     held_out = [{"messages": each, "number": 0} for each in asked]

@@ -86,7 +86,9 @@ def test_a_prompt_is_the_templates_own_and_ends_before_the_last_answer(prepared,
     asked = turns(("system", "blue"), ("user", "a"), ("assistant", "sea."), ("user", "the"))
     _, data = prepared([{"messages": [*asked, *turns(("assistant", "oil,"))]}], data={"split_turns": True})
     (prompt,) = data.scored
-    assert prompt.tokens == load_tokenizer(folder).apply_chat_template(asked, add_generation_prompt=True)
+    assert prompt.tokens == load_tokenizer(folder).apply_chat_template(
+        asked, add_generation_prompt=True, return_dict=False
+    )
     assert (prompt.prompt, prompt.reference) == (asked, "oil,")
 
 

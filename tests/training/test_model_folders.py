@@ -19,7 +19,8 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.errors import UserError
 from tests.checkpoints.helpers import edit_json
 from tests.checkpoints.in_transformers import FOREIGN, LONG_TOKENS
-from tests.checkpoints.test_transformers_5 import PYTHON_5, in_transformers
+from tests.checkpoints.test_transformers_5 import in_transformers
+from tests.environments import only_in_4
 from tests.every_family import save_tiny, tiny_config
 from tests.generation.helpers import answers_in, greedy, load, read_rows, run_generate
 from tests.launching.loopback_hub import NAME, TOKEN, LoopbackHub
@@ -55,7 +56,7 @@ def _logits(folders):
 
 
 @pytest.mark.stack
-@pytest.mark.skipif(not PYTHON_5.exists(), reason="needs `make .venv-transformers5/installed`")
+@pytest.mark.container
 def test_models_that_5_saved_give_the_logits_that_5_gives(tmp_path):
     expected = in_transformers(5, "save_foreign", tmp_path)
     (logits,) = run_ranks(
@@ -64,6 +65,8 @@ def test_models_that_5_saved_give_the_logits_that_5_gives(tmp_path):
     torch.testing.assert_close(dict(zip(FOREIGN, map(torch.tensor, logits), strict=True)), expected, atol=1e-4, rtol=0)
 
 
+@only_in_4
+@pytest.mark.container
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
@@ -112,6 +115,7 @@ def test_both_backends_take_the_stop_tokens_that_the_config_states(tmp_path, fam
 
 
 @pytest.mark.stack
+@pytest.mark.container
 @pytest.mark.parametrize(
     ("place", "rope"),
     [

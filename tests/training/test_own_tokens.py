@@ -40,7 +40,7 @@ def chat(job, models, tmp_path_factory):
 
 def asked(tokenizer, question, system=""):
     turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": question}]
-    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)
+    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
 
 
 @pytest.mark.stack
