@@ -7,12 +7,16 @@ import torch
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from nemo import lightning as nl
 from nemo.collections import llm
+from nemo.collections.common.tokenizers import AutoTokenizer
+from nemo.lightning.io.artifact import DirOrStringArtifact
 
 
 def main(tokens_file, *checkpoints):
     if not torch.cuda.is_available():  # the little that a forward pass asks of CUDA
         torch.cuda.current_device = lambda: "cpu"
         torch.Tensor.cuda = lambda self: self
+    if not hasattr(AutoTokenizer, "__io_artifacts__"):  # NeMo registers it only under transformers 4, which it pins
+        nl.io.track_io(AutoTokenizer, artifacts=[DirOrStringArtifact("pretrained_model_name")])
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     tokens = torch.load(tokens_file).to(torch.cuda.current_device())

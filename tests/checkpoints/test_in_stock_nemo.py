@@ -22,6 +22,7 @@ MODELS = {
 
 
 @pytest.mark.stack
+@pytest.mark.container
 def test_stock_nemo_opens_our_context_and_weights(tmp_path):
     sources = {family: tiny_hf(tmp_path / f"{family}_hf", family, **settings) for family, settings in MODELS.items()}
     for family, source in sources.items():

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import nemo_kd
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import CheckpointFiles
+from tests.checkpoints.helpers import edit_json
 from tests.tiny import tiny_hf
 from tests.training_runs import on_this_machine, run_train, tiny_job
 
@@ -66,6 +67,7 @@ def test_an_adapter_never_loads_the_base_of_a_run_that_took_its_place(tmp_path):
 def test_a_base_from_the_hub_is_named_by_its_id_and_commit(tmp_path, monkeypatch):
     commit = "0123456789" * 4
     snapshot = tiny_hf(tmp_path / f"hub/models--lab--small/snapshots/{commit}")
+    edit_json(snapshot / "config.json", rope_parameters=..., rope_theta=1e4)  # as both releases read it
     run = run_train(tmp_path / "run", tiny_job(tmp_path), LORA, {"student.path": snapshot})
     config = json.loads((run / "adapter/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("lab/small", commit)
