@@ -1,5 +1,6 @@
 """One step with a student of each causal family, beside the same step in plain `transformers`, an example at a time."""
 
+import contextlib
 import json
 import shutil
 
@@ -33,7 +34,6 @@ def _load(folder):
 
 
 def _loss(student, teacher):
-    """A few families compute a part in fp32 whatever their type, and fail in float64."""
     total = 0
     for example in EXAMPLES:
         ids = torch.tensor([example[:-1]])
@@ -54,9 +54,10 @@ def _outcome(folder, teacher, data, out_dir):
     except RunError as error:
         return f"crashed: {str(error).strip().splitlines()[-1]}"
     teacher, student = _load(teacher).requires_grad_(False), _load(folder)
-    try:
+    loss = torch.tensor(torch.nan)
+    with contextlib.suppress(RuntimeError):
         (loss := _loss(student, teacher)).backward()
-    except RuntimeError:
+    if loss.isnan():  # a few families compute a part in fp32 whatever their type, and fail in float64
         (loss := _loss(student := _load(folder).float(), teacher)).backward()
     if rows(out_dir)[0]["loss"] != pytest.approx(loss.item(), rel=1e-4):
         return "wrong loss"
