@@ -29,7 +29,12 @@ def without_padding() -> AbstractContextManager[object]:
     from transformers import masking_utils
 
     is_causal = masking_utils._ignore_causal_mask_sdpa
-    return mock.patch.object(masking_utils, "_ignore_causal_mask_sdpa", lambda _, *a, **k: is_causal(None, *a, **k))
+    return mock.patch.multiple(
+        masking_utils,
+        create=True,
+        _ignore_causal_mask_sdpa=lambda _, *args, **options: is_causal(None, *args, **options),
+        is_tracing=lambda *_: True,  # a recurrence then takes the mask unread
+    )
 
 
 def sort_by_expert(as_megatron: Callable[..., Any], tokens: Tensor, is_picked: Tensor, **options: Any) -> Any:

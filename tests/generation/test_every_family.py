@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from nemo_kd.backends.transformers import TransformersBackend
+from nemo_kd.backends.transformers.running import Tap, TransformersModel
 from nemo_kd.errors import UserError
 from tests.every_family import SPAN, TOKENS, save_all, save_tiny, show, tiny_config
 from tests.ranks import run_ranks
@@ -33,10 +34,13 @@ def _alone(folder, prompt):
     return written[0, len(prompt) :].tolist(), logits
 
 
+def on_the_device(folder):
+    return TransformersModel.load(TransformersBackend().open(str(folder)).architecture, folder, torch.float32)
+
+
+@torch.no_grad()
 def logits_together(model, examples):
     """Each one's, when they are given as one batch."""
-    from nemo_kd.backends.transformers.running import Tap
-
     tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, examples)), batch_first=True)
     places = [(row, slice(0, len(each))) for row, each in enumerate(examples)]
     (final,) = model.states(tokens, places, {"final": Tap(model.output_layer, True)}).values()
@@ -48,13 +52,12 @@ def _together(folders):
 
     from nemo_kd.backends.sampling import Request, Sampling
     from nemo_kd.backends.transformers.generator import TransformersGenerator
-    from nemo_kd.backends.transformers.running import TransformersModel
 
     parallel_state.initialize_model_parallel()
     results = {}
     for name, folder in folders.items():
         try:
-            model = TransformersModel.load(TransformersBackend().open(str(folder)).architecture, folder, torch.float32)
+            model = on_the_device(folder)
             generator = TransformersGenerator(model, TOKENS, STOPS, 8)
             answers = generator.answer([Request(prompt, LIMIT) for prompt in PROMPTS], Sampling(temperature=0))
         except UserError as error:

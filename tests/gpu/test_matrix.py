@@ -26,6 +26,8 @@ ON_EVERY_CHANGE = [
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
     "VPP, packed, full recompute, bf16, skew_kl, top-k, static, experts",
     "full recompute, bf16, recorded teacher, reverse_kl, static",
+    *(f"bf16, {name} learns, packed" for name in matrix.STUDENTS),
+    "both in transformers, DP=2, resumed",
 ]
 IN_THE_CONTAINER = ("bf16, TP=2, SP x PP=2", "experts, resumed with torch's layers")
 

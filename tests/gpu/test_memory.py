@@ -14,7 +14,15 @@ DEEP = Workload(256, 4, (12, 256, 1024, 4, 2), (4, 384, 1024, 6, 2), 512, "bf16"
 WIDE = Workload(64, 1, (3, 768, 2048, 6, 2), (3, 1024, 2048, 8, 2), 16384, "bf16")
 CACHE = Workload(128, 1, (8, 128, 256, 8, 8), (2, 128, 256, 4, 2), 512, "bf16")
 LORA, ON_POLICY = "student.lora.rank=16", "on_policy.fraction=1"
-ON_EVERY_CHANGE = ("plain, wide", "LoRA, deep", "on-policy, many prompts")
+SHARDED = "teacher.backend=transformers"
+OTHERS = {
+    "olmo2": {},
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention"] * 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256},
+    "qwen3_5_text": {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "gemma4_text": {"global_head_dim": 128, "vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32},
+}
+ON_EVERY_CHANGE = ("a student in transformers, deep", "plain, wide", "LoRA, deep", "on-policy, many prompts")
 RUNS = {
     "plain, wide": (WIDE, 1, ""),
     "plain, deep": (DEEP, 1, ""),
@@ -33,6 +41,19 @@ RUNS = {
     "quantized, deep": (DEEP, 1, "student.quantize=int8 student.calibration_sequences=1"),
     "quantized, wide": (WIDE, 1, "student.quantize=int8 student.calibration_sequences=1"),
     "a teacher in transformers": (LOGITS, 1, "teacher.backend=transformers"),
+    **{
+        f"a student in transformers, {name}": (shape, 1, f"student.backend=transformers {keys}")
+        for name, (shape, keys) in {
+            "wide": (WIDE, ""),
+            "deep": (DEEP, ""),
+            "logits": (LOGITS, ""),
+            "LoRA": (DEEP, LORA),
+            "full recompute": (DEEP, "parallel.recompute=full"),
+            "selective recompute": (DEEP, "parallel.recompute=selective"),
+        }.items()
+    },
+    **{family: (DEEP, 1, "") for family in OTHERS},
+    "a sharded teacher": (WIDE._replace(teacher=(12, 1024, 2048, 8, 2)), 2, f"{SHARDED} data.global_batch_size=2"),
     "TP=2, SP": (LOGITS, 2, "parallel.tp=2 parallel.sp=true"),
     "PP=2": (DEEP, 2, "parallel.pp=2 data.global_batch_size=8"),
     "PP=2 x VPP=3": (DEEP, 2, "parallel.pp=2 parallel.vpp=3 data.global_batch_size=16"),
@@ -52,12 +73,12 @@ def with_prompts(shape, folder, answer):
     return f"on_policy.max_new_tokens={answer}"
 
 
-def with_experts(shape, folder):
+def with_a_student(shape, folder, family, **changes):
     write_inputs(shape, folder, steps=2)
     dense = transformers.AutoConfig.from_pretrained(folder / "student").to_dict()
-    sizes = {key: dense[key] for key in dense if key.startswith("num_") or key.endswith("_size")}
-    config = transformers.MixtralConfig(**sizes, num_local_experts=8, num_experts_per_tok=4)
-    transformers.MixtralForCausalLM(config).to(shape.dtype).save_pretrained(folder / "student")
+    sizes = {key: dense[key] for key in dense if key.startswith("num_") or key.endswith(("_size", "head_dim"))}
+    config = transformers.AutoConfig.for_model(family, **sizes | changes, pad_token_id=None, eos_token_id=2)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=shape.dtype).save_pretrained(folder / "student")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +89,9 @@ def test_the_plan_is_at_most_a_tenth_too_high_and_not_too_low(name, tmp_path):
     if ON_POLICY in keys:
         keys += " " + with_prompts(shape, tmp_path, 2 if shape is CACHE else shape.length - 4)
     if name.startswith("experts"):
-        with_experts(shape, tmp_path)
+        with_a_student(shape, tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=4)
+    if name in OTHERS:
+        with_a_student(shape, tmp_path, name, **OTHERS[name])
     found = measure(shape, tmp_path, keys.split(), steps=2, ranks=ranks)
     print(f"\n{name}: {found.planned_gb:.3f} GB planned, {found.planned_gb / found.peak_gb - 1:+.1%} from the peak")
     assert found.peak_gb <= found.planned_gb <= 1.1 * found.peak_gb

@@ -10,6 +10,7 @@ from nemo_kd.verification.cases import (
     CP,
     EXPERTS,
     FULL,
+    GRANITE,
     HEADS,
     MAMBA,
     MIXED,
@@ -25,6 +26,7 @@ from nemo_kd.verification.cases import (
     in_bf16,
 )
 from tests.gpu.steps import assert_within_budget, ledger_of_a_step
+from tests.verification.matrix import STUDENTS
 
 pytestmark = pytest.mark.stack
 LAYERS = BATCHES = 4
@@ -40,13 +42,16 @@ BUDGETS = [
     (in_bf16("packed, pairs, recompute", 1, f"{MIXED} {PACK} {FULL}"), WAITS, COPIES + 1 + BATCHES + 3),
     (in_bf16("TP=2, SP x PP=2", 4, f"{SP} {PP}"), WAITS + VOTE + ZERO, COPIES + 2 * VOTE + ZERO + BATCHES),
     (in_bf16("int8", 1, QUANTIZED.format("int8")), WAITS, COPIES + BATCHES),
-    (in_bf16("a teacher in transformers", 1, WHOLE), WAITS, COPIES + 1 + BATCHES + 8),
+    (in_bf16("a teacher in transformers", 1, WHOLE), WAITS, COPIES + 1 + 2 * BATCHES),
+    (in_bf16("a student in transformers", 1, f"{MIXED} {PACK} {FULL}", GRANITE), WAITS, COPIES + 1 + 2 * BATCHES + 3),
     # A grouped product takes each expert's count of tokens from the host.
     (in_bf16("experts", 1, "", HEADS | EXPERTS), WAITS + LAYERS * BATCHES, COPIES + 1 + BATCHES * (1 + 2 * LAYERS)),
     # The host reads each pass's tokens, to see which answers have ended.
     (in_bf16("on-policy", 1, SAMPLED), WAITS + PASSES, COPIES + BATCHES + 4 * PASSES),
 ]
 MORE_BUDGETS = [
+    (in_bf16("a sharded teacher", 2, WHOLE), WAITS + VOTE, COPIES + 2 * VOTE + 1 + BATCHES),
+    *((in_bf16(name, 1, "", student), WAITS, COPIES + 2 * BATCHES) for name, student in STUDENTS.items()),
     (in_bf16("DP=2", 2, OVERLAPPED), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES // 2),
     (
         in_bf16("VPP=2", 2, VPP),
@@ -80,7 +85,7 @@ MORE_BUDGETS = [
 def test_a_step_keeps_to_its_budget(case, waits, copies, tmp_path):
     ledger = ledger_of_a_step(case, tmp_path)
     assert_within_budget(ledger, waits, copies)
-    if "trainer.local_layers" not in case.overrides and case.student is not MAMBA:
+    if "trainer.local_layers" not in case.overrides and case.student not in (MAMBA, *STUDENTS.values()):
         assert {"fused_attn_bwd in the engine", "multi_tensor_adam in the engine"} <= set(ledger["kernel"])
 
 

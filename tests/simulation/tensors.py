@@ -200,6 +200,8 @@ def _fills_by_mask(tensor, indices, value=None, accumulates=False, *_):
 def _on_the_gpu(operator, name, args, kwargs):
     if name in _PRODUCTS and args[1].dtype in (torch.bfloat16, torch.half, torch.float32):
         return _product(name, *args, **kwargs)
+    if name == "histc":  # only CUDA counts integers
+        return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return operator(*args, **kwargs)
     host_state = torch.get_rng_state()

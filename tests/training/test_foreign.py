@@ -13,6 +13,7 @@ from nemo_kd.architecture.tensors import forward_flops
 from nemo_kd.backends.transformers import TransformersBackend
 from nemo_kd.checkpoints import open_model
 from tests.generation.helpers import alone, answers_in, command_line, greedy, load, read_rows, run_generate, write_rows
+from tests.generation.test_every_family import logits_together, on_the_device
 from tests.ranks import run_ranks
 from tests.tiny import tiny_hf
 from tests.training_runs import arguments, assert_same_run, rows, run_train
@@ -90,13 +91,10 @@ def test_both_backends_sample_the_same_tokens(job, tmp_path):
     assert ours == theirs and len({row["truncated"] for row in ours}) == 2
 
 
+@torch.no_grad()
 def _states_alone_and_together(folder, lengths):
-    from nemo_kd.backends.transformers.model import TransformersModel
-
-    model, examples = TransformersModel(folder, torch.float32), [torch.arange(3, 3 + length) for length in lengths]
-    return [model.final_states([each])[0].tolist() for each in examples], [
-        s.tolist() for s in model.final_states(examples)
-    ]
+    model, examples = on_the_device(folder), [torch.arange(3, 3 + length) for length in lengths]
+    return [logits_together(model, [each])[0] for each in examples], logits_together(model, examples)
 
 
 @pytest.mark.stack
@@ -107,16 +105,16 @@ def test_a_longer_neighbour_does_not_switch_an_examples_rotary_scaling(tmp_path)
     torch.testing.assert_close(together, apart, atol=1e-5, rtol=0)
 
 
-def test_the_plan_has_it_whole_on_the_last_stage(job, tmp_path, capsys):
-    teacher = tiny_hf(tmp_path / "teacher", "olmo2", intermediate_size=2**14)
+def test_the_plan_has_it_on_the_last_stage_and_shared_by_its_ranks(job, tmp_path, capsys):
+    teacher = tiny_hf(tmp_path / "teacher", "olmo2", intermediate_size=2**14, num_hidden_layers=16)
     keys = {"teacher.path": teacher, "parallel.pp": 2, "parallel.tp": 2, "dry_run": True, "out_dir": tmp_path / "run"}
     assert train.main(arguments(job, NO_PAIRS, keys)) == 0
     printed = capsys.readouterr()
     lines = printed.out.splitlines()
     at = next(index for index, line in enumerate(lines) if "activations" in line)
     held = [float(line.split()[lines[at].split().index("teacher")]) for line in lines[at + 1 : at + 3]]
-    assert held == [0, round(4 * load(teacher).num_parameters() / 1e9, 2)]
-    assert "holds it whole" in printed.out and "transformers will run" in printed.err
+    assert held == [0, round((0.5 + 2 / 16) * 4 * load(teacher).num_parameters() / 1e9, 2)]
+    assert "each 2 ranks of the last stage share" in printed.out and "transformers will run" in printed.err
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -131,9 +129,7 @@ def test_its_flops_are_those_of_the_native_description(tmp_path, family):
 @pytest.mark.parametrize(
     ("settings", "keys", "message"),
     [
-        ({}, {"pairs": "final"}, "Pairs and loss.layers need a teacher's layers"),
-        ({}, {"student.path": None, "student.prune.num_layers": 2}, "A student can't be cut"),
-        ({}, {"student.path": None, "student.architecture.num_layers": 2}, "Name one with student.path"),
+        ({}, {"student.path": None, "student.architecture.num_layers": 2}, "Name a student with student.path"),
         ({}, {"parallel.ep": 2}, "parallel.ep"),
         ({}, {"teacher.path": None, "teacher.backend": "transformers", "balancer.alpha": 0}, "teacher.backend has no"),
         ({"model_type": "olmo2"}, {"teacher.backend": "megatron"}, "The supported values are"),
@@ -185,7 +181,6 @@ def test_a_model_that_would_teach_something_else_is_refused_as_it_loads(job, gem
 
 
 def _load_with_a_twist(folder):
-    from nemo_kd.backends.transformers.model import TransformersModel
     from nemo_kd.errors import UserError
 
     def twist(module, _, output):
@@ -193,7 +188,7 @@ def _load_with_a_twist(folder):
             output.logits[..., 5] -= 1
 
     with torch.nn.modules.module.register_module_forward_hook(twist), pytest.raises(UserError) as refusal:
-        TransformersModel(folder, torch.float32)
+        on_the_device(folder)
     return str(refusal.value)
 
 

@@ -23,6 +23,7 @@ from tests.checkpoints.test_transformers_5 import in_transformers
 from tests.environments import only_in_4
 from tests.every_family import save_tiny, tiny_config
 from tests.generation.helpers import answers_in, greedy, load, read_rows, run_generate
+from tests.generation.test_every_family import logits_together, on_the_device
 from tests.launching.loopback_hub import NAME, TOKEN, LoopbackHub
 from tests.ranks import run_ranks
 from tests.tiny import YARN, tiny_hf
@@ -49,10 +50,7 @@ def test_24_a_teacher_keeps_the_rope_that_5_saved(build_case, capsys):
 
 
 def _logits(folders):
-    from nemo_kd.backends.transformers.model import TransformersModel
-
-    models = (TransformersModel(folder, torch.float32) for folder in folders)
-    return [model.head(*model.final_states(LONG_TOKENS), model.weight).logits().tolist() for model in models]
+    return [logits_together(on_the_device(folder), LONG_TOKENS)[0] for folder in folders]
 
 
 @pytest.mark.stack

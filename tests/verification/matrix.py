@@ -210,12 +210,12 @@ STUDENTS = {
 }
 for _name, _student in STUDENTS.items():
     _in_bf16 = _student | ({"num_experts_per_tok": 4} if "num_experts_per_tok" in _student else {})
-    _steps = 2 if _name == "Qwen3.5" else 1  # the huge rate of a single step would make its rates of decay overflow
+    _rate = "optim.lr=64e6" * (_name == "Qwen3.5")  # at the usual huge one, its rates of decay would overflow
     MORE += [
         Case(f"{_name} learns", 1, ENDS, student=_student),
         Case(f"{_name} learns, DP=2, packed", 2, f"{ENDS} {PACK} {FULL}", student=_student),
         Case(f"{_name} learns, on-policy, resumed", 1, SAMPLED, 3, _student, resumed_with=""),
-        in_bf16(f"{_name} learns, packed", 1, f"{LABELS} {PACK}", _in_bf16, steps=_steps),
+        in_bf16(f"{_name} learns, packed", 1, f"{LABELS} {PACK} {_rate}", _in_bf16),
         Case(f"{_name} teaches, sharded, on pairs", 2, f"{ENDS} {PACK}", teacher=_student | {"num_hidden_layers": 4}),
     ]
 MORE += [

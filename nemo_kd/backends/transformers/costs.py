@@ -35,14 +35,15 @@ def adapter_parameters(arch: TransformersArchitecture, lora: LoraConfig) -> int:
 
 
 def frozen_parameters(arch: TransformersArchitecture, shards: int) -> int:
-    """On one rank, with the two units that it has gathered. As in `Shards`, the rest is whole."""
+    """On one rank, with the embedding or the two layers that it has gathered. As in `Shards`, the rest is whole."""
     model = arch.skeleton
     total = sum(weight.numel() for name, weight in model.named_parameters() if not anatomy.is_in_a_tower(name))
-    units = [model.get_input_embeddings()] * (not arch.share_embeddings_and_output_weights) + anatomy.layers_of(model)
-    sizes = [sum(weight.numel() for weight in unit.parameters()) for unit in units]
-    if shards == 1 or not sizes:
+    embedding = model.get_input_embeddings().weight.numel() * (not arch.share_embeddings_and_output_weights)
+    layers = [sum(weight.numel() for weight in layer.parameters()) for layer in anatomy.layers_of(model)]
+    if shards == 1:
         return total
-    return total - sum(sizes) + sum(sizes) // shards + max(map(sum, zip(sizes, [*sizes[1:], 0], strict=True)))
+    gathered = max([embedding, *map(sum, zip(layers, [*layers[1:], 0], strict=False))])
+    return total - (embedding + sum(layers)) * (shards - 1) // shards + gathered
 
 
 def kept_values(arch: TransformersArchitecture, index: int, length: int, size: int, is_selective: bool) -> float:

@@ -101,11 +101,11 @@ class Shards:
         return bool(working)
 
     def _each_unit(self) -> Iterator[nn.Module]:
-        """A unit is whole while it is the current one, and the next is on its way."""
-        coming = self._gather(self._units[0].parameters())
+        """A unit is whole while it is the current one. While a layer runs, the next is on its way."""
+        coming = None
         for unit, following in zip(self._units, [*self._units[1:], nn.Module()], strict=True):
-            self._put_in_place(coming)
-            coming = self._gather(following.parameters())
+            self._put_in_place(coming or self._gather(unit.parameters()))
+            coming = None if isinstance(unit, nn.Embedding) else self._gather(following.parameters())
             yield unit
             for weight in filter(self._shards.__contains__, unit.parameters()):
                 self._free(weight)
