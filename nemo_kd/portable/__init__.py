@@ -12,9 +12,8 @@ def install() -> None:
     """Fill in what this machine lacks, and mend how checkpoints load."""
     import torch
 
-    from nemo_kd.portable import adam, any_device, cpu, layers, startup
+    from nemo_kd.portable import adam, any_device, cpu, layers
 
-    startup.track_tokenizer()
     adam.install()
     layers.install()
     any_device.install()

@@ -13,7 +13,10 @@ from megatron.core.dist_checkpointing.dict_utils import extract_matching_values,
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.moe import moe_utils
+from nemo.collections.common.tokenizers import AutoTokenizer
 from nemo.lightning import nemo_logger
+from nemo.lightning.io import track_io
+from nemo.lightning.io.artifact import DirOrStringArtifact, FileArtifact
 from nemo.lightning.io.pl import MegatronCheckpointIO
 from nemo.lightning.megatron_parallel import MegatronParallel
 from torch import Tensor
@@ -23,12 +26,23 @@ from nemo_kd.losses.products import add_product
 
 
 def install() -> None:
+    track_tokenizer()
     _bind_absent_names()
     _fuse_gradient_accumulation()
     # In fp32 the master weights are views of the parameters, and resuming writes to them under autograd's eyes.
     DistributedOptimizer.load_state_dict = torch.no_grad()(DistributedOptimizer.load_state_dict)
     MegatronParallel.init_ddp = _synchronized(MegatronParallel.init_ddp)
     MegatronCheckpointIO.load_checkpoint = _without_absent_extra_states(MegatronCheckpointIO.load_checkpoint)
+
+
+def track_tokenizer() -> None:
+    """Let NeMo save its `AutoTokenizer` in a checkpoint, and load it. Call this before one is made.
+
+    NeMo's own registration of the class imports a module that transformers 5 lacks, and gives up in silence.
+    """
+    if not hasattr(AutoTokenizer, "__io_artifacts__"):
+        files = [FileArtifact(name, required=False) for name in ("vocab_file", "merges_file")]
+        track_io(AutoTokenizer, artifacts=[*files, DirOrStringArtifact("pretrained_model_name", required=False)])
 
 
 def _synchronized(init_ddp: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -58,20 +58,6 @@ def import_datasets() -> Any:
     return datasets
 
 
-def track_tokenizer() -> None:
-    """Let NeMo save its `AutoTokenizer` in a checkpoint, and load it. Call this before one is made.
-
-    NeMo's own registration of the class imports a module that transformers 5 lacks, and gives up in silence.
-    """
-    from nemo.collections.common.tokenizers import AutoTokenizer
-    from nemo.lightning.io import track_io
-    from nemo.lightning.io.artifact import DirOrStringArtifact, FileArtifact
-
-    if not hasattr(AutoTokenizer, "__io_artifacts__"):
-        files = [FileArtifact(name, required=False) for name in ("vocab_file", "merges_file")]
-        track_io(AutoTokenizer, artifacts=[*files, DirOrStringArtifact("pretrained_model_name", required=False)])
-
-
 def seal_objects(seal: Callable[[bytes], bytes], unseal: Callable[[bytes], bytes]) -> None:
     """torch's collectives of Python objects unpickle whatever arrives, over connections that nothing authenticates.
 

@@ -146,7 +146,7 @@ class Encoder:
     def format(self) -> ChatFormat | PlainFormat:
         if self.tokenizer.chat_template:
             return ChatFormat(self.tokenizer, self._config)
-        start, end = ("".join(map(self._backend.id_to_token, ids)) for ids in (self.start, self.end))
+        start, end = ("".join(str(self._backend.id_to_token(each)) for each in ids) for ids in (self.start, self.end))
         return PlainFormat(self.tokenizer, self._config, start, end)
 
     def document_segments(self, place: str, document: Document) -> Iterator[Segment]:
