@@ -96,7 +96,7 @@ def step(who: str, keys: list[str], folder: Path) -> dict[str, Any]:
     log = folder / "log"
     if who == "TRL":
         arguments = [str(folder / "prompts.jsonl"), str(NEW_TOKENS), str(STEPS)]
-        peak = watch([str(Path(__file__).with_name("peer_on_policy.py")), *arguments], log)
+        peak = watch([str(Path(__file__).with_name("gkd.py")), *arguments], log)
         rows = json.loads(log.read_text().splitlines()[-1])
     else:
         shutil.rmtree(folder / "run", ignore_errors=True)

@@ -61,7 +61,7 @@ def stock_nemo(shape: Workload, folder: Path, step_ends: list[float]) -> None:
     trainer.fit(model, Data())
 
 
-def trl(shape: Workload, folder: Path, step_ends: list[float]) -> None:
+def trl_chunked(shape: Workload, folder: Path, step_ends: list[float]) -> None:
     """TRL's `DistillationTrainer`, whose loss is chunked, with the forward KL. It gets the rows as its answers."""
     from trl import DistillationConfig, DistillationTrainer
 
@@ -73,7 +73,7 @@ def trl(shape: Workload, folder: Path, step_ends: list[float]) -> None:
     Offline(args=DistillationConfig(**options), **given).train()
 
 
-def gkd(shape: Workload, folder: Path, step_ends: list[float]) -> None:
+def trl(shape: Workload, folder: Path, step_ends: list[float]) -> None:
     """TRL's `GKDTrainer`, which holds the full logits, on the data as it is (`lmbda=0`)."""
     from trl.experimental.gkd import GKDConfig, GKDTrainer
 
@@ -114,6 +114,8 @@ if __name__ == "__main__":
     from nemo_kd.training.speed import peak_memory
 
     ends: list[float] = []
-    {"nemo": stock_nemo, "trl": trl, "gkd": gkd}[sys.argv[1]](SHAPES[sys.argv[2]], Path(sys.argv[3]), ends)
+    {"nemo": stock_nemo, "trl": trl, "trl_chunked": trl_chunked}[sys.argv[1]](
+        SHAPES[sys.argv[2]], Path(sys.argv[3]), ends
+    )
     seconds = min(later - earlier for earlier, later in itertools.pairwise(ends))
     print("\n" + json.dumps({"step_seconds": seconds, "peak_memory_gb": peak_memory() / 1e9}))

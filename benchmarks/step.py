@@ -25,7 +25,7 @@ from nemo_kd.checkpoints import open_model
 from nemo_kd.losses.products import prefers_onednn
 from nemo_kd.training.speed import matmul_rate
 
-PEERS = ["nemo", "trl", "gkd"]
+PEERS = ["nemo", "trl", "trl_chunked"]
 EVERYONE = [*PEERS, "ours", "recorded", "onednn"]  # only the last may use another matrix library than torch's
 
 
