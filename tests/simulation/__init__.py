@@ -8,6 +8,7 @@ import contextlib
 import functools
 import multiprocessing.context
 import multiprocessing.forkserver
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -69,5 +70,7 @@ def simulated_gpus(*on_start, has_engine=True):
         mock.patch.object(children, "warm_up", warm_up),
         mock.patch.object(ranks, "warm_up", warm_up),
         mock.patch.multiple(torch.cuda, **card.DESCRIPTION),
+        # transformers 5 would load weights in other threads, where the simulation doesn't hold.
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
     ):
         yield
