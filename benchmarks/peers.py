@@ -100,7 +100,7 @@ def _for_trl(shape: Workload, folder: Path, step_ends: list[float], columns: Any
     options |= {"per_device_train_batch_size": shape.batch, "beta": 0, "temperature": 1}  # β = 0 is the forward KL
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
-    load = transformers.LlamaForCausalLM.from_pretrained
+    load = transformers.AutoModelForCausalLM.from_pretrained
     return options, {
         "model": load(folder / "student", dtype=torch.float32),  # as master weights
         "teacher_model": load(folder / "teacher", dtype=shape.dtype),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from nemo_kd.backends import open_any
 from nemo_kd.verification import trial
 from nemo_kd.verification.trial import Workload
 
@@ -22,6 +23,14 @@ def write_inputs(shape: Workload, folder: Path) -> list[str]:
     keys = trial.write_inputs(shape, folder, STEPS, "cuda" if torch.cuda.is_available() else "cpu")
     torch.cuda.empty_cache()
     return keys
+
+
+def link_models(shape: Workload, folder: Path, student: str, teacher: str) -> None:
+    """Hugging Face ids or folders, with random rows of the shape's batch."""
+    for role, name in {"student": student, "teacher": teacher}.items():
+        (folder / role).symlink_to(str(open_any(name).path))
+    rows = torch.randint(shape.vocabulary, (STEPS * shape.batch, shape.length + 1)).tolist()
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
 
 
 def read_rows(folder: Path) -> torch.Tensor:

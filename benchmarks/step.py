@@ -18,10 +18,10 @@ from statistics import median
 import psutil
 import torch
 from machine import processor
-from shapes import FOR_THIS_MACHINE, SHAPES, write_inputs
+from shapes import FOR_THIS_MACHINE, SHAPES, link_models, write_inputs
 
 from nemo_kd.architecture.tensors import step_flops
-from nemo_kd.checkpoints import open_model
+from nemo_kd.backends import open_any
 from nemo_kd.losses.products import prefers_onednn
 from nemo_kd.training.speed import matmul_rate
 
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=FOR_THIS_MACHINE)
     parser.add_argument("--who", nargs="+", choices=EVERYONE, default=EVERYONE[: None if prefers_onednn() else -1])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--models", nargs=2, metavar=("STUDENT", "TEACHER"), help="in place of each shape's own")
     options = parser.parse_args()
 
     print(processor())
@@ -74,6 +75,8 @@ def main() -> None:
             who: [] for who in options.who if who != "recorded" or name in ("smol", "llama")
         }
         with tempfile.TemporaryDirectory() as scratch:
+            if options.models:
+                link_models(shape, Path(scratch), *options.models)
             for _ in range(options.rounds):
                 for who in results:
                     results[who].append(measure(who, name, Path(scratch)))
@@ -82,7 +85,7 @@ def main() -> None:
                     print(
                         f"{name}, {who}: {seconds:.2f} s, {peak:.2f} GB, {rates[-1] / 1e9:.0f} GFLOP/s", file=sys.stderr
                     )
-            student, teacher = (open_model(Path(scratch, role)).architecture for role in ("student", "teacher"))
+            student, teacher = (open_any(Path(scratch, role)).architecture for role in ("student", "teacher"))
         medians = {who: tuple(map(median, zip(*runs, strict=True))) for who, runs in results.items()}
         (first_seconds, first_peak), rate = next(iter(medians.values())), median(rates)
         for who, (seconds, peak) in medians.items():

@@ -20,7 +20,7 @@ def without_weights() -> AbstractContextManager[object]:
         vars(empty := nn.Parameter(weight.to("meta"), weight.requires_grad)).update(vars(weight))
         return empty
 
-    return nn.modules.module.register_module_parameter_registration_hook(on_meta)
+    return nn.modules.module.register_module_parameter_registration_hook(on_meta)  # type: ignore[arg-type]
 
 
 class Experts(ABC):

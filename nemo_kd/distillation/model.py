@@ -30,10 +30,12 @@ from nemo_kd.modeling.loading import norm_extra_states
 from nemo_kd.modeling.lora import AddAdapters, lora_of
 from nemo_kd.modeling.payload import order_exchanges
 from nemo_kd.modeling.spec import ModelSpec, PathLike, Transform
+from nemo_kd.portable.any_device import track_tokenizer
 from nemo_kd.portable.transfers import to_device
 from nemo_kd.portable.versions import check_versions
 
 _CHECKPOINT_KEY = "nemo_kd_means"
+track_tokenizer()  # on import, as a user may make a tokenizer before any model
 
 
 class DistillationGPTModel(llm.GPTModel):

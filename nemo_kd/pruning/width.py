@@ -36,10 +36,10 @@ def choose_width(
         votes += (measured.inputs[name] for block in measured.blocks for name in block.readers[:1])
         for block in measured.blocks:
             if block.is_mlp:
-                shape = shapes[f"{prefix}.{place}.{block.writer}.weight"]
-                if (count := shape[not anatomy.is_transposed(layer.get_submodule(block.writer))]) < len(
-                    scores := measured.inputs[block.writer]
-                ):
+                writer = layer.get_submodule(block.writer)
+                shape = shapes.get(f"{prefix}.{place}.{block.writer}.weight", writer.weight.shape)  # or it is shared
+                scores, count = measured.inputs[block.writer], shape[not anatomy.is_transposed(writer)]
+                if scores.ndim and count < len(scores):
                     width.neurons[index] = _top(scores, count)
             elif measured.has_heads:
                 width.heads[index] = _top_heads(measured.heads, measured.groups, target)

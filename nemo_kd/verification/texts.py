@@ -34,7 +34,7 @@ _TEMPLATES = {
 def make_tokenizer(kind: str) -> Any:
     """`bytes` is a byte-level BPE. `pieces` is a SentencePiece model, with a start token and a fallback to bytes."""
     if kind == "bytes":
-        splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        splitter: Any = pre_tokenizers.ByteLevel(add_prefix_space=False)
         whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         alphabet, words = sorted(splitter.alphabet()), [whole.pre_tokenize_str(word)[0][0] for word in _WORDS[kind]]
     else:

@@ -52,7 +52,7 @@ RUNS = {
             "selective recompute": (DEEP, "parallel.recompute=selective"),
         }.items()
     },
-    **{family: (DEEP, 1, "") for family in OTHERS},
+    **dict.fromkeys(OTHERS, (DEEP, 1, "")),
     "a sharded teacher": (WIDE._replace(teacher=(12, 1024, 2048, 8, 2)), 2, f"{SHARDED} data.global_batch_size=2"),
     "TP=2, SP": (LOGITS, 2, "parallel.tp=2 parallel.sp=true"),
     "PP=2": (DEEP, 2, "parallel.pp=2 data.global_batch_size=8"),

@@ -23,6 +23,7 @@ from tests.tiny import tiny_hf
 
 pytestmark = pytest.mark.stack
 FAMILIES = ["granite", "olmo2", "lfm2", "gpt_oss", "qwen3_5_text", "gemma4_text", "granitemoehybrid", "deepseek_v3"]
+RESCALED = ("bitnet", "minicpm3")  # a norm over the neurons, and a factor by depth, change with the cut
 MIXTURES = [("mixtral", "megatron"), ("qwen2_moe", "megatron"), ("mixtral", "transformers"), ("gpt_oss", "auto")]
 
 
@@ -67,11 +68,14 @@ def outcome(folder):
     try:
         source = open_for("transformers", str(folder))
         arch, axes = source.architecture, source.architecture.prunable_axes
-        sizes = {"num_layers": arch.num_layers - 1, "ffn_hidden_size": arch.ffn_hidden_size // 2}
+        sizes = {"num_layers": max(arch.num_layers - 1, 1), "ffn_hidden_size": arch.ffn_hidden_size // 2}
         sizes = {axis: size for axis, size in sizes.items() if axis in axes or axis == "num_layers"}
-        plan, fitted = measured(source, PruneConfig(**sizes, refit_tokens=3072), CORPUS)
+        (config,) = candidate_cuts(PruneConfig(**sizes, refit_tokens=3072), arch)
+        plan, fitted = measured(source, config, CORPUS)
         cut = applied(source, plan.model_copy(update={"refit": None}), {}).model
-        if not torch.allclose(exported_logits(cut), masked_logits(folder, plan), atol=1e-3):
+        if arch.model_type not in RESCALED and not torch.allclose(
+            exported_logits(cut), masked_logits(folder, plan), atol=1e-3
+        ):
             return "wrong cut"
         if not kl(applied(source, plan, fitted).model, source) < kl(cut, source):
             return "wrong refit"

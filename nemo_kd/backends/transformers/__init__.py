@@ -57,6 +57,8 @@ class TransformersBackend(Backend):
             section, name = key.split(".")
             if getattr(keys := getattr(config, section), name) != type(keys).model_fields[name].default:
                 yield unused(key, f"on {kind}. Remove it, or choose a student of a native family.")
+        if (most := arch.learned_positions) and config.data.seq_length > most:
+            yield config.invalid("data.seq_length", f"must be at most the student's {most}.")
         method = (json.loads(arch.config_json).get("quantization_config") or {}).get("quant_method", "mxfp4")
         if method != "mxfp4":
             yield Problem(

@@ -25,6 +25,7 @@ from nemo_kd.checkpoints.storage.stored import write_json
 from nemo_kd.errors import UserError, first_line
 
 _NO_LIMIT = 2**20  # positions, for a model whose config names none
+_POSITIONS = re.compile(r"\.(wpe|position_embeddings|embed_positions|positions_embed)$")
 _COUNTS = re.compile(r"idx|index|layer_id|layer_num|layers|^_")
 _EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -52,6 +53,11 @@ class TransformersArchitecture(Architecture):
     @property
     def balances_experts(self) -> bool:
         return bool(routers(self.skeleton, self.state_width))
+
+    @property
+    def learned_positions(self) -> int | None:
+        """How many tokens its table of positions allows, if it has one."""
+        return _learned_positions(self.skeleton)
 
     @property
     def prunable_axes(self) -> tuple[str, ...]:
@@ -127,6 +133,8 @@ def load_config(settings: Settings) -> Any:
             write_json(Path(folder, "config.json"), dict(settings.values))
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config._experts_implementation = None
+        if setting(config, "rescale_prenorm_residual"):  # for starting weights, but 5 applies it to Mamba's loaded ones
+            config.rescale_prenorm_residual = False
     caps_scores = setting(config.get_text_config(), "attn_logit_softcapping")  # which SDPA silently leaves out
     config._attn_implementation = "sdpa" if model_class(config)._supports_sdpa and not caps_scores else "eager"
     if (quantization := getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
@@ -200,11 +208,20 @@ def described(values: dict[str, Any], where: object = "config.json") -> Transfor
         num_query_groups=_number(text, "num_key_value_heads") or heads,
         kv_channels=_number(text, "head_dim") or width // heads,
         vocab_size=min(rows, len(model.get_input_embeddings().weight)),
-        max_positions=max(_number(text, "max_position_embeddings") or 0, 0) or _NO_LIMIT,
+        max_positions=_learned_positions(model) or max(_number(text, "max_position_embeddings") or 0, 0) or _NO_LIMIT,
         share_embeddings_and_output_weights=model.get_input_embeddings().weight is model.get_output_embeddings().weight,
         num_moe_experts=_number(text, *_EXPERT_COUNTS) if experts else None,
         moe_router_topk=_number(text, *_ACTIVE_EXPERTS) or 1,
     )
+
+
+def _learned_positions(model: nn.Module) -> int | None:
+    """OPT's table starts with unused rows, and RoBERTa's counts from its padding's id."""
+    for name, table in model.named_modules():
+        if isinstance(table, nn.Embedding) and _POSITIONS.search(name) and not anatomy.is_in_a_tower(name):
+            unused = getattr(table, "offset", 0) if table.padding_idx is None else table.padding_idx + 1
+            return table.num_embeddings - unused
+    return None
 
 
 def _kind(layer: nn.Module) -> Iterator[object]:
