@@ -51,7 +51,11 @@ BUDGETS = [
 ]
 MORE_BUDGETS = [
     (in_bf16("a sharded teacher", 2, WHOLE), WAITS + VOTE, COPIES + 2 * VOTE + 1 + BATCHES),
-    *((in_bf16(name, 1, "", student), WAITS, COPIES + 2 * BATCHES) for name, student in STUDENTS.items()),
+    # The routers' loss is one more number to log.
+    *(
+        (in_bf16(name, 1, "", student), WAITS, COPIES + 2 * BATCHES + (name == "GPT-OSS"))
+        for name, student in STUDENTS.items()
+    ),
     (in_bf16("DP=2", 2, OVERLAPPED), WAITS + VOTE, COPIES + 2 * VOTE + BATCHES // 2),
     (
         in_bf16("VPP=2", 2, VPP),

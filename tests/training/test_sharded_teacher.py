@@ -55,30 +55,25 @@ def _peak(warm_up, folder):
     return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else max(seen)
 
 
-# The proportions of Llama 3 8B, and of a mixture, whose files hold each expert by itself. Both are stored in bf16.
+# The proportions of OLMo 2 32B and of Qwen3-30B-A3B, whose files hold each expert by itself. Both are stored in bf16.
 LARGE = {
-    "olmo2": {"hidden_size": 384, "intermediate_size": 1344, "vocab_size": 12000},
-    "olmoe": {
-        "hidden_size": 256,
-        "intermediate_size": 256,
-        "num_experts": 8,
-        "num_experts_per_tok": 2,
-        "vocab_size": 4000,
-    },
+    "olmo2": {"num_hidden_layers": 64, "hidden_size": 320, "intermediate_size": 1728, "vocab_size": 6272},
+    "qwen3_moe": {"num_hidden_layers": 48, "hidden_size": 256, "moe_intermediate_size": 192, "vocab_size": 4608}
+    | {"num_experts": 16, "num_experts_per_tok": 2},
 }
 
 
 @pytest.mark.parametrize("device", ["as it is", pytest.param("gpu", marks=pytest.mark.simulated_gpu(2))], indirect=True)
-@pytest.mark.parametrize("family", LARGE)
+@pytest.mark.parametrize("family", ["olmo2", pytest.param("qwen3_moe", marks=pytest.mark.exhaustive)])
 def test_each_of_two_ranks_needs_at_most_six_tenths_of_it_while_loading_too(tmp_path, family):
-    sizes = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 2, "eos_token_id": 0}
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 2, "eos_token_id": 0}
     config = transformers.AutoConfig.for_model(family, **sizes | LARGE[family])
     (model := transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).save_pretrained(tmp_path)
     peak, whole = (
         max(run_ranks(_peak, 2, tiny_hf(tmp_path / "tiny", "olmo2", tokens=64), tmp_path)),
         4 * model.num_parameters(),
     )
-    planned = 4 * frozen_parameters(open_for("auto", str(tmp_path)).architecture, 2)
+    planned = 4 * frozen_parameters(open_for("transformers", str(tmp_path)).architecture, 2)
     print(f"\n{family}: {peak / whole:.3f} of {whole / 1e6:.0f} MB, and {planned / whole:.3f} planned")
     assert 0.5 * whole < peak <= 0.6 * whole
 
