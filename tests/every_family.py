@@ -73,6 +73,8 @@ _OWN = {
     "roc_bert": {"pronunciation_vocab_size": 8, "shape_vocab_size": 8},
     "transfo-xl": {"cutoffs": [16], "d_embed": 32, "div_val": 1},
     "xmod": {"default_language": "en_XX"},
+    # Loading zeroes its padding's row, and an example that starts with that token then has a gradient of 1e24.
+    "youtu": {"pad_token_id": None},
     "zamba": _PLAIN_MAMBA | {"num_hidden_layers": 6, "attention_hidden_size": 64},
     "zamba2": {
         "layers_block_type": ["mamba", "hybrid", "mamba", "mamba"],

@@ -85,7 +85,7 @@ class TransformersBackend(Backend):
         return costs.adapter_parameters(arch, config.student.lora)
 
     def kept_values(self, arch: Any, config: RunConfig, layer: int, size: int, recompute: str) -> float:
-        return costs.kept_values(arch, layer, config.data.seq_length, size, recompute == "selective")
+        return costs.kept_values(arch, layer, config, size, recompute)
 
     def weights_for_ranks(self, model: Any, cache_dir: Path) -> Path:
         key = model.path or digest("transformers", model.identity.fingerprint, model.architecture.config_json)

@@ -28,7 +28,7 @@ _NO_LIMIT = 2**20  # positions, for a model whose config names none
 _POSITIONS = re.compile(r"\.(wpe|position_embeddings|embed_positions|positions_embed)$")
 _COUNTS = re.compile(r"idx|index|layer_id|layer_num|layers|^_")
 _EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
-_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class TransformersArchitecture(Architecture):
 
     @property
     def balances_experts(self) -> bool:
-        return bool(routers(self.skeleton, self.state_width))
+        return bool(self.num_moe_experts and routers(self.skeleton, self.state_width))
 
     @property
     def learned_positions(self) -> int | None:
@@ -198,6 +198,7 @@ def described(values: dict[str, Any], where: object = "config.json") -> Transfor
         if block.is_mlp
     )
     inner = [each.down_proj.size(1 if each.is_transposed else 2) for each in experts if anatomy.are_stacked(each)]
+    of_experts = getattr(text, "ffn_config", text)  # DBRX's
     return TransformersArchitecture(
         model_type=values["model_type"],
         config_json=config_json,
@@ -210,8 +211,8 @@ def described(values: dict[str, Any], where: object = "config.json") -> Transfor
         vocab_size=min(rows, len(model.get_input_embeddings().weight)),
         max_positions=_learned_positions(model) or max(_number(text, "max_position_embeddings") or 0, 0) or _NO_LIMIT,
         share_embeddings_and_output_weights=model.get_input_embeddings().weight is model.get_output_embeddings().weight,
-        num_moe_experts=_number(text, *_EXPERT_COUNTS) if experts else None,
-        moe_router_topk=_number(text, *_ACTIVE_EXPERTS) or 1,
+        num_moe_experts=_number(of_experts, *_EXPERT_COUNTS) if experts else None,
+        moe_router_topk=_number(of_experts, *_ACTIVE_EXPERTS) or 1,
     )
 
 

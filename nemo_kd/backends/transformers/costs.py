@@ -8,8 +8,9 @@ from torch import nn
 from nemo_kd.backends import anatomy
 from nemo_kd.backends.transformers.architecture import TransformersArchitecture
 from nemo_kd.config.models import LoraConfig, Target
+from nemo_kd.config.schema import RunConfig
 
-_RECURRENCE = 12  # what torch's own scans keep, in fp32, for each channel that they mix; fitted to Qwen3.5
+_RECURRENCE = 18  # what torch's own scans keep, in fp32, for each channel that they mix; fitted to Qwen3.5
 
 
 def adapted_linears(
@@ -46,14 +47,17 @@ def frozen_parameters(arch: TransformersArchitecture, shards: int) -> int:
     return total - (embedding + sum(layers)) * (shards - 1) // shards + gathered
 
 
-def kept_values(arch: TransformersArchitecture, index: int, length: int, size: int, is_selective: bool) -> float:
+def kept_values(arch: TransformersArchitecture, index: int, config: RunConfig, size: int, recompute: str) -> float:
     """For each token, what a layer keeps for the backward pass, counted in values of `size` bytes."""
     layers, width, in_fp32 = anatomy.layers_of(arch.skeleton), arch.state_width, 4 / size
+    length, is_selective = config.data.seq_length, recompute == "selective"
     if not layers:
         return 30 * width
     layer, total = layers[index], 0.0
     norms = [each for name, each in layer.named_modules() if "Norm" in type(each).__name__ and "." not in name]
-    total += len(norms) * width * (1 + in_fp32 * (1 + ("gemma" in arch.model_type or "qwen3_" in arch.model_type)))
+    # Gemma's and Qwen3.5's norms apply their gain in fp32.
+    for_the_gain = 0 if config.student.lora.rank else in_fp32 if arch.model_type.startswith(("gemma", "qwen3_5")) else 1
+    total += len(norms) * width * (in_fp32 + for_the_gain)
     for block in anatomy.blocks(layer, width):
         owner, inner = layer.get_submodule(block.owner), anatomy.matrix(layer.get_submodule(block.writer)).size(1)
         read = sum(len(anatomy.matrix(layer.get_submodule(name))) for name in block.readers)
@@ -64,8 +68,12 @@ def kept_values(arch: TransformersArchitecture, index: int, length: int, size: i
             total += read + _RECURRENCE * inner * in_fp32
         else:
             has_scores = arch.skeleton.config._attn_implementation == "eager" and hasattr(owner, "head_dim")
-            total += read + 2 * inner + has_scores * arch.num_attention_heads * length * (1 + in_fp32 * (size == 2))
+            total += (
+                read
+                + (2 if hasattr(owner, "head_dim") else 3) * inner
+                + has_scores * arch.num_attention_heads * length * (1 + in_fp32 * (size == 2))
+            )
             total += hasattr(owner, "q_norm") * read * (1 + in_fp32)
     if anatomy.experts_name(layer) and not is_selective:
-        total += arch.moe_router_topk * (4 * (arch.ffn_hidden_size or width) + 2 * width)
+        total += arch.moe_router_topk * (4 * (arch.ffn_hidden_size or width) + 3 * width)
     return total

@@ -59,7 +59,8 @@ class TransformersStudent(TrainedModel):
                 table.padding_idx = None  # its row would get no gradient, though chats often end with that token
         for part in _recomputed(module, width, self._run.parallel.recompute):
             part.forward = partial(checkpoint, part.forward, use_reentrant=False)
-        self._routers = {Slot("student", f"router {index}"): each for index, each in enumerate(routers(module, width))}
+        balanced = routers(module, width) if self.balances_experts else []
+        self._routers = {Slot("student", f"router {index}"): each for index, each in enumerate(balanced)}
         self._taps = taps_for(model, STUDENT, spec.paired)
         self._chunk = _Chunk(self.config, model)
         model.remember()

@@ -130,7 +130,9 @@ def estimate(
             inputs = 3 * student.hidden_size + student.ffn_hidden_size / parallel.tp
             activations += size * (1 if recomputes else in_flight * len(kept)) * (layer_weights + tokens * inputs)
         # Transformer Engine keeps room for cuBLAS, and a stand-in for the gradient of each shape of weight.
-        engine = _WORKSPACE * (5 if student.num_moe_experts else 1) + size * sum(matrices) * (not has_lora)
+        engine = _WORKSPACE * (5 if student.num_moe_experts and student.is_native else 1) + size * sum(matrices) * (
+            not has_lora
+        )
         stages.append(
             Memory(
                 weights=size * (dense + experts + adapters + rows),  # the rows keep their first values too
@@ -158,7 +160,9 @@ def _in_the_loss(
     total: float = chunk * columns * (4 + 4 * bool(teacher) + 4 * has_slopes + size)
     total += student.hidden_size * (4 * size * tokens + 8 * chunk)
     if teacher:
-        at_work = 0 if teacher.is_native else data.micro_batch_size * data.seq_length * _at_work(teacher, config, size)
+        at_work = (
+            0 if teacher.is_native else data.micro_batch_size * data.seq_length * _at_work(teacher, config, size) / 2
+        )
         total += size * (2 * tokens * teacher.hidden_size + at_work)
         pairs = len(config.pairs.resolve(student.num_layers, teacher.num_layers))
         total += pairs * tokens * 20 * teacher.hidden_size  # both outputs, as they are and in fp32, and a gradient
