@@ -21,7 +21,7 @@ def in_dtype(student: Model, name: str | None) -> Model:
 def narrowed(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`tensor.to(dtype)`, which would turn a value that is too large into inf."""
     cast = tensor.to(dtype) if tensor.is_floating_point() else tensor
-    if cast is not tensor and cast.isinf().any():
+    if cast is not tensor and (cast.isinf() & tensor.isfinite()).any():
         raise UserError(
             f"The export's type can't hold {name}, which reaches {tensor.abs().max():.3g}: {dtype} ends at "
             f"{torch.finfo(dtype).max:g}. Run the command again with export.dtype=bf16 or fp32. No training is lost."

@@ -33,6 +33,7 @@ def install() -> None:
     DistributedOptimizer.load_state_dict = torch.no_grad()(DistributedOptimizer.load_state_dict)
     MegatronParallel.init_ddp = _synchronized(MegatronParallel.init_ddp)
     MegatronCheckpointIO.load_checkpoint = _without_absent_extra_states(MegatronCheckpointIO.load_checkpoint)
+    _index_mixed_types()
 
 
 def track_tokenizer() -> None:
@@ -95,3 +96,20 @@ def _fuse_gradient_accumulation() -> None:
 
     kernels = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate)
     layers.fused_weight_gradient_mlp_cuda, layers._grad_accum_fusion_available = kernels, True
+
+
+def _index_mixed_types() -> None:
+    """The optimizer notes each weight's place in its group, and then moves those in fp32 before those in bf16.
+
+    A model that has both, as DeepSeek's has, would save and load each weight's state in another's place.
+    """
+    build = DistributedOptimizer.__init__
+
+    @functools.wraps(build)
+    def build_and_index(self: Any, *args: Any, **options: Any) -> None:
+        build(self, *args, **options)
+        groups = zip(getattr(self, "model_fp32_groups", ()), getattr(self, "model_float16_groups", ()), strict=True)
+        for group, (full, half) in enumerate(groups):
+            self.model_param_group_index_map |= {weight: (group, at) for at, weight in enumerate([*full, *half])}
+
+    DistributedOptimizer.__init__ = build_and_index

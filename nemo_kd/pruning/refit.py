@@ -111,14 +111,14 @@ class _Refitter:
             if part.post_norm:  # with each token's scale held as it is, the block is linear again
                 x = x * _inverse_size(seen[part.post_norm])
             ridge.add(x * weight, error * weight)
-            first = first or [x]
+            first = first or [x, error]
         if (change := ridge.solve()) is None:
             return
         written = first[0] @ change.T
         if part.post_norm:  # the matrix takes the direction, and then the norm's gain the size
             gain = _gain(self._layer.get_submodule(part.post_norm))
             change = change * (gain / (gain.square() + 0.01 * gain.square().mean()))[:, None]
-        self._try(part, [Change(writer.weight, anatomy.matrix(writer), change)], written)
+        self._try(part, [Change(writer.weight, anatomy.matrix(writer), change)], written, first[1])
         if part.post_norm:
             self._fit_gain(part, part.post_norm)
 
@@ -129,9 +129,9 @@ class _Refitter:
             direction = seen[name] * _inverse_size(seen[name])
             product = product + (direction * error * weight.square()).sum(0)
             square = square + (direction * weight).square().sum(0)
-            first = first or [direction]
+            first = first or [direction, error]
         change = product / (square + 0.01 * square.mean())
-        self._try(part, [Change(norm.weight, norm.weight, change)], first[0] * change)
+        self._try(part, [Change(norm.weight, norm.weight, change)], first[0] * change, first[1])
 
     def _fit_experts(self, part: Part, experts: Experts) -> None:
         """Each in turn, on its own tokens, to the error that those before it have left."""
@@ -151,20 +151,17 @@ class _Refitter:
                 errors[rows] -= x @ change.T
                 changes.append(Change(*experts.writer(expert)[:2], change))
         if changes:
-            self._try(part, changes, first_errors - errors[: len(first_errors)])
+            self._try(part, changes, first_errors - errors[: len(first_errors)], first_errors)
 
     def _errors(self, part: Part, names: list[str | None]) -> Iterator[tuple[dict[str, Tensor], Tensor, Tensor]]:
-        """For each batch: these modules' inputs, the error after the part, and each token's weight.
-
-        Tokens count by their relative error, or the few with huge states would decide the fit.
-        """
+        """For each batch: these modules' inputs, the error after the part, and each token's weight."""
         for flow, target in zip(self._ours, self._targets, strict=True):
             seen = self._student.watch(self._index, flow, filter(None, names), until=part.next_reader)
             state = seen[part.next_reader] if part.next_reader else flow.rows(seen[""])
-            yield seen, target - state, (target.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+            yield seen, target - state, _token_weights(target)
 
-    def _try(self, part: Part, changes: list[Change], written: Tensor) -> None:
-        """On the first batch, where the changes should add `written` to the state.
+    def _try(self, part: Part, changes: list[Change], written: Tensor, before: Tensor) -> None:
+        """On the first batch, which has the error `before`, and where the changes should add `written` to the state.
 
         A family may scale what a block writes, or do more to it. So the changes are also tried at the scale that
         undoes what is seen of that, and they are dropped if neither scale lowers the error.
@@ -175,7 +172,7 @@ class _Refitter:
                 _, error, weight = next(self._errors(part, []))
             return error * weight
 
-        _, before, weight = next(self._errors(part, []))
+        weight = _token_weights(self._targets[0])
         errors, written = {0.0: before * weight, 1.0: error_at(1.0)}, written * weight
         gain = float(((errors[0.0] - errors[1.0]) * written).sum() / written.square().sum())
         if gain > 0.01 and abs(gain - 1) > 0.01:
@@ -246,6 +243,11 @@ def _changed(changes: list[Change], scale: float) -> Iterator[None]:
     finally:
         for change, values in zip(changes, before, strict=True):
             change.view.copy_(values)
+
+
+def _token_weights(target: Tensor) -> Tensor:
+    """Tokens count by their relative error, or the few with huge states would decide the fit."""
+    return (target.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
 
 
 def _inverse_size(states: Tensor) -> Tensor:

@@ -11,11 +11,12 @@ import torch
 import transformers
 
 from nemo_kd import convert, describe, evaluate, record, train
+from nemo_kd.export.casting import narrowed
 from tests.checkpoints.helpers import edit_json
 from tests.every_family import save_tiny, tiny_config
 from tests.generation.helpers import alone, answers_in, greedy, load, read_rows, run_generate, write_rows
 from tests.tiny import tiny_hf
-from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, rows, run_train
+from tests.training_runs import OUT_OF_TIME, arguments, assert_same_run, on_this_machine, rows, run_train, saved_state
 
 pytestmark = pytest.mark.stack
 IDS = torch.arange(3, 19)[None]
@@ -81,6 +82,33 @@ def test_it_resumes_at_another_number_of_ranks_though_its_source_is_gone(job, tm
     run = run_train(tmp_path / "run", job, keys)
     assert_same_run(run, unbroken, tolerance=1e-4)
     assert settings(run / "hf") == source and set(weights(run / "hf")) == names
+
+
+def test_weights_that_stay_in_fp32_beside_bf16_resume_with_their_own_state(job, tmp_path, monkeypatch):
+    keys = {"student.path": tiny_hf(tmp_path / "student", "deepseek_v3"), "trainer.precision": "bf16"}
+    keys |= {"trainer.max_steps": 3, "trainer.devices": 2, "log.samples": 0}
+    with monkeypatch.context() as short_of_time:
+        for name, value in OUT_OF_TIME.items():
+            short_of_time.setenv(name, value)
+        train.main(on_this_machine(job, keys, {"out_dir": tmp_path / "run"}))
+    assert len(rows(tmp_path / "run")) == 1
+    assert_same_run(run := run_train(tmp_path / "run", job, keys), run_train(tmp_path / "unbroken", job, keys))
+    state = saved_state(run)
+    trained = [key for key in state if f"optimizer.state.exp_avg.{key}" in state]
+    assert {state[key].dtype for key in trained} == {torch.float32, torch.bfloat16}
+
+
+def test_fp8_weights_are_refused_and_a_bound_that_is_infinite_is_exported(granite, tmp_path, capsys):
+    edit_json(shutil.copytree(granite, tmp_path / "fp8") / "config.json", quantization_config={"quant_method": "fp8"})
+    assert convert.main([str(tmp_path / "fp8"), str(tmp_path / "out"), "--to", "hf"]) == 2
+    assert "with fp8 weights can only teach" in capsys.readouterr().err
+    assert narrowed("Gemma 4's input_max", torch.tensor(torch.inf), torch.bfloat16).isinf()
+
+
+def test_a_target_that_only_experts_have_is_refused(job, tmp_path, capsys):
+    keys = {"student.path": tiny_hf(tmp_path / "student", "gpt_oss"), "student.lora.rank": 2}
+    run_train(tmp_path / "run", job, keys, {"student.lora.targets": "[linear_qkv,linear_fc1]"}, status=2)
+    assert "finds no linear_fc1 to adapt" in capsys.readouterr().err
 
 
 def test_a_run_opens_in_every_command(job, granite, tmp_path, capsys):
@@ -157,7 +185,7 @@ def test_the_text_of_a_vision_language_model_trains_and_its_export_is_whole(job,
     config.vision_config.update({"depth": 1, "out_hidden_size": 32} if family == "qwen3_5" else {})
     whole = transformers.AutoModelForImageTextToText.from_config(config)
     whole.save_pretrained(source := tmp_path / "student")
-    (source / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    (source / "preprocessor_config.json").write_text('{"patch_size": 16, "_name_or_path": "/a/path", "auto_map": {}}')
     keys = keys | {"student.path": source, "student.backend": "transformers", "optim.weight_decay": 0.5}
     run = run_train(tmp_path / "run", job, SHORT, keys)
 

@@ -12,7 +12,13 @@ from nemo_kd.backends import anatomy
 from nemo_kd.backends.base import Backend, FrozenModel, ModelFiles, TrainedModel
 from nemo_kd.backends.hollow import HollowModel
 from nemo_kd.backends.transformers import costs, writing
-from nemo_kd.backends.transformers.opening import check_config, checkpoint_tensors, identity_of, read_model
+from nemo_kd.backends.transformers.opening import (
+    check_config,
+    checkpoint_tensors,
+    identity_of,
+    quantization_problems,
+    read_model,
+)
 from nemo_kd.backends.transformers.running import pair_taps
 from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.model import Identity
@@ -59,16 +65,15 @@ class TransformersBackend(Backend):
                 yield unused(key, f"on {kind}. Remove it, or choose a student of a native family.")
         if (most := arch.learned_positions) and config.data.seq_length > most:
             yield config.invalid("data.seq_length", f"must be at most the student's {most}.")
-        method = (json.loads(arch.config_json).get("quantization_config") or {}).get("quant_method", "mxfp4")
-        if method != "mxfp4":
-            yield Problem(
-                "student.path", "invalid", f"The student's {method} weights can't train. Use unquantized ones."
-            )
+        yield from (Problem("student.path", "invalid", text) for text in quantization_problems(arch))
         layers, recompute = anatomy.layers_of(arch.skeleton), config.parallel.recompute
         if recompute != "none" and not (layers and (recompute == "full" or arch.ffn_hidden_size)):
             yield unused("parallel.recompute", f"on {kind}: no such layers were found in it. Remove it.")
-        if config.student.lora.rank and not costs.adapter_parameters(arch, config.student.lora):
-            yield config.invalid("student.lora.rank", f"finds no linear layer to adapt in {kind}. Remove it.")
+        lora = config.student.lora
+        found = {target for _, target, _ in costs.adapted_linears(arch.skeleton, arch, lora)}
+        if lora.rank and (not found or (lacking := sorted({*(lora.targets or ())} - found))):
+            key, what = ("targets", " or ".join(lacking)) if found else ("rank", "linear layer")
+            yield config.invalid(f"student.lora.{key}", f"finds no {what} to adapt in {kind}. Experts take none.")
         if config.student.router_loss_weight and arch.num_moe_experts and not arch.balances_experts:
             yield unused("student.router_loss_weight", f"on {kind}: its routers take no such loss. Remove it.")
 
@@ -88,8 +93,11 @@ class TransformersBackend(Backend):
         return costs.kept_values(arch, layer, config, size, recompute)
 
     def weights_for_ranks(self, model: Any, cache_dir: Path) -> Path:
-        key = model.path or digest("transformers", model.identity.fingerprint, model.architecture.config_json)
-        return model.path or cached_folder(cache_dir / "weights" / key, partial(writing.write_hf, model))
+        """Only from a Hugging Face folder does `transformers` read one tensor at a time."""
+        if model.path and model.format == "hf":
+            return model.path
+        key = digest("transformers", model.identity.fingerprint, model.architecture.config_json)
+        return cached_folder(cache_dir / "weights" / key, partial(writing.write_hf, model))
 
     def write_context(self, model: Model, folder: Path) -> None:
         writing.write_context(model, folder)

@@ -99,7 +99,7 @@ class TransformersArchitecture(Architecture):
         changed = {axis: size for axis, size in sizes.items() if size != getattr(self, axis)}
         if not changed and len(layers) == self.num_layers:
             return self
-        with blaming(f"a {self.model_type} of these sizes"):
+        with blaming(f"a {self.model_type} of these sizes"), _in_silence():
             result = described(resized_config(self, layers, changed))
         for axis, size in {"num_layers": len(layers), **changed}.items():
             if getattr(result, axis) not in (size, None, 0):
@@ -120,6 +120,19 @@ def blaming(model: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(f"transformers can't run {model}: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _in_silence() -> Iterator[None]:
+    """Most resized configs are only trials, whose warnings would mislead."""
+    from transformers import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def load_config(settings: Settings) -> Any:

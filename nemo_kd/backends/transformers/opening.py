@@ -30,7 +30,7 @@ from nemo_kd.checkpoints.formats.hf_weights import read_files
 from nemo_kd.checkpoints.model import Identity, Model
 from nemo_kd.checkpoints.storage.chunked import read_chunked
 from nemo_kd.checkpoints.storage.stored import CheckpointFiles, Stored, damaged, read_json
-from nemo_kd.errors import UserError, listed
+from nemo_kd.errors import UserError, listed, refuse
 from nemo_kd.files.cache import HASHES
 from nemo_kd.files.hashing import Stretch, digest
 
@@ -168,6 +168,13 @@ def load_module(
     return model.requires_grad_(False).eval()
 
 
+def quantization_problems(arch: TransformersArchitecture) -> Iterator[str]:
+    """Only MXFP4 is expanded as it loads. On a GPU, others keep their scales apart, where we would lose them."""
+    method = (json.loads(arch.config_json).get("quantization_config") or {}).get("quant_method")
+    if method not in (None, "mxfp4"):
+        yield f"A {arch.model_type} with {method} weights can only teach. For anything else, use unquantized ones."
+
+
 def without_quantization(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key != "quantization_config"}
 
@@ -180,6 +187,7 @@ class _LoadedOnce(Mapping[str, Tensor]):
 
     @functools.cached_property
     def _state(self) -> dict[str, Tensor]:
+        refuse(quantization_problems(self._arguments[0]))
         return stored_state(load_module(*self._arguments))
 
     def __getitem__(self, name: str) -> Tensor:

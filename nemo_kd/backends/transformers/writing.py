@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from nemo_kd.backends.transformers.architecture import TransformersArchitecture, blaming
 from nemo_kd.backends.transformers.opening import NOTES, VERSION, load_module, without_quantization
@@ -9,6 +10,7 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.formats.hf import write_for_generating
 from nemo_kd.checkpoints.storage.stored import write_json
 
+_TYPES = ("dtype", "torch_dtype")
 _NOT_OURS = ("_name_or_path", "auto_map")  # a path on someone's machine, and code that is not copied
 
 
@@ -32,13 +34,17 @@ def write_context(model: Model, folder: Path) -> None:
 def _write_settings(model: Model, folder: Path) -> None:
     """The config keeps its source's spelling: transformers 4.57 would silently misread what 5 writes."""
     assert isinstance(model.architecture, TransformersArchitecture)
-    values = without_quantization(json.loads(model.architecture.config_json))
-    for part in (values, *(inner for inner in values.values() if isinstance(inner, dict))):
-        stated = [key for key in ("dtype", "torch_dtype") if key in part or part is values]
-        part.update(dict.fromkeys(stated, str(model.dtype).removeprefix("torch.")))
-        for key in _NOT_OURS:
-            part.pop(key, None)
-    write_json(folder / "config.json", values)
+    dtype = str(model.dtype).removeprefix("torch.")
+
+    def ours(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: dtype if key in _TYPES else value for key, value in _without_notes(section).items()}
+
+    values = without_quantization(json.loads(model.architecture.config_json, object_hook=ours))
+    write_json(folder / "config.json", values | dict.fromkeys(_TYPES, dtype))
     for name, settings in model.hf_settings["processors"].items():
-        write_json(folder / name, settings)
+        write_json(folder / name, json.loads(json.dumps(settings), object_hook=_without_notes))
     write_for_generating(model, folder)
+
+
+def _without_notes(section: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in _NOT_OURS}

@@ -56,9 +56,9 @@ def training_inputs(
     plan: TrainingPlan, data: PreparedData, start: Progress, student: checkpoints.Model
 ) -> TrainingInputs:
     # A resumed student's weights come with the optimizer's state, but quantizers must be there before either.
-    # transformers can't build a model without them.
-    needs_weights = not start.step or checkpoints.is_quantized(student) or not student.architecture.is_native
-    files = files_for_ranks(student, plan.config, with_weights=needs_weights)
+    files = files_for_ranks(student, plan.config, with_weights=not start.step or checkpoints.is_quantized(student))
+    if start.step and not student.architecture.is_native:  # its trials at loading need real weights
+        files = replace(files, weights=student.path)
     return TrainingInputs(
         **vars(prepare(plan, data, files)),
         folder=plan.folder,
