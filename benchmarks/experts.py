@@ -23,7 +23,7 @@ from nemo_kd.pruning.cutting import cut_model
 from nemo_kd.pruning.plan import Width
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LENGTH, SCORED_ROWS = 128, 16
+LENGTH, SCORED_ROWS = 128, 48
 
 
 def loaded(model: Model) -> torch.nn.Module:
