@@ -51,7 +51,8 @@ def _follow_settings(tokenizer: Any, settings: dict[str, Any], family: str, fold
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         backend.pre_tokenizer.add_prefix_space = bool(adds_space)
     framing = backend.post_processor
-    if isinstance(framing, processors.TemplateProcessing) and not framing.num_special_tokens_to_add(True):
+    is_template = isinstance(framing, processors.TemplateProcessing)
+    if is_template and not any(framing.num_special_tokens_to_add(is_pair) for is_pair in (False, True)):
         backend.post_processor = None  # 5 puts in one that adds nothing, for which an export would rewrite the file
     if family in _ADDS_START:
         tokenizer.add_bos_token = settings.get("add_bos_token", _ADDS_START[family])

@@ -59,13 +59,13 @@ def _two_steps(store, config, rank, architectures):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from nemo_kd.backends.megatron.model import MegatronModel
+    from nemo_kd.backends.megatron.student import MegatronStudent
     from nemo_kd.distillation.criterion import LossTracker
     from nemo_kd.distillation.distiller import make_distillers
     from nemo_kd.distillation.teachers import LiveTeacher
     from nemo_kd.losses import head
     from nemo_kd.modeling import attention
     from nemo_kd.modeling.batch import Batch
-    from nemo_kd.modeling.building import build
     from nemo_kd.modeling.spec import ModelSpec, nemo_config
     from nemo_kd.portable import adam
 
@@ -97,9 +97,9 @@ def _two_steps(store, config, rank, architectures):
     )
 
     with Allocations() as allocations:
-        (chunk,) = build(spec, None)
+        (chunk,) = (trained := MegatronStudent(student)).build(spec, None)
         teacher.load(spec, [], None)
-        (model,) = make_distillers([chunk.to(meta)], teacher, tracker, student.vocab_size, 0)
+        (model,) = make_distillers(trained, [chunk.to(meta)], teacher, tracker, student.vocab_size, 0)
         sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         wrapped = DistributedDataParallel(student, sharing, model)
         optimizer_config = OptimizerConfig(lr=1, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
