@@ -191,8 +191,7 @@ class Architecture:
             yield from (f"{name} is {numbers[name]}, and must be positive." for name in wrong)
             return
         yield from (f"{name} is {size}. {why}" for name, size in numbers.items() if (why := over_limit(name, size)))
-        if (experts := self.num_layers * (self.num_moe_experts or 0)) > _EXPERTS_IN_ALL_LAYERS:
-            yield f"The layers hold {experts:,} experts in all, over the limit of {_EXPERTS_IN_ALL_LAYERS:,}."
+        yield from filter(None, [too_many_experts(self.num_layers * self.num_experts)])
         if self.position_embedding_type == "learned_absolute" and self.max_positions > _LEARNED_POSITIONS:
             yield f"max_positions is {self.max_positions}, over the limit of {_LEARNED_POSITIONS:,} learned positions."
         if self.num_attention_heads % self.num_query_groups:
@@ -238,4 +237,10 @@ def over_limit(key: str, value: object) -> str | None:
     """A sentence for the user, if the value is too large."""
     if key in _LIMITS and isinstance(value, int) and value > _LIMITS[key]:
         return f"That is over the limit of {_LIMITS[key]:,}. Correct it."
+    return None
+
+
+def too_many_experts(in_all_layers: int) -> str | None:
+    if in_all_layers > _EXPERTS_IN_ALL_LAYERS:
+        return f"The layers hold {in_all_layers:,} experts in all, over the limit of {_EXPERTS_IN_ALL_LAYERS:,}."
     return None

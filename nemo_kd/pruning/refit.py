@@ -209,7 +209,8 @@ class _Refitter:
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            value = F.cross_entropy(self._student.logits(ours + unit * share, entries), target)
+            logits = self._student.logits(ours + unit * share, entries)
+            value = F.cross_entropy(logits, target, reduction="none").double().mean()  # or rounding steers the search
             value.backward()
             return value
 

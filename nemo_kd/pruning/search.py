@@ -17,7 +17,7 @@ from nemo_kd.config.prune import LEAST_SHARE, WIDTH_AXES, PruneConfig
 from nemo_kd.data import Sample
 from nemo_kd.errors import UserError
 from nemo_kd.pruning import progress
-from nemo_kd.pruning.calibration import Document, Documents, batched, calibration_documents, last_tokens
+from nemo_kd.pruning.calibration import Documents, Passage, batched, calibration_documents, last_tokens
 from nemo_kd.pruning.cutting import cut_model
 from nemo_kd.pruning.depth import choose_removals
 from nemo_kd.pruning.generating import generated_samples
@@ -81,7 +81,7 @@ class Search:
             width = choose_width(self._source, target, layers, self._samples, width_tokens)
         return PruningPlan(before=sizes_of(arch), after=sizes_of(target), layers=layers, removals=removals, width=width)
 
-    def refit_text(self, tokens: int) -> tuple[list[Document], list[Document]]:
+    def refit_text(self, tokens: int) -> tuple[list[Passage], list[Passage]]:
         """Half is from the corpus, and the source generates the rest."""
         return self._corpus(tokens // 2), calibration_documents(self._generated, tokens - tokens // 2)
 
@@ -131,7 +131,7 @@ class Search:
     def _generated(self) -> list[Sample]:
         return generated_samples(self._source, self.refit_tokens - self.refit_tokens // 2)
 
-    def _corpus(self, tokens: int) -> list[Document]:
+    def _corpus(self, tokens: int) -> list[Passage]:
         """From the end of the epoch. A short run would learn little from tokens that it was already fitted on."""
         return calibration_documents(reversed(self._samples), tokens, min(_WINDOW, self._arch.short_length))
 

@@ -38,7 +38,6 @@ def test_a_gpu_makes_the_student_that_a_cpu_does(family, flags, tmp_path, monkey
     monkeypatch.setenv("NEMO_KD_CACHE", str(tmp_path / "cache of the GPU"))
     assert prune.main([source, f"{tmp_path}/gpu", *flags]) == 0 and "Pruning on cuda" in capsys.readouterr().err
     monkeypatch.setenv("NEMO_KD_CACHE", str(tmp_path / "cache of the CPU"))
-    monkeypatch.setenv("NEMO_KD_ONEDNN", "0")  # the simulation's library, as fits on so few tokens magnify rounding
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
         assert prune.main([source, f"{tmp_path}/cpu", *flags]) == 0 and "Pruning on cpu" in capsys.readouterr().err
     on_gpu, on_cpu = (json.loads((tmp_path / name / "pruning.json").read_text()) for name in ("gpu", "cpu"))

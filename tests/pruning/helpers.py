@@ -45,7 +45,6 @@ def stack_logits(model, samples=SAMPLES):
 
 
 def our_logits(model, samples=SAMPLES):
-    """The longest document comes first."""
     return on_a_rank(stack_logits, model, samples)
 
 

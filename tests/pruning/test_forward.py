@@ -57,7 +57,7 @@ def test_packed_documents_are_apart_and_padding_is_left_out(tmp_path, family):
     row = TOKENS[0]
     packed = sample(row.tolist(), mask=[0] * 3 + [1] * 17 + [0] * 4, positions=[*range(9), *range(15)])
     folder = tiny_hf(tmp_path, family)
-    expected = torch.cat([hf_logits(folder, row[None, 9:20]), hf_logits(folder, row[None, :9])])
+    expected = torch.cat([hf_logits(folder, row[None, :9]), hf_logits(folder, row[None, 9:20])])
     assert_close(our_logits(open_model(str(folder)), [packed]), expected, atol=1e-4, rtol=0)
 
 

@@ -8,7 +8,7 @@ from nemo_kd.config.prune import PruneConfig
 from nemo_kd.data import load_tokenizer
 from tests.pruning.helpers import our_logits, prune, sample
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.stack]
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,13 @@ def ids(model, shared_data):
     return load_tokenizer(model.tokenizer_dir).encode(text)
 
 
-@pytest.mark.parametrize(("axis", "share"), (SHARES | {"num_layers": (29, 30)}).items())
+@pytest.mark.parametrize(
+    ("axis", "share"),
+    [
+        pytest.param(axis, share, marks=[pytest.mark.exhaustive] * (axis not in ("num_layers", "hidden_size")))
+        for axis, share in (SHARES | {"num_layers": (29, 30)}).items()
+    ],
+)
 def test_importance_starts_lower_than_truncation(model, ids, axis, share):
     """The benchmark's comparison, on few enough tokens and removals for a test."""
     size = getattr(model.architecture, axis) * share[0] // share[1]

@@ -9,10 +9,8 @@ from transformers import AutoModelForCausalLM
 from nemo_kd.backends import open_any
 from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.config.training import OnPolicyConfig
 from nemo_kd.pruning import generating, stack
 from nemo_kd.pruning.ridge import Ridge
-from nemo_kd.verification.answers import _winners
 from tests.pruning.helpers import hf_logits, on_a_rank, prune, sample
 from tests.tiny import tiny_hf
 
@@ -29,7 +27,15 @@ def held_out_kl(source, folder, **settings):
 
 
 @pytest.mark.parametrize("axis", CUTS)
-@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen3", False), ("nemotron", False), ("gemma2", True)])
+@pytest.mark.parametrize(
+    ("family", "tied"),
+    [
+        ("llama", True),
+        ("qwen3", False),
+        ("gemma2", True),
+        pytest.param("nemotron", False, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_refit_lowers_the_kl_on_each_axis(family, tied, axis, tmp_path):
     source = open_model(tiny_hf(tmp_path / "source", family, tie_word_embeddings=tied))
     cut, fitted = (
@@ -79,12 +85,12 @@ def _generated(folder, room):
 @pytest.mark.parametrize(("family", "room"), [("gpt2", 0), ("gemma3_text", 2**30), ("granite", 0), ("granite", 2**30)])
 @torch.no_grad()
 def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path):
-    passages = on_a_rank(_generated, tiny_hf(tmp_path, family), room)
+    ids = torch.tensor(on_a_rank(_generated, tiny_hf(tmp_path, family), room))
+    draws = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
     model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
-    assert [len(ids) for ids in passages] == [128] * 2
-    for number, (ids, logits) in enumerate(zip(passages, model(torch.tensor(passages)).logits.double(), strict=True)):
-        drawn = [_winners(logits[at - 1], OnPolicyConfig(), f"{number} {at}")[0] for at in range(1, len(ids))]
-        assert ids == [model.config.bos_token_id, *drawn]
+    below = model(ids).logits.softmax(-1).cumsum(-1)[:, :-1]
+    assert (ids[:, 0] == model.config.bos_token_id).all()
+    assert torch.equal(ids[:, 1:], (below < draws[:, 1:, None]).sum(-1))
 
 
 def test_the_record_counts_the_tokens_of_a_small_corpus_once(tmp_path):

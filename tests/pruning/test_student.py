@@ -23,6 +23,9 @@ from tests.tiny import tiny_hf
 
 pytestmark = pytest.mark.stack
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "nemotron", "gpt2", "gemma2", "gemma3_text", "smollm3"]
+EACH = [
+    pytest.param(each, marks=[pytest.mark.exhaustive] * (each not in ("llama", "gpt2", "gemma2"))) for each in FAMILIES
+]
 EVERY_AXIS = PruneConfig(num_layers=3, hidden_size=16, ffn_hidden_size=20, num_attention_heads=2)
 
 
@@ -40,7 +43,7 @@ def edited(model):
     return replace(model, tensors=dict(model.tensors))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH)
 def test_the_full_size_leaves_the_logits_unchanged(models, family, tmp_path):
     model = models[family]
     pruned = prune(
@@ -51,7 +54,7 @@ def test_the_full_size_leaves_the_logits_unchanged(models, family, tmp_path):
     assert torch.equal(exported_logits(pruned.model, tmp_path / "out"), hf_logits(model.path))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH)
 def test_a_cut_on_every_axis_exports(models, family, tmp_path):
     pruned = prune(models[family], EVERY_AXIS, SAMPLES)
     student = pruned.model
@@ -63,7 +66,7 @@ def test_a_cut_on_every_axis_exports(models, family, tmp_path):
     assert student.path is None and student.identity != models[family].identity
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH)
 def test_idle_layers_neurons_and_heads_go_and_the_function_stays(models, family, tmp_path):
     model = edited(models[family])
     arch = model.architecture

@@ -70,8 +70,11 @@ def test_a_recording_is_completed_and_trains_a_new_student(release, stored, tmp_
     keys = RECORDED | {"teacher.logits": shutil.copytree(folder / "logits", tmp_path / "logits")}
     (tmp_path / "logits/shard_000001.safetensors").unlink()
     assert record.main(arguments(job, keys)) == 0
-    run = run_train(tmp_path / "run", job, keys, AS_RELEASED.get(release.name, {}))
-    assert_same_run(run, folder / "recorded_whole", TOLERANCE)
+    run = run_train(tmp_path / "run", job, keys, as_released := AS_RELEASED.get(release.name, {}))
+    # The search for the refit's last gain stops before it converges, so it magnifies each release's own rounding.
+    assert_same_run(run, folder / "recorded_whole", TOLERANCE if release.name in AS_RELEASED else 5e-3)
+    untouched = run_train(tmp_path / "untouched", job, keys, {"teacher.logits": folder / "logits"}, as_released)
+    assert_same_run(run, untouched, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", FORMATS)

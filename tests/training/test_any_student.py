@@ -163,7 +163,9 @@ def test_it_is_cut_from_its_teacher_and_resumes(job, tmp_path):
     assert config.layer_types == [load(teacher).config.layer_types[layer] for layer in kept["layers"]]
 
 
-@pytest.mark.parametrize("family", ["lfm2", "gpt2", "phi", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["lfm2", "gpt2", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("phi", "gemma3_text"))]
+)
 def test_peft_gives_the_merged_model_from_its_adapters(job, tmp_path, family):
     save_tiny(tmp_path / "student", tiny_config(family))
     for file in job["student.path"].glob("token*"):

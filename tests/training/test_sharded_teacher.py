@@ -24,10 +24,10 @@ pytestmark = pytest.mark.stack
 
 def _loaded(folder, count):
     from nemo_kd.backends.transformers.running import TransformersModel
-    from nemo_kd.backends.transformers.sharding import Shards
+    from nemo_kd.backends.transformers.sharding import WeightShards
 
     arch = open_for("transformers", str(folder)).architecture
-    return TransformersModel.load(arch, folder, torch.float32, Shards.over([0, 1], count))
+    return TransformersModel.load(arch, folder, torch.float32, WeightShards.over([0, 1], count))
 
 
 def _own_memory():

@@ -36,7 +36,7 @@ def adapter_parameters(arch: TransformersArchitecture, lora: LoraConfig) -> int:
 
 
 def frozen_parameters(arch: TransformersArchitecture, shards: int) -> int:
-    """On one rank, with the embedding or the two layers that it has gathered. As in `Shards`, the rest is whole."""
+    """On one rank, with the embedding or the two layers that it has gathered. The rest is whole."""
     model = arch.skeleton
     total = sum(weight.numel() for name, weight in model.named_parameters() if not anatomy.is_in_a_tower(name))
     embedding = model.get_input_embeddings().weight.numel() * (not arch.share_embeddings_and_output_weights)

@@ -12,7 +12,7 @@ from nemo_kd.backends.base import FrozenModel, ModelFiles
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.backends.transformers.generator import TransformersGenerator
 from nemo_kd.backends.transformers.running import Tap, TransformersModel, pair_taps
-from nemo_kd.backends.transformers.sharding import Shards
+from nemo_kd.backends.transformers.sharding import WeightShards
 from nemo_kd.config.layout import shard_count
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.losses.targets import Head
@@ -34,7 +34,7 @@ class LastStageModel(FrozenModel):
         last_stage = everyone[-len(everyone) // parallel_state.get_pipeline_model_parallel_world_size() :]
         # `generate` would gather all of a model's weights for each token, so it shards only on request.
         count = shard_count(self._config, len(everyone)) if self._slot == TEACHER else self._config.teacher.shards or 1
-        shards, self._sequence_parallel = Shards.over(last_stage, count), like.config.sequence_parallel
+        shards, self._sequence_parallel = WeightShards.over(last_stage, count), like.config.sequence_parallel
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
             assert self._files.weights and torch.distributed.get_rank() in last_stage
             self._model = TransformersModel.load(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nemo_kd.architecture import tensor_shapes
-from nemo_kd.architecture.description import over_limit
+from nemo_kd.architecture.description import over_limit, too_many_experts
 from nemo_kd.architecture.families import FAMILIES
 from nemo_kd.architecture.families.family import NEUTRAL
 from nemo_kd.architecture.settings import Settings
@@ -66,6 +66,9 @@ def check_config(config: Settings) -> None:
         for key, value in settings.values.items():
             if reason := over_limit(key, value):
                 raise settings.error(key, reason)
+        experts = max(settings.integer(key, 0) for key in ("num_local_experts", "n_routed_experts"))
+        if reason := too_many_experts(settings.integer("num_hidden_layers", 0) * experts):
+            raise UserError(f"{settings.where}: {reason}")
 
 
 def read_model(folder: Path, tokenizer_dir: Path | None, cache_dir: Path) -> Model:

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from nemo_kd.backends import anatomy
 from nemo_kd.backends.transformers.architecture import TransformersArchitecture, blaming, setting
 from nemo_kd.backends.transformers.opening import load_module
-from nemo_kd.backends.transformers.sharding import Shards
+from nemo_kd.backends.transformers.sharding import WeightShards
 from nemo_kd.errors import SlowPathWarning, UserError
 from nemo_kd.losses.targets import CappedHead, Head
 from nemo_kd.portable.transfers import indices_to_device, to_device
@@ -48,8 +48,8 @@ class TransformersModel:
     """
 
     @torch.no_grad()
-    def __init__(self, module: Any, dtype: torch.dtype, name: object, shards: Shards | None = None) -> None:
-        self.module, self.dtype, self.name, self.shards = module, dtype, name, shards or Shards()
+    def __init__(self, module: Any, dtype: torch.dtype, name: object, shards: WeightShards | None = None) -> None:
+        self.module, self.dtype, self.name, self.shards = module, dtype, name, shards or WeightShards()
         self.rounding = max(8 * torch.finfo(dtype).eps, 2e-3)  # TF32 rounds by 1e-3
         self.output_layer, config = module.get_output_embeddings(), module.config.get_text_config()
         self.steady_length = _steady_length(config)
@@ -62,11 +62,11 @@ class TransformersModel:
 
     @classmethod
     def load(
-        cls, arch: Any, folder: Path, dtype: torch.dtype, shards: Shards | None = None, *, frozen: bool = True
+        cls, arch: Any, folder: Path, dtype: torch.dtype, shards: WeightShards | None = None, *, frozen: bool = True
     ) -> "TransformersModel":
         """Onto the device. A `frozen` one drops its vision tower."""
         assert isinstance(arch, TransformersArchitecture)
-        with (shards := shards or Shards()).loading():
+        with (shards := shards or WeightShards()).loading():
             module = load_module(arch, folder, dtype, text_only=frozen)
         for name, part in module.named_modules():
             if frozen and anatomy.is_in_a_tower(name):

@@ -18,7 +18,7 @@ from nemo_kd.backends import anatomy
 _NO_LIMIT = timedelta(days=7)  # the supervisor ends a job that hangs
 
 
-class Shards:
+class WeightShards:
     """The ranks need not make the same passes: one that has finished lends its shards until all have.
 
     With no `groups`, the rank holds the model whole.
@@ -35,7 +35,7 @@ class Shards:
         self._round: Iterator[nn.Module] = iter(())
 
     @classmethod
-    def over(cls, ranks: list[int], count: int) -> "Shards":
+    def over(cls, ranks: list[int], count: int) -> "WeightShards":
         """Each `count` of these ranks share a copy. All of the job's ranks call this."""
         mine = None
         for members in (ranks[start : start + count] for start in range(0, len(ranks), count) if count > 1):

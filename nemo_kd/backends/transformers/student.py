@@ -101,7 +101,7 @@ class _Chunk(MegatronModule):
     def __init__(self, config: Any, model: TransformersModel) -> None:
         super().__init__(config)
         self.transformers = module = model.module  # checkpoints hold its tensors under this name
-        self.output_layer = _OutputLayer(model)
+        self.output_layer = _LazyHead(model)
         # Megatron would cast what has to stay in fp32, such as RoPE's rates, and Lightning would turn dropout on.
         module._apply = module.train = lambda *_, **__: module
         module.sharded_state_dict = partial(_sharded, module)
@@ -111,7 +111,7 @@ class _Chunk(MegatronModule):
         """There is one stage."""
 
 
-class _OutputLayer(nn.Module):
+class _LazyHead(nn.Module):
     def __init__(self, model: TransformersModel) -> None:
         super().__init__()
         self._model = model
