@@ -23,7 +23,7 @@ from nemo_kd.pruning.cutting import cut_model
 from nemo_kd.pruning.plan import Width
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LENGTH, SCORED_ROWS = 128, 48
+LENGTH = 128
 
 
 def loaded(model: Model) -> torch.nn.Module:
@@ -33,11 +33,11 @@ def loaded(model: Model) -> torch.nn.Module:
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def scored_rows(source: Model, file: str) -> torch.Tensor:
+def scored_rows(source: Model, file: str, count: int) -> torch.Tensor:
     """Spread evenly over the text."""
     ids = load_tokenizer(source.tokenizer_dir).encode(Path(file).read_text(encoding="utf-8")[:400_000])
     rows = torch.tensor(ids[: len(ids) // LENGTH * LENGTH]).view(-1, LENGTH)
-    return rows[:: len(rows) // SCORED_ROWS][:SCORED_ROWS]
+    return rows[:: len(rows) // count][:count]
 
 
 def most_used(module: torch.nn.Module, data: PreparedData, tokens: int, count: int) -> dict[int, list[int]]:
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("calibration")
     parser.add_argument("other", help="the text to score on, beside Python's documentation")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rows", type=int, default=16, help="of each text, to score on")
     parser.add_argument("--width-tokens", type=int, default=8192)
     parser.add_argument("--refit-tokens", type=int, default=16384)
     options, cache = parser.parse_args(), default_cache_dir()
@@ -73,7 +74,7 @@ def main() -> None:
     text = DataConfig(path=options.calibration, seq_length=LENGTH, val_fraction=0)
     data = prepare_data(text, **tokenizers, vocab_size=arch.vocab_size, cache_dir=cache, seed=0)
     python = demo_text.with_demo_text(DataConfig(path=demo_text.NAME), cache).path
-    texts, whole = [scored_rows(source, str(file)) for file in (options.other, python)], loaded(source)
+    texts, whole = [scored_rows(source, str(file), options.rows) for file in (options.other, python)], loaded(source)
     wanted = [whole(rows).logits.flatten(0, 1).log_softmax(-1) for rows in texts]
     half, layers = arch.num_experts // 2, range(arch.num_layers)
     choices = {"The most used": most_used(whole, data, options.width_tokens, half)}

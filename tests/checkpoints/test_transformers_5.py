@@ -20,7 +20,7 @@ from tests.pruning.helpers import our_logits, sample
 from tests.tiny import FAMILIES
 from tests.training_runs import rows, run_train
 
-pytestmark = needs_both
+pytestmark = [needs_both, pytest.mark.stack]
 
 CUTS = {
     "layers": "--num-layers 3",
