@@ -100,7 +100,7 @@ class Model:
         tensor = self.tensors[name]
         assert tensor.shape == shape, f"{name} has the shape {tuple(tensor.shape)}, not {shape}"
         cast = tensor.detach().to("cpu", self.dtype_of(name))
-        if cast.dtype != tensor.dtype and cast.dtype == torch.float16 and cast.isinf().any():
+        if cast.dtype == torch.float16 != tensor.dtype and (cast.isinf() & tensor.isfinite().cpu()).any():
             raise UserError(f"{name} reaches {tensor.abs().max():.3g}, which fp16 can't hold. Choose bf16 or fp32.")
         return cast
 

@@ -19,7 +19,7 @@ from nemo_kd.architecture.settings import Settings
 from nemo_kd.architecture.tensors import multiplied_parameters, parameter_count, tensor_shapes, vocabulary_tensors
 from nemo_kd.backends import anatomy
 from nemo_kd.backends.hollow import without_weights
-from nemo_kd.backends.transformers.resizing import resized_config
+from nemo_kd.backends.transformers.resizing import EXPERT_COUNTS, resized_config
 from nemo_kd.backends.transformers.respelling import config_in_4
 from nemo_kd.checkpoints.storage.stored import write_json
 from nemo_kd.errors import UserError, first_line
@@ -27,7 +27,6 @@ from nemo_kd.errors import UserError, first_line
 _NO_LIMIT = 2**20  # positions, for a model whose config names none
 _POSITIONS = re.compile(r"\.(wpe|position_embeddings|embed_positions|positions_embed)$")
 _COUNTS = re.compile(r"idx|index|layer_id|layer_num|layers|^_")
-_EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
@@ -224,7 +223,7 @@ def described(values: dict[str, Any], where: object = "config.json") -> Transfor
         vocab_size=min(rows, len(model.get_input_embeddings().weight)),
         max_positions=_learned_positions(model) or max(_number(text, "max_position_embeddings") or 0, 0) or _NO_LIMIT,
         share_embeddings_and_output_weights=model.get_input_embeddings().weight is model.get_output_embeddings().weight,
-        num_moe_experts=_number(of_experts, *_EXPERT_COUNTS) if experts else None,
+        num_moe_experts=_number(of_experts, *EXPERT_COUNTS) if experts else None,
         moe_router_topk=_number(of_experts, *_ACTIVE_EXPERTS) or 1,
     )
 

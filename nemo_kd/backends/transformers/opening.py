@@ -25,6 +25,7 @@ from nemo_kd.backends.transformers.architecture import (
     setting,
     stored_state,
 )
+from nemo_kd.backends.transformers.resizing import EXPERT_COUNTS
 from nemo_kd.checkpoints.formats.hf import PROCESSORS, generation_settings
 from nemo_kd.checkpoints.formats.hf_weights import read_files
 from nemo_kd.checkpoints.model import Identity, Model
@@ -66,7 +67,7 @@ def check_config(config: Settings) -> None:
         for key, value in settings.values.items():
             if reason := over_limit(key, value):
                 raise settings.error(key, reason)
-        experts = max(settings.integer(key, 0) for key in ("num_local_experts", "n_routed_experts"))
+        experts = max([0, *(count for key in EXPERT_COUNTS if type(count := settings.values.get(key)) is int)])
         if reason := too_many_experts(settings.integer("num_hidden_layers", 0) * experts):
             raise UserError(f"{settings.where}: {reason}")
 

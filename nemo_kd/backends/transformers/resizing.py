@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from nemo_kd.backends.transformers.architecture import TransformersArchitecture
 
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "num_blocks")
-_EXPERTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
 _OF_EXPERTS = ("moe_intermediate_size", "expert_ffn_hidden_size")
 _OF_MLPS = (
     *("intermediate_size", "shared_intermediate_size", "block_ff_dim", "ffn_hidden_size", "n_inner", "d_inner"),
@@ -32,7 +32,7 @@ def resized_config(arch: "TransformersArchitecture", layers: Sequence[int], size
         text |= _by_layer(known, arch.num_layers, layers)
         text |= {key: len(layers) for key in _DEPTHS if known.get(key) == arch.num_layers}
     if experts := sizes.get("num_experts"):
-        text |= {key: experts for key in _EXPERTS if known.get(key) == arch.num_experts}
+        text |= {key: experts for key in EXPERT_COUNTS if known.get(key) == arch.num_experts}
     if neurons := sizes.get("ffn_hidden_size"):
         text |= _narrowed(known, arch, neurons)
     return whole
