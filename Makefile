@@ -21,7 +21,7 @@ test: .venv/installed .venv-25.11/installed .venv-engine/installed
 	$(BIN)/python -m compileall -q nemo_kd tests
 	$(MAKE) --jobs=2 --keep-going --output-sync $(PARTS)
 
-test-all:
+test-all: .venv-vllm/installed
 	$(MAKE) test CHOSEN='exhaustive or not exhaustive'
 
 test-launching: .venv/installed
@@ -70,4 +70,12 @@ lint: .venv/installed
 # On no path but the simulated GPU's, since Megatron fails where it finds the engine without its libraries.
 .venv-engine/installed: .ci/transformer-engine.txt .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) --requirement $<
+	touch $@
+
+# vLLM in front of .venv's packages, without those that it needs only for CUDA.
+.venv-vllm/installed: .ci/vllm.txt .venv/installed
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps --requirement $<
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(@D)/lib/*/site-packages)/base.pth"
 	touch $@
