@@ -58,6 +58,10 @@ class LateUserError(UserError):
     """A mistake that only a rank has found. It ends a chain too; one that a check finds costs the next job little."""
 
 
+class ServerError(RunError):
+    """A teacher's server stays away, or its replies can't be used."""
+
+
 class HangError(RunError):
     """Ranks were ended for making no progress."""
 

@@ -25,7 +25,7 @@ from nemo_kd.verification.inputs import write_rows
 from tests.tiny import tiny_hf
 
 GPUS, _AXES = torch.cuda.device_count(), ("tp", "pp", "cp", "ep")
-TIMES = ("step_seconds", "tokens_per_second", "share_of_limit", "peak_memory_gb")
+TIMES = ("step_seconds", "tokens_per_second", "share_of_limit", "peak_memory_gb", "teacher_wait_seconds")
 OUT_OF_TIME = {"SLURM_JOB_START_TIME": "0", "SLURM_JOB_END_TIME": "1"}  # a run saves and stops after its next step
 
 

@@ -228,6 +228,14 @@ class Architecture:
             yield "rotary_base is 1, which gives all channels the same rate and leaves rope_scaling nothing to stretch."
 
 
+def with_no_layers(**sizes: Any) -> Architecture:
+    """For code that reads only these `sizes` of a model, and builds nothing from it."""
+    least: dict[str, Any] = dict.fromkeys(
+        ("num_layers", "ffn_hidden_size", "num_attention_heads", "num_query_groups"), 1
+    )
+    return Architecture(**least | sizes, kv_channels=2)
+
+
 def real_tokens(in_tokenizer: int | None, embedding_rows: Iterable[int]) -> int:
     """How many tokens the tokenizer and all the models share. A model's further rows are padding."""
     return min(filter(None, [in_tokenizer, *embedding_rows]))

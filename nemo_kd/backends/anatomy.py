@@ -97,6 +97,16 @@ def router_name(layer: nn.Module, width: int) -> str | None:
     return next((name for name, shape in shapes if re.fullmatch(inside, name) and shape[1:] == (width,)), None)
 
 
+def linear_weights(layer: nn.Module, width: int) -> list[nn.Parameter]:
+    """The matrices of its blocks and its experts, stacked or not. A router's is none of them."""
+    router, experts = router_name(layer, width), experts_name(layer)
+    found = [each.weight for name, each in linears(layer) if name != router]
+    found += (
+        [each for each in layer.get_submodule(experts).parameters(recurse=False) if each.ndim == 3] if experts else []
+    )
+    return list(dict.fromkeys(found))  # type: ignore[arg-type]
+
+
 def first(output: Any) -> Tensor:
     """The hidden state among what a module returns."""
     return output[0] if isinstance(output, tuple | list) else output

@@ -16,6 +16,7 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.checkpoints.model import Identity
 from nemo_kd.checkpoints.storage.stored import Stored
 from nemo_kd.config.schema import ParallelConfig, RunConfig
+from nemo_kd.config.teachers import Fp8Format
 from nemo_kd.errors import Problem
 
 if TYPE_CHECKING:  # only ranks need these, and `modeling` imports NeMo
@@ -35,6 +36,7 @@ class ModelFiles:
     architecture: Architecture
     weights: Path | None  # in the form that its backend loads
     dtype: torch.dtype  # to compute in
+    fp8: Fp8Format | None = None  # how a frozen model holds its linear weights
 
 
 class Backend(ABC):
@@ -67,6 +69,10 @@ class Backend(ABC):
     def frozen_parameters(self, arch: Architecture, config: RunConfig, stage: int, world_size: int) -> int:
         """A teacher's, on one rank of a stage."""
         return sum(self.held_parameters(arch, config.parallel, stage))
+
+    @abstractmethod
+    def frozen_linears(self, arch: Architecture, config: RunConfig, stage: int, world_size: int) -> tuple[float, float]:
+        """How many of those are in linear weights, which FP8 can hold, and the most that one whole layer has."""
 
     @abstractmethod
     def adapter_parameters(self, arch: Architecture, config: RunConfig, stage: int) -> float:
@@ -125,6 +131,7 @@ class RankModel(ABC):
 class FrozenModel(RankModel):
     hidden_size: int
     width = 0  # of the hidden state that it sends from stage to stage; 0 for none
+    spans_replicas = False  # once loaded: whether other replicas need this rank in each pass, even if it has no rows
 
     @abstractmethod
     def load(self, like: ModelSpec, paired: Sequence[str], strategy: Any) -> None:

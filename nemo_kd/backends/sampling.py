@@ -68,6 +68,7 @@ class Request(NamedTuple):
     prompt: list[int]
     limit: int  # the most tokens that the answer may have; at least 1
     key: tuple[int, ...] = ()  # with a token's position, it decides the random numbers that choose the token
+    teacher: str = ""  # of several, the one that answers it
 
 
 class Answer(NamedTuple):

@@ -3,7 +3,8 @@
 import argparse
 import functools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nemo_kd.commands.model_arguments import config_for, model_parser, parse_arguments, read_keys
@@ -24,7 +25,9 @@ _FLAGS = {"data.seq_length": "seq_length", "score.function": "score", "score.max
 def _parser() -> argparse.ArgumentParser:
     parser = model_parser("evaluate", __doc__)
     parser.add_argument("--data", required=True, nargs="+", metavar="PATH", help="in any form that training takes")
-    parser.add_argument("--teacher", metavar="MODEL", help="also measure the KL from this model, and top-1 agreement")
+    parser.add_argument(
+        "--teacher", metavar="MODEL", help="also measure the KL from this model or URL, and top-1 agreement"
+    )
     parser.add_argument(
         "--on-policy", action="store_true", help="also measure KL(model ‖ teacher) on the model's own answers"
     )
@@ -52,12 +55,13 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
     )
     given |= flags
     refuse(_misplaced(list(given), options))
-    of_its_run = _keys_of_its_run(options.model, has_teacher=bool(options.teacher))
+    teachers = _teachers(given, options)
+    of_its_run = _keys_of_its_run(options.model, teachers)
     keys = of_its_run | given
     keys |= {"on_policy.fraction": 1} if options.on_policy else {}
     data = {"path": options.data, "val_path": options.data}
     config, mistakes = config_for(options.model, options.teacher, data, keys)
-    may_differ = of_its_run and options.teacher and "data.tokenizer" not in given
+    may_differ = of_its_run and teachers and "data.tokenizer" not in given
     if may_differ and not mistakes and _has_chat_template(options.model):
         config = config.with_data(tokenizer="student")  # which has the template that it was trained in
     ranks, problems = check_here(config, mistakes, team)
@@ -75,7 +79,7 @@ def _evaluate(options: argparse.Namespace, team: Team | None) -> None:
 
 
 def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem | str]:
-    if options.on_policy and not options.teacher:
+    if options.on_policy and not _teachers(keys, options):
         yield "--on-policy needs a teacher to judge the model's answers. Name one with --teacher."
     if "score.function" not in keys:
         flags = {"--max-new-tokens": options.max_new_tokens, "--answers": options.answers}
@@ -86,18 +90,24 @@ def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem
     for key in keys:
         if has_trait(RunConfig, key, Trait.SAMPLING):
             yield from () if options.on_policy else [unused(key, "without --on-policy. Add that, or remove the key.")]
-        elif not has_effect(RunConfig, key, "evaluate"):
+        elif not has_effect(RunConfig, key, "evaluate") and not re.fullmatch(r"teachers\.[^.]+\.path", key):
             yield unused(key, "on `evaluate`. Remove it.")
 
 
-def _keys_of_its_run(model: str, *, has_teacher: bool) -> dict[str, Any]:
+def _teachers(keys: Iterable[str], options: argparse.Namespace) -> tuple[str, ...]:
+    """What the keys of each teacher begin with."""
+    named = (key.rpartition(".")[0] + "." for key in keys if re.fullmatch(r"teachers?\..*(path|url)", key))
+    return (*named, *["teacher."] * bool(options.teacher))
+
+
+def _keys_of_its_run(model: str, teachers: tuple[str, ...]) -> dict[str, Any]:
     """A run's student is measured as that run read its data."""
     path = user_path(model).absolute()
     for folder in (path, *list(path.parents)[:2]) if path.exists() else ():
         if is_run(folder) and (folder / "config.yaml").is_file():
             settings = flattened(read_yaml(folder / "config.yaml"))
             names = (key for key in settings if has_trait(RunConfig, key, Trait.INHERITED) and settings[key] != {})
-            keys = {key: settings[key] for key in names if has_teacher or not key.startswith("teacher.")}
+            keys = {key: settings[key] for key in names if key.startswith(teachers) or not key.startswith("teacher")}
             return keys | ({"data.chat_template": "none"} if settings.get("data.chat_template") == "none" else {})
     return {}
 

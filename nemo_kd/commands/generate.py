@@ -1,27 +1,35 @@
-"""Have a model answer a file of prompts, which gives training data, or print its answer to one prompt."""
+"""Have a model or a chat API answer a file of prompts, which gives training data, or print its answer to one prompt."""
 
 import argparse
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_kd.commands.model_arguments import config_for, model_parser, parse_arguments, read_keys
 from nemo_kd.commands.shell import command
 from nemo_kd.config.keys import Trait, has_effect, has_trait
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.teachers import is_url
 from nemo_kd.config.training import OnPolicyConfig
 from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.paths import user_path
-from nemo_kd.planning.checks import check_here
+from nemo_kd.planning.checks import check_here, refuse_mistakes
 from nemo_kd.processes.team import Team, lead_or_follow
+
+if TYPE_CHECKING:
+    from nemo_kd.jobs.generate.answerer import Answerer
 
 _FLAGS = {
     "max_new_tokens": (int, "N", "the longest answer"),
     "temperature": (float, "T", "0 takes the likeliest token"),
     "top_p": (float, "P", "sample only from the likeliest tokens that together have this probability"),
-    "batch_size": (int, "N", "the most answers that a replica writes at once"),
+    "batch_size": (int, "N", "the most answers that a replica writes, or an API is asked for, at once"),
 }
 _FLAG_OF = {f"on_policy.{name}": f"--{name.replace('_', '-')}" for name in _FLAGS}
+_OF_A_LOCAL_MODEL = (
+    *("parallel.", "trainer.", "student.", "teacher.backend", "teacher.shards", "teacher.real_quant_cfg"),
+    *("data.tokenizer", "data.seq_length", "data.reasoning"),
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,17 +56,31 @@ def _generate(options: argparse.Namespace, team: Team | None) -> None:
     try:
         refuse(_misplaced(keys | flags, options))
         config, mistakes = _config(keys | flags, options)
-        ranks, problems = check_here(config, mistakes, team)
-        from nemo_kd.jobs.generate import answer_prompt, answer_rows, plan_generating
+        answerer = (_through_api if is_url(options.model) else _on_ranks)(config, mistakes, team)
+        from nemo_kd.jobs.generate import answer_prompt, answer_rows
 
-        plan = plan_generating(config, problems)
         if options.data:
-            answer_rows(plan, ranks, user_path(options.out).resolve())
+            answer_rows(answerer, user_path(options.out).resolve())
         else:
-            answer_prompt(plan, ranks, options.prompt)
+            answer_prompt(answerer, options.prompt)
     except UserError as error:
-        names = {"data.path": "--data", "student.path": "MODEL"} | {k: v for k, v in _FLAG_OF.items() if k not in keys}
+        names = {"data.path": "--data", "student.path": "MODEL", "teacher.url": "MODEL"}
+        names |= {k: v for k, v in _FLAG_OF.items() if k not in keys}
         raise type(error)(*(each._replace(text=_as_typed(each.text, names)) for each in error.problems)) from error
+
+
+def _on_ranks(config: RunConfig, mistakes: list[Problem], team: Team | None) -> "Answerer":
+    ranks, problems = check_here(config, mistakes, team)
+    from nemo_kd.jobs.generate.on_ranks import OnRanks, plan_generating
+
+    return OnRanks(plan_generating(config, problems), ranks)
+
+
+def _through_api(config: RunConfig, mistakes: list[Problem], team: Team | None) -> "Answerer":
+    refuse_mistakes(config, mistakes)
+    from nemo_kd.jobs.generate.through_api import ThroughApi
+
+    return ThroughApi(config)
 
 
 def _misplaced(keys: dict[str, Any], options: argparse.Namespace) -> Iterator[Problem | str]:
@@ -69,8 +91,10 @@ def _misplaced(keys: dict[str, Any], options: argparse.Namespace) -> Iterator[Pr
     elif not options.out.lower().endswith(".jsonl"):
         yield f"--out {options.out} must end in .jsonl, as the rows are JSON lines. Change its name."
     for key in keys:
-        if not has_effect(RunConfig, key, "generate"):
+        if not has_effect(RunConfig, key, "generate") or key.startswith("teachers"):
             yield unused(key, "on `generate`. Remove it.")
+        elif is_url(options.model) and (key.startswith(_OF_A_LOCAL_MODEL) or key == "data.chat_template"):
+            yield unused(key, "on a model behind an API. Remove it.")
         elif not options.data and has_trait(RunConfig, key, Trait.FOR_ROWS):
             yield unused(key, "with --prompt. Remove it.")
         elif key == "seed" and keys.get("on_policy.temperature") == 0:
@@ -78,13 +102,14 @@ def _misplaced(keys: dict[str, Any], options: argparse.Namespace) -> Iterator[Pr
 
 
 def _config(keys: dict[str, Any], options: argparse.Namespace) -> tuple[RunConfig, list[Problem]]:
-    config, mistakes = config_for(options.model, None, {"path": options.data}, keys | {"on_policy.fraction": 1})
+    student, teacher = (None, options.model) if is_url(options.model) else (options.model, None)
+    config, mistakes = config_for(student, teacher, {"path": options.data}, keys | {"on_policy.fraction": 1})
     # A length that is valid in itself is only a limit here, so the layout need not divide it.
     is_a_length = config.data.length == keys.get("data.seq_length")
     waived = [
         ("data.path", "missing"),
-        *((f"teacher.{name}", "unused") for name in ("backend", "shards")),
-        ("teacher.system_prompt", "unused"),
+        ("student.path", "missing"),
+        *((f"teacher.{name}", "unused") for name in ("backend", "shards", "real_quant_cfg", "system_prompt")),
         *[("data.seq_length", "invalid")] * is_a_length,
     ]
     return config, [each for each in mistakes if (each.key, each.kind) not in waived]

@@ -10,14 +10,19 @@ from nemo_kd.config.compose import Composer
 from nemo_kd.config.keys import keys_of, validate
 from nemo_kd.config.overrides import parse_override
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.teachers import is_url
 from nemo_kd.errors import Problem
 
-_KEY = re.compile(r"(?:(?:data|parallel|trainer|teacher|student|on_policy|score)\.[\w.]+|cache_dir|seed)=")
+_KEY = re.compile(r"(?:(?:data|parallel|trainer|teachers?|student|on_policy|score)\.[\w.]+|cache_dir|seed)=")
 
 
 def model_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"nemo-kd {name}", description=description)
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a checkpoint, or a run's out_dir")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face id, a checkpoint, or a run's out_dir" + ", or an API's URL" * (name == "generate"),
+    )
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="`train`'s keys for the data and the layout")
     return parser
 
@@ -37,11 +42,12 @@ def read_keys(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def config_for(
-    model: str, teacher: str | None, data: dict[str, Any], keys: dict[str, Any]
+    model: str | None, teacher: str | None, data: dict[str, Any], keys: dict[str, Any]
 ) -> tuple[RunConfig, list[Problem]]:
     """`data` goes under `data.` as it is."""
     values, problems = Composer(RunConfig).compose({"recipe": None} | keys)
-    values["student"]["path"], values["teacher"]["path"] = model, teacher
+    values["student"]["path"] = model
+    values["teacher"] |= {"url" if is_url(teacher) else "path": teacher}
     values["data"] |= data
     config, invalid = validate(RunConfig, values)
     return config, [each for each in problems + invalid if (each.key, each.kind) != ("teacher.path", "missing")]

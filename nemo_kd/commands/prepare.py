@@ -1,6 +1,7 @@
 """Do a run's downloading, tokenizing, pruning and converting ahead of time. Takes the same keys as `train`."""
 
 import os
+from typing import Any
 
 from nemo_kd.commands.shell import command
 from nemo_kd.config.command_line import read_command_line
@@ -27,7 +28,10 @@ def main(argv: list[str]) -> None:
 
 def _before_recording(config: RunConfig) -> RunConfig:
     """If the recording is still to be made, prepare the teacher for that."""
-    teacher = config.teacher
-    if not (teacher.logits and teacher.path) or any(user_path(teacher.logits).glob("shard_*")):
-        return config
-    return config.model_copy(update={"teacher": teacher.model_copy(update={"logits": None})})
+
+    def as_now(keys: Any) -> Any:
+        is_to_come = keys.logits and (keys.path or keys.url) and not any(user_path(keys.logits).glob("shard_*"))
+        return keys.model_copy(update={"logits": None}) if is_to_come else keys
+
+    several = {name: as_now(keys) for name, keys in config.teachers.items()}
+    return config.model_copy(update={"teacher": as_now(config.teacher), "teachers": several})

@@ -9,6 +9,7 @@ from nemo_kd.commands.train import announce_job
 from nemo_kd.config.command_line import Invocation, read_command_line
 from nemo_kd.config.keys import has_effect
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.teachers import for_teacher
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.planning.checks import check_here, starts_ranks
 from nemo_kd.processes.team import Team, lead_or_follow
@@ -27,10 +28,17 @@ def main(argv: list[str]) -> int:
 
 def _problems(request: Invocation[RunConfig]) -> Iterator[Problem]:
     config = request.config
-    if not config.teacher.logits:
-        yield missing("teacher.logits", "Name a folder for the recording.")
-    elif not config.teacher.path:
-        yield missing("teacher.path", "Name the teacher to record.")
+    recorded = {name: own.teacher for name, own in config.by_teacher.items() if own.teacher.logits}
+    if not recorded:
+        yield missing(for_teacher("NAME" * bool(config.teachers), "teacher.logits"), "Name a folder for the recording.")
+    elif not any(keys.path or keys.url for keys in recorded.values()):
+        yield missing(for_teacher(min(recorded), "teacher.path"), "Name the teacher to record.")
+    if (
+        "record.kind" in request.typed
+        and config.record.kind == "sampled"
+        and any(keys.url for keys in recorded.values())
+    ):
+        yield config.invalid("record.kind", "needs whole distributions, and a server gives its top entries. Remove it.")
     # With these, the same arguments are meant for `train` too, where its keys have their effect.
     if not (config.out_dir or config.trainer.max_steps or config.trainer.max_epochs):
         refused = (key for key in _for_training(request) if key.startswith("student.") or not config.student.path)

@@ -96,7 +96,7 @@ def _job_config(
     def idle_keys(config: RunConfig, problems: list[Problem]) -> set[str]:
         idle = (each.key for each in (*problems, *config.training_problems()) if each.kind == "unused")
         groups, usual = [re.sub(r"\.\*|=.*", "", key) for key in idle], values_of(schema())
-        changed = (key for key, value in values_of(config).items() if value != usual[key])
+        changed = (key for key, value in values_of(config).items() if value != usual.get(key, value))
         return {key for key in changed if _overlaps(key, groups) and not _overlaps(key, typed)}
 
     @functools.cache

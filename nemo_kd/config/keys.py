@@ -57,12 +57,24 @@ class Section(BaseModel):
 AnySection = TypeVar("AnySection", bound=Section)
 
 
-def keys_of(schema: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
-    """Every key, by its dotted name."""
+def _is_section(annotation: Any) -> bool:
+    return type(annotation) is type(Section) and issubclass(annotation, Section)
+
+
+def _entry_type(field: FieldInfo) -> Any:
+    """For a mapping of named sections, such as `teachers`."""
+    return next(filter(_is_section, get_args(field.annotation)), None)
+
+
+def keys_of(schema: Any, values: Any = None, prefix: str = "") -> dict[str, FieldInfo]:
+    """Every key, by its dotted name. Those of the named sections in `values` take the place of their mapping."""
     keys: dict[str, FieldInfo] = {}
     for name, field in schema.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys |= keys_of(field.annotation, f"{prefix}{name}.")
+        if _is_section(field.annotation):
+            keys |= keys_of(field.annotation, prefix=f"{prefix}{name}.")
+        elif values and (kind := _entry_type(field)) and (entries := values.get(name)) and isinstance(entries, dict):
+            for entry in entries:
+                keys |= keys_of(kind, prefix=f"{prefix}{name}.{entry}.")
         else:
             keys[prefix + (field.alias or name)] = field
     return keys
@@ -71,7 +83,7 @@ def keys_of(schema: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 def values_of(config: Section) -> dict[str, Any]:
     """Every key's value, as JSON has it."""
     values = config.model_dump(mode="json", by_alias=True)
-    return {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in keys_of(type(config))}
+    return {key: functools.reduce(dict.__getitem__, key.split("."), values) for key in keys_of(type(config), values)}
 
 
 def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
@@ -85,7 +97,7 @@ def flattened(values: Any, prefix: str = "") -> dict[str, Any]:
 
 def validate(schema: type[AnySection], values: dict[str, Any]) -> tuple[AnySection, list[Problem]]:
     """The config and its mistakes. A key that is wrong falls back to its default, so that the rest can be checked."""
-    values, known = copy.deepcopy(values), keys_of(schema)
+    values, known = copy.deepcopy(values), keys_of(schema, values)
     wrong: list[Problem] = []
     while True:
         try:
@@ -128,7 +140,7 @@ def unknown(key: str, value: Any, known: dict[str, FieldInfo]) -> Problem:
 
 
 def _invalid(key: str, value: Any, reason: str, known: dict[str, FieldInfo]) -> Problem:
-    if key == "executor.env":  # its values are never shown
+    if key == "executor.env" or key.endswith(".url"):  # these may hold secrets
         value = "..."
     if key not in known:
         reason = f"{key} is a group of keys, such as {next(name for name in known if name.startswith(f'{key}.'))}"
@@ -177,8 +189,8 @@ def has_trait(schema: type[Section], key: str, traits: Trait) -> bool:
     return any(isinstance(each, Trait) and each & traits for each in _declared(schema, key))
 
 
-def keys_with(schema: type[Section], traits: Trait) -> list[str]:
-    return [key for key in keys_of(schema) if has_trait(schema, key, traits)]
+def keys_with(schema: type[Section], traits: Trait, values: Any = None) -> list[str]:
+    return [key for key in keys_of(schema, values) if has_trait(schema, key, traits)]
 
 
 def has_effect(schema: type[Section], key: str, job: Literal["record", "evaluate", "generate"]) -> bool:
@@ -194,13 +206,13 @@ def has_effect(schema: type[Section], key: str, job: Literal["record", "evaluate
 
 def fixed_settings(config: Section) -> dict[str, Any]:
     """The values that a resumed run must keep."""
-    free = keys_with(type(config), Trait.MAY_CHANGE | Trait.BY_RESULT)
+    free = keys_with(type(config), Trait.MAY_CHANGE | Trait.BY_RESULT, dict(config))
     return {key: value for key, value in values_of(config).items() if key not in free}
 
 
 def public_values(config: Section) -> dict[str, Any]:
     """The values without any free text."""
-    fields, public = keys_of(type(config)), keys_with(type(config), Trait.PUBLIC)
+    fields, public = keys_of(type(config), dict(config)), keys_with(type(config), Trait.PUBLIC)
     values = values_of(config).items()
     return {key: value for key, value in values if key in public or not _takes_text(fields[key].annotation)}
 
@@ -214,4 +226,6 @@ def _declared(schema: Any, key: str) -> list[Any]:
     name, _, rest = key.partition(".")
     fields: dict[str, FieldInfo] = getattr(schema, "model_fields", {})
     field = next((field for own, field in fields.items() if (field.alias or own) == name), None)
+    if field and (kind := _entry_type(field)):
+        return [*field.metadata, *_declared(kind, rest.partition(".")[2])]
     return [*field.metadata, *_declared(field.annotation, rest)] if field else []

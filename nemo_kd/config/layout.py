@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from nemo_kd.architecture.description import ATTENTION, MAMBA, MLP, Architecture
 from nemo_kd.config.schema import ParallelConfig, RunConfig
+from nemo_kd.config.teachers import of_teacher
 from nemo_kd.errors import Problem
 
 
@@ -16,8 +17,10 @@ def shard_count(config: RunConfig, world_size: int) -> int:
 
 def rank_problems(config: RunConfig, world_size: int) -> Iterator[Problem]:
     parallel = config.parallel
-    if (ranks := world_size // parallel.pp) % (config.teacher.shards or 1):
-        yield config.invalid("teacher.shards", f"must divide the {ranks} rank(s) of the last pipeline stage.")
+    for name, own in config.by_teacher.items():
+        if (ranks := world_size // parallel.pp) % (own.teacher.shards or 1):
+            reason = f"must divide the {ranks} rank(s) of the last pipeline stage."
+            yield of_teacher(name, own.invalid("teacher.shards", reason))
     if world_size % parallel.fewest_ranks:
         axes = ("tp", "pp", "cp") if world_size % parallel.ranks_per_replica else ("ep",)
         layout = " × ".join(f"parallel.{axis}={getattr(parallel, axis)}" for axis in axes)

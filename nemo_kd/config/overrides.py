@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import typing
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,8 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
     if not equals or not key:
         raise UserError(f"{argument!r} is not KEY=VALUE. `--help` lists the keys.")
 
-    annotation = str if key.startswith(_TEXT_MAPPINGS) else known[key].annotation if key in known else None
+    field = known.get(_as_of_one_teacher(key))
+    annotation = str if key.startswith(_TEXT_MAPPINGS) else field.annotation if field else None
     options = (str, annotation) if annotation == list[str] else typing.get_args(annotation) or (annotation,)
     if str in options and typing.get_origin(annotation) not in (tuple, dict) and not _is_quoted(text):
         takes_lists = any(typing.get_origin(option) is list for option in options)
@@ -62,7 +64,13 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
 
 def as_printed(key: str, value: Any) -> Any:
     """A log gets only a hash of the teacher's prompt."""
-    return f"({digest(value)[:8]})" if key == "teacher.system_prompt" and value and not is_on_screen() else value
+    is_private = _as_of_one_teacher(key) == "teacher.system_prompt" and value and not is_on_screen()
+    return f"({digest(value)[:8]})" if is_private else value
+
+
+def _as_of_one_teacher(key: str) -> str:
+    """The key of this form that takes the same values."""
+    return re.sub(r"^teachers\.[^.]+\.", "teacher.", key).replace("teacher.data", "data.path")
 
 
 def as_override(key: str, value: Any) -> str:

@@ -4,17 +4,19 @@ import functools
 import glob
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_kd.config.data import DataConfig
+from nemo_kd.config.data import DataConfig, plain_name
 from nemo_kd.config.keys import RankCount, Section, Size, Trait, UsedBy, also_spelled, has_trait, keys_with
-from nemo_kd.config.models import RecordConfig, StudentConfig, TeacherConfig
+from nemo_kd.config.models import RecordConfig, StudentConfig
 from nemo_kd.config.objective import LossConfig, ObjectiveConfig
 from nemo_kd.config.score import ScoreConfig
+from nemo_kd.config.teachers import NamedTeacherConfig, TeacherConfig, of_teacher
 from nemo_kd.config.training import ExportConfig, OnPolicyConfig, OptimConfig
 from nemo_kd.errors import Problem, missing, unused
 from nemo_kd.files.cache import default_cache_dir
@@ -146,6 +148,10 @@ class LogConfig(Section):
 
 class RunConfig(ObjectiveConfig):
     teacher: Annotated[TeacherConfig, UsedBy.ALL] = TeacherConfig()
+    teachers: Annotated[dict[str, NamedTeacherConfig], Trait.MODEL, UsedBy.ALL_BUT_GENERATE] = Field(
+        default_factory=dict
+    )
+    """Several teachers, each with the keys of `teacher.*` and `data`, as in `teachers.math.path`."""
     student: StudentConfig = StudentConfig()
     data: Annotated[DataConfig, UsedBy.ALL] = DataConfig()
     distill_file: Annotated[str | None, Trait.MAY_CHANGE, UsedBy.TRAIN_AND_RECORD] = None
@@ -174,13 +180,33 @@ class RunConfig(ObjectiveConfig):
         return (user_path(self.cache_dir) if self.cache_dir else default_cache_dir()).absolute()
 
     @property
+    def by_teacher(self) -> dict[str, "RunConfig"]:
+        """For each of `teachers`, the run with that one as its `teacher`. Without any, this run under the name ""."""
+        named = sorted(self.teachers.items())
+        return {name: self.model_copy(update={"teacher": keys, "teachers": {}}) for name, keys in named} or {"": self}
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teachers or self.teacher.chosen)
+
+    @property
+    def has_system_prompt(self) -> bool:
+        return any(each.teacher.system_prompt for each in self.by_teacher.values())
+
+    @property
+    def served_k(self) -> int:
+        """The entries that a server is asked for."""
+        recorded = self.teacher.logits and self.record.k != RecordConfig().k and self.record.k
+        return self.teacher.top_k or self.loss.top_k or recorded or 20  # which is vLLM's default limit
+
+    @property
     def longest_scored_answer(self) -> int:
         return self.score.max_new_tokens or self.on_policy.max_new_tokens
 
     def with_paths(self, change: Callable[[str, str], str]) -> "RunConfig":
         """A copy in which `change(key, text)` replaces each text that may name a file."""
         values = self.model_dump(by_alias=True)
-        for key in keys_with(type(self), Trait.INPUT | Trait.HUB_INPUT | Trait.OUTPUT):
+        for key in keys_with(type(self), Trait.INPUT | Trait.HUB_INPUT | Trait.OUTPUT, values):
             *sections, name = key.split(".")
             owner = functools.reduce(dict.__getitem__, sections, values)
             items = owner[name] if isinstance(owner[name], list) else [owner[name]]
@@ -208,32 +234,55 @@ class RunConfig(ObjectiveConfig):
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
         teacher, student = self.teacher, self.student
-        if not teacher.chosen:
+        if not self.has_teacher:
             if self.balancer.alpha != 0:
                 yield missing("teacher.path", "Name the teacher, or train without one with balancer.alpha=0.")
             elif self.loss != LossConfig():
                 yield unused("loss.*", "without a teacher. Remove those keys.")
-        if teacher.tokenizer and not teacher.path:
-            yield unused("teacher.tokenizer", "without teacher.path. Remove it.")
-        for name in (
-            name for name, usual in {"backend": "auto", "shards": None}.items() if getattr(teacher, name) != usual
-        ):
-            yield from () if teacher.path else [unused(f"teacher.{name}", "without teacher.path. Remove it.")]
-        if self.record != RecordConfig() and not teacher.logits:
+        if self.record != RecordConfig() and not any(each.teacher.logits for each in self.by_teacher.values()):
             yield unused("record.*", "without teacher.logits. Name a folder for the recording.")
-        for name in teacher.chosen.keys() - {"path"} if self.pairs.any or self.loss.layers else ():
-            yield self.invalid(f"teacher.{name}", "holds no hidden states, which pairs and loss.layers need.")
-        if teacher.reads_own_tokens and (self.pairs.any or self.loss.layers):
-            key = "teacher.cross_tokenizer" if teacher.cross_tokenizer else "teacher.system_prompt"
-            yield Problem(key, "invalid", f"{key} {NO_PAIRS}")
-        if teacher.logits and self.on_policy.fraction:
-            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
-            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
+        yield from self._problems_of_several() if self.teachers else self._teacher_problems()
         if not student.path and not student.from_scratch and not (student.prune.requested and teacher.path):
             yield missing("student.path", "Name one, or make one with student.prune.* or student.architecture.*.")
         if not self.data.path:
             yield missing("data.path", "Name the training data.")
         yield from self.length_problems()
+
+    def _teacher_problems(self) -> Iterator[Problem]:
+        teacher, loss = self.teacher, self.loss
+        for name in teacher.chosen.keys() - {"path"} if self.pairs.any or loss.layers else ():
+            yield self.invalid(f"teacher.{name}", "holds no hidden states, which pairs and loss.layers need.")
+        if teacher.reads_own_tokens and (self.pairs.any or loss.layers):
+            key = "teacher.cross_tokenizer" if teacher.cross_tokenizer else "teacher.system_prompt"
+            yield Problem(key, "invalid", f"{key} {NO_PAIRS}")
+        if teacher.logits and self.on_policy.fraction:
+            reason = "needs a teacher that can read the student's answers, and teacher.logits holds only the data's."
+            yield self.invalid("on_policy.fraction", f"{reason} Use teacher.path alone.")
+        if teacher.url and loss.temperature != 1:
+            yield self.invalid("loss.temperature", "needs more than the top entries that teacher.url gives. Use 1.")
+        if teacher.url and (loss.top_p or 1) < 1:
+            yield self.invalid("loss.top_p", "needs more than the top entries that teacher.url gives. Remove it.")
+        if teacher.url and loss.top_k not in (None, self.served_k):
+            yield self.invalid("loss.top_k", f"differs from teacher.top_k={teacher.top_k}. Remove one.")
+        if teacher.url and teacher.logits and self.record.k not in (RecordConfig().k, self.served_k):
+            yield self.invalid(
+                "record.k", f"differs from the {self.served_k} entries that teacher.url gives. Remove it."
+            )
+
+    def _problems_of_several(self) -> Iterator[Problem]:
+        if self.teacher != TeacherConfig():
+            yield unused("teacher.*", "beside teachers.*. Give those keys to each teacher, as teachers.NAME.KEY.")
+        if self.pairs.any or self.loss.layers:
+            yield Problem("teachers", "invalid", "pairs and loss.layers need a single teacher. Remove those keys.")
+            return
+        spelled = [plain_name(name) for name in self.teachers]
+        for name, own in self.by_teacher.items():
+            if not re.fullmatch(r"[\w-]+", name, re.ASCII) or spelled.count(plain_name(name)) > 1:
+                text = f"teachers.{name} needs a name of letters, digits, - and _, which differs in more than its case."
+                yield Problem("teachers", "invalid", text)
+            if not own.teacher.chosen:
+                yield missing(f"teachers.{name}.path", "Name the teacher's model, its url or its logits.")
+            yield from (of_teacher(name, each) for each in (*own.teacher.problems(), *own._teacher_problems()))
 
     def length_problems(self) -> Iterator[Problem]:
         if (self.data.length or 0) % (parts := self.parallel.sequence_parts):
@@ -272,7 +321,7 @@ class RunConfig(ObjectiveConfig):
             elif self.score.max_new_tokens and on_policy.max_new_tokens != OnPolicyConfig().max_new_tokens:
                 yield unused("on_policy.max_new_tokens", "beside score.max_new_tokens and log.samples=0. Remove it.")
             return
-        if not self.teacher.chosen:
+        if not self.has_teacher:
             yield missing("teacher.path", "On-policy steps need a teacher to judge the student's answers.")
         if not on_policy.has_ordinary_steps and self.balancer.build().uses_labels:
             key = "balancer=matched" if self.balancer.name == "matched" else "balancer.alpha"

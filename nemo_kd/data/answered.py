@@ -41,8 +41,7 @@ def answered_row(
     else:
         turn = answer_turn(asked, prompt, tokens, truncated, encoder)
         whole = replace(asked, messages=[*asked.messages, turn], truncated=truncated)
-        row = {"messages": list(map(_as_written, whole.messages)), **asked.attachments} | row
-        row |= {"chat_template_kwargs": settings | asked.settings} if settings or asked.settings else {}
+        row = conversation_row(whole, row, settings)
         trained = _trained_on(whole, encoder)
         if not truncated and len(trained[0]) and trained[0][-1] != tokens[-1]:
             row["stop_token"] = encoder.decode(tokens[-1:])
@@ -53,6 +52,11 @@ def answered_row(
             return row
         labels = _last_example(asked, encoder, as_prompt=True)[1].tolist()  # earlier answers are trained on too
     return row | {"input_ids": prompt + tokens, "labels": labels + tokens, "vocabulary_hash": encoder.vocabulary}
+
+
+def conversation_row(whole: Conversation, columns: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    row = {"messages": list(map(_as_written, whole.messages)), **whole.attachments} | columns
+    return row | ({"chat_template_kwargs": settings | whole.settings} if settings or whole.settings else {})
 
 
 def with_kept_columns(row: dict[str, Any], kept: dict[str, Any]) -> dict[str, Any]:

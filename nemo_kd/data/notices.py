@@ -193,10 +193,10 @@ def names_of(kind: str, tally: Tally) -> list[str]:
     return sorted({notice.name for notice, _, _ in _entries(tally) if notice.kind == kind})
 
 
-def without_column(tally: Tally, name: str | None) -> Tally:
-    """For a column that is used, though not for training."""
+def without_column(tally: Tally, *names: str | None) -> Tally:
+    """For columns that are used, though not for training."""
     unread = ("column", "reasoning_column", "metadata")
-    used = {_key(each) for each, _, _ in _entries(tally) if each.kind in unread and plain_name(each.name) == name}
+    used = {_key(each) for each, _, _ in _entries(tally) if each.kind in unread and plain_name(each.name) in names}
     return {key: entry for key, entry in tally.items() if key not in used}
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,13 +20,17 @@ from nemo_kd.data.corpus.encoding import Encoder, marks_of
 from nemo_kd.data.corpus.storage import VERSION, Corpus, array_hash
 from nemo_kd.data.notices import plural
 from nemo_kd.data.prepared import Cut, PreparedData, check_length, describe_source, describe_total, total, warn_if_few
+from nemo_kd.data.prompts import Asked
 from nemo_kd.data.readings import for_resuming
+from nemo_kd.data.rows import Record
+from nemo_kd.data.rows.columns import TEACHER_ID
 from nemo_kd.data.scored import ScoredPrompt, scored_prompts, without_trained
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.finding import Source, find_sources, source_problems
-from nemo_kd.data.teacher.preparing import TeacherData, TeacherTokens, describe_side
+from nemo_kd.data.teacher.preparing import TeacherData, TeacherTokens, describe_side, template_problems
+from nemo_kd.data.teacher.routing import Routing
 from nemo_kd.data.tokenizer import choose_tokenizer, load_tokenizer
-from nemo_kd.errors import Problem, UserError, listed, refuse
+from nemo_kd.errors import Problem, UserError, listed, refuse, unused
 from nemo_kd.files.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -52,7 +56,7 @@ def prepare_data(
     is_default_length: bool = False,
     optional: Collection[str] = (),
     answer_room: int = 0,
-    teacher: TeacherTokens | None = None,
+    teachers: Mapping[str, TeacherTokens] = {},
     score: ScoreConfig | None = None,
 ) -> PreparedData:
     """Tokenize what isn't cached yet. Any number of jobs may call this at once.
@@ -60,7 +64,7 @@ def prepare_data(
     `begun` is the split of a run or a recording that has begun on this data. What that lost then stops nothing now.
     The `optional` keys need not have an effect on it.
     `answer_room` is the most tokens that the student may generate. With 0, rows that have no answer are dropped.
-    Without a `teacher`, nothing is prepared that only a teacher would read.
+    `teacher_tokenizer` is that of the `teachers` that share the student's vocabulary. An only one has the name "".
     """
     if config.path is None:
         raise UserError("data.path is not set. Name a file, a folder or a dataset.")
@@ -73,28 +77,32 @@ def prepare_data(
 
     training, validation = _groups("data.path", config), _groups("data.val_path", config)
     sources = list(dict.fromkeys(source for group in training + validation for source in group.sources))
-    reader = SourceReader(config, sources, cache_dir, on_policy=answer_room > 0)
+    reader = SourceReader(config, sources, cache_dir, on_policy=answer_room > 0, teachers=list(filter(None, teachers)))
     refuse_unused(reader.unused_columns())
     cache, chats = reader.cache, reader.chats
 
-    other_dir = teacher_tokenizer if teacher and teacher.config.cross_tokenizer else None
-    other = load_tokenizer(other_dir) if other_dir else None
-    models = {"teacher": None if other else teacher_tokenizer, "student": student_tokenizer}
+    across = {name: each.tokenizer_dir for name, each in teachers.items() if each.config.cross_tokenizer}
+    others = {name: load_tokenizer(folder) for name, folder in across.items() if folder}
+    if chats and config.chat_template is None and config.tokenizer is None:
+        refuse(template_problems({name: each for name, each in teachers.items() if name and name not in across}))
+    models = {"teacher": teacher_tokenizer, "student": student_tokenizer}
     tokenizer, tokenizer_dir = choose_tokenizer(config, models, cache, chat=bool(chats))
-    marks = [mark for mark in marks_of(other) if mark in str(other.chat_template)] if other else []
+    marks = {mark for other in others.values() for mark in marks_of(other) if mark in str(other.chat_template)}
     encoder = Encoder(tokenizer, config, marks) if tokenizer is not None else None
-    templates = [each and each.chat_template for each in (tokenizer, other)]
+    templates = [each and each.chat_template for each in (tokenizer, *others.values())]
     refuse_unused(unused_chat_keys(config, templates, chat=bool(chats)))
     corpora = {source: reader.corpus(source, encoder) for source in sources}
     refuse(problem for source in sources for problem in _corpus_problems(source, corpora[source], vocab_size))
     refuse_unused(reader.unused_renames(corpora.values()))
 
-    teacher_data, contexts = None, sum(corpus.manifest.teacher_contexts for corpus in corpora.values())
-    if teacher and (contexts or teacher.config.reads_own_tokens):
-        teacher_data = TeacherData(teacher, other or tokenizer, encoder, reader, corpora)
-    elif contexts:
+    routing = Routing({name: each.config for name, each in teachers.items()}, corpora)
+    theirs = {
+        name: TeacherData(teacher, others.get(name, tokenizer), encoder, reader, own)
+        for name, teacher in teachers.items()
+        if _has_contexts(own := routing.corpora(name)) or teacher.config.reads_own_tokens
+    }
+    if not teachers and _has_contexts(corpora):
         log.warning("The column teacher_context is not read, as there is no teacher to see it.")
-    theirs = teacher_data.corpora if teacher_data else {}
 
     selection = Selection(config.seq_length, config.pack, answer_room)
     fits = {source: Fit(corpus, selection, cache) for source, corpus in corpora.items() if corpus.manifest.has_labels}
@@ -104,8 +112,8 @@ def prepare_data(
             share = f" (weight {group.weight / sum(each.weight for each in groups):.3g})" if groups[1:] else ""
             shares = dict.fromkeys(group.sources, share) | shares
     only_validated = set(sources) - {source for group in training for source in group.sources}
-    reference = (score.reference_column or REFERENCE) if score else None
-    describe = partial(describe_source, config=config, on_policy=answer_room > 0, reference_column=reference)
+    used = ([score.reference_column or REFERENCE] if score else []) + [TEACHER_ID] * bool(routing.names)
+    describe = partial(describe_source, config=config, on_policy=answer_room > 0, used_columns=used)
     for source, corpus in corpora.items():
         counts = fits[source].counts if source in fits else Counter[str]()
         report += describe(
@@ -120,15 +128,24 @@ def prepare_data(
     def rows_of(groups: list[_Group]) -> dict[Source, UsableRows]:
         return {source: usable(source) for group in groups for source in group.sources}
 
-    def cut(source: Source, part: np.ndarray, max_tokens: int | None = None) -> Cut:
-        if source not in fits:
-            return DocumentSamples(corpora[source], part, config.seq_length, config.pack, cache, max_tokens)
-        limited = replace(selection, max_tokens=max_tokens)
-        return ExampleSamples(corpora[source], fits[source], part, limited, cache, theirs.get(source))
+    teacher_of: dict[Cut, str] = {}
+
+    def cut(source: Source, whole: np.ndarray, max_tokens: int | None = None) -> Iterator[Cut]:
+        for name, part, share in routing.divided(source, whole):
+            corpus, limit = corpora[source], max_tokens and int(max_tokens * share)
+            if source in fits:
+                frames = theirs[name].corpora[source] if name in theirs else None
+                made: Cut = ExampleSamples(
+                    corpus, fits[source], part, replace(selection, max_tokens=limit), cache, frames
+                )
+            else:
+                made = DocumentSamples(corpus, part, config.seq_length, config.pack, cache, limit)
+            teacher_of[made] = name
+            yield made
 
     split = begun or Split(config.held_out_share)
     division = Division(rows_of(training), rows_of(validation), split)
-    train = [[cut(source, division.trained[source]) for source in group.sources] for group in training]
+    train = [[each for source in group.sources for each in cut(source, division.trained[source])] for group in training]
     if spent := [group for group, cuts in zip(training, train, strict=True) if not any(map(len, cuts))]:
         raise UserError(
             f"Every row of {listed([source.name for source in spent[0].sources])} is a validation row, so none is "
@@ -136,7 +153,7 @@ def prepare_data(
         )
     parts = division.validated if validation else division.held_out if config.val_fraction and split.fraction else {}
     budgets = _budgets(validation or training, corpora, config.val_max_tokens) if parts else []
-    val = [cut(source, parts[source], budget) for source, budget in budgets]
+    val = [each for source, budget in budgets for each in cut(source, parts[source], budget)]
     if validation and any(map(len, parts.values())) and not any(map(len, val)):
         raise UserError(f"data.val_max_tokens={config.val_max_tokens} is less than any validation example. Raise it.")
     fate = "validation rows too, and are not trained on" if split.avoids_val_path else "trained on, and not scored"
@@ -151,11 +168,20 @@ def prepare_data(
     if chats and encoder:
         form = "its chat template" if encoder.tokenizer.chat_template else "no chat template"
         report.append(f"Tokenizer: {tokenizer_dir}, with {form}")
-    side = None
-    if teacher_data and tokenizer_dir:
-        translation = teacher_data.translation(tokenizer_dir, other_dir, vocab_size) if other_dir else None
-        side = teacher_data.side(trained + val, translation)
-        report += describe_side(side, Chain(trained), contexts)
+    sides = {}
+    for name in teachers:
+        taught, judged = ([each for each in cuts if teacher_of[each] == name] for cuts in (trained, val))
+        if name and not any(map(len, taught + judged)):
+            raise UserError(unused(f"teachers.{name}", f"as no row has that {TEACHER_ID}. Remove it, or give it data."))
+        report += [describe_total(f"Taught by {name}", taught, config)] * bool(name)
+        if name in theirs and tokenizer_dir:
+            sides[name] = theirs[name].side(taught + judged, tokenizer_dir, vocab_size)
+            report += describe_side(sides[name], Chain(taught or judged), theirs[name].contexts)
+
+    def for_teacher(source: Source, record: Record, asked: Asked) -> tuple[str, list[int]]:
+        if (name := routing.teacher_of(source, record)) not in sides:
+            return name, asked.tokens
+        return name, theirs[name].prompt(sides[name], record, asked.tokens, asked.turns)
 
     def scorable(source: Source) -> UsableRows:
         """A prompt alone is no sample, and has no labels to count."""
@@ -166,7 +192,6 @@ def prepare_data(
     scored, is_seen = list[ScoredPrompt](), division.is_one_set
     if score:
         held_out = {source: scorable(source) for source in parts if source in fits}
-        for_teacher = partial(teacher_data.prompt, side) if teacher_data and side else None
         scored = scored_prompts(score, held_out, reader, encoder, for_teacher)
         if not is_seen:
             seen = [UsableRows(corpora[source], rows) for source, rows in division.trained.items() if source in fits]
@@ -175,9 +200,12 @@ def prepare_data(
 
     def content(source: Source) -> str:
         own = corpora[source].manifest.fingerprint
-        if source in theirs:
-            return digest(own, theirs[source].manifest.fingerprint)
-        return digest(own, side.prefix.tolist()) if side and len(side.prefix) else own
+        for name, side in sides.items():
+            if source in theirs[name].corpora:
+                own = digest(own, theirs[name].corpora[source].manifest.fingerprint)
+            elif len(side.prefix):
+                own = digest(own, side.prefix.tolist())
+        return routing.with_teachers(source, own)
 
     def contents(groups: list[_Group]) -> list[list[str]]:
         return [list(map(content, group.sources)) for group in groups]
@@ -212,8 +240,8 @@ def prepare_data(
         has_examples=bool(fits),
         has_answers=total(trained)["counted"] > 0 or any(isinstance(each, DocumentSamples) for each in trained),
         prompts_alone=total(trained + val)["prompts"] > 0,
-        teacher_side=side,
-        teacher_tokenizer=teacher_data.encoder.fingerprint if teacher_data and other else None,
+        taught=list(zip(Chain(trained + val).starts, map(teacher_of.__getitem__, trained + val), strict=False)),
+        sides=sides,
         scored=scored,
         scores_training_prompts=is_seen,
     )
@@ -225,6 +253,10 @@ def _groups(key: str, config: DataConfig) -> list[_Group]:
     entries = [(weight, find_sources(key, name)) for weight, name in weighted_paths(key, config.named_paths()[key])]
     weighted = [_Group(weight, sources) for weight, sources in entries if weight is not None]
     return weighted or [_Group(1.0, with_batches_joined([source for _, sources in entries for source in sources]))]
+
+
+def _has_contexts(corpora: Corpora) -> bool:
+    return any(corpus.manifest.teacher_contexts for corpus in corpora.values())
 
 
 def _corpus_problems(source: Source, corpus: Corpus, vocab_size: int) -> Iterator[str]:

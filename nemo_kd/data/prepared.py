@@ -1,10 +1,11 @@
 """The result of preparing data, and how it is shown to the user."""
 
+import bisect
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from nemo_kd.config.data import DataConfig, plain_name
 from nemo_kd.data.batching.documents import DocumentSamples
 from nemo_kd.data.batching.examples import ExampleSamples
 from nemo_kd.data.batching.holdout import Split
-from nemo_kd.data.batching.samples import Chain, TrainingSamples
+from nemo_kd.data.batching.samples import Chain, Example, Prompt, TrainingSamples
 from nemo_kd.data.corpus.storage import Corpus
 from nemo_kd.data.notices import MOST_LOST, names_of, plural, report_losses, unread_metadata, without_column
 from nemo_kd.data.sources.finding import Source, skipped_files
@@ -42,7 +43,7 @@ def describe_source(
     config: DataConfig,
     *,
     on_policy: bool,
-    reference_column: str | None,
+    used_columns: Sequence[str],
     scores_prompts: bool,
 ) -> list[str]:
     """Its lines in the summary, with the `counts` of its `Fit`. What was lost is logged, and too much is an error."""
@@ -58,7 +59,7 @@ def describe_source(
     }
     notes = [f"{plural(count, 'row')} {what}" for what, count in losses.items() if count]
     notes += filter(None, [skipped_files(source)])
-    tally = without_column(corpus.manifest.notices, reference_column and plain_name(reference_column))
+    tally = without_column(corpus.manifest.notices, *map(plain_name, used_columns))
     lost = report_losses(tally, corpus.manifest.filled_rows, config.accepted_losses, f"{source.name}: ")
     is_too_long = counts["answer_cut_off"] + counts["no_room"]
     if counts and counts["examples"] + only_scored == is_too_long:
@@ -162,12 +163,38 @@ class PreparedData:
     """Whether any training row has loss tokens of its own."""
     prompts_alone: bool
     """Whether any training or validation row is a prompt that awaits its answer."""
-    teacher_side: TeacherSide | None = None
-    """If the teacher reads other tokens than the student."""
-    teacher_tokenizer: str | None = None
-    """Across tokenizers, the fingerprint of the teacher's."""
+    taught: Sequence[tuple[int, str]]
+    """From each of these sequence numbers on, the name of the teacher."""
+    sides: Mapping[str, TeacherSide]
+    """By name, for each teacher that reads other tokens than the student."""
     scored: Sequence["ScoredPrompt"] = ()
     scores_training_prompts: bool = False
+
+    @property
+    def teacher_side(self) -> TeacherSide | None:
+        """That of the only teacher."""
+        return self.sides.get("")
+
+    @property
+    def teacher_tokenizer(self) -> str | None:
+        return self.teacher_side.tokenizer if self.teacher_side else None
+
+    def seen_by(self, teacher: str) -> "PreparedData":
+        """With this one as the only teacher."""
+        return replace(self, sides={"": self.sides[teacher]} if teacher in self.sides else {})
+
+    def teacher_of(self, number: int) -> str:
+        return self.taught[bisect.bisect_right(self.taught, number, key=lambda each: each[0]) - 1][1]
+
+    def frames(self, number: int | None, answered: Sequence[Prompt] = ()) -> list[Example | None]:
+        """A sequence's examples as its teacher reads them, or the prompts that the student has `answered` instead."""
+        return [each.frame for each in answered] or ([] if number is None else self.sequences.frames(number))
+
+    def share_of(self, teacher: str) -> float:
+        """Of all the sequences."""
+        ends = [*(start for start, _ in self.taught[1:]), len(self.sequences)]
+        own = (end - start for (start, name), end in zip(self.taught, ends, strict=True) if name == teacher)
+        return sum(own) / len(self.sequences)
 
     @property
     def has_validation(self) -> bool:

@@ -20,7 +20,7 @@ from nemo_kd.data.corpus.encoding import Encoder, ids_or_text
 from nemo_kd.data.corpus.storage import Corpus, write_corpus
 from nemo_kd.data.notices import plural, report_losses, unread_metadata, without_column
 from nemo_kd.data.rows import RowShapes
-from nemo_kd.data.rows.content import Conversation, Document, Record, Tokenized, answer_of, counts, is_blank
+from nemo_kd.data.rows.content import IS_PREFILL, Conversation, Document, Record, Tokenized, answer_of, counts, is_blank
 from nemo_kd.data.sources.api_batches import with_batches_joined
 from nemo_kd.data.sources.decoding import OnBytes
 from nemo_kd.data.sources.finding import DataFiles, IndexedPair, Source, find_sources, skipped_files
@@ -86,6 +86,11 @@ class Questions:
                 yield Question(prompt, fields and Conversation(**fields), teacher_only)
 
     @property
+    def private(self) -> str:
+        """The fingerprint of what only the teacher sees, which is otherwise a part of the tokens."""
+        return digest(checksums_of(self._folder, _PRIVATE))
+
+    @property
     def columns_fingerprint(self) -> str:
         return digest(checksums_of(self._folder, _COLUMNS))
 
@@ -124,18 +129,25 @@ def read_questions(
     tokenizer: Path | None,
     cache_dir: Path,
     system_prompt: str | None = None,
+    *,
+    as_turns: bool = False,
 ) -> Questions:
-    """From the cache, if these files have been read before. Logs what of the rows did not reach a prompt."""
+    """From the cache, if these files have been read before. Logs what of the rows did not reach a prompt.
+
+    `as_turns` is for a chat API, and gives them no tokens.
+    """
     reader, names = SourceReader(config, sources, cache_dir), [source.name for source in sources]
     refuse(reader.unused_columns())
-    encoder = _encoder(config, tokenizer, reader.cache, system_prompt, chat=bool(reader.chats))
+    encoder = None if as_turns else _encoder(config, tokenizer, reader.cache, system_prompt, chat=bool(reader.chats))
 
     def write(folder: Path, progress: OnBytes) -> None:
         files = (records for source in sources for records in reader.records(source, progress))
-        _write(itertools.chain.from_iterable(files), encoder, folder)
+        _write(itertools.chain.from_iterable(files), encoder, folder, as_turns)
 
     whole = DataFiles("data.path", tuple(path for source in sources for path in source.paths))
-    questions = Questions(reader.cached("questions", whole, write, names, encoder), encoder, reader.chats)
+    questions = Questions(
+        reader.cached("turns" if as_turns else "questions", whole, write, names, encoder), encoder, reader.chats
+    )
     refuse(reader.unused_renames([questions.corpus]))
     if not questions.prompts:
         raise UserError(f"{listed(names)} holds no prompt. {_ONE_A_ROW}")
@@ -152,12 +164,14 @@ def one_question(
     cache_dir: Path,
     folder: Path,
     system_prompt: str | None = None,
+    *,
+    as_turns: bool = False,
 ) -> Questions:
     """`text` is a user's turn if there is a chat template, and is continued if there is none. `folder` is empty."""
-    encoder = _encoder(config, tokenizer, cache_dir / "data", system_prompt, chat=True)
-    is_chat = encoder and encoder.tokenizer.chat_template
+    encoder = None if as_turns else _encoder(config, tokenizer, cache_dir / "data", system_prompt, chat=True)
+    is_chat = as_turns or (encoder and encoder.tokenizer.chat_template)
     row = {"messages": [{"role": "user", "content": text}]} if is_chat else {"text": text}
-    _write(RowShapes(config).records("--prompt", row), encoder, folder)
+    _write(RowShapes(config).records("--prompt", row), encoder, folder, as_turns)
     questions = Questions(folder, encoder, [])
     if not questions.prompts:
         raise UserError("--prompt is empty. Give the text to answer.")
@@ -175,7 +189,7 @@ def _encoder(
     return None if tokenizer is None else TeacherEncoder(tokenizer, config, system_prompt, None)
 
 
-def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Path) -> None:
+def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Path, as_turns: bool) -> None:
     notes = Counter[str]()
     with (
         write_corpus(folder) as writer,
@@ -185,17 +199,19 @@ def _write(records: Iterable[Record], encoder: TeacherEncoder | None, folder: Pa
     ):
         for given in records:
             record = _as_asked(given, encoder)
-            added = list(_prompts(record, encoder, notes))
+            added = list(_turns(record, notes) if as_turns else _prompts(record, encoder, notes))
             for answer in [each.answer for each in added] or [None]:
                 columns.write(json.dumps([bool(added), _to_keep(given, answer)], default=str) + "\n")
             for prompt, asked, _ in added:
-                if encoder is None and record.teacher_only:
+                if encoder is None and record.teacher_only and not as_turns:
                     raise UserError(missing("data.tokenizer", f"Name one for the teacher_context of {record.place}."))
                 seen = encoder.told_prompt(record, prompt, asked) if encoder else prompt
                 writer.add(record.place, np.array(seen, np.int32))
                 stored = asked and {name: getattr(asked, name) for name in _STORED}
                 conversations.write(json.dumps(stored, default=str) + "\n")
-                private.write(json.dumps(None if seen == prompt else [prompt, record.teacher_only]) + "\n")
+                private.write(
+                    json.dumps(None if seen == prompt and not as_turns else [prompt, record.teacher_only]) + "\n"
+                )
             writer.count(record)
             writer.manifest.empty_rows += not added
     (folder / _NOTES).write_text(json.dumps(notes), encoding="ascii")
@@ -249,12 +265,29 @@ def _prompts(record: Record, encoder: Encoder | None, notes: Counter[str]) -> It
         if segments := [segment._replace(last=False) for segment in encoder.document_segments(place, content)]:
             yield Asked(encoder.joined(segments), None)
     else:
-        messages = content.without_blank_answer().messages
-        end = len(messages) if record.is_prompt_alone else _last_answer(messages)
-        asked = replace(content, messages=messages[:end], truncated=False, stop_token="")
-        if not all(map(is_blank, asked.messages)) and (prompt := encoder.prompt(place, asked, record.notices)):
-            notes.update(replaced=int(end < len(messages)), trailing=int(end < len(messages) - 1))
-            yield Asked(prompt, asked, answer_of(messages[end]) if messages[end:] else None)
+        for asked in _question(record, content, notes):
+            if asked.turns and (prompt := encoder.prompt(place, asked.turns, record.notices)):
+                yield asked._replace(tokens=prompt)
+
+
+def _turns(record: Record, notes: Counter[str]) -> Iterator[Asked]:
+    if not (content := record.conversation):
+        raise UserError(f"{record.place} is {record.shape}, and a chat API takes only prompts and conversations.")
+    for asked in _question(record.text if isinstance(record.text, Record) else record, content, notes):
+        if "documents" in content.attachments or (asked.turns and IS_PREFILL in asked.turns.messages[-1]):
+            raise UserError(f"{record.place} has documents or a prefilled answer, which an API may ignore in silence.")
+        yield asked
+
+
+def _question(record: Record, content: Conversation, notes: Counter[str]) -> Iterator[Asked]:
+    """The turns before the answer that is to be written, if there are any, with no tokens yet."""
+    messages = content.without_blank_answer().messages
+    end = len(messages) if record.is_prompt_alone else _last_answer(messages)
+    if all(map(is_blank, messages[:end])):
+        return
+    notes.update(replaced=int(end < len(messages)), trailing=int(end < len(messages) - 1))
+    asked = replace(content, messages=messages[:end], truncated=False, stop_token="")
+    yield Asked([], asked, answer_of(messages[end]) if messages[end:] else None)
 
 
 def _last_answer(messages: list[dict[str, Any]]) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.batching.holdout import Split
 from nemo_kd.data.batching.samples import Sample
 from nemo_kd.data.prepared import PreparedData
-from nemo_kd.errors import Problem, UserError, invalid
+from nemo_kd.errors import Problem, RunError, UserError, invalid
 from nemo_kd.files.atomic import write_bytes
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.owned import RECORDING_MARKER
@@ -45,6 +45,8 @@ class Recording:
     format: int = FORMAT
     seq_length: int | None = None  # from format 2 on, as is the next
     stop_tokens: list[int] | None = None  # the teacher's
+    real_quant_cfg: str | None = None
+    signature: list[float] | None = None  # of a served teacher
 
     @classmethod
     def open(cls, folder: Path) -> "Recording":
@@ -95,6 +97,9 @@ class Recording:
             yield unfit("holds draws, which serve only loss=forward_kl. Record with record.kind=top_k.")
         if loss.top_p or loss.top_k not in (None, self.k if self.kind == "top_k" else None):
             yield unfit("is cut down already, so loss.top_k and loss.top_p don't apply. Remove them.")
+        for key, made in {"real_quant_cfg": self.real_quant_cfg, "top_k": self.k}.items():
+            if (value := getattr(config.teacher, key)) not in (None, made):
+                yield unfit(f"was not made with teacher.{key}={value}. Remove that key.")
         for key, value in config.record.model_dump(exclude_defaults=True).items():
             if getattr(self, key) != (min(value, self.vocab_size) if key == "k" and self.kind == "top_k" else value):
                 yield unfit(f"was made with record.{key}={getattr(self, key)}, not {value}. Remove that key.")
@@ -109,19 +114,22 @@ class Recording:
 
     def changes_from(self, other: "Recording") -> list[str]:
         """Apart from the teacher, which an earlier release may have stored in another form."""
-        keys = ("kind", "k", "temperature", "vocab_size", "samples", "shard_size", "data")
+        keys = ("kind", "k", "temperature", "vocab_size", "samples", "shard_size", "data", "real_quant_cfg")
         return [key for key in keys if getattr(self, key) != getattr(other, key)]
 
-    def write_shard(self, index: int, predictions: Sequence[tuple[np.ndarray, np.ndarray]], mode: int) -> None:
-        """For each sample's loss tokens: rising ids [tokens, k], and values as `attach` gives them."""
-        blobs = [_encode(*prediction) for prediction in predictions]
+    def write_shard(self, index: int, predictions: Mapping[int, tuple[np.ndarray, np.ndarray]], mode: int) -> None:
+        """By a sample's number, for its loss tokens: rising ids [tokens, k], and values as `attach` gives them."""
+        blobs = [_encode(*predictions.get(number) or self._zeros(0)) for number in self.numbers_in(index)]
         checksums = [self._checksum(number, blob) for number, blob in zip(self.numbers_in(index), blobs, strict=True)]
         tensors = {
             "offsets": np.cumsum([0, *map(len, blobs)]),
             "checksums": np.array(checksums, np.uint64),
             "data": np.frombuffer(b"".join(blobs), np.uint8),
         }
-        write_bytes(self.shard(index), save(tensors), mode)
+        try:
+            write_bytes(self.shard(index), save(tensors), mode)
+        except OSError as error:
+            raise RunError(f"Can't write to {self.folder}: {error.strerror}. Run again to go on.") from error
 
     def attach(self, sample: Sample, number: int | None) -> Sample:
         """Add `recorded_ids` and `recorded_values`: three scores and, for `top_k`, k + 1 log-probabilities.
@@ -129,14 +137,17 @@ class Recording:
         A blank sample has no number.
         """
         counted = sample["loss_mask"] > 0
-        ids = np.zeros((len(counted), self.k), np.int32)
-        values = np.zeros((len(counted), _SCORES + (self.k + 1 if self.kind == "top_k" else 0)), np.float32)
+        ids, values = self._zeros(len(counted))
         if number is not None:
             stored = _decode(self._blob(number), self.k, values.shape[1])
             if counted.any() and not len(stored[0]):
                 raise UserError(f"{self.folder} was recorded without sequence {number}. Add it to data.skip_sequences.")
             ids[counted], values[counted] = stored
         return sample | {"recorded_ids": ids, "recorded_values": values}
+
+    def _zeros(self, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        values = np.zeros((tokens, _SCORES + (self.k + 1 if self.kind == "top_k" else 0)), np.float32)
+        return np.zeros((tokens, self.k), np.int32), values
 
     def _blob(self, number: int) -> bytes:
         index, at = divmod(number, self.shard_size)

@@ -23,13 +23,15 @@ from nemo_kd.errors import UserError, did_you_mean, invalid, listed, missing
 
 log = logging.getLogger(__name__)
 
-ForTeacher = Callable[[Record, list[int], Conversation | None], list[int]]
+ForTeacher = Callable[[Source, Record, Asked], tuple[str, list[int]]]
+"""Gives the name of a prompt's teacher, and the tokens that it goes on from."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredPrompt:
     place: str
     tokens: list[int]
+    teacher_name: str
     teachers: list[int]  # the tokens that the teacher goes on from
     turns: Conversation | None  # None for a row that came tokenized
     prompt: str | list[Message]  # in the form that the row has it
@@ -42,13 +44,13 @@ def scored_prompts(
     held_out: Mapping[Source, UsableRows],
     reader: SourceReader,
     encoder: Encoder | None,
-    for_teacher: ForTeacher | None,
+    for_teacher: ForTeacher,
 ) -> list[ScoredPrompt]:
     """In the order of the files. Which rows are chosen depends on their content alone."""
     if encoder is None:
         raise UserError(missing("data.tokenizer", "score.function needs one, and no model came with one."))
     prompts = [
-        _scored(record, asked, config.reference_column, encoder, for_teacher)
+        _scored(record, asked, config.reference_column, encoder, *for_teacher(source, record, asked))
         for source, rows in _chosen(held_out, config.max_examples).items()
         for record in _read_again(source, rows, reader, encoder)
         for asked in asked_in(record, encoder)
@@ -136,13 +138,14 @@ def _by_key(record: Record, encoder: Encoder) -> Iterator[tuple[list[int], Recor
 
 
 def _scored(
-    record: Record, asked: Asked, column: str | None, encoder: Encoder, for_teacher: ForTeacher | None
+    record: Record, asked: Asked, column: str | None, encoder: Encoder, teacher: str, theirs: list[int]
 ) -> ScoredPrompt:
     reference = asked.answer if asked.answer and not column else cell_at(record.columns, column or REFERENCE)
     return ScoredPrompt(
         place=record.place,
         tokens=asked.tokens,
-        teachers=for_teacher(record, asked.tokens, asked.turns) if for_teacher else asked.tokens,
+        teacher_name=teacher,
+        teachers=theirs,
         turns=asked.turns,
         prompt=_as_given(record, asked.turns) if asked.turns else encoder.plain_text(asked.tokens),
         reference=None if is_empty(reference) else reference,

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -15,13 +15,15 @@ from torch.nn.modules.loss import _Loss
 from nemo_kd.losses import ForwardKL, Head, LogitLoss, Objective, fused_head
 from nemo_kd.losses.head import TrainedRows
 from nemo_kd.losses.objective import Dynamic, Matched, PairLoss, Terms
-from nemo_kd.losses.targets import Targets
+from nemo_kd.losses.targets import Part, Targets
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import Slot, States
 
+_OF_THE_STEP = ("loss", "kd_hidden", "router")  # and of no one teacher
+
 
 class Sums(NamedTuple):
-    """Over counted tokens. They travel stacked, as one tensor."""
+    """Over counted tokens. They travel as one tensor, with a row for each teacher."""
 
     loss: Tensor
     kd_logits: Tensor
@@ -32,6 +34,7 @@ class Sums(NamedTuple):
     tokens: Tensor
     kl: Tensor  # the forward KL at temperature 1, in validation
     router: Tensor  # from every stage, and so not from the criterion
+    top_mass: Tensor  # of a served teacher's entries
     # Only across tokenizers:
     aligned: Tensor
     bytes: Tensor
@@ -43,15 +46,21 @@ class Sums(NamedTuple):
         return cls(**dict.fromkeys(cls._fields, torch.zeros_like(given["tokens"])) | given)
 
 
-def _across_tokenizers(sums: Mapping[str, float]) -> dict[str, float]:
-    """Losses per token can't be compared between tokenizers, and those per byte can."""
-    return {
-        "bits_per_byte": sums["lm"] / math.log(2) / sums["bytes"],
-        "teacher_bits_per_byte": sums["teacher_lm"] / math.log(2) / max(sums["teacher_bytes"], 1),
-        "aligned_share": sums["aligned"] / sums["tokens"],
-        "top1_agreement": sums["top1_agreement"] / max(sums["aligned"], 1),
-        "kl": sums["kl"] / max(sums["aligned"], 1),
-    }
+def _means(rows: list[Any], names: list[str], validation: bool) -> dict[str, float]:
+    """Over the tokens of some teachers, whose `Sums` are plain numbers here."""
+    total: Any = Sums._make(map(sum, zip(*rows, strict=True)))
+    means = {name: getattr(total, name) / max(total.tokens, 1) for name in names}
+    if total.top_mass:
+        means["teacher_top_mass"] = total.top_mass / sum(row.tokens for row in rows if row.top_mass)
+    if total.bytes:  # losses per token can't be compared between tokenizers, and those per byte can
+        means.pop("teacher_lm", None)
+        compared = sum(row.aligned if row.bytes else row.tokens for row in rows)
+        if validation and all(row.bytes or not row.tokens for row in rows):
+            means["bits_per_byte"] = total.lm / math.log(2) / total.bytes
+            means["teacher_bits_per_byte"] = total.teacher_lm / math.log(2) / max(total.teacher_bytes, 1)
+        means["aligned_share"] = compared / total.tokens
+        means |= {name: getattr(total, name) / max(compared, 1) for name in ("top1_agreement", "kl") if validation}
+    return means | ({"tokens": int(total.tokens)} if validation else {})
 
 
 class _Balance:
@@ -83,9 +92,10 @@ def _without_labels(objective: Objective) -> Objective:
 class LossTracker:
     """Shared by the chunks of a model. Only `state`, `restore` and `metrics` wait for the device."""
 
-    def __init__(self, objective: Objective, *, has_teacher: bool, has_kl: bool, has_experts: bool) -> None:
-        self.has_teacher, self.has_kl, self.has_experts = has_teacher, has_kl, has_experts
-        self.sums = torch.zeros(len(Sums._fields), dtype=torch.float64)  # of the last training or validation step
+    def __init__(self, objective: Objective, *, teachers: Sequence[str], has_kl: bool, has_experts: bool) -> None:
+        """`teachers` has their names."""
+        self.teachers, self.has_kl, self.has_experts = teachers, has_kl, has_experts
+        self.sums = torch.zeros(len(teachers) or 1, len(Sums._fields), dtype=torch.float64)  # of the last step
         self.router: Tensor | float = 0.0  # this rank's sum, so far in this step
         self.sequences: list[tuple[Tensor, Tensor]] = []  # of each micro-batch: their numbers, and which are broken
         # The terms have other sizes on the student's own answers, so each kind of step keeps its own means.
@@ -101,6 +111,10 @@ class LossTracker:
         return self._balance.objective
 
     @property
+    def total(self) -> Sums:
+        return Sums(*self.sums.sum(0))
+
+    @property
     def needs_priming(self) -> bool:
         return not self._balance.measured and self.objective.balancer.needs_means(bool(self.objective.pairs))
 
@@ -110,17 +124,17 @@ class LossTracker:
 
     def add_up(self, micro_batches: Iterable[Tensor]) -> None:
         """Leave the sums of all ranks' micro-batches in `sums`, on every rank."""
-        sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=torch.cuda.current_device())
+        sums = torch.zeros(self.sums.shape, dtype=torch.float64, device=torch.cuda.current_device())
         if parallel_state.get_tensor_model_parallel_rank() == 0:  # the others hold copies
             for each in micro_batches:
                 sums += each
-        sums[Sums._fields.index("router")] = self.router
+        sums[0, Sums._fields.index("router")] = self.router
         torch.distributed.all_reduce(sums)
         self.sums, self.router = sums, 0.0
 
     def learn(self) -> None:
         """Take the last step's means for the next step's ratios, unless it counted no token."""
-        sums, balance = Sums(*self.sums), self._balance
+        sums, balance = self.total, self._balance
         means = torch.stack([sums.kd_logits, sums.kd_hidden, sums.lm]) / sums.tokens
         balance.means, balance.measured = means.float().where(sums.tokens > 0, balance.means.cuda()), True
 
@@ -132,22 +146,20 @@ class LossTracker:
         self._on_policy.restore(state)
 
     def metrics(self, sums: Tensor, *, validation: bool) -> dict[str, float]:
-        """The mean of each term that was computed."""
+        """The mean of each term that was computed, and for each of several teachers the same, as `TERM/NAME`."""
         if validation:
             names = ["kl", "lm"] if self.has_kl else ["lm"]
-            names += ["teacher_lm", "kd_logits", "top1_agreement"] if self.has_teacher else []
+            names += ["teacher_lm", "kd_logits", "top1_agreement"] if self.teachers else []
             names += ["kd_hidden"] if self.objective.pairs else []
         else:
             names = ["loss", *(["kd_logits", "kd_hidden"] if self.objective.balancer.uses_teacher else [])]
             names += ["lm"] if self.objective.balancer.uses_labels else []
             names += ["router"] if self.has_experts else []
-        values = dict(zip(Sums._fields, sums.tolist(), strict=True))
-        means = {name: values[name] / max(values["tokens"], 1) for name in names}
-        if values["bytes"]:
-            means.pop("teacher_lm", None)
-            across = _across_tokenizers(values)
-            means |= across if validation else {"aligned_share": across["aligned_share"]}
-        means |= {"tokens": int(values["tokens"])} if validation else {}
+        rows = [Sums(*row) for row in sums.tolist()]
+        means, of_each = _means(rows, names, validation), [name for name in names if name not in _OF_THE_STEP]
+        for teacher, row in zip(self.teachers, rows, strict=False):
+            if teacher and row.tokens and (validation or self.objective.balancer.uses_teacher):
+                means |= {f"{name}/{teacher}": mean for name, mean in _means([row], of_each, validation).items()}
         return {f"val_{name}" if validation else name: mean for name, mean in means.items()}
 
 
@@ -174,13 +186,30 @@ class Criterion(_Loss):
         validation: bool,
         trained_rows: TrainedRows | None = None,
     ) -> Tensor:
-        """The micro-batch's `Sums`, stacked. Validation computes every term, whatever its weight."""
+        """The micro-batch's `Sums`, stacked for each teacher. Validation computes every term, whatever its weight."""
+        found = {
+            part.teacher: self._sums(student, part, batch, states, validation, trained_rows)
+            for part in (targets.parts() if targets else [Part(0, slice(None), None)])
+        }
+        if batch.numbers is not None:
+            # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
+            heads = [student, targets.head] if targets and targets.head else [student]
+            terms = torch.stack([each.kd_logits + each.kd_hidden + each.lm for each in found.values()]).sum()
+            self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
+        rows = {teacher: torch.stack(sums) for teacher, sums in found.items()}
+        blank = torch.zeros_like(next(iter(rows.values())))
+        return torch.stack([rows.get(teacher, blank) for teacher in range(len(self.tracker.sums))])
+
+    def _sums(
+        self, whole: Head, part: Part, batch: Batch, states: States, validation: bool, trained_rows: TrainedRows | None
+    ) -> Sums:
+        student, labels, targets = whole.with_hidden(whole.hidden[part.rows]), batch.labels[part.rows], part.targets
         objective, weights = self.tracker.objective, self.tracker.weights()
         predicts = validation or (objective.balancer.uses_teacher and not objective.logit_layers)
         head = fused_head(
             student,
             targets if predicts else None,
-            batch.labels if validation or objective.balancer.uses_labels else None,
+            labels if validation or objective.balancer.uses_labels else None,
             loss=objective.logits,
             kd_weight=0.0 if objective.logit_layers else weights.kd_logits,
             lm_weight=weights.lm,
@@ -207,17 +236,12 @@ class Criterion(_Loss):
             teachers = [counted(Slot("teacher", pair.teacher)) for pair in objective.pairs]
             kd_hidden = self._whole(self.pair_loss(students, teachers))
             loss = loss + weights.kd_hidden * kd_hidden
-        if batch.numbers is not None:
-            # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
-            heads = [student, targets.head] if targets and targets.head else [student]
-            terms = kd_logits + kd_hidden + head.lm
-            self.tracker.sequences.append((batch.numbers, _broken_sequences(batch, terms.detach(), heads)))
-        tokens = torch.full_like(head.lm, len(batch.counted))
+        tokens = torch.full_like(head.lm, len(labels))
         sums = head._asdict() | {"loss": loss, "kd_logits": kd_logits, "kd_hidden": kd_hidden, "tokens": tokens}
         if validation and targets and self.tracker.has_kl:
             is_kl = _is_plain_kl(objective.logits) and targets.is_plain
             sums["kl"] = head.kd_logits if is_kl else self._kl(student, targets)
-        return torch.stack(Sums.of(**sums | (targets.totals(validation) if targets else {})))
+        return Sums.of(**sums | (targets.totals(validation) if targets else {}))
 
     def _kl(self, student: Head, targets: Targets) -> Tensor:
         """The one measure that runs with different objectives share."""

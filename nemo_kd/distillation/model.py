@@ -89,7 +89,7 @@ class DistillationGPTModel(llm.GPTModel):
             raise UserError("This objective needs a teacher: give teacher_config and teacher_ckpt_path.")
         self.student = _student or MegatronStudent(config)
         self.tracker = LossTracker(
-            objective, has_teacher=teacher.predicts, has_kl=teacher.gives_kl, has_experts=self.student.balances_experts
+            objective, teachers=teacher.names, has_kl=teacher.gives_kl, has_experts=self.student.balances_experts
         )
         self._teacher_config, self._student_ckpt_path, self._transforms = teacher_config, student_ckpt_path, _transforms
         self._vocab_size, self._local_layers, self._seed = vocab_size, local_layers, seed

@@ -29,7 +29,7 @@ class SumReduction(MegatronLossReduction):
     """Gives Megatron a sum and a count, which it divides once, over the global batch. A mean here would be wrong."""
 
     def forward(self, batch: object, sums: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        named = Sums(*sums)
+        named = Sums(*sums.sum(0))
         return named.loss.clone(), named.tokens.detach().int(), {"sums": sums.detach()}
 
     def reduce(self, outputs: list[dict[str, Tensor]]) -> Tensor:
@@ -50,7 +50,7 @@ class DistillationStep(MegatronStep):
         is_last_stage = step._run()
         if not self.forward_only:
             tracker.learn()
-        sums = Sums(*tracker.sums)
+        sums = tracker.total
         # NeMo logs this, from the last stage. As in NeMo's own distillation, `val_loss` is the language-model loss.
         mean = (sums.lm if self.forward_only else sums.loss) / sums.tokens.clamp(min=1)
         return [{"mean": mean.float()}] if is_last_stage else []

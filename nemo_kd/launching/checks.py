@@ -14,6 +14,7 @@ from nemo_kd.config.executor import ExecutorConfig, LaunchConfig
 from nemo_kd.config.keys import Trait, has_trait
 from nemo_kd.config.layout import layout_problems
 from nemo_kd.config.schema import ROLES, RunConfig
+from nemo_kd.config.teachers import KEY_VARIABLE
 from nemo_kd.data.sources.finding import HubDataset, find_sources
 from nemo_kd.errors import Problem, UserError, invalid, missing, refuse
 from nemo_kd.files import hub
@@ -53,7 +54,7 @@ def checked(launch: LaunchConfig, mistakes: list[Problem]) -> Launch:
     elif executor.name == "slurm" and not config.dry_run and not shutil.which("sbatch"):
         problems.append(missing("executor.ssh_host", "There is no sbatch here, so name a login node or use one."))
 
-    plan, secrets = None, _hub_token(executor) | executor.variables(secret=True)
+    plan, secrets = None, _hub_token(executor) | _teachers_keys(config, executor) | executor.variables(secret=True)
     if not executor.ssh_host:
         config = config.model_copy(update={"cache_dir": str(config.cache)}).with_absolute_paths()
         problems += _unmounted(config, executor)
@@ -136,6 +137,12 @@ def _hub_token(executor: ExecutorConfig) -> dict[str, str]:
     return {"HF_TOKEN": token} if token else {}
 
 
+def _teachers_keys(config: RunConfig, executor: ExecutorConfig) -> dict[str, str]:
+    """A container gets only the variables that are named to it."""
+    is_needed = not executor.ssh_host and any(own.teacher.url for own in config.by_teacher.values())
+    return {name: value for name, value in os.environ.items() if is_needed and name.startswith(KEY_VARIABLE)}
+
+
 def with_fixed_revisions(config: RunConfig) -> RunConfig:
     """Each Hub id with its commit of today, so that all of a chain's jobs get the same files."""
     datasets = {
@@ -148,7 +155,7 @@ def with_fixed_revisions(config: RunConfig) -> RunConfig:
     }
 
     def fixed(key: str, name: str) -> str:
-        if key in config.data.named_paths():
+        if key in config.data.named_paths() or key.endswith(".data"):
             return _fixed_dataset(name) if name in datasets else name
         is_role = has_trait(RunConfig, key, Trait.OR_ROLE) and name.lower() in ROLES
         if is_role or not has_trait(RunConfig, key, Trait.HUB_INPUT) or not hub.hub_id(name.removeprefix("hf://")):

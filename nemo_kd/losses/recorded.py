@@ -12,7 +12,7 @@ from nemo_kd.losses.vocabulary import ABSENT
 class Recorded(NamedTuple):
     """One row for each token."""
 
-    ids: Tensor  # [tokens, k], rising: the likeliest entries, or draws
+    ids: Tensor  # [tokens, k], rising: the likeliest entries, or draws. -1 stands for none, and has no mass.
     entropy: Tensor
     label_log_prob: Tensor  # at temperature 1
     likeliest: Tensor
@@ -63,7 +63,9 @@ class Recorded(NamedTuple):
 
         Returns each token's divergence, its gradient by the ids' logits, and its gradient by the rest's together.
         """
-        kept = torch.cat([log_s, log_rest], -1).clamp(min=-6e4)  # as the teacher's are, in fp16
+        kept = torch.cat([log_s.where(self.ids >= 0, ABSENT), log_rest], -1).clamp(
+            min=-6e4
+        )  # as the teacher's are, in fp16
         sums, slopes = divergence.sums_and_slopes(self.log_probs.to(kept.dtype).log_softmax(-1), kept)
         gradient = slopes - kept.exp() * slopes.sum(-1, keepdim=True)
         return sums[:, None], gradient[:, :-1], gradient[:, -1:]

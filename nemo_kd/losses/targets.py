@@ -81,3 +81,26 @@ class Targets:
     def computed(self) -> Head | None:
         """The teacher's predictions of its own tokens, before they were matched to the student's."""
         return self.head
+
+    def parts(self) -> "list[Part]":
+        return [Part(0, slice(None), self)]
+
+
+class Part(NamedTuple):
+    """One teacher's share of a micro-batch."""
+
+    teacher: int
+    rows: Tensor | slice  # among the loss tokens
+    targets: Targets | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutedTargets(Targets):
+    by_teacher: list[Part]
+
+    def parts(self) -> list[Part]:
+        return self.by_teacher
+
+    def divergence_alone(self) -> "RoutedTargets":
+        parts = (each._replace(targets=each.targets and each.targets.divergence_alone()) for each in self.by_teacher)
+        return RoutedTargets(by_teacher=list(parts))

@@ -44,11 +44,10 @@ class Batch:
         return mine[rows % len(mine), :, rows // len(mine)]
 
     @classmethod
-    def from_loader(cls, batch: Mapping[str, Tensor], sequence_parallel: bool) -> "Batch":
+    def from_loader(cls, batch: Mapping[str, Tensor], sequence_parallel: bool, length: int | None = None) -> "Batch":
         """Whatever depends on the data's values is settled here on the host, so the step never waits for the device."""
         rank, size = parallel_state.get_context_parallel_rank(), parallel_state.get_context_parallel_world_size()
-
-        length = _needed_length(batch["loss_mask"].cpu(), sequence_parallel)
+        length = length or _needed_length(batch["loss_mask"].cpu(), sequence_parallel)
 
         def mine(tensor: Tensor) -> Tensor:
             return context_slice(tensor.cpu()[..., :length], rank, size)

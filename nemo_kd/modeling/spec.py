@@ -11,6 +11,7 @@ from megatron.core.transformer.enums import AttnBackend
 from nemo.collections import llm
 
 from nemo_kd.architecture import Architecture
+from nemo_kd.architecture.description import with_no_layers
 from nemo_kd.architecture.dialects.nemo2 import write_model
 from nemo_kd.config.schema import ParallelConfig
 from nemo_kd.modeling.layers import has_transformer_engine
@@ -72,8 +73,7 @@ def config_in_layout(
     """`length` is that of the model's longest example."""
     if not architecture.is_native:  # no layer is built from this, but the schedule and the optimizer read it
         sizes = {name: getattr(architecture, name) for name in ("hidden_size", "vocab_size", "max_positions")}
-        sizes |= dict.fromkeys(("num_layers", "ffn_hidden_size", "num_attention_heads", "num_query_groups"), 1)
-        architecture = Architecture(**sizes, kv_channels=2)
+        architecture = with_no_layers(**sizes)
     dense = {} if architecture.num_moe_experts else {"expert_model_parallel_size": 1}
     name = str(dtype).removeprefix("torch.")
     config = nemo_config(architecture, name, **layout_settings(parallel, dtype) | dense | settings)

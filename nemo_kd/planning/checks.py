@@ -6,6 +6,7 @@ from pathlib import Path
 from nemo_kd.config.command_line import Invocation
 from nemo_kd.config.layout import layout_problems, rank_problems
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.teachers import for_teacher
 from nemo_kd.errors import Problem, collecting, invalid, refuse
 from nemo_kd.files.hub import hub_id
 from nemo_kd.files.owned import lies_in
@@ -62,7 +63,7 @@ def _overlaps(config: RunConfig, out_dir: Path, outputs: list[Path]) -> Iterator
     for key, name in config.with_absolute_paths().paths():
         if key == "out_dir" or not (path := Path(name)).is_absolute():
             continue
-        is_the_folder = key.startswith(("teacher.", "student.")) and path.resolve() == out_dir.resolve()
+        is_the_folder = key.startswith(("teacher", "student.")) and path.resolve() == out_dir.resolve()
         if is_the_folder or any(lies_in(path, output) for output in outputs):
             yield invalid("out_dir", config.out_dir, f"would be written over {key}={name}. Choose another folder.")
 
@@ -72,6 +73,7 @@ def missing_files(config: RunConfig) -> Iterator[Problem]:
     from nemo_kd.data.sources import demo_text
 
     yield from () if config.data.path == demo_text.NAME else source_problems(config.data)
-    for key, name in (("teacher.path", config.teacher.path), ("student.path", config.student.path)):
+    paths = {for_teacher(name, "teacher.path"): own.teacher.path for name, own in config.by_teacher.items()}
+    for key, name in (paths | {"student.path": config.student.path}).items():
         if name and "://" not in name and not hub_id(name) and not user_path(name).exists():
             yield Problem(key, "invalid", f"{key}: {name} doesn't exist. Check the path.")

@@ -1,13 +1,14 @@
 """The work between a plan and its ranks: tokenizing the data and converting the weights, each once, into the cache."""
 
 import logging
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nemo_kd.backends import ModelFiles, backend_of
 from nemo_kd.checkpoints import Model
 from nemo_kd.config.schema import NO_PAIRS, RunConfig
+from nemo_kd.config.teachers import naming_teacher
 from nemo_kd.data import PreparedData, load_tokenizer, prepare_data
 from nemo_kd.data.batching.holdout import Split
 from nemo_kd.data.recording import Recording
@@ -17,6 +18,7 @@ from nemo_kd.errors import UserError, invalid, refuse
 from nemo_kd.files.privacy import OWNER, allowed_mode
 from nemo_kd.planning.devices import run_dtype
 from nemo_kd.planning.plan import Plan, shared_tokens
+from nemo_kd.served.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -28,22 +30,41 @@ class Inputs:
     config: RunConfig
     data: PreparedData
     student: ModelFiles
-    teacher: ModelFiles | None
-    recording: Recording | None
     vocab_size: int
     stop_tokens: tuple[int, ...]
+    # Of these, at most one is set.
+    teacher: ModelFiles | None
+    recording: Recording | None
+    server: Server | None
+    several: Mapping[str, "Inputs"] = field(default_factory=dict)
+
+    @property
+    def by_teacher(self) -> Mapping[str, "Inputs"]:
+        """As `RunConfig.by_teacher`."""
+        return self.several or {"": self}
 
 
 def prepare(plan: Plan, data: PreparedData, student: ModelFiles) -> Inputs:
-    return Inputs(
-        config=plan.config,
-        data=data,
-        student=student,
-        teacher=files_for_ranks(plan.teacher, plan.config) if plan.teacher else None,
-        recording=plan.recording,
-        vocab_size=plan.vocab_size,
-        stop_tokens=stop_tokens(plan, data),
-    )
+    stops = stop_tokens(plan, data)
+
+    def inputs_of(own: Plan, data: PreparedData) -> Inputs:
+        return Inputs(
+            config=own.config,
+            data=data,
+            student=student,
+            vocab_size=own.vocab_size,
+            stop_tokens=stops,
+            teacher=teacher_files(own.teacher, own.config) if own.teacher else None,
+            recording=own.recording,
+            server=own.server,
+            several={name: inputs_of(each, data.seen_by(name)) for name, each in own.several.items()},
+        )
+
+    return inputs_of(plan, data)
+
+
+def teacher_files(model: Model, config: RunConfig) -> ModelFiles:
+    return replace(files_for_ranks(model, config), fp8=config.teacher.real_quant_cfg)
 
 
 def files_for_ranks(model: Model, config: RunConfig, *, with_weights: bool = True) -> ModelFiles:
@@ -64,7 +85,7 @@ def tokenize(
         cache_dir=config.cache,
         seed=config.seed,
         answer_room=config.on_policy.max_new_tokens if config.on_policy.fraction else int(keeps_prompts),
-        teacher=_teacher_tokens(plan) if plan.teacher or plan.recording else None,
+        teachers={name: _teacher_tokens(own, plan) for name, own in plan.by_teacher.items() if own.config.has_teacher},
         is_default_length=plan.has_default_length,
         optional=optional,
         begun=begun,
@@ -72,24 +93,29 @@ def tokenize(
     )
 
 
-def _teacher_tokens(plan: Plan) -> TeacherTokens:
+def _teacher_tokens(plan: Plan, whole: Plan) -> TeacherTokens:
     teacher, keys = plan.teacher, plan.config.teacher
     has_learned = teacher and teacher.architecture.position_embedding_type == "learned_absolute"
     return TeacherTokens(
         config=keys,
+        tokenizer_dir=teacher.tokenizer_dir if teacher else None,
         vocab_size=shared_tokens(teacher.tokenizer_dir, [teacher])
         if teacher and keys.cross_tokenizer
         else plan.vocab_size,
         positions=teacher.architecture.max_positions if teacher and has_learned else None,
         stop_tokens=tuple(teacher.stop_tokens) if teacher else (),
-        student_stop_tokens=tuple(plan.student.stop_tokens),
+        student_stop_tokens=tuple(token for model in _in_our_tokens(whole) for token in model.stop_tokens),
     )
 
 
 def checked_data(plan: Plan, data: PreparedData) -> PreparedData:
     """Raises what only the tokenized data can show to be wrong with a plan."""
     config = plan.config
-    refuse(_own_sequence_problems(plan, data))
+    for name, own in plan.by_teacher.items():
+        with naming_teacher(name):
+            refuse(_own_sequence_problems(own, data.seen_by(name)))
+        if own.server:
+            own.server.prove_length(data.sides[name].longest_example if name in data.sides else config.data.seq_length)
     if config.data.val_path and not data.has_validation:
         raise UserError("The run has been training on every row of data.val_path. Validate on other rows.")
     if config.on_policy.fraction and config.on_policy.has_ordinary_steps and not data.has_answers:
@@ -124,21 +150,33 @@ def _own_sequence_problems(plan: Plan, data: PreparedData) -> Iterator[str]:
 
 def stop_tokens(plan: Plan, data: PreparedData | None = None) -> tuple[int, ...]:
     """What ends an answer. A base student and an instruct teacher stop on different tokens, so it takes both."""
-    if data and data.teacher_side and data.teacher_side.translation:
-        return data.teacher_side.translation.stop_tokens
-    models = [model for model in (plan.student, plan.teacher) if model]
-    folders = dict.fromkeys(model.tokenizer_dir for model in models if model.tokenizer_dir)
-    found = [
+    plans, sides = plan.by_teacher.values(), data.sides.values() if data else ()
+    found: list[int | None] = [token for side in sides if side.translation for token in side.translation.stop_tokens]
+    if data and all(own.config.teacher.cross_tokenizer for own in plans):
+        return tuple(token for token in dict.fromkeys(found) if token is not None)
+    models = _in_our_tokens(plan)
+    folders = dict.fromkeys([*(model.tokenizer_dir for model in models), *[plan.teacher_tokenizer] * _is_served(plan)])
+    found += [
         *(data.stop_token_ids if data else ()),
         *(token for model in models for token in model.stop_tokens),
-        *(load_tokenizer(folder, for_encoding=False).eos_token_id for folder in folders),
-        *((plan.recording and plan.recording.stop_tokens) or ()),
+        *(load_tokenizer(folder, for_encoding=False).eos_token_id for folder in folders if folder),
+        *(token for own in plans if own.recording for token in own.recording.stop_tokens or ()),
     ]
     return tuple(token for token in dict.fromkeys(found) if token is not None and token < plan.vocab_size)
 
 
+def _is_served(plan: Plan) -> bool:
+    return any(own.server for own in plan.by_teacher.values())
+
+
+def _in_our_tokens(plan: Plan) -> list[Model]:
+    """The student, and the live teachers that share its vocabulary."""
+    teachers = (own.teacher for own in plan.by_teacher.values() if not own.config.teacher.cross_tokenizer)
+    return [plan.student, *filter(None, teachers)]
+
+
 def text_mode(config: RunConfig, data: PreparedData, place: Path) -> int:
     """The most permissions for an output at `place` that holds the user's text or its tokens."""
-    if config.teacher.system_prompt:
+    if config.has_system_prompt:
         return OWNER
     return allowed_mode(() if config.data.path == demo_text.NAME else data.files, place)

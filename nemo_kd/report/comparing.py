@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,7 @@ _CURVES = {
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
 }
-_DECIDE_THE_MEASURE = ("teacher.logits", "teacher.system_prompt")
+_DECIDE_THE_MEASURE = ("teacher.logits", "teacher.system_prompt", "teacher.real_quant_cfg")
 _NAME_THE_CONTENTS = ("teacher.path", "data.path", "data.val_path", "data.val_fraction", "data.seq_length")
 _CONTENTS = {
     "teacher": "These runs had different teachers",
@@ -157,7 +158,7 @@ class Runs:
                 yield words
         is_known = all(entry.run.contents for entry in self._entries)
         deciding = _DECIDE_THE_MEASURE if is_known else (*_DECIDE_THE_MEASURE, *_NAME_THE_CONTENTS)
-        if keys := [key for key in self._keys if key in deciding]:
+        if keys := [key for key in self._keys if re.sub(r"^teachers\.[^.]+", "teacher", key) in deciding]:
             yield f"These runs differ in {listed(keys)}"
 
     def _charts(self) -> Iterator[charts.Chart]:

@@ -58,6 +58,8 @@ def _charts(run: Run) -> Iterator[charts.Chart]:
         "truncated_share": "Answers cut off",
         "grad_norm": "Gradient norm",
         "lr": "Learning rate",
+        "teacher_top_mass": "Teacher's mass in the server's entries",
+        "teacher_wait_seconds": "Waiting for the server, seconds",
         "router": "Load-balancing loss",
         "peak_memory_gb": "Peak memory, GB",
     }
@@ -70,9 +72,12 @@ def _charts(run: Run) -> Iterator[charts.Chart]:
         }
         series = {label: values for label, values in lines.items() if values}
         has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())
-        if series and key not in _NOT_DRAWN and not has_no_pairs and not _repeats_another(run, key):
-            percent = key in ("top1_agreement", "aligned_share", "truncated_share")
+        if series and key not in _NOT_DRAWN and "/" not in key and not has_no_pairs and not _repeats_another(run, key):
+            percent = key in ("top1_agreement", "aligned_share", "truncated_share", "teacher_top_mass")
             yield charts.chart(titles.get(key, key), series, run.last_step, percent=percent)
+    for key in ("score", "kl", "top1_agreement"):
+        if series := {name: curve for name in run.teachers if (curve := run.val.get(f"val_{key}/{name}"))}:
+            yield charts.chart(f"{titles[key]}, by teacher", series, run.last_step, percent=key == "top1_agreement")
     if speeds := _speeds(run):
         yield charts.chart("Tokens per second", {"train": speeds}, run.last_step)
 

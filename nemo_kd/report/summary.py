@@ -1,12 +1,12 @@
 """The before and after table."""
 
 import math
+import statistics
 from pathlib import Path
 
 from nemo_kd.runs.reading import Run, read_run
 
 NO_VALIDATION = "No validation ran. To compare teacher and student, set data.val_path or data.val_fraction."
-_SCORES = {"val_score", "val_teacher_score"}
 _HEADER = (
     "",
     "score",
@@ -32,17 +32,30 @@ def summary_table(out_dir: Path) -> str:
 def summary_notes(run: Run) -> list[str]:
     """Sentences that say what the table rests on."""
     if not run.val:
-        return [NO_VALIDATION, *on_policy_notes(run)]
+        return [NO_VALIDATION, *_server_notes(run), *on_policy_notes(run)]
     step, tokens = run.result_step, run.val.get("val_tokens", {})
     count = f"{tokens[step]:,.0f}" if step in tokens else "the"
     best = f", the best that was kept of {run.last_step:,}" if run.best_step else ""
     after = f" The student after is that of step {step:,}{best}." if step else ""
     kind = "tokens of the training data itself" if run.validates_on_training_data else "held-out tokens"
     which = "Apart from the score, these" if "val_score" in run.val else "These"
-    notes = [f"{which} are means over {count} {kind}.{after}" if set(run.val) - _SCORES else after.strip()]
+    notes = [f"{which} are means over {count} {kind}.{after}" if "val_lm" in run.val else after.strip()]
     if "val_kd_logits" in run.val and not run.trains_on_kl:
         notes.append("The divergence is the one that the run's loss keys define.")
-    return [*notes, *on_policy_notes(run)]
+    if run.teachers:
+        notes.append("The first rows are over all tokens, each against its own teacher. A named row has one teacher's.")
+    return [*notes, *_server_notes(run), *on_policy_notes(run)]
+
+
+def _server_notes(run: Run) -> list[str]:
+    if not (masses := run.train.get("teacher_top_mass")):
+        return []
+    waited, took = (sum(run.train[name].values()) for name in ("teacher_wait_seconds", "step_seconds"))
+    return [
+        f"A server gave the teacher's top entries, which held {statistics.fmean(masses.values()):.1%} of its mass. The "
+        f"KL takes the rest as one entry, and so is a lower bound. Steps waited {waited:,.0f} s for it, or "
+        f"{waited / took:.0%} of their time."
+    ]
 
 
 def on_policy_notes(run: Run) -> list[str]:
@@ -68,19 +81,20 @@ def summary_rows(run: Run) -> list[list[str]]:
     if not (steps := run.validated_steps) or not run.val:
         return []
 
-    def student(step: int) -> list[str]:
+    def student(step: int, suffix: str) -> list[str]:
         own = "" if run.trains_on_kl else "kd_logits"
         keys = ("score", "lm", "bits_per_byte", "kl", own, "top1_agreement", "answer_length", "truncated_share")
-        return _cells(*(run.val.get(f"val_{key}", {}).get(step) for key in keys))
+        return _cells(*(run.val.get(f"val_{key}{suffix}", {}).get(step) for key in keys))
 
     rows = []
-    teacher = [run.val.get(f"val_teacher_{key}", {}) for key in ("score", "lm", "bits_per_byte")]
-    if any(teacher):
-        rows.append(["teacher", *_cells(*(series[max(series)] if series else None for series in teacher))])
-    if steps[0] == 0:
-        rows.append(["student before", *student(0)])
-    if steps[-1] > 0:
-        rows.append(["student after", *student(run.result_step)])
+    for label, suffix in {"": "", **{f"{name}: ": f"/{name}" for name in run.teachers}}.items():
+        teacher = [run.val.get(f"val_teacher_{key}{suffix}", {}) for key in ("score", "lm", "bits_per_byte")]
+        if any(teacher):
+            rows.append([f"{label}teacher", *_cells(*(series[max(series)] if series else None for series in teacher))])
+        if steps[0] == 0:
+            rows.append([f"{label}student before", *student(0, suffix)])
+        if steps[-1] > 0:
+            rows.append([f"{label}student after", *student(run.result_step, suffix)])
     columns = [column for column in zip(_HEADER, *rows, strict=True) if set(column[1:]) != {"-"}]
     return [list(row) for row in zip(*columns, strict=True)]
 

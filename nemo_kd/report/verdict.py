@@ -86,6 +86,9 @@ def _basis(run: Run, scores: Scores) -> str:
     means = "" if scores.teacher else " For a teacher's score beside it, use `nemo-kd evaluate --teacher --score`."
     if scores.share and scores.teacher:
         means = f" The student scores {_shown(scores.student)}, and the teacher {_shown(scores.teacher)}."
+    for suffix, own in list(scores.by_suffix().items())[1:]:
+        theirs = f", and that teacher {_shown(own.teacher)}" if own.teacher else ""
+        means += f" On the {len(own.counted):,} prompts of `{suffix[1:]}`, it scores {_shown(own.student)}{theirs}."
     text = f"This is by {function}, on greedy answers to {len(scores.counted):,} {kind} at step {run.result_step:,}."
     chosen = " That step was chosen on the same prompts, which flatters it a little." * bool(run.best_step)
     return f"{text}{means} Brackets hold 95% intervals.{chosen}"

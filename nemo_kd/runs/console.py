@@ -75,6 +75,9 @@ class Console:
         self._step, self._phase = row["step"], None
         self._seconds.append(row["step_seconds"])
         speed = f"{row['tokens_per_second']:,.0f} tokens/s, MFU {row['share_of_limit']:.0%}"
+        speed += (
+            f", {row['teacher_wait_seconds']:.1f} s waiting for the teacher" if "teacher_wait_seconds" in row else ""
+        )
         self._figures = f"loss {row['loss']:.4f}, {speed}{_answers(row)}"
         if self._step == self._max_steps or (is_first and self._line.disable):
             self._write(self._status())
@@ -106,12 +109,21 @@ class Console:
 
 
 def _validation(row: dict[str, Any]) -> str:
-    terms = {name: value for name, value in row.items() if name.startswith(("val_", "teacher_"))}
+    """A line for all tokens, and one for each of several teachers."""
+    by_teacher: dict[str, dict[str, Any]] = {"": {}}
+    for column, value in row.items():
+        name, _, teacher = column.partition("/")
+        by_teacher.setdefault(teacher, {}).update({name: value} if name.startswith(("val_", "teacher_")) else {})
+    lines = [f"Step {row['step']:,}{_figures(by_teacher.pop(''))}{_answers(row)}"]
+    return "\n".join([*lines, *(f"  {teacher}{_figures(terms)}" for teacher, terms in by_teacher.items())])
+
+
+def _figures(terms: dict[str, Any]) -> str:
     tokens = f", on {terms.pop('val_tokens'):,} held-out tokens" if "val_tokens" in terms else ""
     if terms.get("val_kd_logits") == terms.get("val_kl"):
         terms.pop("val_kd_logits", None)
     figures = ", ".join(f"{name} {value:.4f}" for name, value in terms.items())
-    return f"Step {row['step']:,}{tokens}: {figures or 'no figures'}{_answers(row)}"
+    return f"{tokens}: {figures or 'no figures'}"
 
 
 def _answers(row: dict[str, Any]) -> str:

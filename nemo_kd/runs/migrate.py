@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nemo_kd.checkpoints import Model
     from nemo_kd.data import PreparedData
 
-_READING = "way of reading rows"
+READING = "way of reading rows"
 _CHECKSUMS = {"hf": "exported_weights", "hf_quantized": "packed_weights", "adapter": "adapter_weights", "base": ""}
 _STILL_NOTED = ("exported_step", "best_step", "has_saved", "origins", "sizes")
 # How each line of its model cards began.
@@ -120,15 +120,7 @@ def add_val_kl(columns: dict[str, dict[int, float]]) -> None:
 
 def is_first_journal(stored: dict[str, Any]) -> bool:
     """By the settings in a journal of `generate`."""
-    return bool(stored) and _READING not in stored
-
-
-def as_in_the_journal(today: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """A job's settings, for going on with that journal. It knew fewer of a template's stop tokens."""
-    if not is_first_journal(stored):
-        return today
-    kept = {name: value for name, value in today.items() if name != _READING}
-    return kept | {"model": [today["model"][0], stored["model"][1]]}
+    return bool(stored) and READING not in stored
 
 
 def student_to_export(student: "Model", folder: Path, cache: Path) -> "Model":

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,19 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _LONGEST_FRONT_MATTER = 2**16
 
 
-def origins_of(config: RunConfig, earlier: dict[str, list[Origin]]) -> dict[str, list[Origin]]:
-    """A resumed run keeps its base model, and adds any new teacher or data to the `earlier` ones."""
+def origins_of(
+    config: RunConfig, earlier: dict[str, list[Origin]], served: Sequence[str] = ()
+) -> dict[str, list[Origin]]:
+    """A resumed run keeps its base model, and adds any new teacher or data to the `earlier` ones.
+
+    `served` has the names that servers give their models, which may be paths on another machine.
+    """
     config = config.with_absolute_paths()  # now only a name on the Hub looks like one
     teacher, student = config.teacher.path, config.student
     base = None if student.from_scratch else student.path or teacher
     new = {
-        "teachers": [_model(teacher)] if teacher else [],
+        "teachers": [_model(own.teacher.path) for own in config.by_teacher.values() if own.teacher.path]
+        + [{"name": Path(name).name, "on_hub": False, "licence": None} for name in served],
         "base": [_model(base)] if base and not earlier else [],
         "data": [_data(name) for _, name in weighted_paths("data.path", config.data.path or "")],
     }

@@ -1,6 +1,7 @@
 """Reading what a run wrote: its config, its metrics, and both models' sizes."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ def size_rows(sizes: Sizes, export_dtype: str | None) -> list[list[str]]:
         parameters, stored, flops = figures[-1]
         file = f"{_scaled(stored, ' kB', ' MB', ' GB', ' TB')} in {_SHORT_NAMES.get(dtype, dtype)}"
         rows.append([role, _scaled(parameters, *"kMBT"), file, _scaled(flops, " k", " M", " G", " T")])
-    if len(figures) == 2:
+    if "teacher" in sizes:
         rows.append(["student / teacher", *(f"{ours / theirs:.0%}" for theirs, ours in zip(*figures, strict=True))])
     return rows if figures else []
 
@@ -94,6 +95,11 @@ class Run:
         return value
 
     @property
+    def teachers(self) -> list[str]:
+        """The names of several, as far as they have been validated."""
+        return sorted({name for column in self.val if re.fullmatch(r"[\w-]+", name := column.partition("/")[2])})
+
+    @property
     def on_policy_steps(self) -> Collection[int]:
         """Taken from the rows, as a run may end before `on_policy.start_step`, or resume with other settings."""
         return self.train.get("answer_length", {}).keys()
@@ -104,7 +110,7 @@ class Run:
         unset = dict.fromkeys(["top_k", "top_p", "layers", "target", "_target_"])
         plain = {"name": "forward_kl", "temperature": 1, **unset}
         is_plain = all(self.setting(f"loss.{key}") in (None, value) for key, value in plain.items())
-        return is_plain and not self.setting("teacher.cross_tokenizer")
+        return is_plain and not any(key.endswith(".cross_tokenizer") and on for key, on in self.settings.items())
 
 
 def read_run(out_dir: Path) -> Run:
@@ -123,7 +129,7 @@ def read_run(out_dir: Path) -> Run:
     noted = {name: state[name] for name in names if name in state}
     noted["contents"] = noted.get("contents") or migrate.contents(out_dir)
     if after := noted.get("scored", {}).get("after"):  # earlier scores measured something else
-        for name in val.keys() & {"val_score", "val_teacher_score"}:
+        for name in (name for name in val if name.partition("/")[0] in ("val_score", "val_teacher_score")):
             val[name] = {step: value for step, value in val[name].items() if step > after}
     val = {name: series for name, series in val.items() if series}
     run = Run(read_text(config), read_yaml(config), _columns(rows["train"]), val, sorted(rows["val"]), **noted)

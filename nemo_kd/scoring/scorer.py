@@ -28,19 +28,20 @@ class Scorer:
         self._name, self._prompts = config.score.function, data.scored
         own = config.score.users_function
         self._own = OwnFunction(own, config.trainer.timeout_minutes * 60 / 4) if own else None
-        self._student = self._teacher = Encoder(load_tokenizer(data.tokenizer_dir), config.data)
-        if data.teacher_side and (translation := data.teacher_side.translation):
-            self._teacher = Encoder(load_tokenizer(translation.teacher.folder), config.data)
+        self._student = Encoder(load_tokenizer(data.tokenizer_dir), config.data)
+        across = {name: side.translation.teacher.folder for name, side in data.sides.items() if side.translation}
+        self._teachers = {name: Encoder(load_tokenizer(folder), config.data) for name, folder in across.items()}
         self._teachers_answers: list[ScoredAnswer] = []
 
     def scores(self, student: Generated, teacher: Generated | None) -> Scores:
         """The teacher's answers are the same at each call, and are scored once."""
         if teacher and not self._teachers_answers:
-            self._teachers_answers = self._scored(teacher, self._teacher, [each.teachers for each in self._prompts])
-        ours = self._scored(student, self._student, [each.tokens for each in self._prompts])
+            asked = [(each.teachers, self._teachers.get(each.teacher_name, self._student)) for each in self._prompts]
+            self._teachers_answers = self._scored(teacher, asked)
+        ours = self._scored(student, [(each.tokens, self._student) for each in self._prompts])
         theirs: Sequence[ScoredAnswer | None] = self._teachers_answers or [None for _ in ours]
         examples = [
-            ScoredExample(each.place, each.prompt, each.reference, own, other)
+            ScoredExample(each.place, each.prompt, each.reference, own, other, each.teacher_name)
             for each, own, other in zip(self._prompts, ours, theirs, strict=True)
         ]
         scores = Scores(examples, student.tokens_per_second, teacher.tokens_per_second if teacher else None)
@@ -67,9 +68,10 @@ class Scorer:
         if self._own:
             self._own.close()
 
-    def _scored(self, generated: Generated, encoder: Encoder, asked: list[list[int]]) -> list[ScoredAnswer]:
+    def _scored(self, generated: Generated, asked: list[tuple[list[int], Encoder]]) -> list[ScoredAnswer]:
+        """`asked` has each prompt as the model read it."""
         answers = generated.answers
-        turns = [_turn(each, ids, *own, encoder) for each, ids, own in zip(self._prompts, asked, answers, strict=True)]
+        turns = [_turn(each, *read, *own) for each, read, own in zip(self._prompts, asked, answers, strict=True)]
         scores = self._call(self._prompts, turns, [tokens for tokens, _ in answers])
         cuts = (truncated for _, truncated in answers)
         return list(map(ScoredAnswer, map(answer_of, turns), cuts, scores))
@@ -97,7 +99,7 @@ def try_out_score(config: RunConfig, data: PreparedData) -> None:
             scorer.try_out()
 
 
-def _turn(prompt: ScoredPrompt, asked: list[int], tokens: list[int], truncated: bool, encoder: Encoder) -> Message:
+def _turn(prompt: ScoredPrompt, asked: list[int], encoder: Encoder, tokens: list[int], truncated: bool) -> Message:
     if prompt.turns is None:
         return {"role": "assistant", "content": encoder.plain_text(tokens if truncated else tokens[:-1])}
     turn = answer_turn(prompt.turns, asked, tokens, truncated, encoder)

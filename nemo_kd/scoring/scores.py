@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 VERSION = 1
@@ -29,6 +29,7 @@ class ScoredExample(NamedTuple):
     reference: Any
     student: ScoredAnswer
     teacher: ScoredAnswer | None
+    teacher_id: str = ""  # among several
 
     @property
     def scores(self) -> list[Any]:
@@ -37,7 +38,7 @@ class ScoredExample(NamedTuple):
     def row(self) -> dict[str, Any]:
         theirs = {f"teacher_{name}": value for name, value in self.teacher._asdict().items()} if self.teacher else {}
         asked = {"place": self.place, "prompt": self.prompt, "reference": self.reference}
-        return asked | self.student._asdict() | theirs
+        return asked | self.student._asdict() | theirs | ({"teacher_id": self.teacher_id} if self.teacher_id else {})
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "ScoredExample":
@@ -45,7 +46,7 @@ class ScoredExample(NamedTuple):
             return ScoredAnswer(*(row[prefix + name] for name in ScoredAnswer._fields))
 
         teacher = answer("teacher_") if "teacher_answer" in row else None
-        return cls(row["place"], row["prompt"], row["reference"], answer(""), teacher)
+        return cls(row["place"], row["prompt"], row["reference"], answer(""), teacher, row.get("teacher_id", ""))
 
 
 class Estimate(NamedTuple):
@@ -66,6 +67,12 @@ class Scores:
     def counted(self) -> list[ScoredExample]:
         """Those with a score for each model, so that both means are over the same examples."""
         return [each for each in self.examples if None not in each.scores]
+
+    def by_suffix(self) -> dict[str, "Scores"]:
+        """These under "", and those on each of several teachers' own prompts under `/NAME`."""
+        names = sorted({each.teacher_id for each in self.counted} - {""})
+        own = {name: [each for each in self.examples if each.teacher_id == name] for name in names}
+        return {"": self} | {f"/{name}": replace(self, examples=examples) for name, examples in own.items()}
 
     @property
     def _columns(self) -> list[Any]:

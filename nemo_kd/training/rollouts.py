@@ -14,6 +14,7 @@ from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request, Sampli
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
 from nemo_kd.data.batching.samples import IGNORE_INDEX, make_sample
+from nemo_kd.data.scored import ScoredPrompt
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.portable.transfers import over_ranks
 from nemo_kd.scoring.scores import Generated
@@ -50,10 +51,22 @@ def answer_together(generator: Generator, requests: Sequence[Request], sampling:
 
 def scored_requests(inputs: Inputs, *, of_the_teacher: bool = False) -> list[Request]:
     """These answers are not trained on, so they may go beyond `data.seq_length`, as far as the model's positions do."""
-    model = inputs.teacher if of_the_teacher and inputs.teacher else inputs.student
-    positions = max(model.architecture.short_length, inputs.config.data.seq_length)
-    prompts = (each.teachers if of_the_teacher else each.tokens for each in inputs.data.scored)
-    return [Request(ids, max(min(inputs.config.longest_scored_answer, positions + 1 - len(ids)), 1)) for ids in prompts]
+
+    def request(prompt: ScoredPrompt) -> Request:
+        teacher = inputs.by_teacher[prompt.teacher_name].teacher if of_the_teacher else None
+        positions = max((teacher or inputs.student).architecture.short_length, inputs.config.data.seq_length)
+        ids = prompt.teachers if of_the_teacher else prompt.tokens
+        limit = max(min(inputs.config.longest_scored_answer, positions + 1 - len(ids)), 1)
+        return Request(ids, limit, teacher=prompt.teacher_name)
+
+    return list(map(request, inputs.data.scored))
+
+
+def teachers_answers(generator: Generator, inputs: Inputs) -> Generated:
+    """A server's speed is that of other devices, and so is left out."""
+    generated = answer_scored(generator, scored_requests(inputs, of_the_teacher=True))
+    is_served = any(own.server for own in inputs.by_teacher.values())
+    return generated._replace(tokens_per_second=None) if is_served else generated
 
 
 def answer_scored(generator: Generator, requests: Sequence[Request]) -> Generated:

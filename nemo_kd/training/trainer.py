@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,12 +16,13 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning.megatron_parallel import MegatronStep
 from torch.distributed import distributed_c10d
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from nemo_kd.backends import FrozenModel, ModelFiles
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data import Prompt, Sample, blank_sample
 from nemo_kd.distillation.teachers import Teacher
+from nemo_kd.distillation.teachers.served import await_together
 from nemo_kd.errors import NAMED_AT_MOST, listed
 from nemo_kd.files.read_ahead import read_ahead
 from nemo_kd.modeling.building import pad_vocabulary
@@ -101,6 +102,8 @@ def load_frozen(rank: Rank, config: RunConfig, leader: ModelFiles, *models: Froz
 
 
 class _DataSampler(nl.MegatronDataSampler):
+    asks_a_server = False
+
     def on_megatron_step_start(self, step: MegatronStep) -> MegatronStep:
         """A validation and an on-policy step bring their own number of micro-batches."""
         filled = super().on_megatron_step_start(step)
@@ -109,17 +112,37 @@ class _DataSampler(nl.MegatronDataSampler):
 
     def transform_dataloader(self, dataloader: DataLoader, consumed_samples: int = 0) -> DataLoader:
         loader = super().transform_dataloader(dataloader, consumed_samples)
-        return _ReadingAhead(loader.dataset, batch_sampler=loader.batch_sampler)
+        reading = _ReadingAhead(loader.dataset, batch_sampler=loader.batch_sampler, collate_fn=_collate)
+        if self.asks_a_server:  # which then works on one step while the ranks take the one before
+            reading.batches = max(self.num_microbatches, _BATCHES_AHEAD)
+        return reading
 
 
 class _ReadingAhead(DataLoader):
+    batches = _BATCHES_AHEAD
+
     def __iter__(self) -> Any:
-        return read_ahead(super().__iter__(), _BATCHES_AHEAD)
+        return read_ahead(super().__iter__(), self.batches)
+
+
+def _collate(samples: list[Sample]) -> dict[str, Any]:
+    """A server's replies are objects, which no tensor holds."""
+    columns = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+    return {name: each if each.dtype == object else torch.from_numpy(each) for name, each in columns.items()}
 
 
 class PreparedDataModule(pl.LightningDataModule):
-    def __init__(self, inputs: Inputs, teacher: Teacher, step: int = 0, consumed_samples: int = 0) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        teacher: Teacher,
+        step: int = 0,
+        consumed_samples: int = 0,
+        is_taught: Callable[[int], bool] = bool,
+    ) -> None:
+        """`is_taught` says whether the teacher reads the data's own sequences in a step."""
         super().__init__()
+        self._step, self._consumed_samples, self._is_taught = step, consumed_samples, is_taught
         self.data, self.config, self.teacher = inputs.data, inputs.config.data, teacher
         self.skipped = set(self.config.skip_sequences)
         self.reset_position_ids = self.config.pack
@@ -131,22 +154,39 @@ class PreparedDataModule(pl.LightningDataModule):
             init_global_step=step,
             output_log=False,
         )
+        self.data_sampler.asks_a_server = teacher.is_served
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(_Endless(self))
 
-    def sample(self, number: int | None) -> Sample:
+    def training_sample(self, position: int) -> Sample:
+        step = self._step + 1 + (position - self._consumed_samples) // self.config.global_batch_size
+        sample = self.sample(self.data.train.sample_id(position), is_taught=self._is_taught(step))
+        return sample | {"position": np.array(position)}
+
+    def sample(self, number: int | None, *, is_taught: bool = True) -> Sample:
         """`None` gives a blank."""
         made_progress()
         number = None if number in self.skipped else number
-        return self.with_columns(
-            blank_sample(self.config.seq_length) if number is None else self.data.sequences[number], number
-        )
+        sample = blank_sample(self.config.seq_length) if number is None else self.data.sequences[number]
+        return self.with_columns(sample, number) if is_taught else _numbered(sample, number)
 
     def with_columns(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
         """Adds the number of the sequence that it comes from, and what the teacher reads."""
-        numbered = sample | {"sequence_number": np.array(-1 if number is None else number)}
-        return self.teacher.annotate(numbered, number, answered)
+        return self.teacher.annotate(_numbered(sample, number), number, answered)
+
+    def awaited(
+        self, batches: Iterator[Any], count: int, gives_up: Callable[[], bool] = bool
+    ) -> tuple[Iterator[Any], float]:
+        """The next `count` of them, once a served teacher has answered them all, and the seconds that this took.
+
+        So a step never begins that a server's absence would cut short. All ranks call this together.
+        """
+        if not self.teacher.is_served:
+            return batches, 0.0
+        ready = [each[0] if isinstance(each, tuple) else each for each in itertools.islice(batches, count)]
+        columns = (column for batch in ready for column in batch.values() if isinstance(column, np.ndarray))
+        return iter(ready), await_together([reply for column in columns for reply in column if reply], gives_up)
 
     def prompts(self, number: int) -> list[Prompt]:
         return [] if number < 0 or number in self.skipped else self.data.sequences.prompts(number)
@@ -165,7 +205,7 @@ class PreparedDataModule(pl.LightningDataModule):
         size = self.config.micro_batch_size
         count = math.ceil(most / (size * group)) * group
         samples = itertools.chain(samples, map(self.sample, itertools.repeat(None)))
-        batches = (default_collate(list(itertools.islice(samples, size))) for _ in range(count))
+        batches = (_collate(list(itertools.islice(samples, size))) for _ in range(count))
         return read_ahead(batches, _BATCHES_AHEAD), count
 
     def validation_numbers(self) -> dict[int, int]:
@@ -179,6 +219,10 @@ class PreparedDataModule(pl.LightningDataModule):
         return self.batched(map(self.sample, self.validation_numbers().values()), most)
 
 
+def _numbered(sample: Sample, number: int | None) -> Sample:
+    return sample | {"sequence_number": np.array(-1 if number is None else number)}
+
+
 class _Endless(Dataset):
     def __init__(self, module: PreparedDataModule) -> None:
         self.module = module
@@ -187,4 +231,4 @@ class _Endless(Dataset):
         return 2**48  # to Lightning, a run is one epoch that never ends
 
     def __getitem__(self, position: int) -> Sample:
-        return self.module.sample(self.module.data.train.sample_id(position)) | {"position": np.array(position)}
+        return self.module.training_sample(position)

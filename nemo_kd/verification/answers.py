@@ -44,8 +44,9 @@ class Sampler:
                 ids.append(next((token for token in best if f"{step} {[*ids, token]}" in self.sampled), best[0]))
                 if ids[-1] in stops or length == settings.max_new_tokens or len(ids) > config.data.seq_length:
                     plain = {"input_ids": going.pop(place), "labels": [-100] * (len(ids) - length) + ids[-length:]}
-                    made = own.answered(rows[place], ids[-length:]) if own else plain
-                    rows[place] = made | {"truncated": ids[-1] not in stops, "sample": place[0]}
+                    teacher = rows[place].get("teacher_id")
+                    made = own.of(teacher).answered(rows[place], ids[-length:]) if own else plain
+                    rows[place] = made | {"truncated": ids[-1] not in stops, "sample": place[0], "teacher_id": teacher}
         return list(rows.values())
 
 

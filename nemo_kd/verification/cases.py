@@ -52,6 +52,8 @@ class Case:
     steps: int = 1  # one step checks each gradient; several check the weights that AdamW reaches
     student: Mapping[str, Any] = field(default_factory=dict)  # changes to STUDENT
     teacher: Mapping[str, Any] = field(default_factory=dict)
+    # Further teachers by name, with the student's tokenizer. The first teacher is then `a`, and `teacher.*` its keys.
+    others: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     bf16: bool = False
     resumed_with: str | None = None  # the run stops after two steps, and goes on with these further keys
     text: Text | None = None
@@ -91,6 +93,11 @@ OVERLAPPED = "parallel.bucket_size=3000"
 LORA = "student.lora.rank=3 student.lora.alpha=12"
 ROWS = f"{LORA} student.lora.tokens=[0,7,31,32,49]"  # at TP=2, the second rank starts at 32
 UNTIED = {"tie_word_embeddings": False}
+NARROW = {"num_hidden_layers": 3, "hidden_size": 24, "vocab_size": 56, "head_dim": 8}
+TWO: dict[str, Mapping[str, Any]] = {"b": NARROW}
+THREE = TWO | {"c": GRANITE}
+FP8, BLOCKS = "teacher.real_quant_cfg=fp8_real_quant", "teacher.real_quant_cfg=fp8_blockwise_real_quant"
+WIDE = {"head_dim": 80, "intermediate_size": 208}  # at TP=2, the ranks share some blocks of 128
 TOLD, ACROSS = Text(private=True), Text(teacher="pieces")
 
 
@@ -155,6 +162,16 @@ CASES = (
     Case("a teacher's own prompt, TP=2, SP x PP=2", 4, f"{LABELS} {SP} {PP}", text=TOLD),
     Case("across tokenizers", 1, text=ACROSS),
     Case("across tokenizers, TP=2 x PP=2", 4, f"{LABELS} loss=jsd loss.temperature=2 {TP} {PP}", text=ACROSS),
+    Case("two teachers, DP=2", 2, LABELS, others=TWO),
+    Case("two teachers, PP=2", 2, f"{LABELS} {PP}", others=TWO),
+    Case("three teachers, packed", 1, f"{LABELS} {PACK}", others=THREE),
+    Case("three teachers, DP=2, on-policy", 2, f"{SAMPLED} loss=reverse_kl", 2, others=THREE),
+    Case("three teachers, one across tokenizers, TP=2 x PP=2", 4, f"{LABELS} {TP} {PP}", others=THREE, text=ACROSS),
+    in_bf16("two teachers", 1, LABELS, others=TWO),
+    Case("an FP8 teacher", 1, f"{MIXED} {FP8}"),
+    Case("an FP8 teacher in blocks, TP=2", 2, f"{LABELS} {BLOCKS} {TP}", teacher=WIDE),
+    Case("an FP8 teacher in transformers, DP=2", 2, f"{WHOLE} {BLOCKS}", teacher=WIDE),
+    in_bf16("an FP8 teacher", 1, f"{LABELS} {BLOCKS}"),
     Case("Gemma 2", 1, ENDS, student=CAPPED, teacher=CAPPED),
     # With biases, Adam's steps magnify rounding so much that `transformers` in fp32 is itself up to 3e-4 from float64.
     # One adapter's gradient that is 1% too large shows as 7e-3.

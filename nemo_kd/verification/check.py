@@ -126,19 +126,26 @@ def check(
 
 def write_inputs(case: Case, folder: Path) -> tuple[OwnTokens | None, list[LabeledRow], list[LabeledRow]]:
     """Returns the case's own tokens, if it has text, and its training and validation rows."""
-    own, dtype = OwnTokens(case.text) if case.text else None, torch.bfloat16 if case.bf16 else torch.float32
-    for role, usual, seed in (("student", STUDENT, 3), ("teacher", TEACHER, 4)):
-        tokenizer = own and getattr(own, role).tokenizer
+    others, dtype = list(case.others), torch.bfloat16 if case.bf16 else torch.float32
+    own = OwnTokens(case.text, others) if case.text else None
+    models = {"student": STUDENT, "teacher": TEACHER, **dict.fromkeys(others, TEACHER)}
+    for seed, (name, usual) in enumerate(models.items(), 3):
+        tokenizer = own and (own.teacher if name == "teacher" else own.student).tokenizer
         sizes = {"vocab_size": len(tokenizer) + seed, "max_position_embeddings": 256} if tokenizer else {}
-        write_model(folder / role, usual | sizes | getattr(case, role), seed, dtype, tokenizer)
+        settings = {**usual, **case.others[name], **sizes} if name in others else usual | sizes | getattr(case, name)
+        write_model(folder / name, settings, seed, dtype, tokenizer)
     train, val = folder / "train.jsonl", folder / "val.jsonl"
     if own:
         return own, own.write_rows(train, texts.TRAINING), own.write_rows(val, texts.HELD_OUT)
-    return None, write_rows(train, [16, 3, 9, 16, 5, 12, 2, 7], seed=1), write_rows(val, [16, 4, 11, 6, 9], seed=2)
+    return (
+        None,
+        write_rows(train, [16, 3, 9, 16, 5, 12, 2, 7], 1, others),
+        write_rows(val, [16, 4, 11, 6, 9], 2, others),
+    )
 
 
-def arguments_for(case: Case, folder: Path) -> list[str]:
-    return [
+def arguments_for(case: Case, folder: Path, more: Sequence[str] = ()) -> list[str]:
+    keys = [
         *(f"student.path={folder / 'student'}", f"teacher.path={folder / 'teacher'}"),
         *(f"data.path={folder / 'train.jsonl'}", f"data.val_path={folder / 'val.jsonl'}"),
         *(f"out_dir={folder / 'run'}", f"cache_dir={folder / 'cache'}"),
@@ -148,12 +155,15 @@ def arguments_for(case: Case, folder: Path) -> list[str]:
         *("data.seq_length=16", "data.micro_batch_size=2", "data.global_batch_size=8"),
         "on_policy.max_new_tokens=2",  # for `log.samples`, which would else take a quarter of the time
         *(case.text.keys if case.text else ()),
+        *(f"teachers.{name}.path={folder / name}" for name in case.others),
         *case.overrides.split(),
+        *more,
     ]
+    return [re.sub(r"^teacher\.", "teachers.a.", key) for key in keys] if case.others else keys
 
 
 def _train(case: Case, folder: Path, overrides: Sequence[str], train: Train) -> tuple[TrainingPlan, _Trace]:
-    arguments = [*arguments_for(case, folder), *overrides]
+    arguments = arguments_for(case, folder, overrides)
     if PACK in arguments:  # a step must be whole epochs for its mean to be that of the rows
         sequences = len(training_data(planned(arguments, case.ranks)).train.by_id)
         arguments.append(f"data.global_batch_size={4 * sequences}")

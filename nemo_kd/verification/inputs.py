@@ -1,9 +1,10 @@
 """Tiny random models and rows."""
 
 import copy
+import itertools
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,22 @@ def write_model(
     return folder
 
 
-def write_rows(file: Path, lengths: list[int], seed: int) -> list[LabeledRow]:
+def teacher_ids(others: Sequence[str]) -> Iterator[dict[str, str]]:
+    """The column for each row in turn. The last teacher has a single row, so that some ranks have none for it."""
+    *usual, rare = ["a", *others]
+    names = itertools.chain(usual, [rare], itertools.cycle(usual))
+    return ({"teacher_id": name} for name in names) if others else itertools.repeat({})
+
+
+def write_rows(file: Path, lengths: list[int], seed: int, others: Sequence[str] = ()) -> list[LabeledRow]:
     """The rows differ in how many loss tokens they have, so that a mean of means would show."""
     generator = random.Random(seed)
     rows = []
-    for length in lengths:
+    for length, teacher in zip(lengths, teacher_ids(others), strict=False):
         ids = [generator.randrange(TOKENS) for _ in range(length)]
         share = generator.uniform(0.2, 1)
         labels = [token if generator.random() < share else -100 for token in ids[:-1]] + ids[-1:]
-        rows.append({"input_ids": ids, "labels": labels})
+        rows.append({"input_ids": ids, "labels": labels} | teacher)
     file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return rows
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from nemo_kd.config.objective import LossConfig
 from nemo_kd.verification import formulas
 from nemo_kd.verification.cases import SYSTEM_PROMPT, Text
-from nemo_kd.verification.inputs import LabeledRow, loss_tokens
+from nemo_kd.verification.inputs import LabeledRow, loss_tokens, teacher_ids
 from nemo_kd.verification.texts import END_OF_TEXT, END_OF_TURN, make_tokenizer
 
 Unit = bytes | str  # what a token stands for: its bytes, or the name of a special token
@@ -59,14 +60,24 @@ class _Speller:
 class OwnTokens:
     """Its rows have the `teacher`'s row beside the student's."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Text, others: Sequence[str] = ()) -> None:
+        """The `others` are further teachers, which read what the student does."""
+        self._others = {name: OwnTokens(replace(text, teacher=text.student, private=False)) for name in others}
         self._text, self.is_across = text, text.student != text.teacher
         self.student, self.teacher = _Speller(text.student, True), _Speller(text.teacher, False)
 
     def write_rows(self, file: Path, examples: Sequence[tuple[str, str, str]]) -> list[LabeledRow]:
-        written, rows = zip(*itertools.starmap(self._chat if self._text.chat else self._plain, examples), strict=True)
-        file.write_text("".join(json.dumps(row) + "\n" for row in written), encoding="utf-8")
-        return list(rows)
+        lines, rows = [], []
+        for example, teacher in zip(examples, teacher_ids(list(self._others)), strict=False):
+            own = self.of(teacher.get("teacher_id"))
+            written, row = (own._chat if self._text.chat else own._plain)(*example)
+            lines.append(json.dumps(written | teacher) + "\n")
+            rows.append(row | teacher)
+        file.write_text("".join(lines), encoding="utf-8")
+        return rows
+
+    def of(self, teacher: str | None) -> "OwnTokens":
+        return self._others.get(teacher or "", self)
 
     def _private(self, context: str) -> str:
         return "\n\n".join(filter(None, [SYSTEM_PROMPT, context])) if self._text.private else ""

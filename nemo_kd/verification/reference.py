@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy, silu
 from nemo_kd.checkpoints.scratch import first_matrix
 from nemo_kd.config.objective import BalancerConfig, LossConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.teachers import TeacherConfig
 from nemo_kd.losses.objective import PairLoss
 from nemo_kd.verification import formulas
 from nemo_kd.verification.cases import TOKENS
@@ -104,6 +105,13 @@ class Reference:
         self.config, self.dtype, self.own = config, dtype, own
         self.student = load(str(config.student.path), dtype)
         self.teacher = load(config.teacher.path or str(config.student.path), dtype).requires_grad_(False)
+        if config.teacher.real_quant_cfg:
+            _round_to_fp8(self.teacher, config.teacher)
+        self._several = {
+            name: type(self)(each, dtype, own and own.of(name)) for name, each in config.by_teacher.items() if name
+        }
+        for each in self._several.values():
+            each.student = self.student
         late = [f"decoder.layers.{model.config.num_hidden_layers - 3}" for model in (self.student, self.teacher)]
         named = {"none": [], "final": [["decoder.final_layernorm"] * 2], "minitron": [["embedding"] * 2, late]}
         self.pairs = config.pairs.layers or named[config.pairs.name]
@@ -165,6 +173,9 @@ class Reference:
         return formulas.divergence(self.config.loss, ours, theirs)
 
     def terms(self, rows: list[LabeledRow]) -> dict[str, Tensor]:
+        if self._several:
+            taught = {name: [row for row in rows if row["teacher_id"] == name] for name in self._several}
+            return _over_teachers({name: self._several[name].terms(own) for name, own in taught.items() if own})
         logit_layers = self.config.loss.layers
         tapped = [*self.pairs, *([logit_layers] if logit_layers else [])]
         sizes = (len(self.own.student.units), len(self.own.teacher.units)) if self.own else (TOKENS, TOKENS)
@@ -234,7 +245,7 @@ class Reference:
             optimizer.step()
             optimizer.zero_grad()
             values |= {"loss": loss.item(), "grad_norm": norm.item()}
-            metrics.append({name: values[name] for name in values.keys() - _unlogged(balancer)})
+            metrics.append({name: values[name] for name in values if _is_logged(name, balancer)})
         return metrics
 
     def _hold(self) -> dict[str, Tensor]:
@@ -250,7 +261,45 @@ def _answer_metrics(rows: list[LabeledRow]) -> dict[str, float]:
     return {"answer_length": len(loss_tokens(*rows)) / len(rows), "truncated_share": truncated / len(rows)}
 
 
-def _unlogged(balancer: BalancerConfig) -> set[str]:
+def _over_teachers(by_name: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    """One mean over all the tokens, and each teacher's own terms."""
+    parts = list(by_name.values())
+    tokens = torch.stack([each["tokens"] for each in parts]).double()
+    compared = torch.stack([each["tokens"] * each.get("aligned_share", tokens.new_ones(())) for each in parts])
+    weights = {"kl": compared, "top1_agreement": compared} | dict.fromkeys(
+        ("kd_logits", "kd_hidden", "lm", "teacher_lm"), tokens
+    )
+    terms = {"tokens": tokens.sum()} | {
+        name: torch.stack([each[name] for each in parts]) @ weight / weight.sum()
+        for name, weight in weights.items()
+        if all(name in each for each in parts)
+    }
+    terms |= {"aligned_share": compared.sum() / tokens.sum()} if any("aligned_share" in each for each in parts) else {}
+    own = {f"{term}/{name}": value for name, each in by_name.items() for term, value in each.items()}
+    return terms | {name: value for name, value in own.items() if "kd_hidden" not in name}
+
+
+def _round_to_fp8(teacher: Any, keys: TeacherConfig) -> None:
+    """Each block by itself, with its largest entry at 448. Megatron keeps apart the gate that `transformers` fuses."""
+    size = 128 if "blockwise" in str(keys.real_quant_cfg) else 2**20
+    in_megatron = keys.backend != "transformers"
+    for name, weight in teacher.named_parameters():
+        if not re.search(r"layers\..*(_proj|\.w\d)(\.weight)?$", name):
+            continue
+        matrices = list(weight.view(-1, *weight.shape[-2:]))
+        if in_megatron and "gate_up" in name:
+            matrices = [half for matrix in matrices for half in matrix.chunk(2)]
+        elif in_megatron and "mixer.in_proj" in name:
+            inner, state = teacher.config.expand * weight.size(1), teacher.config.n_groups * teacher.config.state_size
+            matrices = weight.split([inner, inner, state, state, teacher.config.num_heads])
+        for block in (block for matrix in matrices for rows in matrix.split(size) for block in rows.split(size, 1)):
+            scale = block.abs().max().float() * (1 / 448)
+            block.copy_((block.float() / scale).to(torch.float8_e4m3fn).double() * scale)
+
+
+def _is_logged(name: str, balancer: BalancerConfig) -> bool:
+    """In a training step."""
     names = {"kl", "tokens", "teacher_lm", "top1_agreement", "bits_per_byte", "teacher_bits_per_byte"}
     names |= {"kd_logits", "kd_hidden", "aligned_share"} if balancer.alpha == 0 else set()
-    return names | ({"lm"} if balancer.alpha in (None, 1) and balancer.name != "matched" else set())
+    names |= {"lm"} if balancer.alpha in (None, 1) and balancer.name != "matched" else set()
+    return name.partition("/")[0] not in names

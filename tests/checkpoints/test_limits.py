@@ -56,7 +56,9 @@ def test_experts_are_counted_over_all_layers(tmp_path, refused):
 
 def test_so_are_those_of_a_family_that_transformers_runs(tmp_path, refused):
     (tmp_path / "config.json").write_text('{"model_type": "olmoe", "num_hidden_layers": 4000, "num_experts": 4000}')
-    assert "16,000,000 experts in all" in refused(train, *dry_run(tmp_path, f"teacher.path={tmp_path}"))
+    assert "16,000,000 experts in all" in refused(
+        train, *dry_run(tmp_path, f"student.path={tmp_path}", "balancer.alpha=0")
+    )
 
 
 @pytest.mark.parametrize("key", ["num_layers", "pipeline_model_parallel_size"])

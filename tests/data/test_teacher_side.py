@@ -8,7 +8,7 @@ import pytest
 from tokenizers import normalizers
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.config.models import TeacherConfig
+from nemo_kd.config.teachers import TeacherConfig
 from nemo_kd.data import count_tokens, load_tokenizer, prepare_data
 from nemo_kd.data.teacher.preparing import TeacherTokens
 from nemo_kd.data.teacher.spelling import in_common
@@ -50,6 +50,7 @@ def prepared(tmp_path):
         own = {"system_prompt": told, "cross_tokenizer": student != teacher, "seq_length": keys.pop("length", None)}
         reader = TeacherTokens(
             config=TeacherConfig(path="t", **own),
+            tokenizer_dir=theirs,
             vocab_size=count_tokens(theirs),
             positions=None,
             stop_tokens=(),
@@ -58,7 +59,8 @@ def prepared(tmp_path):
         path = store(tmp_path / f"{next(numbers)}{suffix}", rows)
         config = DataConfig(path=str(path), **{"seq_length": 128, "val_fraction": 0} | keys)
         sizes = {"vocab_size": count_tokens(ours), "answer_room": room, "seed": 0, "cache_dir": tmp_path}
-        data = prepare_data(config, teacher_tokenizer=theirs, student_tokenizer=ours, teacher=reader, **sizes)
+        shared = theirs if student == teacher else None
+        data = prepare_data(config, teacher_tokenizer=shared, student_tokenizer=ours, teachers={"": reader}, **sizes)
         return Sides(data, load_tokenizer(ours), load_tokenizer(theirs))
 
     return prepared

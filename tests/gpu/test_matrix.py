@@ -25,7 +25,9 @@ ON_EVERY_CHANGE = [
     "SP, CP, bf16, transformers teacher, own prompt, cross-tokenizer, jsd, top-k, top-p, temperature, static, Mamba",
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
     "VPP, packed, full recompute, bf16, skew_kl, top-k, static, experts",
-    "full recompute, bf16, recorded teacher, reverse_kl, static",
+    "full recompute, bf16, recorded teacher, reverse_kl, static, FP8",
+    "served teacher, full recompute, transformers student, skew_kl, matched, labels, bf16, several teachers",
+    "bf16, an FP8 teacher",
     *(f"bf16, {name} learns, packed" for name in matrix.STUDENTS),
     "both in transformers, DP=2, resumed",
 ]

@@ -66,7 +66,7 @@ def test_it_builds_in_its_layout_and_fits_80_gb(name):
     world_size = (config.trainer.devices or 1) * (config.trainer.num_nodes or 1)
     problems = [*layout_problems(config, world_size), *shape_problems(config, {"student": student, "teacher": teacher})]
     assert [*mistakes, *config.training_problems(), *problems] == []
-    assert max(map(sum, memory.estimate(config, student, teacher, world_size))) < 70e9
+    assert max(map(sum, memory.estimate(config, student, {"": teacher}, world_size))) < 70e9
 
     (built,) = run_ranks(_parameters_on_the_last_rank, 1, config.parallel, world_size, (student, teacher), join=False)
     assert built == [

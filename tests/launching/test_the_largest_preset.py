@@ -136,7 +136,7 @@ def test_a_rank_needs_no_more_than_the_plan_says(rank):
 
     ((stage, held, peak),) = run_ranks(_two_steps, 1, config, rank, architectures, join=False, on_gpu=False)
 
-    plan = memory.estimate(config, *architectures, WORLD_SIZE)[stage]
+    plan = memory.estimate(config, architectures[0], {"": architectures[1]}, WORLD_SIZE)[stage]
     print(f"Stage {stage}: {held / 1e9:.2f} GB held and {peak / 1e9:.2f} at the peak; planned {sum(plan) / 1e9:.2f}")
     assert held == pytest.approx(sum(plan) - plan.activations - plan.buffers, rel=0.02)
     assert 0.9 * sum(plan) < peak <= sum(plan) < 80e9

@@ -189,7 +189,6 @@ def test_quantizers_are_restored_in_a_teacher_and_in_a_student(itself, int4, tmp
         ({"student.quantize": "int5"}, "int5 is unknown"),
         ({"student.quantize": "int8", "parallel.pp": 2, "parallel.vpp": 2}, "parallel.vpp"),
         ({"student.quantize": "int4", "parallel.tp": 2}, "blocks of 128"),
-        ({"teacher.real_quant_cfg": "fp8_real_quant"}, "needs Transformer Engine"),
     ],
 )
 def test_refusals(job, tmp_path, capsys, keys, message):

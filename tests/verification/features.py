@@ -7,6 +7,7 @@ from nemo_kd.verification.cases import Case, Text
 
 TOP_K = 12
 RECORDED = f"teacher.logits=logits record.kind=top_k record.k={TOP_K}"
+SERVED = f"teacher.path=null teacher.url=http://127.0.0.1:1 teacher.top_k={TOP_K}"  # `holding` starts the server
 KEYS = {
     "DP": cases.OVERLAPPED,
     "TP": cases.TP,
@@ -22,6 +23,8 @@ KEYS = {
     "Megatron teacher": "",
     "transformers teacher": "teacher.backend=transformers",
     "recorded teacher": RECORDED,
+    "served teacher": SERVED,
+    "FP8": cases.BLOCKS,
     "no teacher": "teacher.path=null balancer.alpha=0",
     **{name: f"loss={name}" for name in DIVERGENCES},
     "top-k": f"loss.top_k={TOP_K}",
@@ -36,13 +39,15 @@ KEYS = {
     "on-policy": cases.SAMPLED,
     # These come from the models, the data, or the way that the case is run.
     **dict.fromkeys(["experts", "Mamba", "own prompt", "cross-tokenizer", "bf16", "resumed"], ""),
+    "several teachers": "",  # the other features are then those of the first
 }
 # A run has at most one of each group. TP is without sequence parallelism, and PP without interleaving.
 ALTERNATIVES = [
     {"TP", "SP"},
     {"PP", "VPP"},
     {"full recompute", "selective recompute"},
-    {"Megatron teacher", "transformers teacher", "recorded teacher", "no teacher"},
+    {"Megatron teacher", "transformers teacher", "recorded teacher", "served teacher", "no teacher"},
+    {"several teachers", "no teacher"},
     {*DIVERGENCES, "no teacher"},
     {"dynamic", "static", "matched", "no teacher"},
     {"experts", "Mamba"},
@@ -63,7 +68,7 @@ def combined(name):
     if "transformers student" in has:
         keys["DP"] = ""
         student |= {"n_groups": 1} if "Mamba" in has else {}  # with more, its norm on a CPU is not that of its kernels
-    if "EP" in has and not has & {"transformers teacher", "recorded teacher", "no teacher"}:
+    if "EP" in has and not has & {"transformers teacher", "recorded teacher", "served teacher", "no teacher"}:
         teacher |= experts
     if has & {"experts", "Mamba", "EP"}:  # their layers have other parts
         keys["pairs"] = cases.END_PAIRS
@@ -71,6 +76,7 @@ def combined(name):
         student |= {"head_dim": 64, "intermediate_size": 256}
     if "bf16" in has:  # rounding would otherwise change which entries the recording keeps
         keys["recorded teacher"] += f" record.k={cases.TOKENS - 1}"
+        keys["served teacher"] += f" teacher.top_k={cases.TOKENS - 1}"
     if {"VPP", "DP"} <= has:  # a step's 4 sequences, if packed, must go round both
         keys["DP"] += " data.micro_batch_size=1"
     if in_turns := {"on-policy", "labels"} <= has:  # only the other steps have labels
@@ -84,6 +90,7 @@ def combined(name):
         steps=3 if in_turns or has & {"LoRA", "token rows", "resumed"} else 1,
         student=student,
         teacher=teacher,
+        others=cases.TWO if "several teachers" in has else {},
         bf16="bf16" in has,
         resumed_with="" if "resumed" in has else None,
         text=text if is_across or text.private else None,
@@ -102,8 +109,8 @@ def features_of(case):
     tp, pp, vpp, cp, ep = (int(keys.get(f"parallel.{axis}", 1)) for axis in ("tp", "pp", "vpp", "cp", "ep"))
     share_on_policy = float(keys.get("on_policy.fraction", 0))
     has_labels = keys.get("balancer") == "matched" or float(keys.get("balancer.alpha", 1)) < 1
-    has_teacher = keys.get("teacher.path") != "null"
-    is_live = has_teacher and "teacher.logits" not in keys
+    has_teacher = keys.get("teacher.path") != "null" or "teacher.url" in keys
+    is_live = has_teacher and not {"teacher.logits", "teacher.url"} & set(keys)
     is_native = case.teacher.get("model_type", "llama") in ("llama", "mixtral", "gemma2")
     in_megatron = is_native and keys.get("teacher.backend") != "transformers"
     found = {
@@ -117,9 +124,12 @@ def features_of(case):
         "Megatron teacher" if in_megatron else "transformers teacher": is_live,
         "transformers student": keys.get("student.backend") == "transformers" or (student or "llama") not in FAMILIES,
         "recorded teacher": "teacher.logits" in keys,
+        "served teacher": "teacher.url" in keys,
+        "several teachers": bool(case.others),
+        "FP8": "teacher.real_quant_cfg" in keys,
         "no teacher": not has_teacher,
         keys.get("loss", "forward_kl"): has_teacher,
-        "top-k": "loss.top_k" in keys or keys.get("record.kind") == "top_k",
+        "top-k": "loss.top_k" in keys or keys.get("record.kind") == "top_k" or "teacher.top_k" in keys,
         "top-p": "loss.top_p" in keys,
         "temperature": "loss.temperature" in keys,
         keys.get("balancer", "dynamic"): has_teacher,

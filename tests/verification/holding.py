@@ -1,5 +1,6 @@
 """Holding a case of the matrix to float64."""
 
+import contextlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +13,22 @@ from nemo_kd.config.objective import LossConfig
 from nemo_kd.verification import formulas
 from nemo_kd.verification.check import arguments_for, check, train_as_the_command, write_inputs
 from nemo_kd.verification.reference import Reference
+from tests.served.stand_in import StandIn
 from tests.verification.features import features_of
 
 
 class WiderReference(Reference):
-    """With what no case of `selftest` has: an INT4 student, packing with experts, and a recorded teacher or none."""
+    """With what no case of `selftest` has: an INT4 student, packing with experts, and a teacher that is not live."""
+
+    def __init__(self, config, *more):
+        if config.teacher.url:
+            path, loss = str(Path(config.student.path).with_name("teacher")), {"top_k": config.served_k}
+            changes = {
+                "teacher": config.teacher.model_copy(update={"path": path}),
+                "loss": config.loss.model_copy(update=loss),
+            }
+            config = config.model_copy(update=changes)
+        super().__init__(config, *more)
 
     def effective(self, name):
         """Each block of 128 weights keeps the range that it began with. Within that, the gradient passes through."""
@@ -58,9 +70,9 @@ class WiderReference(Reference):
 
     def validate(self, rows):
         metrics = super().validate(rows)
-        if self.config.teacher.logits:
-            del metrics["val_kl"]  # the top entries give only a bound
-        return metrics if self.config.teacher.path else {name: metrics[name] for name in ("val_lm", "val_tokens")}
+        if any(each.teacher.logits or each.teacher.url for each in self.config.by_teacher.values()):
+            metrics = {name: value for name, value in metrics.items() if "val_kl" not in name}  # it is only a bound
+        return metrics if self.config.has_teacher else {name: metrics[name] for name in ("val_lm", "val_tokens")}
 
 
 def train_and_unquantize(plan, ranks):
@@ -72,15 +84,19 @@ def train_and_unquantize(plan, ranks):
         write_hf(replace(student, tensors=student.unquantized), export)
 
 
-def assert_matches_float64(case, tmp_path, caplog):
+def assert_matches_float64(case, tmp_path, caplog, serve=lambda folder: StandIn(folder, most_k=64)):
     features = features_of(case)
     keys = ["trainer.accelerator=cpu"] * (torch.cuda.device_count() < case.ranks)
     if "recorded teacher" in features:
         keys.append(f"teacher.logits={tmp_path / 'logits'}")
         write_inputs(case, tmp_path)
         layout = ("parallel.", "data.micro_batch_size")  # one rank records
-        assert record.main([*(key for key in arguments_for(case, tmp_path) if not key.startswith(layout)), *keys]) == 0
-    outcome = check(case, tmp_path, keys, train_and_unquantize, WiderReference)
+        assert record.main([key for key in arguments_for(case, tmp_path, keys) if not key.startswith(layout)]) == 0
+    with contextlib.ExitStack() as stack:
+        if "served teacher" in features:
+            write_inputs(case, tmp_path)
+            keys.append(f"teacher.url={stack.enter_context(serve(tmp_path / 'teacher')).url}")
+        outcome = check(case, tmp_path, keys, train_and_unquantize, WiderReference)
     assert not outcome.wrong(), outcome.wrong()
     assert [text for text in caplog.messages if "which is slower" in text and "can't be imported" not in text] == []
     validated = "val_lm" if "no teacher" in features else "val_kd_logits"

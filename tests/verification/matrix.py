@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from nemo_kd.verification.cases import (
     ACROSS,
+    BLOCKS,
     CAPPED,
     CASES,
     CP,
     ENDS,
     EXPERTS,
+    FP8,
     FULL,
     GRANITE,
     LABELS,
@@ -22,11 +24,14 @@ from nemo_kd.verification.cases import (
     ROWS,
     SAMPLED,
     SP,
+    THREE,
     TOLD,
     TP,
+    TWO,
     UNTIED,
     VPP,
     WHOLE,
+    WIDE,
     Case,
     Text,
     in_bf16,
@@ -229,6 +234,24 @@ MORE += [
     ),
     Case("token rows in transformers, untied", 2, f"{ROWS} {MIXED}", 3, GRANITE | UNTIED),
 ]
+MORE += [
+    Case("two teachers, TP=2", 2, f"{LABELS} {TP} loss=jsd", others=TWO),
+    Case("three teachers, PP=2", 2, f"{LABELS} {PP} data.micro_batch_size=4", others=THREE),
+    Case("three teachers, TP=2, SP x DP=2, resumed", 4, f"{LABELS} {SP}", 4, others=THREE, resumed_with=""),
+    Case("two teachers, one with experts, EP=2", 2, "parallel.ep=2", others={"b": EXPERTS}),
+    Case(
+        "two teachers, the rare one sharded in FP8",
+        2,
+        "teachers.b.real_quant_cfg=fp8_real_quant",
+        others={"b": GRANITE},
+    ),
+    in_bf16("three teachers, DP=2", 2, LABELS, others=THREE),
+    in_bf16("three teachers, TP=2 x PP=2", 4, f"{LABELS} {TP} {PP}", others=THREE),
+    Case("FP8 experts, TP=2, SP x EP=2", 4, f"{BLOCKS} {SP} parallel.ep=2", teacher=EXPERTS | WIDE),
+    Case("FP8 experts", 1, FP8, teacher=EXPERTS),
+    Case("FP8 experts in transformers", 1, f"{WHOLE} {FP8}", teacher=EXPERTS),
+    Case("an FP8 Mamba teacher, TP=2", 2, f"{BLOCKS} {TP}", teacher=MAMBA | {"num_heads": 20, "num_hidden_layers": 4}),
+]
 
 
 # Found by a search for few and cheap cases in which, with those below, every two features meet. When a feature is
@@ -243,45 +266,56 @@ PAIRWISE = [
     "DP, PP, packed, own prompt, cross-tokenizer, tvd, static, quantized",
     "DP, SP, full recompute, transformers teacher, own prompt, skew_kl, top-k, matched, labels, experts",
     "DP, TP, EP, packed, selective recompute, skew_kl, top-p, pairs, static, labels, quantized",
-    "DP, VPP, EP, packed, transformers teacher, cross-tokenizer, jsd, top-k, temperature, static, "
-    "experts, token rows, resumed",
+    "DP, VPP, EP, packed, transformers teacher, cross-tokenizer, jsd, top-k, temperature, static, experts, "
+    "token rows, resumed",
     "DP, VPP, no teacher",
-    "PP, CP, EP, packed, selective recompute, transformers teacher, own prompt, cross-tokenizer, "
-    "skew_reverse_kl, top-p, temperature, static, labels, experts",
+    "PP, CP, EP, packed, selective recompute, transformers teacher, own prompt, cross-tokenizer, skew_reverse_kl, "
+    "top-p, temperature, static, labels, experts",
     "PP, jsd, temperature, pairs, matched, labels, Mamba",
-    "PP, packed, full recompute, own prompt, top-p, static, quantized, on-policy",
+    "PP, packed, full recompute, own prompt, top-p, static, quantized, on-policy, FP8",
     "PP, recorded teacher, own prompt, skew_kl, temperature, Mamba, resumed",
     "SP, CP, EP, full recompute, jsd, top-p, temperature, pairs, matched, labels, quantized",
     "SP, CP, EP, packed, full recompute, no teacher, experts, token rows, resumed",
     "SP, CP, bf16, transformers teacher, own prompt, cross-tokenizer, jsd, top-k, top-p, temperature, static, Mamba",
-    "SP, PP, transformers teacher, own prompt, cross-tokenizer, reverse_kl, top-k, top-p, "
-    "temperature, static, labels, Mamba",
-    "SP, VPP, selective recompute, recorded teacher, own prompt, tvd, temperature, static, experts",
-    "SP, packed, full recompute, transformers teacher, cross-tokenizer, skew_reverse_kl, top-k, "
-    "top-p, quantized, on-policy",
-    "TP, CP, transformers teacher, own prompt, cross-tokenizer, matched, labels, Mamba",
+    "SP, PP, transformers teacher, own prompt, cross-tokenizer, reverse_kl, top-k, top-p, temperature, static, "
+    "labels, Mamba, FP8",
+    "SP, VPP, selective recompute, recorded teacher, own prompt, tvd, temperature, static, experts, several teachers",
+    "SP, packed, full recompute, transformers teacher, cross-tokenizer, skew_reverse_kl, top-k, top-p, quantized, "
+    "on-policy",
+    "TP, CP, transformers teacher, own prompt, cross-tokenizer, matched, labels, Mamba, several teachers",
     "TP, PP, selective recompute, no teacher, quantized",
-    "TP, VPP, packed, selective recompute, recorded teacher, own prompt, skew_reverse_kl, matched, labels, token rows",
+    "TP, VPP, packed, selective recompute, recorded teacher, own prompt, skew_reverse_kl, matched, labels, "
+    "token rows, FP8",
     "TP, packed, full recompute, cross-tokenizer, reverse_kl, top-k, temperature, labels, token rows, resumed",
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
-    "transformers student, DP, EP, packed, full recompute, jsd, top-k, temperature, pairs, matched, labels, experts, "
-    "resumed",
+    "transformers student, DP, EP, packed, full recompute, jsd, top-k, temperature, pairs, matched, labels, "
+    "experts, resumed, FP8",
     "transformers student, DP, transformers teacher, own prompt, cross-tokenizer, reverse_kl, top-p, static, "
     "token rows, selective recompute, on-policy",
     "transformers student, recorded teacher, skew_kl, Mamba",
     "transformers student, no teacher, bf16",
     "transformers student, no teacher",
     "transformers student, skew_reverse_kl",
-    "transformers student, tvd",
+    "transformers student, tvd, several teachers",
     "SP, VPP, transformers teacher, pairs",
-    "VPP, CP, EP, packed, full recompute, own prompt, cross-tokenizer, skew_kl, top-p, experts, token rows, on-policy",
+    "VPP, CP, EP, packed, full recompute, own prompt, cross-tokenizer, skew_kl, top-p, experts, token rows, "
+    "on-policy, several teachers, FP8",
     "VPP, full recompute, transformers teacher, own prompt, cross-tokenizer, reverse_kl, matched, labels",
     "VPP, packed, full recompute, bf16, skew_kl, top-k, static, experts",
     "bf16, no teacher",
-    "full recompute, bf16, recorded teacher, reverse_kl, static",
+    "full recompute, bf16, recorded teacher, reverse_kl, static, FP8",
     "no teacher, Mamba",
     "selective recompute, recorded teacher, own prompt, jsd, temperature, quantized, resumed",
-    "tvd, top-k, temperature, pairs, matched, labels, Mamba, on-policy, resumed",
+    "tvd, top-k, temperature, pairs, matched, labels, Mamba, on-policy, resumed, FP8",
+    "served teacher, DP, EP, packed, selective recompute, reverse_kl, static, labels, token rows, on-policy, "
+    "experts, own prompt, several teachers",
+    "served teacher, SP, packed, full recompute, skew_reverse_kl, matched, labels, quantized, on-policy, resumed, "
+    "several teachers",
+    "served teacher, transformers student, forward_kl, labels, Mamba, own prompt",
+    "served teacher, TP, CP, skew_kl, quantized",
+    "served teacher, PP, jsd, static, labels, token rows, on-policy, own prompt, several teachers",
+    "served teacher, SP, VPP, full recompute, tvd, token rows, on-policy, experts, own prompt",
+    "served teacher, full recompute, transformers student, skew_kl, matched, labels, bf16, several teachers",
 ]
 # These have a share of the pairs, and other families, uneven shapes, and layouts that change within a run.
 ALSO_ON_EVERY_CHANGE = {
@@ -289,7 +323,8 @@ ALSO_ON_EVERY_CHANGE = {
     *("gpt_oss teaches", "gemma3, packed, interleaved, resumed", "LongRoPE's long factors", "Gemma 2"),
     *("on-policy, TP=2, top-p", "on-policy, PP=2 x VPP=2, greedy", "bf16, on-policy", "LoRA, full recompute, resumed"),
     *("LoRA with token rows, untied, TP=2, SP", "LoRA with token rows, tied, resumed from PP=2 at DP=2"),
-    "bf16, token rows, resumed",
+    *("bf16, token rows, resumed", "three teachers, DP=2, on-policy", "an FP8 teacher in blocks, TP=2"),
+    "two teachers, the rare one sharded in FP8",
     *(f"{name} learns, DP=2, packed" for name in STUDENTS),
 }
 MATRIX = {case.name: case for case in [*CASES, *MORE, *map(combined, PAIRWISE)]}

@@ -68,6 +68,14 @@ class MegatronBackend(Backend):
                 counts[".experts." in name] += math.prod(shape) // (1 if split_axis(name) is None else parallel.tp)
         return counts[0], counts[1] // parallel.ep
 
+    def frozen_linears(self, arch: Architecture, config: RunConfig, stage: int, world_size: int) -> tuple[float, float]:
+        parallel, counts = config.parallel, dict.fromkeys(layers_on(arch, config.parallel, stage), 0.0)
+        for name, shape in tensor_shapes(arch).items():
+            layer = re.match(r"decoder\.layers\.(\d+)", name)
+            if layer and int(layer[1]) in counts and len(shape) == 2 and split_axis(name) is not None:
+                counts[int(layer[1])] += math.prod(shape) / parallel.tp / (parallel.ep if ".experts." in name else 1)
+        return sum(counts.values()), max(counts.values(), default=0)
+
     def adapter_parameters(self, arch: Architecture, config: RunConfig, stage: int) -> float:
         """One of an adapter's two matrices is split as its weight is, and each rank has the other whole."""
         lora, count = config.student.lora, 0.0

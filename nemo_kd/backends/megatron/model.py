@@ -15,9 +15,12 @@ from torch import nn
 from torch.distributed import ReduceOp
 
 from nemo_kd.backends.base import FrozenModel, ModelFiles, RankModel
+from nemo_kd.backends.fp8 import hold_in_fp8
 from nemo_kd.backends.megatron.decoders import CachingDecoder, Decoder, RecomputingDecoder
+from nemo_kd.backends.megatron.fp8 import linear_weights
 from nemo_kd.backends.sampling import NOT_FINITE, TOKENS_PER_PASS, Answer, Generator, Request, Sampling
 from nemo_kd.config.schema import ParallelConfig
+from nemo_kd.config.teachers import Fp8Format
 from nemo_kd.errors import LastingError
 from nemo_kd.losses import Head
 from nemo_kd.losses.vocabulary import Shard
@@ -59,14 +62,18 @@ class InMegatron(RankModel):
 
 
 class MegatronModel(InMegatron, FrozenModel):
-    def __init__(self, config: llm.GPTConfig, weights: PathLike | None, slot: Slot = TEACHER) -> None:
-        self._config, self._weights, self._slot = config, weights, slot
+    def __init__(
+        self, config: llm.GPTConfig, weights: PathLike | None, slot: Slot = TEACHER, fp8: Fp8Format | None = None
+    ) -> None:
+        self._config, self._weights, self._slot, self._fp8 = config, weights, slot, fp8
         self.width = self.hidden_size = config.hidden_size
 
     @classmethod
     def of(cls, files: ModelFiles, parallel: ParallelConfig, length: int, slot: Slot) -> "MegatronModel":
         assert files.weights
-        return cls(config_in_layout(files.architecture, parallel, files.dtype, length), Checked(files.weights), slot)
+        return cls(
+            config_in_layout(files.architecture, parallel, files.dtype, length), Checked(files.weights), slot, files.fp8
+        )
 
     def load(self, like: ModelSpec, paired: Sequence[str], strategy: Any) -> None:
         role, config = self._slot.model, copy.copy(self._config)
@@ -74,11 +81,14 @@ class MegatronModel(InMegatron, FrozenModel):
         vars(config).update({name: getattr(llm.GPTConfig, name) for name in UNEVEN_SPLITS})
         expert_ranks = parallel_state.get_expert_model_parallel_world_size()
         config.expert_model_parallel_size = expert_ranks if config.num_moe_experts else 1
-        config.perform_initialization = False
+        self.spans_replicas, config.perform_initialization = config.expert_model_parallel_size > 1, False
+        config.use_cpu_initialization |= bool(self._fp8)  # so that the device never holds it unrounded
         spec = replace(like, role=role, config=config, weights=self._weights, transforms=(), paired=paired)
-        self._chunks = [
-            *nn.ModuleList(build(spec, strategy)).requires_grad_(False).eval().cuda().to(config.params_dtype)
-        ]
+        chunks: Any = nn.ModuleList(build(spec, strategy)).requires_grad_(False).eval().to(config.params_dtype)
+        if self._fp8:
+            for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
+                hold_in_fp8(layer, dict(linear_weights(layer)), self._fp8)
+        self._chunks = [*chunks.cuda()]
         self._hooks = [ActivationHooks(chunk, paired) for chunk in self._chunks]
 
     def module(self, chunk: int) -> nn.Module:

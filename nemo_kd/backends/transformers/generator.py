@@ -47,7 +47,7 @@ class TransformersGenerator:
     def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
         """A batch runs to one limit."""
         alike, size = collections.defaultdict(list), 1 if self.batching == "alone" else self._batch_size
-        for number, (prompt, limit, _) in sorted(enumerate(requests), key=lambda each: len(each[1].prompt)):
+        for number, (prompt, limit, *_) in sorted(enumerate(requests), key=lambda each: len(each[1].prompt)):
             alike[limit, None if self._may_pad(len(prompt) + limit) else len(prompt)].append(number)
         return [numbers[at : at + size] for numbers in alike.values() for at in range(0, len(numbers), size)]
 

@@ -35,10 +35,11 @@ class LastStageModel(FrozenModel):
         # `generate` would gather all of a model's weights for each token, so it shards only on request.
         count = shard_count(self._config, len(everyone)) if self._slot == TEACHER else self._config.teacher.shards or 1
         shards, self._sequence_parallel = WeightShards.over(last_stage, count), like.config.sequence_parallel
+        self.spans_replicas = count > 1
         if parallel_state.is_pipeline_last_stage(ignore_virtual=True):
             assert self._files.weights and torch.distributed.get_rank() in last_stage
             self._model = TransformersModel.load(
-                self._files.architecture, self._files.weights, self._files.dtype, shards
+                self._files.architecture, self._files.weights, self._files.dtype, shards, fp8=self._files.fp8
             )
             self._weight = _share(self._model.weight(), like.config.vocab_size)
             self._taps = taps_for(self._model, self._slot, paired)

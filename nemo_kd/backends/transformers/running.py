@@ -14,10 +14,12 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_kd.backends import anatomy
+from nemo_kd.backends.fp8 import Share, hold_in_fp8
 from nemo_kd.backends.transformers.architecture import TransformersArchitecture, blaming, setting
 from nemo_kd.backends.transformers.opening import load_module
 from nemo_kd.backends.transformers.sharding import WeightShards
-from nemo_kd.errors import SlowPathWarning, UserError
+from nemo_kd.config.teachers import Fp8Format
+from nemo_kd.errors import SlowPathWarning, UserError, invalid
 from nemo_kd.losses.targets import CappedHead, Head
 from nemo_kd.portable.transfers import indices_to_device, to_device
 from nemo_kd.portable.waits import without_padding
@@ -62,12 +64,21 @@ class TransformersModel:
 
     @classmethod
     def load(
-        cls, arch: Any, folder: Path, dtype: torch.dtype, shards: WeightShards | None = None, *, frozen: bool = True
+        cls,
+        arch: Any,
+        folder: Path,
+        dtype: torch.dtype,
+        shards: WeightShards | None = None,
+        *,
+        frozen: bool = True,
+        fp8: Fp8Format | None = None,
     ) -> "TransformersModel":
         """Onto the device. A `frozen` one drops its vision tower."""
         assert isinstance(arch, TransformersArchitecture)
-        with (shards := shards or WeightShards()).loading():
+        with (shards := shards or WeightShards()).loading(on_host=bool(fp8)):
             module = load_module(arch, folder, dtype, text_only=frozen)
+        if fp8:
+            _round_to_fp8(module, arch.state_width, shards, fp8)
         for name, part in module.named_modules():
             if frozen and anatomy.is_in_a_tower(name):
                 part._parameters.update(dict.fromkeys(part._parameters))
@@ -201,6 +212,20 @@ class TransformersModel:
             )
         if own[:, : _PROBE_TOKENS // 2].diff(dim=0).abs().max() > allowed:
             raise UserError(f"The {name} isn't causal: its predictions depend on later tokens. Choose another model.")
+
+
+def _round_to_fp8(model: nn.Module, width: int, shards: WeightShards, form: Fp8Format) -> None:
+    """One layer at a time is whole on the device, and what takes its weights' place is sharded as they were."""
+    by_layer = {layer: anatomy.linear_weights(layer, width) for layer in anatomy.layers_of(model)}
+    every = [weight for weights in by_layer.values() for weight in weights]
+    if not every or len(set(every)) < len(every) or any(weight.itemsize < 2 for weight in every):
+        reason = "needs layers that each have plain linear weights of their own, and this model has none. Remove it."
+        raise UserError(invalid("teacher.real_quant_cfg", form, reason))
+    with shards.loading():
+        for layer, weights in by_layer.items():
+            shards.make_whole(weights)
+            hold_in_fp8(layer, {each: Share([each.size(-2)] * each.shape[:-2].numel()) for each in weights}, form)
+    shards.move_to_device(model)
 
 
 def pair_taps(model: Any) -> dict[str, Tap]:

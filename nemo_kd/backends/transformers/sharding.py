@@ -44,14 +44,14 @@ class WeightShards:
         return cls(mine)
 
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self, *, on_host: bool = False) -> Iterator[None]:
         """Each weight goes to the device, or gives way to its shard there, as soon as it has been read."""
-        device = torch.device(torch.cuda.current_device())
+        device = torch.device("cpu" if on_host else torch.cuda.current_device())
 
         def place(module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
             if weight is None or weight.is_meta or weight in self._shards:
                 return
-            if self.count == 1 or weight.ndim < 2 or not weight.is_floating_point():
+            if self.count == 1 or weight.ndim < 2 or not (weight.is_floating_point() or name == "fp8_codes"):
                 weight.data = weight.data.to(device)
                 return
             each = math.ceil(weight.numel() / self.count)
@@ -63,6 +63,15 @@ class WeightShards:
         with hook, mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # its threads would read far ahead
             yield
 
+    def move_to_device(self, model: Any) -> None:
+        """What has been loaded `on_host`, but for a vision tower."""
+        self._shards = {weight: shard.cuda() for weight, shard in self._shards.items()}
+        for name, weight in model.named_parameters():
+            if weight in self._shards:
+                self._free(weight)
+            elif not anatomy.is_in_a_tower(name):
+                weight.data = weight.data.cuda()
+
     def attach(self, model: Any) -> None:
         """The layers and an untied embedding stay sharded. The output layer is whole, as the loss multiplies it."""
         if self.count == 1:
@@ -71,14 +80,14 @@ class WeightShards:
         is_tied = embedding.weight is model.get_output_embeddings().weight
         self._units = [embedding] * (not is_tied) + anatomy.layers_of(model)
         inside = {weight for unit in self._units for weight in unit.parameters()}
-        self._make_whole([weight for weight in model.parameters() if weight not in inside])
+        self.make_whole([weight for weight in model.parameters() if weight not in inside])
         self._shards = {weight: shard for weight, shard in self._shards.items() if weight in inside}
         self._hooks = [unit.register_forward_pre_hook(self._before, prepend=True) for unit in self._units]
 
     def detach(self) -> None:
         """Every rank then holds the model whole."""
         self.finish()
-        self._make_whole(list(self._shards))
+        self.make_whole(list(self._shards))
         for hook in self._hooks:
             hook.remove()
         self.count = 1
@@ -113,7 +122,7 @@ class WeightShards:
     def _gather(self, weights: Any) -> list[tuple[nn.Parameter, Tensor, Any]]:
         started = []
         for weight in filter(self._shards.__contains__, weights):
-            whole = (shard := self._shards[weight]).new_empty(self.count * len(shard))
+            whole = (shard := self._shards[weight].cuda()).new_empty(self.count * len(shard))
             started.append((weight, whole, dist.all_gather_into_tensor(whole, shard, self._weights_group, True)))
         return started
 
@@ -122,11 +131,12 @@ class WeightShards:
             work.wait()
             weight.data = whole[: weight.numel()].view(weight.shape)
 
-    def _make_whole(self, weights: list[nn.Parameter]) -> None:
+    def make_whole(self, weights: list[nn.Parameter]) -> None:
         for weight in weights:
             self._put_in_place(self._gather([weight]))
             self._shards.pop(weight, None)
 
     def _free(self, weight: nn.Parameter) -> None:
         """NaN takes its place, so that a use outside its layer can't pass unseen."""
-        weight.data = self._shards[weight].new_full((), torch.nan).expand(weight.shape)
+        nan = torch.nan if weight.is_floating_point() else 0xFF  # which is FP8's
+        weight.data = self._shards[weight].new_full((), nan).expand(weight.shape)

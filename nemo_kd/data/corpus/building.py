@@ -20,6 +20,7 @@ from nemo_kd.data.corpus.storage import VERSION, Corpus, CorpusWriter, index_pai
 from nemo_kd.data.notices import names_of
 from nemo_kd.data.readings import READING
 from nemo_kd.data.rows import Document, Record, RowShapes, Tokenized
+from nemo_kd.data.rows.columns import teacher_number
 from nemo_kd.data.sources.api_batches import is_batch, joined_rows
 from nemo_kd.data.sources.decoding import OnBytes, ignore_progress
 from nemo_kd.data.sources.finding import HubDataset, IndexedPair, Source
@@ -43,9 +44,16 @@ class SourceReader:
     """The one way through the sources, for training's examples and for `generate`'s prompts."""
 
     def __init__(
-        self, config: DataConfig, sources: Sequence[Source], cache_dir: Path, *, on_policy: bool = False
+        self,
+        config: DataConfig,
+        sources: Sequence[Source],
+        cache_dir: Path,
+        *,
+        on_policy: bool = False,
+        teachers: Sequence[str] = (),
     ) -> None:
-        self._on_policy = on_policy
+        """With the names of several `teachers`, it reads the column `teacher_id`."""
+        self._on_policy, self._teachers = on_policy, teachers
         self.config, self.cache, self._shapes = config, user_path(cache_dir).absolute() / "data", RowShapes(config)
         self.read = self._shapes.records
         self._firsts = {source: record for source in sources if (record := self._first_record(source))}
@@ -100,9 +108,11 @@ class SourceReader:
                     log.info("Tokenizing %s goes on where it was interrupted.", source.name)
                 progress(sum(path.stat().st_size for path in source.paths[: position.file]))
                 records, first = position.rest_of(self.records(source, progress)), self._firsts.get(source)
-                encode_segments(_segments(records, first, encoder, writer, keep_prompts), encoder, writer)
+                segments = _segments(records, first, encoder, writer, keep_prompts, self._teachers)
+                encode_segments(segments, encoder, writer)
 
-        return Corpus(self.cached("rows", source, write, keep_prompts, encoder))
+        variant = [keep_prompts, *self._teachers] if self._teachers else keep_prompts
+        return Corpus(self.cached("rows", source, write, variant, encoder))
 
     def cached(
         self,
@@ -190,7 +200,12 @@ def encode_segments(segments: Iterable[Segment], encoder: Encoder | None, writer
 
 
 def _segments(
-    records: Iterator[Record], first: Record | None, encoder: Encoder | None, writer: CorpusWriter, keep_prompts: bool
+    records: Iterator[Record],
+    first: Record | None,
+    encoder: Encoder | None,
+    writer: CorpusWriter,
+    keep_prompts: bool,
+    teachers: Sequence[str],
 ) -> Iterator[Segment]:
     """Moves the writer's position along. Like the source's `first` record, all must be documents, or none."""
     position = writer.position
@@ -201,6 +216,7 @@ def _segments(
                 f"{place} is a row of {record.shape}, but {first.place} is one of {first.shape}. "
                 "Keep plain text and examples in separate files, and name each of them in a list."
             )
+        teacher = teacher_number(record, teachers) if teachers else None
         record, as_prompt = encoder.as_read(record) if encoder else record, alone and keep_prompts
         segments: Iterable[Segment]
         if isinstance(content := record.content, Tokenized):
@@ -216,7 +232,7 @@ def _segments(
             writer.manifest.prompts += alone
         for segment in itertools.islice(segments, position.pieces, None):
             position.pieces += 1
-            yield segment
+            yield segment._replace(teacher=teacher)
         writer.manifest.empty_rows += not position.pieces
 
 

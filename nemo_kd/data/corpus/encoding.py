@@ -49,11 +49,14 @@ class Segment(NamedTuple):
     """It is a prompt that awaits its answer."""
     key: int = 0
     """Of its row, which is known once the row has been read to its last segment."""
+    teacher: int | None = None
 
     def write(self, writer: CorpusWriter, ids: np.ndarray, labels: Any) -> None:
         if self.alone and PREFIX not in labels[:1]:
             labels[:1] = PROMPT_ALONE
         writer.add(self.place, ids, labels, key=key_of_ids(ids) if self.tokenized else self.key, ends_row=self.last)
+        if self.last and self.teacher is not None:
+            writer.name_teacher(self.teacher)
 
 
 def marks_of(tokenizer: "PreTrainedTokenizerFast") -> list[str]:

@@ -34,7 +34,7 @@ PROMPT_ALONE = -200
 PREFIX = -300
 """In the teacher's corpus, this first label marks a row that only goes before the student's."""
 _BLOCK = 1 << 22
-_ARRAYS = ("tokens", "labels", "offsets", "numbers", "keys")
+_ARRAYS = ("tokens", "labels", "offsets", "numbers", "keys", "teachers")
 _NUMBERED = re.compile(r"(.*, (?:line|row) )(\d+)", re.DOTALL)
 
 
@@ -90,6 +90,7 @@ class Corpus:
     """Row `i` is `tokens[offsets[i]:offsets[i + 1]]`. `labels` are unshifted, and exist for examples only.
 
     `keys` has a hash of the source's row that each comes from, which is the same for any tokenizer and template.
+    Under several teachers, `teachers` has the number of the one that each row names.
     """
 
     def __init__(self, folder: Path, tokens_file: Path | None = None) -> None:
@@ -99,6 +100,7 @@ class Corpus:
         self.offsets = MappedArray(folder / "offsets")
         self.numbers = MappedArray(folder / "numbers")
         self.keys = MappedArray(folder / "keys", "uint64")
+        self.teachers = MappedArray(folder / "teachers", "int16")
         self.rows, self.size = len(self.offsets.values) - 1, int(self.offsets.values[-1])
 
     def span(self, row: int) -> slice:
@@ -227,6 +229,9 @@ class CorpusWriter:
             self._write("numbers", np.array([int(number)], np.int64))
             self._write("keys", np.array([key], np.uint64))
             self._rows += 1
+
+    def name_teacher(self, number: int) -> None:
+        self._write("teachers", np.array([number], np.int16))
 
     def finish(self) -> None:
         self.manifest.fingerprint = digest(self._digests()[: _ARRAYS.index("numbers")])  # blank lines don't count

@@ -2,19 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from nemo_kd.config.data import plain_name
 from nemo_kd.data.notices import Notice, is_metadata, texts_in
 from nemo_kd.data.readings import Reading
-from nemo_kd.data.rows.cells import Renames, as_flag, as_string, is_empty, parsed, texts_of
-from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message
+from nemo_kd.data.rows.cells import Renames, as_flag, as_string, cell_at, is_empty, parsed, texts_of
+from nemo_kd.data.rows.content import BadRow, Content, Conversation, Document, Message, Record
 from nemo_kd.data.rows.finish_reasons import take_cut, take_flag
 from nemo_kd.data.rows.turns import is_turn, read_turn, read_turns
+from nemo_kd.errors import UserError, listed
 
-CONTEXT, PROMPT = "teacher_context", "teacher_prompt"
+CONTEXT, PROMPT, TEACHER_ID = "teacher_context", "teacher_prompt", "teacher_id"
+UNNAMED = -1
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _STRUCTURE = ("role", "from", "type")
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|url|file|bytes)s?)?|pixel_values")
@@ -144,6 +147,19 @@ def _repeats(name: str, value: Any, content: Content) -> bool:
         return name == "text" or 2 * sum(map(len, paragraphs)) > len(value)
     texts = [text.strip() for text in texts_in(value, _STRUCTURE)]
     return bool(texts) and all(any(text in whole for whole in read) for text in texts)
+
+
+def teacher_number(record: Record, teachers: Sequence[str]) -> int:
+    """The place among the `teachers` of the one that a row names, or `UNNAMED`."""
+    if is_empty(value := cell_at(record.columns, TEACHER_ID)):
+        return UNNAMED
+    names, name = list(map(plain_name, teachers)), plain_name(re.sub(r"(?<=\d)\.0$", "", str(value).strip()))
+    if name not in names:
+        raise UserError(
+            f"{record.place}: {TEACHER_ID} is {reprlib.repr(value)}, and the teachers are {listed(list(teachers))}. "
+            "Mend the row, or add that teacher."
+        )
+    return names.index(name)
 
 
 def teacher_only(row: Columns, content: Content) -> dict[str, str]:

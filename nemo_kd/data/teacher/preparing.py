@@ -1,7 +1,7 @@
 """From the `teacher.*` keys and the student's corpora to the teacher's own corpora, and its side of each sample."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nemo_kd.config.data import DataConfig
-from nemo_kd.config.models import TeacherConfig
+from nemo_kd.config.teachers import TeacherConfig
 from nemo_kd.data.batching.examples import in_blocks
 from nemo_kd.data.batching.samples import IGNORE_INDEX, Chain, Example, Prompt
 from nemo_kd.data.corpus.building import Corpora, SourceReader
@@ -23,6 +23,7 @@ from nemo_kd.data.rows.columns import CONTEXT, PROMPT
 from nemo_kd.data.sources.finding import Source
 from nemo_kd.data.teacher.side import NO_ROW, TEACHERS, TeacherSide
 from nemo_kd.data.teacher.translation import Translation, Vocabulary
+from nemo_kd.data.tokenizer import load_tokenizer
 from nemo_kd.errors import UserError, missing
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.privacy import EVERYONE, OWNER
@@ -33,6 +34,30 @@ _GAP = "\n\n"
 _PROBE = "probe_system"
 _MEASURED_SEQUENCES = 32
 _FEW_ALIGNED = 0.5
+
+
+def told(
+    conversation: Conversation,
+    only: Mapping[str, str],
+    rules: str | None,
+    has_system_turn: Callable[[], bool] = lambda: True,
+) -> Conversation:
+    """The text that only the teacher sees opens the system turn, or the first turn if there is no place for one."""
+    messages = conversation.messages
+    last = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=None)
+    if PROMPT in only and last is not None:
+        messages = [*messages[:last], messages[last] | {"content": only[PROMPT]}, *messages[last + 1 :]]
+        conversation = replace(conversation, messages=messages)
+    if not messages or not (text := _private(rules or "", only.get(CONTEXT, ""))):
+        return conversation
+    if has_system_turn() and messages[0]["role"] not in ("system", "developer"):
+        return replace(conversation, messages=[{"role": "system", "content": text}, *messages])
+    first = messages[0] | {"content": _GAP.join(filter(None, [text, messages[0]["content"]]))}
+    return replace(conversation, messages=[first, *messages[1:]])
+
+
+def _private(rules: str, context: str) -> str:
+    return _GAP.join(filter(None, [rules.strip(), context.strip()]))
 
 
 class TeacherEncoder(Encoder):
@@ -57,33 +82,19 @@ class TeacherEncoder(Encoder):
         return replace(record, content=Tokenized([(ids, labels)] * len(content.examples)))
 
     def told(self, conversation: Conversation, only: Mapping[str, str]) -> Conversation:
-        """The text opens the system turn, or the first turn of all if the template has no place for one."""
-        messages = conversation.messages
-        last = max((index for index, turn in enumerate(messages) if turn["role"] == "user"), default=None)
-        if PROMPT in only and last is not None:
-            messages = [*messages[:last], messages[last] | {"content": only[PROMPT]}, *messages[last + 1 :]]
-            conversation = replace(conversation, messages=messages)
-        if not messages or not (text := self._private(only.get(CONTEXT, ""))):
-            return conversation
-        if self._shows_a_system_turn and messages[0]["role"] not in ("system", "developer"):
-            return replace(conversation, messages=[{"role": "system", "content": text}, *messages])
-        first = messages[0] | {"content": _GAP.join(filter(None, [text, messages[0]["content"]]))}
-        return replace(conversation, messages=[first, *messages[1:]])
+        return told(conversation, only, self._system_prompt, lambda: self._shows_a_system_turn)
 
     def prefix(self, context: str = "") -> list[int]:
         """What takes the place of the start token before plain text, or nothing if the teacher is told nothing."""
-        return [*self.start, *self.ids(text + _GAP)] if (text := self._private(context)) else []
+        return [*self.start, *self.ids(text + _GAP)] if (text := _private(self._system_prompt, context)) else []
 
     def told_prompt(self, record: Record, prompt: list[int], asked: Conversation | None) -> list[int]:
         """The teacher's ids for a `prompt` from this record, whose turns are those `asked` if it has any."""
         if asked is None:
             prefix = self.prefix(record.teacher_only.get(CONTEXT, ""))
             return prefix + self.without_start(prompt) if prefix else prompt
-        told = self.told(asked, record.teacher_only)
-        return prompt if told is asked else self.prompt(record.place, told, record.notices)
-
-    def _private(self, context: str) -> str:
-        return _GAP.join(filter(None, [self._system_prompt.strip(), context.strip()]))
+        seen = self.told(asked, record.teacher_only)
+        return prompt if seen is asked else self.prompt(record.place, seen, record.notices)
 
     @cached_property
     def _shows_a_system_turn(self) -> bool:
@@ -99,10 +110,23 @@ class TeacherTokens:
     """What the data has to know of a teacher."""
 
     config: TeacherConfig
+    tokenizer_dir: Path | None
     vocab_size: int
     positions: int | None  # if it has learned them
     stop_tokens: tuple[int, ...]  # those in its own files
     student_stop_tokens: tuple[int, ...]
+
+
+def template_problems(teachers: Mapping[str, TeacherTokens]) -> Iterator[str]:
+    """These teachers all read the student's tokens, so one with a chat template of its own would be misled."""
+    folders = {name: each.tokenizer_dir for name, each in teachers.items() if each.tokenizer_dir}
+    by_template = {str(load_tokenizer(folder).chat_template): name for name, folder in folders.items()}
+    if len(by_template) > 1:
+        first, second, *_ = by_template.values()
+        yield (
+            f"The teachers {first} and {second} have different chat templates. Choose one for all with "
+            f"data.chat_template, or let each read its own, as with teachers.{second}.cross_tokenizer=true."
+        )
 
 
 class TeacherData:
@@ -115,6 +139,7 @@ class TeacherData:
             raise UserError(missing("data.tokenizer", "Name one for the teacher's prompts, as no model came with one."))
         self._teacher, self._student, self._reader, self._students = teacher, student, reader, students
         self.encoder = TeacherEncoder(tokenizer, reader.config, teacher.config.system_prompt, student)
+        self.contexts = sum(corpus.manifest.teacher_contexts for corpus in students.values())
         self.corpora = {source: self._corpus(source) for source in students if students[source].manifest.has_labels}
 
     def _corpus(self, source: Source) -> Corpus:
@@ -128,8 +153,8 @@ class TeacherData:
                 f"{students.place(row)}: as the teacher reads the row, it has another number of answers than for the "
                 "student. Mend or remove it, or give the student the teacher's template with data.chat_template."
             )
-        told = students.manifest.notices
-        own = {key: entry for key, entry in corpus.manifest.notices.items() if told.get(key) != entry}
+        known = students.manifest.notices
+        own = {key: entry for key, entry in corpus.manifest.notices.items() if known.get(key) != entry}
         accepted = self._reader.config.accepted_losses
         report_losses(own, corpus.rows, accepted, f"{source.name}, as the teacher reads it: ")
         return corpus
@@ -142,8 +167,8 @@ class TeacherData:
         frame = Example(prefix, np.zeros(len(prefix), bool), is_prefix=True)
         return list(side.prompt(Prompt(np.array(tokens), alone=True, frame=frame)).tolist())
 
-    def translation(self, student_folder: Path, teacher_folder: Path, vocab_size: int) -> Translation:
-        assert self._student
+    def _translation(self, student_folder: Path, vocab_size: int) -> Translation:
+        assert self._student and self._teacher.tokenizer_dir
         teacher, chats = self._teacher, self._reader.chats
 
         def vocabulary(encoder: Encoder, folder: Path, corpora: Corpora, size: int, own: tuple[int, ...]) -> Vocabulary:
@@ -154,11 +179,14 @@ class TeacherData:
 
         return Translation(
             vocabulary(self._student, student_folder, self._students, vocab_size, teacher.student_stop_tokens),
-            vocabulary(self.encoder, teacher_folder, self.corpora, teacher.vocab_size, teacher.stop_tokens),
+            vocabulary(
+                self.encoder, self._teacher.tokenizer_dir, self.corpora, teacher.vocab_size, teacher.stop_tokens
+            ),
         )
 
-    def side(self, cuts: Iterable[Cut], translation: Translation | None) -> TeacherSide:
+    def side(self, cuts: Iterable[Cut], student_folder: Path, vocab_size: int) -> TeacherSide:
         assert self._student
+        translation = self._translation(student_folder, vocab_size) if self._teacher.config.cross_tokenizer else None
         prefix, given = np.array(self.encoder.prefix(), np.int64), self._teacher.config.seq_length
         in_example, in_sequence = np.max([cut.added_for_teacher(len(prefix)) for cut in cuts], axis=0).tolist()
         text = self._reader.config.seq_length * (2 if translation else 1)
@@ -170,6 +198,7 @@ class TeacherData:
             start=tuple(self._student.start),
             prefix=prefix,
             translation=translation,
+            tokenizer=self.encoder.fingerprint if translation else None,
         )
 
 

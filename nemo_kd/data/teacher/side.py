@@ -34,12 +34,14 @@ class TeacherSide:
     """What goes before plain text."""
     translation: Translation | None
     """None if both read the same tokenizer's ids."""
+    tokenizer: str | None
+    """Across tokenizers, the fingerprint of the teacher's."""
 
     def columns(self, sample: Sample, frames: Sequence[Example | None], length: int) -> Sample:
         """The teacher's sample, padded to `length`, and `row`: its position that predicts each of the student's."""
         rows = np.full(len(sample["tokens"]), NO_ROW)
         tokens, labels, at = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0
-        for index, (first, ours) in enumerate(_examples(sample)):
+        for index, (first, ours) in enumerate(examples_in(sample)):
             if not ours.counted.any():
                 continue
             theirs, places = self._read(ours, frames[index] if index < len(frames) else None)
@@ -106,7 +108,7 @@ class TeacherSide:
         return self.translation.translate(ids) if self.translation else unchanged(ids)
 
 
-def _examples(sample: Sample) -> Iterator[tuple[int, Example]]:
+def examples_in(sample: Sample) -> Iterator[tuple[int, Example]]:
     """Each one's first position, and its tokens up to the last loss token, which the sample holds only as a label."""
     starts = np.flatnonzero(sample["position_ids"] == 0)
     for first, stop in itertools.pairwise([*starts, len(sample["tokens"])]):

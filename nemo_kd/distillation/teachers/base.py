@@ -17,6 +17,8 @@ class Teacher(ABC):
     """Each rank has one. One that runs no `model` needs only `targets`, which like `advance` has no gradients."""
 
     model: FrozenModel | None = None
+    names: tuple[str, ...] = ("",)  # of the teachers that it stands for
+    is_served = False  # whether `annotate` adds columns of replies that are still to come
     predicts = True
     gives_kl = True  # whether the KL at temperature 1 can be had from its targets
     width = 0  # of the hidden state that it sends from stage to stage; 0 for none
@@ -48,7 +50,7 @@ class Teacher(ABC):
 
 
 class NoTeacher(Teacher):
-    predicts = gives_kl = False
+    names, predicts, gives_kl = (), False, False
 
     def targets(self, states: States, batch: Batch) -> None:
         return None

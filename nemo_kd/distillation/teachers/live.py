@@ -79,7 +79,7 @@ class OwnTokensTeacher(LiveTeacher):
     def __init__(self, model: FrozenModel, data: PreparedData, seq_length: int, parts: int) -> None:
         """The layout needs a sequence's length to divide by `parts`."""
         assert data.teacher_side
-        self.model, self._sequences, self._side = model, data.sequences, data.teacher_side
+        self.model, self._data, self._side = model, data, data.teacher_side
         self._length = math.ceil(self._side.length / parts) * parts
         self._step = math.ceil(seq_length / (16 * parts)) * parts
         self.width = math.ceil(model.width * self._length / seq_length)
@@ -93,7 +93,7 @@ class OwnTokensTeacher(LiveTeacher):
         self.model.load(student, paired, strategy)
 
     def annotate(self, sample: Sample, number: int | None, answered: Sequence[Prompt] = ()) -> Sample:
-        frames = [each.frame for each in answered] or ([] if number is None else self._sequences.frames(number))
+        frames = self._data.frames(number, answered)
         labelled = np.full(len(sample["labels"]), not answered)
         return sample | self._side.columns(sample, frames, self._length) | {"labelled": labelled}
 

@@ -24,9 +24,10 @@ from nemo_kd.scoring.scores import VERSION, ScoredExample, Scores
 
 def plan_evaluation(config: RunConfig, problems: Sequence[Problem] = ()) -> Plan:
     planner = Planner(config, problems)
-    teacher, student = planner.open("teacher", config.teacher.backend), planner.open("student", "auto")
-    planner.fit(teacher=teacher.architecture if teacher else None, student=student.architecture if student else None)
-    return planner.finish(student, teacher)
+    planner.open_teachers()
+    student = planner.open_student("auto")
+    planner.fit(student.architecture if student else None)
+    return planner.finish(student)
 
 
 def evaluate(
@@ -51,7 +52,9 @@ def evaluate(
         scores = scorer.scores(ours, theirs)
     if answers:
         _write_answers(answers, scores, text_mode(config, data, answers))
-    return result | _figures(scores, speed)
+    for suffix, own in scores.by_suffix().items():
+        result |= {name + suffix: value for name, value in _figures(own, speed and not suffix).items()}
+    return result
 
 
 def _tokenized(plan: Plan, inherited: Collection[str]) -> PreparedData:

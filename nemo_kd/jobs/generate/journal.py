@@ -18,8 +18,8 @@ from nemo_kd.files.lease import HeldError, Lease
 from nemo_kd.files.privacy import EVERYONE, restrict
 
 VERSION = 1
-Saved = tuple[list[int], bool]
-"""An answer's tokens, and whether it was cut off."""
+Saved = tuple[Any, bool]
+"""An answer's tokens or what an API has said, and whether it was cut off."""
 
 
 def _line(values: dict[str, Any]) -> bytes:
@@ -67,7 +67,7 @@ class AnswerFile:
         earlier = header.get("settings", {})
         changes = ", ".join(
             f"another {name}"
-            if name in ("model", "input", "set of columns")
+            if name in ("model", "input") or " " in name
             else f"{name}={earlier.get(name)} (now {value})"
             for name, value in settings.items()
             if earlier.get(name) != value

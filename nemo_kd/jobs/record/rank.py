@@ -23,8 +23,8 @@ from nemo_kd.processes.children import Rank
 from nemo_kd.training.trainer import PreparedDataModule, load_frozen
 
 
-def record(rank: Rank, inputs: Inputs, recording: Recording, shards: list[int], mode: int) -> None:
-    """Each data-parallel replica takes whole files, which one rank of its last stage writes."""
+def record(rank: Rank, inputs: Inputs, name: str, recording: Recording, shards: list[int], mode: int) -> None:
+    """For the teacher of this `name`. Each replica takes whole files, which one rank of its last stage writes."""
     assert inputs.teacher
     teacher = live.make(inputs)
     config, data = load_frozen(rank, inputs.config, inputs.teacher, teacher), PreparedDataModule(inputs, teacher)
@@ -32,15 +32,15 @@ def record(rank: Rank, inputs: Inputs, recording: Recording, shards: list[int], 
     writes = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
     for first in range(0, len(shards), replicas):
         together = shards[first : first + replicas]
-        numbers = recording.numbers_in(together[replica]) if replica < len(together) else range(0)
-        batches = data.batched(map(data.sample, numbers), len(recording.numbers_in(together[0])))
+        own = [
+            [each for each in recording.numbers_in(shard) if inputs.data.teacher_of(each) == name] for shard in together
+        ]
+        numbers = own[replica] if replica < len(together) else []
+        batches = data.batched(map(data.sample, numbers), max(1, *map(len, own)))
         results = run_frozen({TEACHER: teacher}, config, *batches, partial(_predictions, recording, data))
-        predictions = [each for batch in results for each in batch]
-        if predictions and numbers and writes:
-            try:
-                recording.write_shard(together[replica], predictions[: len(numbers)], mode)
-            except OSError as error:
-                raise RunError(f"Can't write to {recording.folder}: {error.strerror}. Run again to go on.") from error
+        if results and replica < len(together) and writes:
+            predictions = (each for batch in results for each in batch)
+            recording.write_shard(together[replica], dict(zip(numbers, predictions, strict=False)), mode)
         if rank.index == 0:
             rank.report(len(together))
     torch.distributed.barrier()

@@ -193,12 +193,16 @@ def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any], sco
     folder.claim(
         *always, *["samples.jsonl"] * has_samples, *["pruning.json"] * bool(kept), *[SCORES] * bool(data.scored)
     )
-    teacher = plan.recording.teacher if plan.recording else start.settings["teacher.path"]
+    teachers = [own.teacher_fingerprint for own in plan.by_teacher.values()]
+    served = [own.server.name for own in plan.by_teacher.values() if own.server]
     folder.note(
-        origins=origins_of(config, folder.state.get("origins", {}) if start.step else {}),
+        origins=origins_of(config, folder.state.get("origins", {}) if start.step else {}, served),
         best_step=None,
         sizes=plan.sizes(inputs.student.architecture, start),
-        contents={"teacher": teacher, "validation": data.validation_fingerprint},
+        contents={
+            "teacher": digest(teachers) if plan.several else teachers[0],
+            "validation": data.validation_fingerprint,
+        },
         validates_on_training_data=data.validates_on_training_data,
         training_sequences=len(data.train.by_id),
         scored=scored,
@@ -249,7 +253,7 @@ def _before_exporting_again(folder: RunFolder, config: RunConfig, step: int) -> 
 
 
 def _write_config(folder: RunFolder, config: RunConfig) -> None:
-    mode = OWNER if config.teacher.system_prompt else EVERYONE
+    mode = OWNER if config.has_system_prompt else EVERYONE
     folder.write("config.yaml", to_yaml(config.with_absolute_paths()), mode)
 
 

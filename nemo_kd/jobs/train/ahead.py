@@ -53,6 +53,6 @@ def prepare_ahead(plan: TrainingPlan) -> None:
         print("Pruning is left to the first job with a GPU.")
     elif not plan.saved.step:
         files_for_ranks(first_student(plan, data).model, config)
-    if plan.teacher:
-        files_for_ranks(plan.teacher, config)
+    for teacher in filter(None, (own.teacher for own in plan.by_teacher.values())):
+        files_for_ranks(teacher, config)
     print(f"Ready to train, with cache_dir={config.cache}")

@@ -28,8 +28,10 @@ class TrainingInputs(Inputs):
 def training_data(plan: TrainingPlan) -> PreparedData:
     """A run keeps the split that it, or its recording, began with."""
     config, saved = plan.config, plan.saved
-    if plan.recording:
-        plan.recording.check_data(data := tokenize(plan, plan.recording.split(config.data)))
+    if recordings := [own.recording for own in plan.by_teacher.values() if own.recording]:
+        data = tokenize(plan, recordings[0].split(config.data))
+        for recording in recordings:
+            recording.check_data(data)
     else:
         data = tokenize(plan, replace(Split(config.data.held_out_share), **saved.split) if saved.step else None)
         if saved.step and migrate.settings(saved.settings, data)["data.path"] != data.training_fingerprint:

@@ -1,5 +1,6 @@
 """One rank of `train`, and what surrounds each step: the learning rate, metrics, validation, saving and stopping."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -13,10 +14,9 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from nemo.lightning.megatron_parallel import MegatronStep
 
-from nemo_kd.architecture.tensors import step_flops
-from nemo_kd.distillation.criterion import Sums
+from nemo_kd.architecture.tensors import forward_flops, step_flops
 from nemo_kd.distillation.teachers import make_teacher
-from nemo_kd.errors import LastingError
+from nemo_kd.errors import LastingError, ServerError
 from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.jobs.train.model import UsersCallbacks, make_model
 from nemo_kd.jobs.train.samples import SampleGenerator
@@ -29,6 +29,7 @@ from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
 from nemo_kd.runs.folder import Fitted
 from nemo_kd.runs.metrics import Metrics, best_step, is_out_of_patience
+from nemo_kd.runs.reading import read_rows
 from nemo_kd.training.rollouts import Policy, generator_settings
 from nemo_kd.training.speed import matmul_rate, peak_memory
 from nemo_kd.training.trainer import PreparedDataModule, make_trainer
@@ -56,7 +57,7 @@ def fit(
     )
     trainer.callbacks += [*users.all, loop]  # NeMo would deep-copy them as an argument, open files and all
     checkpoint = inputs.folder.checkpoint(inputs.start.step) if inputs.start.step else None
-    data = PreparedDataModule(inputs, teacher, inputs.start.step, inputs.start.consumed_samples)
+    data = PreparedDataModule(inputs, teacher, inputs.start.step, inputs.start.consumed_samples, loop.is_taught)
     trainer.fit(make_model(inputs, teacher), data, ckpt_path=checkpoint)
     return Fitted(loop.progress.step, loop.stopped_by_callback, users.attributes() if rank.index == 0 else [])
 
@@ -76,6 +77,12 @@ class Loop(pl.Callback):
         self.interval = self.config.trainer.steps_between_validations(inputs.start.max_steps)
         self._scoring: Scoring | None = None
         self._users, self.stopped_by_callback = users, False
+        self._saved_step, self._step_seconds = inputs.start.step, 0.0
+
+    def is_taught(self, step: int) -> bool:
+        """Whether the teacher reads the data's own sequences in this step."""
+        is_ordinary = step <= self.inputs.start.max_steps and not self.config.on_policy.includes(step)
+        return is_ordinary and self.inputs.objective.balancer.uses_teacher
 
     def announce(self, phase: Phase) -> None:
         if self.rank.index == 0:
@@ -83,9 +90,12 @@ class Loop(pl.Callback):
 
     def setup(self, *_: object, **__: object) -> None:
         """Before the models load, so that the trial product never takes memory beside them."""
-        ours, theirs = self.inputs.student, self.inputs.teacher
-        teacher = theirs.architecture if theirs and self.inputs.objective.balancer.uses_teacher else None
-        flops = step_flops(ours.architecture, teacher, self.config.data.seq_length, bool(self.config.student.lora.rank))
+        ours, length = self.inputs.student, self.config.data.seq_length
+        flops = step_flops(ours.architecture, None, length, bool(self.config.student.lora.rank))
+        for name, own in self.inputs.by_teacher.items() if self.inputs.objective.balancer.uses_teacher else ():
+            flops += (
+                self.inputs.data.share_of(name) * forward_flops(own.teacher.architecture, length) if own.teacher else 0
+            )
         self._most_tokens = matmul_rate(ours.dtype) * self.rank.placement.world_size / flops  # a second
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
@@ -99,7 +109,7 @@ class Loop(pl.Callback):
             self._samples = SampleGenerator(student, teacher_generator, data, self.inputs)
         if self.inputs.data.scored:
             self._scoring = Scoring(self.rank, student, teacher_generator, self.inputs)
-        if self.progress.step == 0:
+        if self.progress.step == 0 or (data.teacher.is_served and self._lacks_its_validation()):
             self._validate(trainer, model)
         # A wish to stop this early waits for the first step, as only a step can be saved.
         self.stopped_by_callback, trainer.should_stop = trainer.should_stop, False
@@ -121,22 +131,27 @@ class Loop(pl.Callback):
         tensor_parallel.model_parallel_cuda_manual_seed(int(seed))
 
     def on_megatron_step_start(self, step: MegatronStep) -> MegatronStep:
-        """On an on-policy step, the student's own answers take the place of the data's."""
+        """On an on-policy step, the student's own answers take the place of the data's. A server answers first."""
         if step.forward_only:
             return step
         on_policy = self.config.on_policy.includes(self.progress.step + 1)
         step.pl_module.tracker.begin_step(on_policy=on_policy)
-        self._of_answers: dict[str, float] = {}
-        if not on_policy:
-            return step
-        self._gather_weights()
-        batches, count, self._of_answers = self._policy.for_step(self.progress.step + 1, step.data)
+        trainer, self._of_answers = step.pl_module.trainer, dict[str, float]()
+        batches, count, data = step.data, step.num_microbatches, trainer.datamodule
+        if on_policy:
+            self._gather_weights()
+            batches, count, self._of_answers = self._policy.for_step(self.progress.step + 1, batches)
+        if data.teacher.is_served:
+            count = count or data.data_sampler.num_microbatches
+            with self._saving_if_the_server_fails(trainer):
+                batches, self._of_answers["teacher_wait_seconds"] = data.awaited(batches, count, self._must_stop)
         return dataclasses.replace(step, data=batches, num_microbatches=count)
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
         terms = model.tracker.metrics(model.tracker.sums, validation=False) | self._of_answers
         terms["grad_norm"] = float(trainer.callback_metrics["grad_norm"])
-        tokens, seconds = int(Sums(*model.tracker.sums).tokens), time.perf_counter() - self._started
+        tokens, seconds = int(model.tracker.total.tokens), time.perf_counter() - self._started
+        self._step_seconds = seconds
         self.progress = progress = dataclasses.replace(
             self.progress,
             step=self.progress.step + 1,
@@ -154,7 +169,7 @@ class Loop(pl.Callback):
         is_told = trainer.should_stop or self.stopped_by_callback
         wishes = (
             self.saver.is_due(progress.step) or (validates and self._is_best()),
-            self.rank.asked_to_stop or self._time_is_short(seconds) or is_told or (validates and self._gives_up()),
+            self._must_stop() or is_told or (validates and self._gives_up()),
             is_told,
         )
         # Clocks and signals differ between ranks. If any rank wants to save or stop, every rank does.
@@ -162,10 +177,7 @@ class Loop(pl.Callback):
         if self.stopped_by_callback and not validates:  # this is the last step after all
             self._validate(trainer, model)
         if save or stop or last:
-            self.announce(Phase("Saving"))
-            if self.metrics:
-                self.metrics.flush()
-            self.saver.save(trainer, dataclasses.replace(progress, is_last=self.stopped_by_callback))
+            self._save(trainer, is_last=self.stopped_by_callback)
         self.saver.wait(trainer, blocking=stop or last)
         if stop or last:
             torch.distributed.barrier()  # no task ends before the checkpoint has its name
@@ -179,6 +191,34 @@ class Loop(pl.Callback):
         if self._scoring:
             self._scoring.close()
 
+    def _save(self, trainer: pl.Trainer, *, is_last: bool = False) -> None:
+        self.announce(Phase("Saving"))
+        if self.metrics:
+            self.metrics.flush()
+        self.saver.save(trainer, dataclasses.replace(self.progress, is_last=is_last))
+        self._saved_step = self.progress.step
+
+    @contextlib.contextmanager
+    def _saving_if_the_server_fails(self, trainer: pl.Trainer) -> Iterator[None]:
+        """All ranks get that error together, and between two steps."""
+        try:
+            yield
+        except ServerError as error:
+            if self.progress.step > self._saved_step:
+                self._save(trainer)
+            self.saver.wait(trainer)
+            torch.distributed.barrier()
+            saved = f"Step {self.progress.step:,} is saved. " * bool(self.progress.step)
+            raise ServerError(f"{error}\n{saved}Run the same command again to go on.") from None
+
+    def _lacks_its_validation(self) -> bool:
+        """As after a server has failed during it."""
+        step = self.progress.step
+        is_lacking = (
+            self.metrics and step % self.interval == 0 and step not in read_rows(self.inputs.folder.metrics)["val"]
+        )
+        return any(over_ranks([bool(is_lacking)]))
+
     def _gives_up(self) -> bool:
         patience = self.config.trainer.patience
         return bool(self.metrics) and is_out_of_patience(self.inputs.folder, patience, self.progress.step)
@@ -189,16 +229,16 @@ class Loop(pl.Callback):
             return False
         return best_step(self.inputs.folder, [*self.inputs.folder.steps(), self.progress.step]) == self.progress.step
 
-    def _time_is_short(self, step_seconds: float) -> bool:
-        needed = 2 * step_seconds + self.saver.longest_seconds
-        return self.deadline is not None and time.time() + needed > self.deadline
+    def _must_stop(self) -> bool:
+        needed = 2 * self._step_seconds + self.saver.longest_seconds
+        return self.rank.asked_to_stop or (self.deadline is not None and time.time() + needed > self.deadline)
 
     def _validate(self, trainer: pl.Trainer, model: Any) -> None:
         """Not left to Lightning, which validates neither before the first step nor after the last."""
         if not self.inputs.data.has_validation:
             return
         self._gather_weights()
-        with self._users.validating(trainer) as metrics:
+        with self._saving_if_the_server_fails(trainer), self._users.validating(trainer) as metrics:
             metrics |= self._measure(trainer, model) if len(self.inputs.data.val) else {}
             if self._scoring and all(map(math.isfinite, metrics.values())):
                 self.announce(Phase("Scoring"))
@@ -206,7 +246,9 @@ class Loop(pl.Callback):
             self._record(trainer, "val", metrics)
         if self._samples:
             self.announce(Phase("Writing samples"))
-            if (written := self._samples.generate()) and self.metrics:
+            with self._saving_if_the_server_fails(trainer):
+                written = self._samples.generate()
+            if written and self.metrics:
                 self.rank.report(self.metrics.write_samples(self.progress.step, written))
 
     def _measure(self, trainer: pl.Trainer, model: Any) -> dict[str, float]:
@@ -215,6 +257,7 @@ class Loop(pl.Callback):
             batches, count, of_answers = self._policy.for_validation(keeps_answers=True)
         else:
             (batches, count), of_answers = trainer.datamodule.validation_batches(), {}
+        batches, _ = trainer.datamodule.awaited(batches, count, self._must_stop)
         sizes = {"seq_length": self.config.data.seq_length, "micro_batch_size": self.config.data.micro_batch_size}
         with torch.no_grad():
             self._pipeline.eval().validation_step(self._announced(batches, count), num_microbatches=count, **sizes)

@@ -39,8 +39,7 @@ def choose_tokens(plan: Plan, data: PreparedData) -> list[int]:
     added = {index: text for text, index in (tokenizer.get_added_vocab() if tokenizer else {}).items() if text.strip()}
     own = load_tokenizer(student.tokenizer_dir, for_encoding=False) if student.tokenizer_dir else None
     # Rows that come tokenized leave the run with the student's tokenizer, though the teacher's template made them.
-    shares_tokens = plan.teacher_tokenizer and not plan.config.teacher.cross_tokenizer
-    teachers = load_tokenizer(plan.teacher_tokenizer or "", for_encoding=False) if shares_tokens else None
+    teachers = load_tokenizer(plan.teacher_tokenizer, for_encoding=False) if plan.teacher_tokenizer else None
     in_template = _named(added, tokenizer) | _named(added, teachers)
 
     inputs, labels = (found & {*added, *stops} for found in _tokens_in_data(data, plan.vocab_size))

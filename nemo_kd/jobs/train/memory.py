@@ -1,6 +1,7 @@
 """An estimate of each rank's memory, from the architectures alone."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from nemo_kd.backends.megatron import layers_on
 from nemo_kd.backends.sampling import TOKENS_PER_PASS
 from nemo_kd.config.layout import shard_count
 from nemo_kd.config.schema import ParallelConfig, RunConfig
+from nemo_kd.config.teachers import for_teacher
 from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.losses.head import default_chunk_tokens
 from nemo_kd.planning.devices import uses_gpu
+from nemo_kd.planning.plan import role_of
 
 _WORKSPACE = 32 * 2**20  # on an H100. Experts are multiplied on four more streams, each with its own.
 _GAPS = {"gpu": 0.05, "cpu": 0.6}  # what an allocator holds unused, as a share of the activations; fitted to runs
@@ -45,10 +48,10 @@ def memory_report(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> s
     lines.append("".join(f"{name:>13}" for name in ("stage", *names)))
     for stage, memory in enumerate(_stages(plan, world_size, token_rows)):
         lines.append(f"{stage:>13}" + "".join(f"{getattr(memory, name) / 1e9:>13.2f}" for name in names))
-    if plan.teacher_shape and not plan.teacher_shape.is_native:
-        count = shard_count(plan.config, world_size)
+    for name in (name for name, arch in plan.teacher_shapes.items() if not arch.is_native):
+        count = shard_count(plan.by_teacher[name].config, world_size)
         held = f"each {count} ranks of the last stage share a copy" if count > 1 else "the last stage holds it whole"
-        lines.append(f"transformers runs the teacher, and {held} (teacher.shards).")
+        lines.append(for_teacher(name, f"transformers runs the {role_of(name)}, and {held} (teacher.shards)."))
     if generates:
         lines.append("The cache and the activations never exist together, so the total has only the larger.")
     return "\n".join(filter(None, [*lines, memory_warning(plan, world_size, token_rows)]))
@@ -68,20 +71,21 @@ def memory_warning(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> 
     way_out = "or lower on_policy.batch_size" if most.cache > most.activations else way_out
     splits = "parallel.tp or parallel.pp" if plan.shapes[0].is_native else "trainer.devices or use LoRA"
     advice = f"Raise {splits}, {way_out}."
-    if plan.teacher_shape and not plan.teacher_shape.is_native and most.teacher > most.total / 2:
+    if not all(arch.is_native for arch in plan.teacher_shapes.values()) and most.teacher > most.total / 2:
         advice = "Raise teacher.shards, or store the teacher's predictions first, with `nemo-kd record`."
     return f"Warning: a rank needs about {needed:.3g} GB, and won't fit trainer.device_memory_gb={have:g}. {advice}"
 
 
 def _stages(plan: TrainingPlan, world_size: int, token_rows: int = 0) -> list[Memory]:
     """Under a budget, for the shape that needs most."""
-    estimates = (estimate(plan.config, shape, plan.teacher_shape, world_size, token_rows) for shape in plan.shapes)
+    estimates = (estimate(plan.config, shape, plan.teacher_shapes, world_size, token_rows) for shape in plan.shapes)
     return max(estimates, key=lambda stages: max(memory.total for memory in stages))
 
 
 def estimate(
-    config: RunConfig, student: Architecture, teacher: Architecture | None, world_size: int, token_rows: int = 0
+    config: RunConfig, student: Architecture, teachers: Mapping[str, Architecture], world_size: int, token_rows: int = 0
 ) -> list[Memory]:
+    """`teachers` has those that run on the ranks, by their names in `config.by_teacher`."""
     parallel, data, trainer, has_lora = config.parallel, config.data, config.trainer, bool(config.student.lora.rank)
     # A plan is often made on a login node, so a job that names a device size counts as one for GPUs.
     for_gpu = uses_gpu(config) or trainer.accelerator == "gpu"
@@ -90,12 +94,17 @@ def estimate(
     sharers = world_size // (parallel.tp * parallel.pp)  # of the optimizer's state
     tokens = data.micro_batch_size * data.seq_length // parallel.cp
     micro_batches = data.global_batch_size * parallel.cp // (data.micro_batch_size * sharers)
-    models = [student, teacher] if teacher and teacher.is_native else [student]
+    taught = [(config.by_teacher[name], arch) for name, arch in teachers.items()]
+    native = [arch for arch in teachers.values() if arch.is_native]
+    in_the_loss = max(
+        _in_the_loss(own, student, teachers.get(name), size, for_gpu) for name, own in config.by_teacher.items()
+    )
+    heads = min(len(config.by_teacher), data.micro_batch_size)  # each teacher's part has a gradient of its own
     shapes = [shape for name, shape in tensor_shapes(student).items() if ".layers." in name and len(shape) == 2]
     layer_weights = sum(map(math.prod, shapes)) / (student.num_layers * parallel.tp)
     matrices = [math.prod(shape) / parallel.tp for shape in set(shapes)]
     vocabulary = 0 if has_lora else math.ceil(student.vocab_size / parallel.tp) * student.hidden_size
-    at_work = max(_at_work(arch, config, size) for arch in models)
+    at_work = max(_at_work(arch, config, size) for arch in (student, *native))
     # The experts' gradients arise together, where a dense layer's share one stand-in.
     of_experts = (student.num_moe_experts or 0) / parallel.ep * max(matrices, default=0) * (not has_lora)
 
@@ -116,12 +125,14 @@ def estimate(
         if parallel.pp > 1:  # what the stages send each other, and its gradient
             # Under interleaving, each chunk also keeps what it sent, as that is sent while the next one works.
             payloads = in_flight * (2 * (parallel.vpp or 1) if parallel.interleaved else 1) + 1
-            per_token += payloads * sum(_stream(arch, parallel) for arch in models)
+            per_token += payloads * (
+                _stream(student, parallel) + max([0, *(_stream(arch, parallel) for arch in native)])
+            )
         # Beside what is kept for the backward pass, only one of these exists at a time.
         passing = (
             # A layer at work holds about as much again as it keeps, be it the teacher's or one in its backward pass.
             size * (tokens * (at_work + recomputes * max(kept, default=0)) + of_experts),
-            (_in_the_loss(config, student, teacher, size, for_gpu) + 4 * vocabulary) * is_last,
+            (in_the_loss + 4 * heads * vocabulary) * is_last,
             (4 * is_last + size * (is_first or is_last)) * vocabulary,  # its gradient, before that joins the sum
             4 * max(matrices, default=0) * has_lora,  # merging an adapter, in a save
         )
@@ -138,15 +149,20 @@ def estimate(
                 weights=size * (dense + experts + adapters + rows),  # the rows keep their first values too
                 gradients=4 * (trained + trained_experts),
                 optimizer=(12 if size == 2 else 8) * (trained + trained_experts * parallel.ep) / sharers,
-                teacher=size * backend_of(teacher).frozen_parameters(teacher, config, stage, world_size)
-                if teacher
-                else 0,
+                teacher=sum(_held_frozen(own, arch, stage, world_size, size) for own, arch in taught),
                 buffers=engine + _GAPS["gpu"] * activations if for_gpu else _GAPS["cpu"] * activations,
                 activations=activations,
-                cache=_while_generating(config, student, teacher, stage, sharers, size),
+                cache=_while_generating(config, student, teachers.values(), stage, sharers, size),
             )
         )
     return stages
+
+
+def _held_frozen(config: RunConfig, teacher: Architecture, stage: int, world_size: int, size: int) -> float:
+    """In FP8, a linear weight takes one byte, and the layer that is at work is expanded beside that."""
+    backend, place = backend_of(teacher), (teacher, config, stage, world_size)
+    linear, at_work = backend.frozen_linears(*place) if config.teacher.real_quant_cfg else (0, 0)
+    return size * (backend.frozen_parameters(*place) + at_work) - (size - 1) * linear
 
 
 def _in_the_loss(
@@ -172,7 +188,7 @@ def _in_the_loss(
 
 
 def _while_generating(
-    config: RunConfig, student: Architecture, teacher: Architecture | None, stage: int, replicas: int, size: int
+    config: RunConfig, student: Architecture, teachers: Iterable[Architecture], stage: int, replicas: int, size: int
 ) -> float:
     """The most bytes that rollouts or scored answers need, if a prompt fills its sequence."""
 
@@ -189,8 +205,8 @@ def _while_generating(
     data, needs = config.data, [0.0]
     if config.on_policy.fraction:
         needs.append(needed(student, math.inf if data.pack else data.global_batch_size, data.seq_length))
-    for arch in (student, teacher) if config.score.function else ():
-        if arch and (arch.is_native or stage == config.parallel.pp - 1):
+    for arch in (student, *teachers) if config.score.function else ():
+        if arch.is_native or stage == config.parallel.pp - 1:
             needs.append(needed(arch, config.score.max_examples, data.seq_length + config.longest_scored_answer))
     return max(needs)
 

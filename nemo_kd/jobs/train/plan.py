@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.architecture.families import export_warning, has_hf_class
@@ -17,12 +16,12 @@ from nemo_kd.checkpoints.scratch import random_model
 from nemo_kd.config.data import USUAL_LENGTH
 from nemo_kd.config.prune import PruneConfig, candidate_cuts
 from nemo_kd.config.schema import RunConfig
-from nemo_kd.data.recording import Recording
 from nemo_kd.errors import Problem, collecting, did_you_mean, refuse, unused
 from nemo_kd.jobs.train.quantizing import block_problems, quantizing_problems
 from nemo_kd.losses import Objective
 from nemo_kd.planning.devices import run_dtype
-from nemo_kd.planning.plan import Plan, Planner, recorded_teacher_problems
+from nemo_kd.planning.plan import Plan, Planner, role_of
+from nemo_kd.planning.teachers import OpenTeacher
 from nemo_kd.runs.folder import Progress, RunFolder
 from nemo_kd.runs.reading import Sizes
 
@@ -46,16 +45,21 @@ class TrainingPlan(Plan):
     def teacher_shape(self) -> Architecture | None:
         return self.teacher.architecture if self.teacher else None
 
+    @property
+    def teacher_shapes(self) -> dict[str, Architecture]:
+        """Of those that run on the ranks, by name."""
+        return {name: own.teacher.architecture for name, own in self.by_teacher.items() if own.teacher}
+
     def objective(self, student: Architecture) -> Objective:
         return _objective(self.config, student, self.teacher_shape)
 
     def sizes(self, student: Architecture, start: Progress) -> Sizes:
         dtype = start.source_dtype or str(run_dtype(self.config)).removeprefix("torch.")
         length = self.config.data.seq_length
+        teachers = {role_of(name): arch for name, arch in self.teacher_shapes.items()}
         return {
             role: {"parameters": parameter_count(arch), "flops": forward_flops(arch, length), "dtype": dtype}
-            for role, arch in {"teacher": self.teacher_shape, "student": student}.items()
-            if arch
+            for role, arch in (teachers | {"student": student}).items()
         }
 
 
@@ -66,26 +70,27 @@ def plan_training(config: RunConfig, earlier_problems: Sequence[Problem] = ()) -
         saved = folder.progress() if config.out_dir else saved
 
     unless_resuming: list[Problem] = []  # of what only gives the student's first weights
-    student, teacher, recording = _open_models(planner, unless_resuming)
+    teacher = planner.open_teachers(unless_resuming, is_patient=bool(saved.step))
+    student = _open_student(planner, teacher, unless_resuming)
     if checkpoint := _saved_student(folder) if config.out_dir and unless_resuming else None:
         log.info("%s\nThe run goes on without it, from its checkpoint.", unless_resuming[0].text)
         student = checkpoint
     else:
         problems += unless_resuming
-    if recording and student and student.architecture.vocab_size < recording.vocab_size:
-        problems.append(config.invalid("teacher.logits", f"has {recording.vocab_size} tokens, more than the student."))
 
     cuts, shapes = [PruneConfig() if checkpoint else config.student.prune], []
     with collecting(problems):
         if student:
             cuts = candidate_cuts(cuts[0], student.architecture, partial(_suits_the_run, config))
             shapes = [cut.pruned_architecture(student.architecture) for cut in cuts]
-    ours, theirs = next(iter(shapes), None), teacher.architecture if teacher else None
+    ours, theirs = next(iter(shapes), None), teacher.model.architecture if teacher.model else None
+    recording = next((each.recording for each in planner.teachers.values() if each.recording), None)
     begun_at = (recording.seq_length or USUAL_LENGTH) if recording else saved.settings.get("data.seq_length")
-    planner.fit(teacher=theirs, student=ours, begun_at=begun_at)
+    planner.fit(ours, begun_at=begun_at)
 
     if ours:
-        whole = {"teacher": teacher, "student": None if config.student.prune.requested or checkpoint else student}
+        whole = {"student": None if config.student.prune.requested or checkpoint else student}
+        whole = {role_of(name): each.model for name, each in planner.teachers.items()} | whole
         problems += backend_of(ours).student_problems(ours, config)
         if not ours.num_moe_experts and config.student.router_loss_weight is not None:
             problems.append(unused("student.router_loss_weight", "on a student that has no experts. Remove it."))
@@ -96,7 +101,7 @@ def plan_training(config: RunConfig, earlier_problems: Sequence[Problem] = ()) -
         if not earlier_problems:
             refuse(_pair_problems(_objective(config, ours, theirs), ours, theirs))
 
-    shared = vars(planner.finish(student, teacher, recording))
+    shared = vars(planner.finish(student))
     plan = TrainingPlan(
         **shared, folder=folder, saved=saved, cuts=cuts, shapes=shapes, student_is_checkpoint=bool(checkpoint)
     )
@@ -106,33 +111,23 @@ def plan_training(config: RunConfig, earlier_problems: Sequence[Problem] = ()) -
     return plan
 
 
-def _open_models(
-    planner: Planner, unless_resuming: list[Problem]
-) -> tuple[Model | None, Model | None, Recording | None]:
-    """The student's source, and the teacher or its recording. Beside a recording, a teacher is at most that source."""
-    config, wanted, logits = planner.config, planner.config.student, planner.config.teacher.logits
-    student, recording = planner.open("student", wanted.backend, unless_resuming), None
-    of_the_teacher = unless_resuming if logits else planner.problems
-    teacher = planner.open("teacher", config.teacher.backend, of_the_teacher)
-    with collecting(planner.problems, "teacher.logits"):
-        if logits:
-            recording = Recording.open(Path(logits))
-            planner.problems += [*recording.problems(config), *recorded_teacher_problems(recording, teacher, config)]
+def _open_student(planner: Planner, opened: OpenTeacher, unless_resuming: list[Problem]) -> Model | None:
+    """Its source, which may be the only teacher."""
+    config, wanted, teacher = planner.config, planner.config.student, opened.source
+    student = planner.open_student(wanted.backend, unless_resuming)
     if wanted.from_scratch and (wanted.backend == "transformers" or (teacher and not teacher.architecture.is_native)):
         planner.problems.append(Problem("student.architecture", "invalid", _NOT_FROM_SCRATCH))
     elif wanted.from_scratch:
-        tokenizer = recording.tokenizer_dir if recording else teacher.tokenizer_dir if teacher else None
         with collecting(unless_resuming):
             if teacher or not config.teacher.path:
                 is_own = config.teacher.cross_tokenizer
-                student = random_model(wanted, teacher, tokenizer, config.seed, config.cache, is_own)
-    elif not wanted.path and teacher:
+                student = random_model(wanted, teacher, opened.tokenizer_dir, config.seed, config.cache, is_own)
+    elif not wanted.path and teacher and wanted.backend == config.teacher.backend:
         student = teacher
-        if wanted.backend != config.teacher.backend:
-            with collecting(unless_resuming, "teacher.path"):
-                student = None
-                student = open_for(wanted.backend, config.teacher.path or "", config.teacher.tokenizer, config.cache)
-    return student, None if logits else teacher, recording
+    elif not wanted.path and teacher:
+        with collecting(unless_resuming, "teacher.path"):
+            student = open_for(wanted.backend, config.teacher.path or "", config.teacher.tokenizer, config.cache)
+    return student
 
 
 def _saved_student(folder: RunFolder) -> Model | None:

@@ -16,20 +16,23 @@ from nemo_kd.checkpoints.migrate import STAMP_HINT, is_stamp
 from nemo_kd.config.keys import fixed_settings
 from nemo_kd.config.prune import AXES, LEAST_SHARE, PruneConfig
 from nemo_kd.config.schema import RunConfig
+from nemo_kd.config.teachers import for_teacher
 from nemo_kd.data import PreparedData
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import digest
 from nemo_kd.jobs.train.lora_tokens import choose_tokens
 from nemo_kd.jobs.train.plan import TrainingPlan
 from nemo_kd.planning.devices import run_dtype
+from nemo_kd.planning.plan import Plan
 from nemo_kd.runs import migrate
 from nemo_kd.runs.folder import Progress
 from nemo_kd.runs.retention import retention_of
+from nemo_kd.served.server import is_same_model
 
 log = logging.getLogger(__name__)
 
-_CONTENTS = ("teacher.path", "teacher.logits", "student.path")
-_BY_A_HASH = ("teacher.tokenizer", "teacher.system_prompt")
+_BY_CONTENT = (".path", ".logits", ".url")
+_BY_A_HASH = (".tokenizer", ".system_prompt")
 
 
 def continue_from(plan: TrainingPlan, data: PreparedData) -> Progress:
@@ -48,10 +51,16 @@ def continue_from(plan: TrainingPlan, data: PreparedData) -> Progress:
         return start
 
     # A key that the checkpoint doesn't know is newer than it, and so had its default.
-    before = fixed_settings(RunConfig()) | migrate.settings(saved.settings, data)
-    for key, model in {"teacher.path": plan.teacher, "student.path": plan.student}.items():
+    before: dict[str, Any] = (
+        dict.fromkeys(settings) | fixed_settings(RunConfig()) | migrate.settings(saved.settings, data)
+    )
+    models = {for_teacher(name, "teacher.path"): own.teacher for name, own in plan.by_teacher.items()}
+    for key, model in (models | {"student.path": plan.student}).items():
         if model and before[key] and has_fingerprint(model, before[key], config.cache):
             before[key] = settings[key]
+    for key in (key for key in settings if key.endswith(".url") and before[key] and settings[key]):
+        if is_same_model(before[key], settings[key]):  # the first signature stays, so that none can drift
+            settings[key] = start.settings[key] = before[key]
     changed = [key for key, value in settings.items() if before[key] != value]
     changes = [_describe(key, before[key], settings[key]) for key in changed]
     where = f"out_dir={config.out_dir} holds step {saved.step} of a run with other settings"
@@ -99,17 +108,33 @@ def count_steps(config: RunConfig, data: PreparedData) -> int:
 
 def _run_settings(plan: TrainingPlan, data: PreparedData) -> dict[str, Any]:
     """Inputs count by their content, wherever they lie."""
-    config, prompt = plan.config, plan.config.teacher.system_prompt
+    config = plan.config
     if plan.student_is_checkpoint:
         student: str | None = plan.saved.settings["student.path"]
     else:
         student = plan.student.identity.fingerprint if config.student.path else None
-    return fixed_settings(config) | {
+    teachers = {
+        for_teacher(name, key): value
+        for name, own in plan.by_teacher.items()
+        for key, value in _teacher_settings(own, data.seen_by(name)).items()
+    }
+    return (
+        fixed_settings(config)
+        | teachers
+        | {
+            "student.path": student,
+            "data.path": data.training_fingerprint,
+            "trainer.precision": str(run_dtype(config)).removeprefix("torch."),
+        }
+    )
+
+
+def _teacher_settings(plan: Plan, data: PreparedData) -> dict[str, Any]:
+    prompt = plan.config.teacher.system_prompt
+    return {
         "teacher.path": plan.teacher and plan.teacher.identity.fingerprint,
         "teacher.logits": plan.recording and plan.recording.fingerprint,
-        "student.path": student,
-        "data.path": data.training_fingerprint,
-        "trainer.precision": str(run_dtype(config)).removeprefix("torch."),
+        "teacher.url": plan.server and plan.server.signature,
         "teacher.tokenizer": data.teacher_tokenizer,
         "teacher.system_prompt": prompt and digest(prompt),  # a checkpoint may be published
     }
@@ -164,8 +189,8 @@ def _afresh(out_dir: str | None) -> str:
 def _describe(key: str, old: Any, new: Any) -> str:
     if key == "data.path":
         return "the data (data.path, or how it is tokenized and cut) has changed"
-    if key in _CONTENTS:
-        return f"the {key.partition('.')[0]} ({key}) has changed"
-    if key in _BY_A_HASH:
+    if key.endswith(_BY_CONTENT):
+        return f"the {key.partition('.')[0].rstrip('s')} ({key}) has changed"
+    if key.endswith(_BY_A_HASH):
         return f"{key} has changed"
     return f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"

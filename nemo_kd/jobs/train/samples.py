@@ -21,25 +21,25 @@ class SampleGenerator:
         self, student: Generator, teacher: Generator | None, data: PreparedDataModule, inputs: TrainingInputs
     ) -> None:
         self._student, self._teacher, self._inputs = student, teacher, inputs
-        count, first = inputs.config.log.samples, len(inputs.data.train.by_id)
+        count, first, by_teacher = inputs.config.log.samples, len(inputs.data.train.by_id), inputs.data.teacher_of
         numbers = range(first, len(inputs.data.sequences), max(len(inputs.data.val) // count, 1))
-        in_turns = itertools.chain.from_iterable(itertools.zip_longest(*map(data.prompts, numbers)))
-        self._prompts = list(itertools.islice(filter(None, in_turns), count))
-        self._requests = [request_for(prompt, inputs) for prompt in self._prompts]
-        side = inputs.data.teacher_side
-        self._ours = inputs.data.tokenizer_dir
-        self._theirs = side.translation.teacher.folder if side and side.translation else self._ours
+        of_sequences = ([(prompt, by_teacher(number)) for prompt in data.prompts(number)] for number in numbers)
+        in_turns = itertools.chain.from_iterable(itertools.zip_longest(*of_sequences))
+        self._prompts: list[tuple[Prompt, str]] = list(itertools.islice(filter(None, in_turns), count))
+        self._requests = [request_for(prompt, inputs)._replace(teacher=name) for prompt, name in self._prompts]
 
     def generate(self) -> list[SampleAnswers]:
         """All ranks call this together, and each replica generates the same."""
-        written = []
+        written, data = [], self._inputs.data
         answers = zip(self._teachers_answers, self._student.answer(self._requests, GREEDY), strict=True)
         for request, (theirs, ours) in zip(self._requests, answers, strict=True):
+            translation = (side := data.sides.get(request.teacher)) and side.translation
+            their_tokenizer = translation.teacher.folder if translation else data.tokenizer_dir
             written.append(
                 SampleAnswers(
-                    prompt=_text(self._ours, request.prompt),
-                    teacher=theirs and _text(self._theirs, theirs.content),
-                    student=_text(self._ours, ours.content),
+                    prompt=_text(data.tokenizer_dir, request.prompt),
+                    teacher=theirs and _text(their_tokenizer, theirs.content),
+                    student=_text(data.tokenizer_dir, ours.content),
                     teacher_truncated=bool(theirs and theirs.truncated),
                     student_truncated=ours.truncated,
                 )
@@ -50,14 +50,15 @@ class SampleGenerator:
     def _teachers_answers(self) -> list[Answer] | list[None]:
         if not self._teacher:
             return [None] * len(self._requests)
-        return self._teacher.answer(list(map(self._for_the_teacher, self._prompts, self._requests)), GREEDY)
+        asked = zip(self._prompts, self._requests, strict=True)
+        return self._teacher.answer([self._for_the_teacher(prompt, each) for (prompt, _), each in asked], GREEDY)
 
     def _for_the_teacher(self, prompt: Prompt, request: Request) -> Request:
-        if not (side := self._inputs.data.teacher_side):
+        if not (side := self._inputs.data.sides.get(request.teacher)):
             return request
         ids = side.prompt(prompt)[-(side.positions or 0) :].tolist()
         room = side.positions + 1 - len(ids) if side.positions else request.limit
-        return Request(ids, min(request.limit, room))
+        return request._replace(prompt=ids, limit=min(request.limit, room))
 
 
 @cache

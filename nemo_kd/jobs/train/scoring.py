@@ -13,7 +13,7 @@ from nemo_kd.processes.children import Rank
 from nemo_kd.runs.scores import ScoreFiles
 from nemo_kd.scoring.scorer import Scorer
 from nemo_kd.scoring.scores import Generated
-from nemo_kd.training.rollouts import answer_scored, scored_requests
+from nemo_kd.training.rollouts import answer_scored, scored_requests, teachers_answers
 
 
 class Scoring:
@@ -36,11 +36,12 @@ class Scoring:
 
     def _stored_or_generated(self, teacher: Generator) -> Generated:
         requests, settings = scored_requests(self._inputs, of_the_teacher=True), self._inputs.start.settings
-        asked = digest(settings["teacher.path"], settings["trainer.precision"], self._inputs.stop_tokens, requests)
+        teachers = {key: value for key, value in settings.items() if key.startswith("teacher")}
+        asked = digest(teachers, settings["trainer.precision"], self._inputs.stop_tokens, requests)
         config, device = self._inputs.config, torch.cuda.is_available() and torch.cuda.get_device_name()
         setup = digest(device, self._rank.placement.world_size, config.parallel, config.on_policy.batch_size)
         if not (generated := self._on_the_first_rank(lambda: self._files.read_teacher(asked, setup))):
-            generated = answer_scored(teacher, requests)
+            generated = teachers_answers(teacher, self._inputs)
             self._on_the_first_rank(lambda: self._files.write_teacher(asked, setup, generated))
         return generated
 
@@ -54,7 +55,12 @@ class Scoring:
             self._rank.report(UserWarning(f"Step {step:,} has no score, and training goes on: {error}"))
             return {}
         self._files.write(step, scores)
-        return {"val_score": scores.student.value} | ({"teacher_score": own.value} if (own := scores.teacher) else {})
+        return {
+            name + suffix: estimate.value
+            for suffix, own in scores.by_suffix().items()
+            for name, estimate in {"val_score": own.student, "teacher_score": own.teacher}.items()
+            if estimate
+        }
 
     def _on_the_first_rank(self, work: Callable[[], Any]) -> Any:
         result = [work() if self._rank.index == 0 else None]
