@@ -14,7 +14,7 @@ _BLOCK = 128
 _TYPE = torch.float8_e4m3fn
 
 
-class Share(NamedTuple):
+class MatrixLayout(NamedTuple):
     """Where a weight, seen as [rows, columns], lies among the matrices that it is a part of.
 
     Its rows are `repeats` times the `sections`, of which each belongs to a matrix of its own.
@@ -29,17 +29,17 @@ class Share(NamedTuple):
 class _Matrices(nn.Module):
     """One weight. A scale covers the same entries in any layout, as the ranks that share a block agree on it."""
 
-    def __init__(self, weight: Tensor, share: Share, form: Fp8Format) -> None:
+    def __init__(self, weight: Tensor, layout: MatrixLayout, form: Fp8Format) -> None:
         super().__init__()
         values = weight.detach().flatten(0, -2).cuda().float()
-        rows, columns, grid = _blocks(share, values.size(1), _BLOCK if "blockwise" in form else sys.maxsize)
+        rows, columns, grid = _blocks(layout, values.size(1), _BLOCK if "blockwise" in form else sys.maxsize)
         step = math.gcd(*columns.unique_consecutive(return_counts=True)[1].tolist())  # columns that share a scale
         runs, lengths = rows.unique_consecutive(return_counts=True)
         rows, columns, values = rows.cuda(), columns[::step].cuda(), values.unflatten(1, (-1, step))
         blocks, peaks = (rows[:, None] * grid[1] + columns).flatten(), values.new_zeros(grid)
         peaks.view(-1).scatter_reduce_(0, blocks, values.abs().amax(2).flatten(), "amax")
-        if share.split_axis is not None and share.group.size() > 1:
-            torch.distributed.all_reduce(peaks, torch.distributed.ReduceOp.MAX, share.group)
+        if layout.split_axis is not None and layout.group.size() > 1:
+            torch.distributed.all_reduce(peaks, torch.distributed.ReduceOp.MAX, layout.group)
         scales = (peaks * (1 / torch.finfo(_TYPE).max)).clamp(min=torch.finfo(torch.float32).tiny)
         self._scales, self._lengths, self._rows = scales[runs.cuda()][:, columns], lengths.cuda(), len(rows)
         # As bytes, since Megatron casts every floating-point parameter of a bf16 model.
@@ -52,23 +52,23 @@ class _Matrices(nn.Module):
         return self.fp8_codes.view(_TYPE).to(like.dtype).mul_(self._by_row()).view(like.shape)
 
 
-def _blocks(share: Share, columns: int, size: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
+def _blocks(layout: MatrixLayout, columns: int, size: int) -> tuple[Tensor, Tensor, tuple[int, int]]:
     """The block of each of this rank's rows and of each of its columns, and the count of blocks on all ranks."""
 
     def along(axis: int, count: int) -> tuple[Tensor, int]:
-        rank, ranks = (share.group.rank(), share.group.size()) if share.split_axis == axis else (0, 1)
+        rank, ranks = (layout.group.rank(), layout.group.size()) if layout.split_axis == axis else (0, 1)
         return (torch.arange(count) + rank * count) // size, (ranks * count - 1) // size + 1
 
     sections, before = [], 0
-    for count in share.sections:
-        own, blocks = along(0, count * share.repeats)
-        sections.append(before + own.view(share.repeats, count))
+    for count in layout.sections:
+        own, blocks = along(0, count * layout.repeats)
+        sections.append(before + own.view(layout.repeats, count))
         before += blocks
     own, blocks = along(1, columns)
     return torch.cat(sections, 1).flatten(), own, (before, blocks)
 
 
-def hold_in_fp8(layer: nn.Module, weights: dict[nn.Parameter, Share], form: Fp8Format) -> None:
+def hold_in_fp8(layer: nn.Module, weights: dict[nn.Parameter, MatrixLayout], form: Fp8Format) -> None:
     """The `weights` may be on the host. They go to the device one at a time."""
     held: list[_Matrices] = []
 
@@ -84,8 +84,8 @@ def hold_in_fp8(layer: nn.Module, weights: dict[nn.Parameter, Share], form: Fp8F
         for weight in weights:
             free(weight)
 
-    for weight, share in weights.items():
-        held.append(_Matrices(weight, share, form))
+    for weight, layout in weights.items():
+        held.append(_Matrices(weight, layout, form))
         free(weight)
     layer.fp8 = nn.ModuleList(held)
     layer.register_forward_pre_hook(expand)

@@ -15,7 +15,7 @@ from torch.nn.modules.loss import _Loss
 from nemo_kd.losses import ForwardKL, Head, LogitLoss, Objective, fused_head
 from nemo_kd.losses.head import TrainedRows
 from nemo_kd.losses.objective import Dynamic, Matched, PairLoss, Terms
-from nemo_kd.losses.targets import Part, Targets
+from nemo_kd.losses.targets import Targets, TaughtRows
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import Slot, States
 
@@ -189,7 +189,7 @@ class Criterion(_Loss):
         """The micro-batch's `Sums`, stacked for each teacher. Validation computes every term, whatever its weight."""
         found = {
             part.teacher: self._sums(student, part, batch, states, validation, trained_rows)
-            for part in (targets.parts() if targets else [Part(0, slice(None), None)])
+            for part in (targets.parts() if targets else [TaughtRows(0, slice(None), None)])
         }
         if batch.numbers is not None:
             # Not `loss`: a balancer's weights would carry one sequence's fault into all the others.
@@ -201,7 +201,13 @@ class Criterion(_Loss):
         return torch.stack([rows.get(teacher, blank) for teacher in range(len(self.tracker.sums))])
 
     def _sums(
-        self, whole: Head, part: Part, batch: Batch, states: States, validation: bool, trained_rows: TrainedRows | None
+        self,
+        whole: Head,
+        part: TaughtRows,
+        batch: Batch,
+        states: States,
+        validation: bool,
+        trained_rows: TrainedRows | None,
     ) -> Sums:
         student, labels, targets = whole.with_hidden(whole.hidden[part.rows]), batch.labels[part.rows], part.targets
         objective, weights = self.tracker.objective, self.tracker.weights()

@@ -82,11 +82,11 @@ class Targets:
         """The teacher's predictions of its own tokens, before they were matched to the student's."""
         return self.head
 
-    def parts(self) -> "list[Part]":
-        return [Part(0, slice(None), self)]
+    def parts(self) -> "list[TaughtRows]":
+        return [TaughtRows(0, slice(None), self)]
 
 
-class Part(NamedTuple):
+class TaughtRows(NamedTuple):
     """One teacher's share of a micro-batch."""
 
     teacher: int
@@ -96,9 +96,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RoutedTargets(Targets):
-    by_teacher: list[Part]
+    by_teacher: list[TaughtRows]
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TaughtRows]:
         return self.by_teacher
 
     def divergence_alone(self) -> "RoutedTargets":

@@ -72,7 +72,13 @@ def _charts(run: Run) -> Iterator[charts.Chart]:
         }
         series = {label: values for label, values in lines.items() if values}
         has_no_pairs = key == "kd_hidden" and not any(any(values.values()) for values in series.values())
-        if series and key not in _NOT_DRAWN and "/" not in key and not has_no_pairs and not _repeats_another(run, key):
+        if (
+            series
+            and key not in _NOT_DRAWN
+            and key.partition("/")[2] not in run.teachers
+            and not has_no_pairs
+            and not _repeats_another(run, key)
+        ):
             percent = key in ("top1_agreement", "aligned_share", "truncated_share", "teacher_top_mass")
             yield charts.chart(titles.get(key, key), series, run.last_step, percent=percent)
     for key in ("score", "kl", "top1_agreement"):

@@ -87,7 +87,8 @@ def summary_rows(run: Run) -> list[list[str]]:
         return _cells(*(run.val.get(f"val_{key}{suffix}", {}).get(step) for key in keys))
 
     rows = []
-    for label, suffix in {"": "", **{f"{name}: ": f"/{name}" for name in run.teachers}}.items():
+    validated = (name for name in run.teachers if any(column.endswith(f"/{name}") for column in run.val))
+    for label, suffix in {"": "", **{f"{name}: ": f"/{name}" for name in validated}}.items():
         teacher = [run.val.get(f"val_teacher_{key}{suffix}", {}) for key in ("score", "lm", "bits_per_byte")]
         if any(teacher):
             rows.append([f"{label}teacher", *_cells(*(series[max(series)] if series else None for series in teacher))])

@@ -96,8 +96,9 @@ class Run:
 
     @property
     def teachers(self) -> list[str]:
-        """The names of several, as far as they have been validated."""
-        return sorted({name for column in self.val if re.fullmatch(r"[\w-]+", name := column.partition("/")[2])})
+        """The names of several."""
+        named = self.setting("teachers")
+        return sorted(name for name in map(str, named or ()) if re.fullmatch(r"[\w-]+", name))
 
     @property
     def on_policy_steps(self) -> Collection[int]:

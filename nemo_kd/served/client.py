@@ -34,7 +34,7 @@ class Refusal(ServerError):
         self.status, self.said = status, said
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     value: Any
     was_retried: bool
 
@@ -82,7 +82,7 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.url, self.key_variable, self.wait_seconds)
 
-    def call(self, path: str, body: Any = None, *, is_patient: bool = True) -> Reply:
+    def call(self, path: str, body: Any = None, *, is_patient: bool = True) -> Response:
         """`path` is relative to the API's base. Before a job has begun, it is not patient with a wrong address."""
         tries = None if is_patient else _FIRST_TRIES
         statuses = (*_PASSING, 500) if is_patient else _PASSING
@@ -100,7 +100,7 @@ class Client:
                 if response.status != 200:
                     raise self._error(response, statuses)
                 with contextlib.suppress(ValueError, RecursionError):
-                    return Reply(json.loads(response.data), bool(response.retries.history))
+                    return Response(json.loads(response.data), bool(response.retries.history))
                 # A proxy may pass on half of a reply as if it were whole.
                 retry = response.retries.increment(method, url, error=ProtocolError("its reply is no whole JSON"))
                 retry.sleep()

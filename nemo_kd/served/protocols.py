@@ -13,7 +13,7 @@ Entries = dict[int, tuple[float, str | None]]
 """By id, the log-probability and the text of a position's top entries, and of the token that stands there."""
 
 
-class Reading(NamedTuple):
+class PromptEntries(NamedTuple):
     prompts: list[list[Entries]]  # for each token of a prompt but the first
     was_retried: bool
 
@@ -41,7 +41,9 @@ class Completions:
         """A request also holds the last label, and has to ask for one new token."""
         return self.positions - 2
 
-    def read(self, prompts: list[list[int]], k: int, *, with_text: bool = False, is_patient: bool = True) -> Reading:
+    def read(
+        self, prompts: list[list[int]], k: int, *, with_text: bool = False, is_patient: bool = True
+    ) -> PromptEntries:
         body = {"model": self.card["id"], "prompt": prompts, "max_tokens": 1, "temperature": 1, "prompt_logprobs": k}
         reply, was_retried = self.client.call("completions", body, is_patient=is_patient)
         with self._reading("the log-probabilities of prompts (prompt_logprobs)"):
@@ -53,7 +55,7 @@ class Completions:
                 ]
                 for choice in choices
             ]
-        return Reading(found, was_retried)
+        return PromptEntries(found, was_retried)
 
     def continued(self, prompt: list[int], limit: int, stop_tokens: Collection[int]) -> Continued:
         """Greedily, and without the penalty that a server may take from the model's own settings."""
@@ -85,14 +87,16 @@ class Completions:
 class Sglang(Completions):
     """Its `/completions` names tokens only by their text, so this takes its own endpoint."""
 
-    def read(self, prompts: list[list[int]], k: int, *, with_text: bool = False, is_patient: bool = True) -> Reading:
+    def read(
+        self, prompts: list[list[int]], k: int, *, with_text: bool = False, is_patient: bool = True
+    ) -> PromptEntries:
         body = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 1, "temperature": 1}, **self._adapter}
         body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": k}
         body["return_text_in_logprobs"] = with_text
         reply, was_retried = self.client.call("../generate", body, is_patient=is_patient)
         with self._reading("the log-probabilities of prompts (input_top_logprobs)"):
             found = [self._entries(prompt, each["meta_info"]) for prompt, each in zip(prompts, reply, strict=True)]
-        return Reading(found, was_retried)
+        return PromptEntries(found, was_retried)
 
     def continued(self, prompt: list[int], limit: int, stop_tokens: Collection[int]) -> Continued:
         settings = {"max_new_tokens": limit, "temperature": 0, "stop_token_ids": list(stop_tokens)}

@@ -106,7 +106,7 @@ class Reference:
         self.student = load(str(config.student.path), dtype)
         self.teacher = load(config.teacher.path or str(config.student.path), dtype).requires_grad_(False)
         if config.teacher.real_quant_cfg:
-            _round_to_fp8(self.teacher, config.teacher)
+            round_to_fp8(self.teacher, config.teacher)
         self._several = {
             name: type(self)(each, dtype, own and own.of(name)) for name, each in config.by_teacher.items() if name
         }
@@ -279,12 +279,12 @@ def _over_teachers(by_name: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
     return terms | {name: value for name, value in own.items() if "kd_hidden" not in name}
 
 
-def _round_to_fp8(teacher: Any, keys: TeacherConfig) -> None:
+def round_to_fp8(teacher: Any, keys: TeacherConfig) -> None:
     """Each block by itself, with its largest entry at 448. Megatron keeps apart the gate that `transformers` fuses."""
     size = 128 if "blockwise" in str(keys.real_quant_cfg) else 2**20
     in_megatron = keys.backend != "transformers"
     for name, weight in teacher.named_parameters():
-        if not re.search(r"layers\..*(_proj|\.w\d)(\.weight)?$", name):
+        if not re.search(r"\.\d+\..*(_proj(_with_mqa)?|\.w\d|\.c_attn|\.c_fc)(\.weight)?$", name):
             continue
         matrices = list(weight.view(-1, *weight.shape[-2:]))
         if in_megatron and "gate_up" in name:

@@ -12,6 +12,7 @@ import transformers
 
 from nemo_kd import __main__
 from tests.docs import tiny_world
+from tests.served.stand_in import StandIn
 from tests.test_docs import PAGES
 from tests.training_runs import succeed
 
@@ -72,6 +73,11 @@ def test_it_runs_as_typed(page, with_slow, world, tmp_path, monkeypatch, request
         request.addfinalizer(lambda: succeed(["scancel", "--me"], env=slurm))
         (folder / "corpus").mkdir()
         shutil.copy("corpus.txt", "corpus")
+    if page.name == "servers.md":
+        reply = {"choices": [{"message": {"content": "An answer."}, "finish_reason": "stop"}]}
+        server = StandIn(folder / "HuggingFaceTB/SmolLM2-360M-Instruct", positions=2048, chat=lambda _: reply)
+        names["http://localhost:8000/v1"] = server.__enter__().url
+        request.addfinalizer(server.__exit__)
     if page.name == "tutorial.md" and with_slow:  # llama.cpp converts only the tokenizers that it knows
         with monkeypatch.context() as elsewhere:
             elsewhere.chdir(tmp_path)

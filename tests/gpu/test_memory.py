@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers
 
+from nemo_kd.verification.cases import BLOCKS
 from nemo_kd.verification.trial import SMALL, Workload, measure, write_inputs
 
 pytestmark = [pytest.mark.stack, pytest.mark.simulated_gpu]
@@ -13,6 +14,7 @@ LOGITS = SMALL._replace(precision="bf16")
 DEEP = Workload(256, 4, (12, 256, 1024, 4, 2), (4, 384, 1024, 6, 2), 512, "bf16")
 WIDE = Workload(64, 1, (3, 768, 2048, 6, 2), (3, 1024, 2048, 8, 2), 16384, "bf16")
 CACHE = Workload(128, 1, (8, 128, 256, 8, 8), (2, 128, 256, 4, 2), 512, "bf16")
+LARGE_TEACHER = Workload(64, 1, (2, 256, 512, 4, 2), (24, 512, 2048, 8, 2), 2048, "bf16")
 LORA, ON_POLICY = "student.lora.rank=16", "on_policy.fraction=1"
 SHARDED = "teacher.backend=transformers"
 OTHERS = {
@@ -54,6 +56,9 @@ RUNS = {
     },
     **dict.fromkeys(OTHERS, (DEEP, 1, "")),
     "a sharded teacher": (WIDE._replace(teacher=(12, 1024, 2048, 8, 2)), 2, f"{SHARDED} data.global_batch_size=2"),
+    "an FP8 teacher": (LARGE_TEACHER, 1, BLOCKS),
+    "an FP8 teacher in transformers": (LARGE_TEACHER, 1, f"{SHARDED} {BLOCKS}"),
+    "a sharded FP8 teacher": (LARGE_TEACHER, 2, f"{SHARDED} {BLOCKS} data.global_batch_size=2"),
     "TP=2, SP": (LOGITS, 2, "parallel.tp=2 parallel.sp=true"),
     "PP=2": (DEEP, 2, "parallel.pp=2 data.global_batch_size=8"),
     "PP=2 x VPP=3": (DEEP, 2, "parallel.pp=2 parallel.vpp=3 data.global_batch_size=16"),

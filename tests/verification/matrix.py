@@ -260,7 +260,7 @@ PAIRWISE = [
     "CP, EP, full recompute, transformers teacher, tvd, top-k, top-p, experts, token rows",
     "DP, CP, packed, full recompute, recorded teacher, own prompt, reverse_kl, labels, quantized",
     "DP, EP, packed, selective recompute, reverse_kl, top-p, pairs, experts, on-policy",
-    "DP, EP, selective recompute, recorded teacher, own prompt, temperature, experts",
+    "DP, EP, selective recompute, recorded teacher, own prompt, temperature, experts, FP8",
     "DP, EP, skew_reverse_kl, top-p, temperature, pairs, labels, Mamba, resumed",
     "DP, PP, EP, packed, selective recompute, bf16, tvd, top-k, pairs, matched, labels",
     "DP, PP, packed, own prompt, cross-tokenizer, tvd, static, quantized",
@@ -284,8 +284,7 @@ PAIRWISE = [
     "on-policy",
     "TP, CP, transformers teacher, own prompt, cross-tokenizer, matched, labels, Mamba, several teachers",
     "TP, PP, selective recompute, no teacher, quantized",
-    "TP, VPP, packed, selective recompute, recorded teacher, own prompt, skew_reverse_kl, matched, labels, "
-    "token rows, FP8",
+    "TP, VPP, packed, selective recompute, recorded teacher, own prompt, skew_reverse_kl, matched, labels, token rows",
     "TP, packed, full recompute, cross-tokenizer, reverse_kl, top-k, temperature, labels, token rows, resumed",
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
     "transformers student, DP, EP, packed, full recompute, jsd, top-k, temperature, pairs, matched, labels, "
@@ -295,7 +294,7 @@ PAIRWISE = [
     "transformers student, recorded teacher, skew_kl, Mamba",
     "transformers student, no teacher, bf16",
     "transformers student, no teacher",
-    "transformers student, skew_reverse_kl",
+    "transformers student, skew_reverse_kl, FP8",
     "transformers student, tvd, several teachers",
     "SP, VPP, transformers teacher, pairs",
     "VPP, CP, EP, packed, full recompute, own prompt, cross-tokenizer, skew_kl, top-p, experts, token rows, "

@@ -8,10 +8,10 @@ from megatron.core import parallel_state
 from torch import nn
 
 from nemo_kd.architecture.tensors import split_axis
-from nemo_kd.backends.fp8 import Share
+from nemo_kd.backends.fp8 import MatrixLayout
 
 
-def linear_weights(layer: Any) -> Iterator[tuple[nn.Parameter, Share]]:
+def linear_weights(layer: Any) -> Iterator[tuple[nn.Parameter, MatrixLayout]]:
     """A router is split along no axis, and so stays as it is."""
     config = layer.config
     for own_name, weight in layer.named_parameters():
@@ -29,4 +29,4 @@ def linear_weights(layer: Any) -> Iterator[tuple[nn.Parameter, Share]]:
             mixer = layer.mixer
             inner, state = mixer.d_inner_local_tp, mixer.ngroups_local_tp * mixer.d_state
             sections = [inner, inner, state, state, mixer.nheads_local_tp]
-        yield weight, Share(sections, repeats, axis, parallel_state.get_tensor_model_parallel_group())
+        yield weight, MatrixLayout(sections, repeats, axis, parallel_state.get_tensor_model_parallel_group())

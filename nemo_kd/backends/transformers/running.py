@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_kd.backends import anatomy
-from nemo_kd.backends.fp8 import Share, hold_in_fp8
+from nemo_kd.backends.fp8 import MatrixLayout, hold_in_fp8
 from nemo_kd.backends.transformers.architecture import TransformersArchitecture, blaming, setting
 from nemo_kd.backends.transformers.opening import load_module
 from nemo_kd.backends.transformers.sharding import WeightShards
@@ -224,7 +224,9 @@ def _round_to_fp8(model: nn.Module, width: int, shards: WeightShards, form: Fp8F
     with shards.loading():
         for layer, weights in by_layer.items():
             shards.make_whole(weights)
-            hold_in_fp8(layer, {each: Share([each.size(-2)] * each.shape[:-2].numel()) for each in weights}, form)
+            hold_in_fp8(
+                layer, {each: MatrixLayout([each.size(-2)] * each.shape[:-2].numel()) for each in weights}, form
+            )
     shards.move_to_device(model)
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from nemo_kd.backends.sampling import Answer, Generator, Request, Sampling
 from nemo_kd.data import PreparedData, Prompt, Sample, blank_sample
 from nemo_kd.distillation.teachers.base import Teacher
-from nemo_kd.losses.targets import Part, RoutedTargets, Targets
+from nemo_kd.losses.targets import RoutedTargets, Targets, TaughtRows
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import TEACHER, States
 from nemo_kd.modeling.spec import ModelSpec
@@ -89,12 +89,12 @@ class SeveralTeachers(Teacher):
         length = batch.tokens.size(1) * parallel_state.get_context_parallel_world_size()
         return Batch.from_loader(columns, self._sequence_parallel, length)
 
-    def _parts(self, turns: list[_Turn], batch: Batch) -> Iterator[Part]:
+    def _parts(self, turns: list[_Turn], batch: Batch) -> Iterator[TaughtRows]:
         """A teacher's loss tokens have the same order in its own batch as in the whole."""
         owners = batch.columns["teacher"].expand_as(batch.loss_mask)[batch.loss_mask]
         for number, own, states in turns:
             if number in batch.columns["teacher"] and (targets := self._teachers[number].targets(states, own)):
-                yield Part(number, to_device(torch.nonzero(owners == number)[:, 0]), targets)
+                yield TaughtRows(number, to_device(torch.nonzero(owners == number)[:, 0]), targets)
 
 
 @dataclass(frozen=True)
