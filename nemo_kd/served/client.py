@@ -8,6 +8,7 @@ import random
 import re
 import time
 import urllib.request
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -82,7 +83,9 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.url, self.key_variable, self.wait_seconds)
 
-    def call(self, path: str, body: Any = None, *, is_patient: bool = True) -> Response:
+    def call(
+        self, path: str, body: Any = None, *, is_patient: bool = True, parse: Callable[[bytes], Any] = json.loads
+    ) -> Response:
         """`path` is relative to the API's base. Before a job has begun, it is not patient with a wrong address."""
         tries = None if is_patient else _FIRST_TRIES
         statuses = (*_PASSING, 500) if is_patient else _PASSING
@@ -100,7 +103,7 @@ class Client:
                 if response.status != 200:
                     raise self._error(response, statuses)
                 with contextlib.suppress(ValueError, RecursionError):
-                    return Response(json.loads(response.data), bool(response.retries.history))
+                    return Response(parse(response.data), bool(response.retries.history))
                 # A proxy may pass on half of a reply as if it were whole.
                 retry = response.retries.increment(method, url, error=ProtocolError("its reply is no whole JSON"))
                 retry.sleep()
@@ -120,7 +123,7 @@ class Client:
 
     def shown(self, text: object) -> str:
         """The server's own words, which may repeat the key."""
-        words = str(text).replace(self._key, "...") if self._key else str(text)
+        words = str(text).replace(self._key, "[the key]") if self._key else str(text)
         return visible(" ".join(words[:2000].split())[:300]).rstrip(".")
 
     def _error(self, response: Any, passing: tuple[int, ...]) -> ServerError:

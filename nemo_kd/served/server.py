@@ -36,9 +36,9 @@ class Server:
     def __init__(self, protocol: Completions, k: int, vocab_size: int, tokenizer_dir: Path | None) -> None:
         self._protocol, self._tokenizer_dir, self._vocab_size = protocol, tokenizer_dir, vocab_size
         self.k, self.url, self.name = min(k, vocab_size), protocol.client.url, str(protocol.card["id"])
-        self._read([[0, 0]], 1, is_patient=False)
+        protocol.read([[0, 0]], 1, is_patient=False)
         try:
-            self._top(self._read([[0, 0]], self.k, is_patient=False)[0], [0], [0])
+            self._top(protocol.read([[0, 0]], self.k, is_patient=False), np.zeros(1, int))
         except Refusal as error:
             raise UserError(f"{error} Lower teacher.top_k, or start vLLM with --max-logprobs {self.k}.") from None
         self._prove_tokens()
@@ -51,7 +51,7 @@ class Server:
     def prove_length(self, length: int) -> None:
         """Of an example's inputs."""
         try:
-            self._read([[0] * (length + 1)], 1, is_patient=False)
+            self._protocol.read([[0] * (length + 1)], 1, is_patient=False)
         except ServerError as error:
             raise UserError(
                 f"{error} An example may need {length + 2:,} of the server's positions. Lower data.seq_length, or "
@@ -69,14 +69,14 @@ class Server:
             }
             wanted = own["row"][wanted]
         examples = {first: each.tokens.tolist() for first, each in examples_in(own) if each.counted.any()}
-        replies = self._read(list(examples.values()), self.k, is_checked=True) if examples else []
-        found = {
-            first + at: each
-            for (first, prompt), reply in zip(examples.items(), replies, strict=True)
-            for at, each in enumerate(zip(reply, prompt[1:], strict=True))
-        }
-        entries, tokens = ([found[at][part] for at in wanted.tolist()] for part in (0, 1))
-        return self._top(entries, tokens, labels.tolist())
+        if not examples:
+            return np.empty((0, self.k), int), np.empty((0, self.k + 4), np.float32)
+        entries = self._protocol.read(list(examples.values()), self.k)
+        if entries.was_retried or time.time() > self._checked_at + _SECONDS_BETWEEN_CHECKS:
+            self._prove_identity()
+        places = np.concatenate([first + np.arange(len(prompt) - 1) for first, prompt in examples.items()])
+        rows = np.searchsorted(places, wanted)
+        return self._top(entries.rows(rows), labels)
 
     def answer(self, prompt: list[int], limit: int, stop_tokens: Collection[int]) -> tuple[list[int], bool]:
         """The greedy answer's tokens, and whether it was cut off."""
@@ -88,50 +88,36 @@ class Server:
             tokens += [] if truncated else [next(iter(stop_tokens))]
         return tokens, truncated
 
-    def _read(self, prompts: list[list[int]], k: int, *, is_checked: bool = False, **options: bool) -> list[Any]:
-        found, was_retried = self._protocol.read(prompts, k, **options)
-        fits = [len(each) + 1 for each in found] == list(map(len, prompts)) and all(
-            token in entries and len(entries) >= k
-            for prompt, reply in zip(prompts, found, strict=True)
-            for token, entries in zip(prompt[1:], reply, strict=True)
-        )
-        if not fits:
-            raise ServerError(f"{self.url} doesn't give {k} entries for each token that it was sent. Check its limits.")
-        if is_checked and (was_retried or time.time() > self._checked_at + _SECONDS_BETWEEN_CHECKS):
-            self._checked_at = time.time()
-            if not is_same_model(self.signature, self._sign()):
-                self._checked_at = 0
-                raise ServerError(f"{self.url} now serves another model than when this job began.")
-        return found
+    def _prove_identity(self) -> None:
+        self._checked_at = time.time()
+        if not is_same_model(self.signature, self._sign()):
+            self._checked_at = 0
+            raise ServerError(f"{self.url} now serves another model than when this job began.")
 
-    def _top(self, positions: list[Entries], tokens: list[int], labels: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Where a position has one entry too many, that is the token that stands there."""
-        ids, log_probs = np.empty((len(tokens), self.k), np.int64), np.empty((len(tokens), self.k + 1))
-        for row, (entries, own) in enumerate(zip(positions, tokens, strict=True)):
-            values = {token: value for token, (value, _) in entries.items()}
-            ids[row] = top = sorted(values, key=lambda token: (-(values[token] or 0), token == own))[: self.k]
-            log_probs[row] = [values[token] for token in top] + [values.get(labels[row], values[top[-1]])]
-        masses = np.exp(log_probs[:, :-1].clip(max=1))
-        if np.isnan(log_probs).any() or masses.sum(1).max(initial=0) > 1.01:
+    def _top(self, entries: Entries, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where a position has one entry too many, that is the token that stands there, even in a tie."""
+        top = np.lexsort([entries.ids == entries.tokens[:, None], -entries.log_probs])[:, : self.k]
+        ids, log_probs = (np.take_along_axis(each, top, 1) for each in (entries.ids, entries.log_probs))
+        of_labels = entries.of(labels)[:, None]  # one that is not the next token may have no entry, but has a bound
+        of_labels = np.where((entries.ids == labels[:, None]).any(1, keepdims=True), of_labels, log_probs[:, -1:])
+        masses = np.exp(log_probs.clip(max=1))
+        if np.isnan(entries.log_probs).any() or masses.sum(1).max(initial=0) > 1.01:
             raise ServerError(f"{self.url} gives numbers that are no log-probabilities. Check its --logprobs-mode.")
         # A live teacher's softmax leaves out the rows that only pad its vocabulary.
         is_real, rest = ids < self._vocab_size, np.maximum(1 - masses.sum(1, keepdims=True), _LEAST_REST)
         total = np.log((masses * is_real).sum(1, keepdims=True) + rest)
         log_rest = np.where(is_real.sum(1, keepdims=True) < self._vocab_size, np.log(rest) - total, _NO_MASS)
         likeliest = np.take_along_axis(ids, is_real.argmax(1)[:, None], 1)
-        ids, kept = np.where(is_real, ids, NO_ENTRY), np.where(is_real, log_probs[:, :-1] - total, _NO_MASS)
+        ids, kept = np.where(is_real, ids, NO_ENTRY), np.where(is_real, log_probs - total, _NO_MASS)
         order = ids.argsort(1)
-        columns = [0 * total, log_probs[:, -1:] - total, likeliest, np.take_along_axis(kept, order, 1), log_rest]
+        columns = [0 * total, of_labels - total, likeliest, np.take_along_axis(kept, order, 1), log_rest]
         return np.take_along_axis(ids, order, 1), np.concatenate(columns, 1).clip(min=_NO_MASS).astype(np.float32)
 
     def _sign(self) -> list[float]:
         generator = random.Random(0)
         draws = [int(generator.random() * self._vocab_size) for _ in range(_SIGNED_PROMPTS * _PROBE_LENGTH)]
-        replies = zip(prompts := _as_prompts(draws), self._read(prompts, 1), strict=True)
-        found = (
-            entries[token][0] for prompt, reply in replies for token, entries in zip(prompt[1:], reply, strict=True)
-        )
-        return [round(max(value, _NO_MASS), 4) for value in found]
+        entries = self._protocol.read(_as_prompts(draws), 1)
+        return list(entries.of(entries.tokens).clip(min=_NO_MASS).round(4).tolist())
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -153,12 +139,11 @@ class Server:
         sample = {*np.linspace(0, size - 1, _SAMPLED_TOKENS, dtype=int).tolist(), *added}
         try:
             prompts = _as_prompts(sorted(token for token in sample if token < size))
-            replies = self._read(prompts, self.k, with_text=True, is_patient=False)
+            texts = protocol.read(prompts, self.k, with_text=True, is_patient=False).texts
         except Refusal as error:
             raise UserError(f"{error} It may have fewer tokens than our {size:,}. {way_out}") from None
         if not tokenizer or whole is not None:
             return
-        texts = {token: text for reply in replies for entries in reply for token, (_, text) in entries.items() if text}
         if not texts:
             raise UserError(f"{self.url} gives no text for its ids, so they can't be checked. Give it a tokenizer.")
         for token, text in sorted(texts.items()):

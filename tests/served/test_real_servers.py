@@ -84,10 +84,9 @@ def test_the_stand_in_answers_as_vllm_does(tiny):
             with pytest.raises(Refusal) as refusal:
                 api.read([prompt], k)
             statuses.append(refusal.value.status)
-        entries = [each for prompt in api.read([[3, 4, 2, 0, 9], [7] * 63], 3).prompts for each in prompt]
+        entries = api.read([[3, 4, 2, 0, 9], [7] * 63], 3, with_text=True)
         answers = [api.continued([3, 43, 1], 9, stops)[::2] for stops in ([0], [0, *range(10, 30)])]
-        texts = [[(token, text) for token, (_, text) in each.items()] for each in entries]
-        values = [value for each in entries for value, _ in each.values()]
+        texts, values = (entries.ids.tolist(), entries.texts), entries.log_probs.flatten().tolist()
         return (api.positions, statuses, texts, answers, api.decoded([0, 5, 49])), values
 
     with StandIn(tiny.folder, positions=64) as ours:

@@ -113,7 +113,7 @@ def test_a_troubled_server_changes_no_number_and_the_key_is_in_no_file(
     [
         ("redirect", 3, "redirects to"),  # in a validation, which the resumed run makes up for
         pytest.param("drop", 1, "gave no answer for", marks=pytest.mark.exhaustive),
-        pytest.param(503, 4, "status 503", marks=pytest.mark.exhaustive),
+        pytest.param(503, 5, "status 503", marks=pytest.mark.exhaustive),
     ],
 )
 def test_one_that_stays_away_stops_the_run_and_it_resumes(
