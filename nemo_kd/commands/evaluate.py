@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from nemo_kd.commands.shell import command
 from nemo_kd.config.keys import Trait, flattened, has_effect, has_trait
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.score import BUILT_IN
+from nemo_kd.config.teachers import as_only_teacher
 from nemo_kd.errors import Problem, UserError, refuse, unused
 from nemo_kd.files.owned import is_run
 from nemo_kd.files.paths import user_path
@@ -90,13 +90,13 @@ def _misplaced(keys: list[str], options: argparse.Namespace) -> Iterator[Problem
     for key in keys:
         if has_trait(RunConfig, key, Trait.SAMPLING):
             yield from () if options.on_policy else [unused(key, "without --on-policy. Add that, or remove the key.")]
-        elif not has_effect(RunConfig, key, "evaluate") and not re.fullmatch(r"teachers\.[^.]+\.path", key):
+        elif not has_effect(RunConfig, key, "evaluate") and not (key != as_only_teacher(key) == "teacher.path"):
             yield unused(key, "on `evaluate`. Remove it.")
 
 
 def _teachers(keys: Iterable[str], options: argparse.Namespace) -> tuple[str, ...]:
     """What the keys of each teacher begin with."""
-    named = (key.rpartition(".")[0] + "." for key in keys if re.fullmatch(r"teachers?\..*(path|url)", key))
+    named = (key.rpartition(".")[0] + "." for key in keys if as_only_teacher(key) in ("teacher.path", "teacher.url"))
     return (*named, *["teacher."] * bool(options.teacher))
 
 

@@ -13,7 +13,7 @@ from nemo_kd.config.schema import RunConfig
 from nemo_kd.config.teachers import is_url
 from nemo_kd.errors import Problem
 
-_KEY = re.compile(r"(?:(?:data|parallel|trainer|teachers?|student|on_policy|score)\.[\w.]+|cache_dir|seed)=")
+_KEY = re.compile(r"(?:(?:data|parallel|trainer|teachers?|student|on_policy|score)\.[\w.-]+|cache_dir|seed)=")
 
 
 def model_parser(name: str, description: str | None) -> argparse.ArgumentParser:

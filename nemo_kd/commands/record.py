@@ -39,6 +39,9 @@ def _problems(request: Invocation[RunConfig]) -> Iterator[Problem]:
         and any(keys.url for keys in recorded.values())
     ):
         yield config.invalid("record.kind", "needs whole distributions, and a server gives its top entries. Remove it.")
+    asked = {own.served_k for own in config.by_teacher.values() if own.teacher.url and own.teacher.logits}
+    if "record.k" in request.typed and asked - {config.record.k}:
+        yield config.invalid("record.k", "is not what the server is asked for. Set teacher.top_k in its place.")
     # With these, the same arguments are meant for `train` too, where its keys have their effect.
     if not (config.out_dir or config.trainer.max_steps or config.trainer.max_epochs):
         refused = (key for key in _for_training(request) if key.startswith("student.") or not config.student.path)

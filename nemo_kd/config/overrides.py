@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import re
 import typing
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from pydantic.fields import FieldInfo
 
+from nemo_kd.config.teachers import as_only_teacher
 from nemo_kd.errors import UserError
 from nemo_kd.files.hashing import digest
 from nemo_kd.files.privacy import is_on_screen
@@ -41,7 +41,7 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
     if not equals or not key:
         raise UserError(f"{argument!r} is not KEY=VALUE. `--help` lists the keys.")
 
-    field = known.get(_as_of_one_teacher(key))
+    field = known.get(as_only_teacher(key).replace("teacher.data", "data.path"))  # which takes the same text
     annotation = str if key.startswith(_TEXT_MAPPINGS) else field.annotation if field else None
     options = (str, annotation) if annotation == list[str] else typing.get_args(annotation) or (annotation,)
     if str in options and typing.get_origin(annotation) not in (tuple, dict) and not _is_quoted(text):
@@ -64,13 +64,8 @@ def parse_override(argument: str, known: dict[str, FieldInfo], *, sweeps: bool) 
 
 def as_printed(key: str, value: Any) -> Any:
     """A log gets only a hash of the teacher's prompt."""
-    is_private = _as_of_one_teacher(key) == "teacher.system_prompt" and value and not is_on_screen()
+    is_private = as_only_teacher(key) == "teacher.system_prompt" and value and not is_on_screen()
     return f"({digest(value)[:8]})" if is_private else value
-
-
-def _as_of_one_teacher(key: str) -> str:
-    """The key of this form that takes the same values."""
-    return re.sub(r"^teachers\.[^.]+\.", "teacher.", key).replace("teacher.data", "data.path")
 
 
 def as_override(key: str, value: Any) -> str:

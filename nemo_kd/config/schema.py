@@ -264,10 +264,6 @@ class RunConfig(ObjectiveConfig):
             yield self.invalid("loss.top_p", "needs more than the top entries that teacher.url gives. Remove it.")
         if teacher.url and loss.top_k not in (None, self.served_k):
             yield self.invalid("loss.top_k", f"differs from teacher.top_k={teacher.top_k}. Remove one.")
-        if teacher.url and teacher.logits and self.record.k not in (RecordConfig().k, self.served_k):
-            yield self.invalid(
-                "record.k", f"differs from the {self.served_k} entries that teacher.url gives. Remove it."
-            )
 
     def _problems_of_several(self) -> Iterator[Problem]:
         if self.teacher != TeacherConfig():

@@ -120,6 +120,11 @@ def for_teacher(name: str, text: str) -> str:
     return _KEY.sub(lambda _: f"teachers.{name}.", text) if name else text
 
 
+def as_only_teacher(key: str) -> str:
+    """The other way, for one key."""
+    return re.sub(r"^teachers\.[^.]+\.", "teacher.", key)
+
+
 def of_teacher(name: str, problem: Problem) -> Problem:
     return problem._replace(key=for_teacher(name, problem.key), text=for_teacher(name, problem.text))
 
@@ -129,5 +134,4 @@ def naming_teacher(name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        error.__init__(*(of_teacher(name, each) for each in error.problems))  # type: ignore[misc]
-        raise
+        raise type(error)(*(of_teacher(name, each) for each in error.problems)) from error

@@ -98,7 +98,7 @@ def _teacher_tokens(plan: Plan, whole: Plan) -> TeacherTokens:
     has_learned = teacher and teacher.architecture.position_embedding_type == "learned_absolute"
     return TeacherTokens(
         config=keys,
-        tokenizer_dir=teacher.tokenizer_dir if teacher else None,
+        tokenizer_dir=plan.own_tokenizer,
         vocab_size=shared_tokens(teacher.tokenizer_dir, [teacher])
         if teacher and keys.cross_tokenizer
         else plan.vocab_size,
@@ -155,7 +155,9 @@ def stop_tokens(plan: Plan, data: PreparedData | None = None) -> tuple[int, ...]
     if data and all(own.config.teacher.cross_tokenizer for own in plans):
         return tuple(token for token in dict.fromkeys(found) if token is not None)
     models = _in_our_tokens(plan)
-    folders = dict.fromkeys([*(model.tokenizer_dir for model in models), *[plan.teacher_tokenizer] * _is_served(plan)])
+    folders = dict.fromkeys(
+        [*(model.tokenizer_dir for model in models), *[plan.teacher_tokenizer] * bool(plan.servers)]
+    )
     found += [
         *(data.stop_token_ids if data else ()),
         *(token for model in models for token in model.stop_tokens),
@@ -163,10 +165,6 @@ def stop_tokens(plan: Plan, data: PreparedData | None = None) -> tuple[int, ...]
         *(token for own in plans if own.recording for token in own.recording.stop_tokens or ()),
     ]
     return tuple(token for token in dict.fromkeys(found) if token is not None and token < plan.vocab_size)
-
-
-def _is_served(plan: Plan) -> bool:
-    return any(own.server for own in plan.by_teacher.values())
 
 
 def _in_our_tokens(plan: Plan) -> list[Model]:

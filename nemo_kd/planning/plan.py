@@ -38,6 +38,7 @@ class Plan:
     vocab_size: int
     has_default_length: bool
     teacher_tokenizer: Path | None  # of the teachers that share the student's vocabulary
+    own_tokenizer: Path | None = None  # of the only teacher
     # Of these, at most one is set.
     teacher: Model | None = None
     recording: Recording | None = None
@@ -48,6 +49,10 @@ class Plan:
     def by_teacher(self) -> Mapping[str, "Plan"]:
         """As `RunConfig.by_teacher`."""
         return self.several or {"": self}
+
+    @property
+    def servers(self) -> list[Server]:
+        return [own.server for own in self.by_teacher.values() if own.server]
 
     @property
     def teacher_fingerprint(self) -> str | None:
@@ -145,6 +150,7 @@ class Planner:
             name: replace(
                 plan,
                 config=configs[name],
+                own_tokenizer=each.tokenizer_dir,
                 teacher=each.model,
                 recording=each.recording,
                 server=_proven(name, each.api, configs[name], plan.vocab_size, tokenizer) if each.api else None,

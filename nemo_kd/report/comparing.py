@@ -4,13 +4,13 @@ import itertools
 import logging
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nemo_kd.config.overrides import as_printed, as_text
+from nemo_kd.config.teachers import as_only_teacher
 from nemo_kd.errors import UserError, listed, refuse
 from nemo_kd.files.privacy import allowed_mode
 from nemo_kd.files.text import visible
@@ -158,7 +158,7 @@ class Runs:
                 yield words
         is_known = all(entry.run.contents for entry in self._entries)
         deciding = _DECIDE_THE_MEASURE if is_known else (*_DECIDE_THE_MEASURE, *_NAME_THE_CONTENTS)
-        if keys := [key for key in self._keys if re.sub(r"^teachers\.[^.]+", "teacher", key) in deciding]:
+        if keys := [key for key in self._keys if as_only_teacher(key) in deciding]:
             yield f"These runs differ in {listed(keys)}"
 
     def _charts(self) -> Iterator[charts.Chart]:

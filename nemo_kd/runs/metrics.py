@@ -78,6 +78,10 @@ class Metrics:
             self._wandb.finish()
 
 
+def was_validated(folder: RunFolder, step: int) -> bool:
+    return folder.metrics.exists() and step in read_rows(folder.metrics)["val"]
+
+
 def best_step(folder: RunFolder, among: Collection[int] | None = None) -> int | None:
     """The trained step with the highest `val_score`. Of equals, that with the lowest loss, and then the earliest."""
     faults = _faults(folder, among)

@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+from nemo_kd.config.training import OnPolicyConfig
 from nemo_kd.data.rows.cells import parsed
 from nemo_kd.data.rows.content import IS_CALL, BadRow, Conversation, Message, reasoning_field
 from nemo_kd.data.rows.finish_reasons import has_ended
@@ -10,8 +11,9 @@ from nemo_kd.data.rows.turns import read_turn
 from nemo_kd.errors import ServerError
 from nemo_kd.served.client import Client, Refusal
 
-_OF_ONE_PROMPT = (400, 413, 422)  # statuses by which an API turns down a prompt, for its length or its content
-_PROBE_TOKENS = 16
+# By these statuses an API may turn down a single prompt, for its length or its content. The last two may also pass.
+_OF_ONE_PROMPT, _UNCERTAIN = (400, 403, 413, 422), (200, 500)
+_TRIES = 5
 
 
 class Said(NamedTuple):
@@ -23,16 +25,18 @@ class Said(NamedTuple):
 
 
 class Chat:
-    def __init__(self, client: Client, model: str, max_tokens: int, temperature: float, top_p: float) -> None:
+    def __init__(self, client: Client, model: str, keys: OnPolicyConfig, probe: Conversation, is_private: bool) -> None:
+        """The `probe` has all that each prompt will have. What a server says of a private prompt may repeat it."""
         self._client, self._limit, self._takes_seeds = client, "max_tokens", True
-        self._max_tokens = max_tokens
-        self._settings: dict[str, Any] = {"model": model, "temperature": temperature, "top_p": top_p}
+        self._max_tokens, self._probe, self._is_private = keys.max_new_tokens, probe, is_private
+        self._settings: dict[str, Any] = {"model": model, "temperature": keys.temperature, "top_p": keys.top_p}
 
     def prove(self, *, is_patient: bool) -> None:
         """APIs differ in the fields that they take, and name the one that they don't."""
         while True:
             try:
-                return self._probe(is_patient)
+                self._ask(self._probe, 0, is_patient=is_patient)
+                return
             except Refusal as refusal:
                 if self._limit == "max_tokens" and "max_completion_tokens" in refusal.said:
                     self._limit = "max_completion_tokens"
@@ -40,37 +44,47 @@ class Chat:
                     self._takes_seeds = False
                 elif self._settings.get("top_p") == 1 and "top_p" in refusal.said:
                     del self._settings["top_p"]
+                elif self._probe.messages[1:] and refusal.status in (*_OF_ONE_PROMPT, *_UNCERTAIN):
+                    raise ServerError(
+                        f"{self._client.url} refuses a trial with the system prompt: {self._cause(refusal)}."
+                    ) from None
                 else:
                     raise
 
     def answer(self, asked: Conversation, seed: int) -> tuple[Said, bool]:
-        """Also whether it was cut off."""
-        try:
-            return self._ask(asked, self._max_tokens, seed, is_patient=True)
-        except Refusal as refusal:
-            if refusal.status not in _OF_ONE_PROMPT:
-                raise
-            self._probe(is_patient=True)  # some APIs give the same status once an account is empty
-            return Said(None, refusal=refusal.said), False
+        """Also whether it was cut off. A prompt is to blame for a refusal only if the probe is answered after it."""
+        for _ in range(_TRIES):
+            try:
+                return self._ask(asked, seed, retries_500=False)
+            except Refusal as refusal:
+                if refusal.status not in (*_OF_ONE_PROMPT, *_UNCERTAIN):
+                    raise
+                status, cause = refusal.status, self._cause(refusal)
+            self.prove(is_patient=True)
+            if status in _OF_ONE_PROMPT:
+                break
+        return Said(None, refusal=cause), False
 
-    def _probe(self, is_patient: bool) -> None:
-        self._ask(Conversation([{"role": "user", "content": "Hello"}]), _PROBE_TOKENS, 0, is_patient=is_patient)
+    def _cause(self, refusal: Refusal) -> str:
+        hidden = f"status {refusal.status}, for a cause that is shown only on a terminal"
+        return hidden if self._is_private else refusal.said
 
-    def _ask(self, asked: Conversation, limit: int, seed: int, *, is_patient: bool) -> tuple[Said, bool]:
-        body = self._settings | {"messages": _as_sent(asked.messages), self._limit: limit}
+    def _ask(self, asked: Conversation, seed: int, **patience: Any) -> tuple[Said, bool]:
+        body = self._settings | {"messages": _as_sent(asked.messages), self._limit: self._max_tokens}
         body |= {"seed": seed} if self._takes_seeds else {}
         body |= {"chat_template_kwargs": asked.settings} if asked.settings else {}
         if tools := asked.attachments.get("tools"):
             body["tools"] = [each if "function" in each else {"type": "function", "function": each} for each in tools]
-        reply = self._client.call("chat/completions", body, is_patient=is_patient).value
+        reply = self._client.call("chat/completions", body, **patience)
         try:
             choice = reply["choices"][0]
             turn = read_turn({"content": ""} | choice["message"] | {"role": "assistant"}, {}, set())
             tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
         except (KeyError, IndexError, TypeError, ValueError, BadRow):
-            raise ServerError(f"{self._client.url} gave no chat completion: {self._client.shown(reply)}.") from None
+            said = self._client.shown(reply)
+            raise Refusal(f"{self._client.url} gave no chat completion: {said}.", 200, said) from None
         if turn.get("refusal"):
-            return Said(None, refusal=self._client.shown(turn["refusal"])), False
+            return Said(None, refusal=self._cause(Refusal("", 200, self._client.shown(turn["refusal"])))), False
         kept: Message = {name: turn[name] for name in ("role", "content", "tool_calls") if name in turn}
         kept |= {"reasoning_content": turn[field]} if (field := reasoning_field(turn)) else {}
         return Said(kept, tokens), not has_ended(choice.get("finish_reason"))

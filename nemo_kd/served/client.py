@@ -9,7 +9,7 @@ import re
 import time
 import urllib.request
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
@@ -21,7 +21,7 @@ from nemo_kd.files.text import visible
 
 log = logging.getLogger(__name__)
 
-CONNECTIONS = 64
+CONNECTIONS, _KEPT_OPEN = 64, 1024
 _PASSING = (408, 425, 429, 502, 503, 504, *range(520, 530))  # the last are Cloudflare's and Anthropic's
 _FIRST_TRIES, _LONGEST_PAUSE, _SECONDS_TO_CONNECT = 4, 8.0, 20.0
 _SECONDS_BETWEEN_WARNINGS = 60
@@ -33,11 +33,6 @@ class Refusal(ServerError):
     def __init__(self, text: str, status: int = 0, said: str = "") -> None:
         super().__init__(text)
         self.status, self.said = status, said
-
-
-class Response(NamedTuple):
-    value: Any
-    was_retried: bool
 
 
 class _Patience(urllib3.Retry):
@@ -84,18 +79,24 @@ class Client:
         return Client, (self.url, self.key_variable, self.wait_seconds)
 
     def call(
-        self, path: str, body: Any = None, *, is_patient: bool = True, parse: Callable[[bytes], Any] = json.loads
-    ) -> Response:
+        self,
+        path: str,
+        body: Any = None,
+        *,
+        is_patient: bool = True,
+        retries_500: bool = True,
+        parse: Callable[[bytes], Any] = json.loads,
+    ) -> Any:
         """`path` is relative to the API's base. Before a job has begun, it is not patient with a wrong address."""
         tries = None if is_patient else _FIRST_TRIES
-        statuses = (*_PASSING, 500) if is_patient else _PASSING
+        statuses = (*_PASSING, 500) if is_patient and retries_500 else _PASSING
         retry: Any = _Patience(
             None, tries, tries, other=tries, allowed_methods=None, status_forcelist=statuses, raise_on_status=False
         )
         retry.client, method, url = self, "GET" if body is None else "POST", urljoin(f"{self.url}/", path)
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         options = {"body": body and json.dumps(body).encode(), "headers": headers, "redirect": False}
-        timeout = urllib3.Timeout(connect=_SECONDS_TO_CONNECT, read=self.wait_seconds)
+        timeout = urllib3.Timeout(connect=_SECONDS_TO_CONNECT, read=self.wait_seconds if body else _SECONDS_TO_CONNECT)
         time.sleep(max(self._not_before - time.monotonic(), 0))
         try:
             while True:
@@ -103,7 +104,7 @@ class Client:
                 if response.status != 200:
                     raise self._error(response, statuses)
                 with contextlib.suppress(ValueError, RecursionError):
-                    return Response(parse(response.data), bool(response.retries.history))
+                    return parse(response.data)
                 # A proxy may pass on half of a reply as if it were whole.
                 retry = response.retries.increment(method, url, error=ProtocolError("its reply is no whole JSON"))
                 retry.sleep()
@@ -157,10 +158,10 @@ def _pool_for(url: str) -> Any:
     """Only HTTPS takes a proxy, as over plain HTTP the proxy would read the key."""
     address, proxy = urlsplit(url), urllib.request.getproxies().get("https")
     if address.scheme != "https" or not proxy or urllib.request.proxy_bypass(address.netloc):
-        return urllib3.PoolManager(maxsize=CONNECTIONS)
+        return urllib3.PoolManager(maxsize=_KEPT_OPEN)
     parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
     headers = urllib3.make_headers(proxy_basic_auth=parts.auth and unquote(parts.auth))
-    return urllib3.ProxyManager(parts._replace(auth=None).url, proxy_headers=headers, maxsize=CONNECTIONS)
+    return urllib3.ProxyManager(parts._replace(auth=None).url, proxy_headers=headers, maxsize=_KEPT_OPEN)
 
 
 def _in_words(error: object) -> str:
@@ -170,7 +171,7 @@ def _in_words(error: object) -> str:
 
 def model_card(client: Client, name: str | None, *, is_patient: bool = False) -> dict[str, Any]:
     """The entry of `/models` with this name, or the only one."""
-    found = client.call("models", is_patient=is_patient).value
+    found = client.call("models", is_patient=is_patient)
     cards = found.get("data") if isinstance(found, dict) else found
     if not (cards and isinstance(cards, list) and all(isinstance(each, dict) and "id" in each for each in cards)):
         raise ServerError(f"{client.url}/models lists no model. Name the base of an OpenAI-style API.")

@@ -24,7 +24,6 @@ class Entries(NamedTuple):
     ids: np.ndarray
     log_probs: np.ndarray
     texts: dict[int, str]  # by id, if they were asked for
-    was_retried: bool
 
     def rows(self, rows: np.ndarray) -> "Entries":
         return self._replace(tokens=self.tokens[rows], ids=self.ids[rows], log_probs=self.log_probs[rows])
@@ -60,7 +59,7 @@ class Completions:
     def read(self, prompts: list[list[int]], k: int, *, with_text: bool = False, is_patient: bool = True) -> Entries:
         """A rank does this beside its step, so no line of Python runs for each entry."""
         request = self._request(prompts, k, with_text)
-        reply, was_retried = self.client.call(*request, is_patient=is_patient, parse=pydantic_core.from_json)
+        reply = self.client.call(*request, is_patient=is_patient, parse=pydantic_core.from_json)
         with self._reading("the log-probabilities of prompts"):
             by_prompt = self._positions(prompts, reply)
             positions = list(chain(*by_prompt))
@@ -75,7 +74,7 @@ class Completions:
             raise ServerError(f"{self.client.url} doesn't give {k} entries for each token that it was sent.")
         named = chain(*map(dict.items, positions)) if with_text else ()
         texts = {int(token): text for token, entry in named if (text := entry.get("decoded_token"))}
-        return Entries(tokens, ids, log_probs, texts, was_retried)
+        return Entries(tokens, ids, log_probs, texts)
 
     def _request(self, prompts: list[list[int]], k: int, with_text: bool) -> tuple[str, dict[str, Any]]:
         return "completions", {"model": self.card["id"], "prompt": prompts, "max_tokens": 1, "prompt_logprobs": k}
@@ -88,7 +87,7 @@ class Completions:
         """Greedily, and without the penalty that a server may take from the model's own settings."""
         body = {"model": self.card["id"], "prompt": prompt, "max_tokens": limit, "return_token_ids": True}
         body |= {"temperature": 0, "repetition_penalty": 1, "stop_token_ids": list(stop_tokens)}
-        reply = self.client.call("completions", body | {"skip_special_tokens": False}).value
+        reply = self.client.call("completions", body | {"skip_special_tokens": False})
         with self._reading("a completion"):
             (choice,) = reply["choices"]
             return Continued(choice.get("token_ids"), choice["text"], choice["finish_reason"] != "stop")
@@ -96,8 +95,9 @@ class Completions:
     def decoded(self, ids: list[int]) -> str | None:
         """None if the server has no such endpoint."""
         with contextlib.suppress(Refusal, KeyError, TypeError):
-            body = {"model": self.card["id"], "tokens": ids}
-            return str(self.client.call("../detokenize", body, is_patient=False).value["prompt"])
+            body = {"model": self.card["id"], "tokens": ids, "skip_special_tokens": False}
+            reply = self.client.call("../detokenize", body, is_patient=False)
+            return str(reply["prompt" if "prompt" in reply else "text"])
         return None
 
     @contextlib.contextmanager
@@ -136,17 +136,9 @@ class Sglang(Completions):
 
     def continued(self, prompt: list[int], limit: int, stop_tokens: Collection[int]) -> Continued:
         settings = {"max_new_tokens": limit, "temperature": 0, "stop_token_ids": list(stop_tokens)}
-        reply = self.client.call(
-            "../generate", {"input_ids": prompt, "sampling_params": settings, **self._adapter}
-        ).value
+        reply = self.client.call("../generate", {"input_ids": prompt, "sampling_params": settings, **self._adapter})
         with self._reading("a completion"):
             return Continued(reply["output_ids"], "", reply["meta_info"]["finish_reason"]["type"] != "stop")
-
-    def decoded(self, ids: list[int]) -> str | None:
-        with contextlib.suppress(Refusal, KeyError, TypeError):
-            body = {"model": self.card["id"], "tokens": ids, "skip_special_tokens": False}
-            return str(self.client.call("../detokenize", body, is_patient=False).value["text"])
-        return None
 
     @property
     def positions(self) -> int:

@@ -1,7 +1,6 @@
 """A served teacher's top entries for a sample, and the proofs that they are what a live teacher would give."""
 
 import random
-import time
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,14 +19,14 @@ NO_ENTRY = -1
 _NO_MASS = -6e4  # a log-probability that fp16 holds, as a recording needs
 _LEAST_REST = 1e-7  # what is left of 1 after the top entries is not known more finely in fp32
 _PROBE_LENGTH, _SIGNED_PROMPTS, _SAMPLED_TOKENS = 12, 8, 256
-_SAME_MODEL = 0.05  # of the spread of a signature
-_SECONDS_BETWEEN_CHECKS = 60
+_SAME_MODEL = 0.1  # of a signature's spread. For SmolLM2-135M, bf16 moves it by 0.03, and instruction tuning by 0.3.
+_TRIES = 3  # of a request whose rounding may have been unlucky
 
 
 def is_same_model(signature: Sequence[float], other: Sequence[float]) -> bool:
-    """Servers round by their batch, so no hash would do. Most entries of a sibling's differ by many times more."""
+    """By as much as `other` has of a signature. Servers round by their batch, so no hash would do."""
     ours, theirs = np.array(signature), np.array(other)
-    return ours.shape == theirs.shape and bool(np.median(np.abs(ours - theirs)) <= _SAME_MODEL * ours.std())
+    return bool(np.median(np.abs(ours[: len(theirs)] - theirs)) <= _SAME_MODEL * ours.std())
 
 
 class Server:
@@ -42,7 +41,11 @@ class Server:
         except Refusal as error:
             raise UserError(f"{error} Lower teacher.top_k, or start vLLM with --max-logprobs {self.k}.") from None
         self._prove_tokens()
-        self.signature, self._checked_at = self._sign(), time.time()
+        generator = random.Random(0)
+        self._signed = _as_prompts(
+            [int(generator.random() * vocab_size) for _ in range(_SIGNED_PROMPTS * _PROBE_LENGTH)]
+        )
+        self.signature = _signature(protocol.read(self._signed, 1))
         """Log-probabilities of a few fixed prompts, by which the model is known again."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,9 +74,7 @@ class Server:
         examples = {first: each.tokens.tolist() for first, each in examples_in(own) if each.counted.any()}
         if not examples:
             return np.empty((0, self.k), int), np.empty((0, self.k + 4), np.float32)
-        entries = self._protocol.read(list(examples.values()), self.k)
-        if entries.was_retried or time.time() > self._checked_at + _SECONDS_BETWEEN_CHECKS:
-            self._prove_identity()
+        entries = self._read_known(list(examples.values()))
         places = np.concatenate([first + np.arange(len(prompt) - 1) for first, prompt in examples.items()])
         rows = np.searchsorted(places, wanted)
         return self._top(entries.rows(rows), labels)
@@ -82,17 +83,21 @@ class Server:
         """The greedy answer's tokens, and whether it was cut off."""
         room = self._protocol.positions - len(prompt)
         tokens, text, truncated = self._protocol.continued(prompt, min(limit, room), stop_tokens)
+        self._read_known([])
         if tokens is None:
             tokens = self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
             truncated |= not stop_tokens
             tokens += [] if truncated else [next(iter(stop_tokens))]
         return tokens, truncated
 
-    def _prove_identity(self) -> None:
-        self._checked_at = time.time()
-        if not is_same_model(self.signature, self._sign()):
-            self._checked_at = 0
-            raise ServerError(f"{self.url} now serves another model than when this job began.")
+    def _read_known(self, prompts: list[list[int]]) -> Entries:
+        """The signature's first prompt goes along, so no reply of another model is ever taken."""
+        for _ in range(_TRIES):
+            entries = self._protocol.read([*prompts, self._signed[0]], self.k)
+            own = entries.rows(np.arange(-_PROBE_LENGTH, 0))
+            if is_same_model(self.signature, _signature(own)):
+                return entries
+        raise ServerError(f"{self.url} now serves another model than when this job began.")
 
     def _top(self, entries: Entries, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where a position has one entry too many, that is the token that stands there, even in a tie."""
@@ -112,12 +117,6 @@ class Server:
         order = ids.argsort(1)
         columns = [0 * total, of_labels - total, likeliest, np.take_along_axis(kept, order, 1), log_rest]
         return np.take_along_axis(ids, order, 1), np.concatenate(columns, 1).clip(min=_NO_MASS).astype(np.float32)
-
-    def _sign(self) -> list[float]:
-        generator = random.Random(0)
-        draws = [int(generator.random() * self._vocab_size) for _ in range(_SIGNED_PROMPTS * _PROBE_LENGTH)]
-        entries = self._protocol.read(_as_prompts(draws), 1)
-        return list(entries.of(entries.tokens).clip(min=_NO_MASS).round(4).tolist())
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -155,6 +154,10 @@ class Server:
                 raise UserError(
                     f"The token ids of {self.url} are not those of {self._tokenizer_dir}: {cause}. {way_out}"
                 )
+
+
+def _signature(entries: Entries) -> list[float]:
+    return list(entries.of(entries.tokens).clip(min=_NO_MASS).round(4).tolist())
 
 
 def _as_prompts(ids: list[int]) -> list[list[int]]:

@@ -138,7 +138,7 @@ class PreparedDataModule(pl.LightningDataModule):
         teacher: Teacher,
         step: int = 0,
         consumed_samples: int = 0,
-        is_taught: Callable[[int], bool] = bool,
+        is_taught: Callable[[int], bool] = lambda _: True,
     ) -> None:
         """`is_taught` says whether the teacher reads the data's own sequences in a step."""
         super().__init__()
@@ -176,7 +176,7 @@ class PreparedDataModule(pl.LightningDataModule):
         return self.teacher.annotate(_numbered(sample, number), number, answered)
 
     def awaited(
-        self, batches: Iterator[Any], count: int, gives_up: Callable[[], bool] = bool
+        self, batches: Iterator[Any], count: int, must_stop: Callable[[], bool] | None = None
     ) -> tuple[Iterator[Any], float]:
         """The next `count` of them, once a served teacher has answered them all, and the seconds that this took.
 
@@ -186,7 +186,7 @@ class PreparedDataModule(pl.LightningDataModule):
             return batches, 0.0
         ready = [each[0] if isinstance(each, tuple) else each for each in itertools.islice(batches, count)]
         columns = (column for batch in ready for column in batch.values() if isinstance(column, np.ndarray))
-        return iter(ready), await_together([reply for column in columns for reply in column if reply], gives_up)
+        return iter(ready), await_together([reply for column in columns for reply in column if reply], must_stop)
 
     def prompts(self, number: int) -> list[Prompt]:
         return [] if number < 0 or number in self.skipped else self.data.sequences.prompts(number)

@@ -114,6 +114,8 @@ def check(
     allowed = {name: ROUNDING_MARGIN * max(error, typical) for name, error in of_weights.items()}
     allowed |= dict.fromkeys(metrics, ROUNDING_MARGIN * max(*of_metrics.values(), torch.finfo(torch.bfloat16).eps / 2))
     allowed |= {name: max(allowed[name], case.tolerance) for name in metrics if "grad_norm" in name}
+    # A teacher of a single row has about a ninth of the tokens, over which rounding averages out a third as well.
+    allowed |= {name: 3 * allowed[name] for name in metrics if "/" in name}
     if case.resumed_with is not None:
         # Lost master weights would pass for rounding. Beside a run without a break, which rounds alike, they show.
         shutil.rmtree(folder / "run")

@@ -74,8 +74,8 @@ MORE_BUDGETS = [
     ),
     (in_bf16("a recorded teacher", 1, "teacher.logits=logits"), WAITS, COPIES + 3 * BATCHES),
     (in_bf16("an FP8 teacher", 1, BLOCKS), WAITS, COPIES + BATCHES),
-    # Each teacher in a micro-batch gets its own tokens and its rows.
-    (in_bf16("two teachers", 1, "", others=TWO), WAITS, COPIES + BATCHES + 3 * (BATCHES + 1)),
+    # Each teacher in a micro-batch gets its own tokens and its rows, and each logs one more number.
+    (in_bf16("two teachers", 1, "", others=TWO), WAITS, COPIES + 2 + BATCHES + 3 * (BATCHES + 1)),
     (in_bf16("LoRA", 1, ROWS), WAITS, COPIES + BATCHES),
     (in_bf16("fp8", 1, QUANTIZED.format("fp8")), WAITS, COPIES + BATCHES),
     (in_bf16("Mamba", 1, "loss=jsd loss.top_p=0.8", MAMBA), WAITS, COPIES + BATCHES),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import threading
 import time
 
@@ -149,23 +150,49 @@ def test_the_fields_that_an_api_names_are_changed(api, run):
     run(prompts(1), "--top-p", "0.5", out="other.jsonl", status=1)
 
 
-def test_a_prompt_that_is_refused_keeps_its_row_unless_all_are(api, run, capsys):
+@pytest.mark.parametrize("fault", [400, 403, 500, {"choices": []}, {"choices": [{"finish_reason": "content_filter"}]}])
+def test_a_prompt_that_is_refused_keeps_its_row(api, run, capsys, fault):
     def picky(body):
-        if body["messages"][0]["content"] == "question 1" or len(api.requests) > limit:
-            raise Refused("The prompt is too long")
+        if body["messages"][0]["content"] != "question 1":
+            return echo(body)
+        if isinstance(fault, int):
+            raise Refused("The prompt is too long", fault)
+        return fault
+
+    api.chat = picky
+    assert [len(row["messages"]) for row in run(prompts(3))] == [2, 1, 2]
+    assert re.search(r"refused 1 row, kept with no answer\. The first is .*, line 2: ", capsys.readouterr().err)
+
+
+def test_an_account_that_runs_empty_stops_the_job(api, run, capsys):
+    def paid(body):
+        if len(api.requests) > 3:
+            raise Refused("Your balance is too low")
         return echo(body)
 
-    api.chat, limit = picky, 99
-    assert [len(row["messages"]) for row in run(prompts(3))] == [2, 1, 2]
-    assert "refused 1 row, kept with no answer. The first is" in (message := capsys.readouterr().err)
-    assert "line 2: The prompt is too long" in message
-    limit = len(api.requests) + 2
-    run(prompts(3), out="other.jsonl", status=1)
+    api.chat = paid
+    run(prompts(4), "--batch-size", "1", status=1)
+    assert "Your balance is too low" in capsys.readouterr().err
+
+
+def test_a_mistake_of_the_whole_job_saves_nothing_and_shows_no_system_prompt(api, run, capsys):
+    def repeating(body):
+        if body["messages"][0]["role"] == "system" or body["max_tokens"] > 300:
+            raise Refused(f"Not valid: {body}")
+        return echo(body)
+
+    api.chat, rows = repeating, [{"system": "Be kind", "prompt": f"question {number}"} for number in range(3)]
+    run(prompts(3), "--max-new-tokens", "301", status=1)
+    run(prompts(3), "teacher.system_prompt=SECRET", status=1)
+    run(rows, status=2)
+    message = capsys.readouterr().err
+    assert "SECRET" not in message and "trial with the system prompt" in message and "answered none" in message
+    assert len(run(prompts(3))) == 3
 
 
 def test_one_prompt_is_printed(api, capsys):
     api.chat = lambda _: completion("length", content="Hi", reasoning_content="Hm")
-    assert generate.main([api.url, "--prompt", "Hello"]) == 0
+    assert generate.main([api.url, "--prompt", "Hi"]) == 0
     printed = capsys.readouterr()
     assert printed.out == "<think>Hm</think>\nHi\n" and "raise --max-new-tokens" in printed.err
 

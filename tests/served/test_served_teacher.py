@@ -22,8 +22,9 @@ from nemo_kd.runs.folder import RunFolder
 from nemo_kd.served.client import Client, model_card
 from nemo_kd.served.protocols import protocol_for
 from nemo_kd.served.server import Server
+from tests.generation.helpers import write_rows
 from tests.served.stand_in import StandIn
-from tests.tiny import tiny_hf
+from tests.tiny import tiny_hf, tiny_tokenizer
 from tests.training_runs import arguments, assert_same_run, rows, run_train, start_train, wait_for
 
 KEY = "sk-0123456789abcdef"
@@ -66,7 +67,7 @@ def connected(server, k=8, tokens=50):
 
 def is_in_a_step(body):
     """As against the trials at the start, which all begin with id 0 or ask for one entry."""
-    return bool(body and body.get("prompt_logprobs", 0) > 1 and any(prompt[0] for prompt in body["prompt"]))
+    return bool(body and body.get("prompt_logprobs", 0) > 1 and body["prompt"][0][0])
 
 
 def failing_after(step, run, fault):
@@ -89,7 +90,7 @@ def test_a_run_is_that_of_the_live_teacher_under_top_k(job, keys, undisturbed, t
 def test_each_sequence_is_asked_for_once_and_none_that_no_step_reads(job, server, tmp_path):
     more = {"parallel.tp": 2, "parallel.pp": 2, "trainer.max_steps": 2, "data.val_fraction": 0}
     run = run_train(tmp_path / "run", job, more, {"teacher.path": None, "pairs": None, "teacher.url": server.url})
-    asked = [tuple(prompt) for _, body in server.requests if is_in_a_step(body) for prompt in body["prompt"]]
+    asked = [tuple(prompt) for _, body in server.requests if is_in_a_step(body) for prompt in body["prompt"][:-1]]
     assert set(collections.Counter(asked).values()) == {1}
     assert len(asked) == 2 * job["data.global_batch_size"] and len(rows(run)) == 2
 
@@ -111,7 +112,8 @@ def test_a_troubled_server_changes_no_number_and_the_key_is_in_no_file(
 @pytest.mark.parametrize(
     ("fault", "after", "cause"),
     [
-        ("redirect", 3, "redirects to"),  # in a validation, which the resumed run makes up for
+        ("redirect", 6, "redirects to"),  # in the last validation, which the resumed run makes up for
+        pytest.param("redirect", 3, "redirects to", marks=pytest.mark.exhaustive),
         pytest.param("drop", 1, "gave no answer for", marks=pytest.mark.exhaustive),
         pytest.param(503, 5, "status 503", marks=pytest.mark.exhaustive),
     ],
@@ -159,13 +161,27 @@ def test_a_resumed_run_notices_another_model(job, keys, undisturbed, server, tmp
     assert "the teacher (teacher.url) has changed" in refused(server.url, {"out_dir": undisturbed})
 
 
-def test_so_does_a_running_one_after_a_restart(server, tmp_path):
+def test_so_does_the_very_next_request(server, tmp_path):
     teacher, sample = connected(server), make_sample(4, np.array([3, 4]), np.array([4, 5]))
-    faults = iter(["drop"])
-    server.fault = lambda *_: next(faults, None)
+    assert teacher.predictions(sample, None, [])[0].shape == (2, 8)
     server.serve(tiny_hf(tmp_path, seed=5, hidden_size=40, num_hidden_layers=3))
-    with pytest.raises(ServerError, match="now serves another model"):
-        teacher.predictions(sample, None, [])
+    for ask in (lambda: teacher.predictions(sample, None, []), lambda: teacher.answer([3], 2, [2])):
+        with pytest.raises(ServerError, match="now serves another model"):
+            ask()
+
+
+def test_its_template_must_agree_with_the_other_teachers(job, server, tmp_path, refused):
+    (tokenizer := tiny_tokenizer()).chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "own")
+    data = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b", "teacher_id": name} for name in "ab"]
+    )
+    both = {
+        "teachers.a.path": job["teacher.path"],
+        "teachers.b.url": server.url,
+        "teachers.b.tokenizer": tmp_path / "own",
+    }
+    assert "have different chat templates" in refused(None, both | {"data.path": data})
 
 
 @pytest.mark.stack
@@ -205,6 +221,7 @@ def test_record_needs_no_ranks_and_no_student_and_training_needs_no_server(job, 
     data = {key: job[key] for key in ("data.path", "data.val_fraction", "data.seq_length")}
     asked = data | {"teacher.url": server.url, "teacher.tokenizer": job["teacher.path"], "teacher.top_k": 8}
     asked |= {"teacher.logits": tmp_path / "served", "record.shard_size": 16}
+    assert record.main(arguments(asked, {"record.k": 50})) == 2 and "Set teacher.top_k" in capsys.readouterr().err
     server.fault = lambda *_: 400 if any(tmp_path.glob("served/shard_*")) else None
     assert record.main(arguments(asked)) == 1 and "The whole files are kept" in capsys.readouterr().err
     server.fault = lambda *_: None

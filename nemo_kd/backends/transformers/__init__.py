@@ -89,7 +89,8 @@ class TransformersBackend(Backend):
     def frozen_linears(self, arch: Any, config: RunConfig, stage: int, world_size: int) -> tuple[float, float]:
         layers = anatomy.layers_of(arch.skeleton) if stage == config.parallel.pp - 1 else []
         counts = [sum(each.numel() for each in anatomy.linear_weights(layer, arch.state_width)) for layer in layers]
-        return sum(counts) / shard_count(config, world_size), max(counts, default=0)
+        shards, largest = shard_count(config, world_size), max(counts, default=0)
+        return sum(counts) / shards + 2 * largest * (shards > 1), largest  # two layers are gathered at a time
 
     def adapter_parameters(self, arch: Any, config: RunConfig, stage: int) -> float:
         return costs.adapter_parameters(arch, config.student.lora)

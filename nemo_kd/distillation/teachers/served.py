@@ -26,7 +26,8 @@ from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.served.client import CONNECTIONS
 from nemo_kd.served.server import Server
 
-_SECONDS_A_ROUND, _LEAST_SECONDS = 0.5, 5
+_SECONDS_A_ROUND = 0.5
+_SILENT_SECONDS = 15  # a job that must stop gives up after these, which leaves time to save before Slurm's kill
 
 
 def make(inputs: Inputs) -> Teacher:
@@ -34,13 +35,14 @@ def make(inputs: Inputs) -> Teacher:
     return ServedTeacher(inputs.server, inputs.data)
 
 
-def await_together(replies: Sequence[AsyncResult], gives_up: Callable[[], bool] = bool) -> float:
+def await_together(replies: Sequence[AsyncResult], must_stop: Callable[[], bool] | None = None) -> float:
     """All ranks call this, each with the replies that it needs. Returns the seconds that it took.
 
     If one is lost, all raise here, where no collective is half done. Until then they meet in rounds, so that a rank
     which only waits for another's replies isn't taken for stuck.
     """
-    started, pending = time.perf_counter(), list(replies)
+    started = heard = time.perf_counter()
+    pending = list(replies)
     while True:
         deadline, cause = time.perf_counter() + _SECONDS_A_ROUND, ""
         for reply in pending:
@@ -52,7 +54,8 @@ def await_together(replies: Sequence[AsyncResult], gives_up: Callable[[], bool] 
         except ServerError as error:
             cause = str(error)
         pending = [reply for reply, is_ready in zip(pending, ready, strict=True) if not is_ready]
-        if not cause and time.perf_counter() - started > _LEAST_SECONDS and gives_up():
+        heard = time.perf_counter() if any(ready) else heard
+        if not cause and pending and must_stop and time.perf_counter() - heard > _SILENT_SECONDS and must_stop():
             cause = "The job has to stop, and the teacher's server has not answered yet."
         made_progress()
         waiting, failed = over_ranks([bool(pending), bool(cause)])

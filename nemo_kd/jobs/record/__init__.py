@@ -163,7 +163,7 @@ def _begin(wanted: Recording, plan: Plan, mode: int) -> Recording:
     clear_partial_files(folder, older_than_seconds=600)  # a newer one may be another job's
     if changes := wanted.changes_from(found):
         raise UserError(f"teacher.logits={folder} was begun with another {', '.join(changes)}. Choose another folder.")
-    if wanted.signature and not is_same_model(found.signature or (), wanted.signature):
+    if wanted.signature and not (found.signature and is_same_model(found.signature, wanted.signature)):
         raise UserError(f"teacher.logits={folder} was begun with another model than teacher.url serves now.")
     refuse(recorded_teacher_problems(found, plan.teacher, plan.config))
     for shard in folder.glob("shard_*.safetensors"):

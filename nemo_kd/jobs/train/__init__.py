@@ -41,7 +41,7 @@ from nemo_kd.processes.ranks import Ranks
 from nemo_kd.processes.signals import handling_signals
 from nemo_kd.runs.console import Console
 from nemo_kd.runs.folder import Fitted, Progress, RunFolder, set_aside
-from nemo_kd.runs.metrics import is_out_of_patience
+from nemo_kd.runs.metrics import is_out_of_patience, was_validated
 from nemo_kd.runs.origins import origins_of
 from nemo_kd.runs.reading import read_run
 from nemo_kd.runs.retention import Retention
@@ -72,6 +72,8 @@ def supervise(plan: TrainingPlan, ranks: Ranks, callbacks: bytes | None = None) 
         start, mode = continue_from(plan, data), text_mode(config, data, folder.path)
         folder.restrict_answers(mode)
         is_at_its_end = start.step >= start.max_steps or (saved.is_last and start.max_steps <= saved.max_steps)
+        if plan.servers and data.has_validation and start.step == start.max_steps:
+            is_at_its_end = was_validated(folder, start.step)
         is_judged_anew = (scored := _scored(plan, data, start))["by"] != folder.state.get("scored", scored)["by"]
         if is_at_its_end or (not is_judged_anew and is_out_of_patience(folder, config.trainer.patience, start.step)):
             key = "trainer.max_epochs" if config.trainer.max_epochs else "trainer.max_steps"
@@ -194,7 +196,7 @@ def _begin(plan: TrainingPlan, inputs: TrainingInputs, kept: dict[str, Any], sco
         *always, *["samples.jsonl"] * has_samples, *["pruning.json"] * bool(kept), *[SCORES] * bool(data.scored)
     )
     teachers = [own.teacher_fingerprint for own in plan.by_teacher.values()]
-    served = [own.server.name for own in plan.by_teacher.values() if own.server]
+    served = [server.name for server in plan.servers]
     folder.note(
         origins=origins_of(config, folder.state.get("origins", {}) if start.step else {}, served),
         best_step=None,

@@ -28,8 +28,7 @@ from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
 from nemo_kd.runs.folder import Fitted
-from nemo_kd.runs.metrics import Metrics, best_step, is_out_of_patience
-from nemo_kd.runs.reading import read_rows
+from nemo_kd.runs.metrics import Metrics, best_step, is_out_of_patience, was_validated
 from nemo_kd.training.rollouts import Policy, generator_settings
 from nemo_kd.training.speed import matmul_rate, peak_memory
 from nemo_kd.training.trainer import PreparedDataModule, make_trainer
@@ -50,7 +49,7 @@ def fit(
         rank,
         inputs.config,
         inputs.student.dtype,
-        max_steps=inputs.start.max_steps,
+        max_steps=max(inputs.start.max_steps, inputs.start.step + 1),  # a job may have only the last validation left
         default_root_dir=str(inputs.folder.path),  # as text: NeMo would patch the class of a Path
         val_check_interval=loop.interval,  # `EarlyStopping` reads these two
         check_val_every_n_epoch=None,
@@ -112,7 +111,10 @@ class Loop(pl.Callback):
         if self.progress.step == 0 or (data.teacher.is_served and self._lacks_its_validation()):
             self._validate(trainer, model)
         # A wish to stop this early waits for the first step, as only a step can be saved.
-        self.stopped_by_callback, trainer.should_stop = trainer.should_stop, False
+        self.stopped_by_callback, trainer.should_stop = (
+            trainer.should_stop,
+            self.progress.step == self.progress.max_steps,
+        )
         self.announce(Phase("Training"))
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
@@ -136,19 +138,19 @@ class Loop(pl.Callback):
             return step
         on_policy = self.config.on_policy.includes(self.progress.step + 1)
         step.pl_module.tracker.begin_step(on_policy=on_policy)
-        trainer, self._of_answers = step.pl_module.trainer, dict[str, float]()
+        trainer, self._of_the_step = step.pl_module.trainer, dict[str, float]()
         batches, count, data = step.data, step.num_microbatches, trainer.datamodule
         if on_policy:
             self._gather_weights()
-            batches, count, self._of_answers = self._policy.for_step(self.progress.step + 1, batches)
+            batches, count, self._of_the_step = self._policy.for_step(self.progress.step + 1, batches)
         if data.teacher.is_served:
             count = count or data.data_sampler.num_microbatches
             with self._saving_if_the_server_fails(trainer):
-                batches, self._of_answers["teacher_wait_seconds"] = data.awaited(batches, count, self._must_stop)
+                batches, self._of_the_step["teacher_wait_seconds"] = data.awaited(batches, count, self._must_stop)
         return dataclasses.replace(step, data=batches, num_microbatches=count)
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
-        terms = model.tracker.metrics(model.tracker.sums, validation=False) | self._of_answers
+        terms = model.tracker.metrics(model.tracker.sums, validation=False) | self._of_the_step
         terms["grad_norm"] = float(trainer.callback_metrics["grad_norm"])
         tokens, seconds = int(model.tracker.total.tokens), time.perf_counter() - self._started
         self._step_seconds = seconds
@@ -214,10 +216,8 @@ class Loop(pl.Callback):
     def _lacks_its_validation(self) -> bool:
         """As after a server has failed during it."""
         step = self.progress.step
-        is_lacking = (
-            self.metrics and step % self.interval == 0 and step not in read_rows(self.inputs.folder.metrics)["val"]
-        )
-        return any(over_ranks([bool(is_lacking)]))
+        is_due = step % self.interval == 0 or step == self.progress.max_steps
+        return any(over_ranks([bool(self.metrics) and is_due and not was_validated(self.inputs.folder, step)]))
 
     def _gives_up(self) -> bool:
         patience = self.config.trainer.patience
