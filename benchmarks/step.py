@@ -20,7 +20,7 @@ import torch
 from machine import processor
 from shapes import FOR_THIS_MACHINE, SHAPES, link_models, write_inputs
 
-from nemo_kd.architecture.tensors import step_flops
+from nemo_kd.architecture.tensors import forward_flops, training_flops
 from nemo_kd.backends import open_any
 from nemo_kd.losses.products import prefers_onednn
 from nemo_kd.training.speed import matmul_rate
@@ -89,9 +89,8 @@ def main() -> None:
         medians = {who: tuple(map(median, zip(*runs, strict=True))) for who, runs in results.items()}
         (first_seconds, first_peak), rate = next(iter(medians.values())), median(rates)
         for who, (seconds, peak) in medians.items():
-            flops = (
-                step_flops(student, None if who == "recorded" else teacher, shape.length) * shape.length * shape.batch
-            )
+            taught = 0 if who == "recorded" else forward_flops(teacher, shape.length)
+            flops = (training_flops(student, shape.length) + taught) * shape.length * shape.batch
             cells = [f"{seconds:.3g}", f"{peak:.2f}", f"{flops / rate / seconds:.0%}"]
             cells += [f"{first_seconds / seconds:.2f}×", f"{peak / first_peak:.2f}×"]
             print(f"| `{name}` | {who} | {' | '.join(cells)} |", flush=True)

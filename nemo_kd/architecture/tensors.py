@@ -158,7 +158,6 @@ def multiplied_parameters(arch: Architecture) -> float:
     return weights
 
 
-def step_flops(student: Architecture, teacher: Architecture | None, seq_length: int, frozen: bool = False) -> float:
-    """For one token: the student forward and backward, and the teacher forward. `frozen` weights get no gradient."""
-    ours = 3 * forward_flops(student, seq_length) - 2 * multiplied_parameters(student) * frozen
-    return ours + (forward_flops(teacher, seq_length) if teacher else 0)
+def training_flops(student: Architecture, seq_length: int, *, frozen: bool = False) -> float:
+    """For one token, forward and backward. `frozen` weights get no gradient."""
+    return 3 * forward_flops(student, seq_length) - 2 * multiplied_parameters(student) * frozen

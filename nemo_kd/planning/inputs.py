@@ -155,9 +155,8 @@ def stop_tokens(plan: Plan, data: PreparedData | None = None) -> tuple[int, ...]
     if data and all(own.config.teacher.cross_tokenizer for own in plans):
         return tuple(token for token in dict.fromkeys(found) if token is not None)
     models = _in_our_tokens(plan)
-    folders = dict.fromkeys(
-        [*(model.tokenizer_dir for model in models), *[plan.teacher_tokenizer] * bool(plan.servers)]
-    )
+    served = plan.teacher_tokenizer if plan.servers else None
+    folders = dict.fromkeys([*(model.tokenizer_dir for model in models), served])
     found += [
         *(data.stop_token_ids if data else ()),
         *(token for model in models for token in model.stop_tokens),

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 CONNECTIONS, _KEPT_OPEN = 64, 1024
 _PASSING = (408, 425, 429, 502, 503, 504, *range(520, 530))  # the last are Cloudflare's and Anthropic's
 _FIRST_TRIES, _LONGEST_PAUSE, _SECONDS_TO_CONNECT = 4, 8.0, 20.0
-_SECONDS_BETWEEN_WARNINGS = 60
+_QUIET_AT_FIRST, _QUIET_AFTER_A_WARNING = 5, 60  # seconds. A wrong address gets its error alone.
 
 
 class Refusal(ServerError):
@@ -73,7 +73,7 @@ class Client:
         self._key = os.environ.get(key_variable, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise UserError(f"{key_variable} holds a space or a character that no key has. Set it again.")
-        self._pool, self._not_before, self._warned_at = _pool_for(url), 0.0, time.monotonic() - 55
+        self._pool, self._not_before, self._quiet_until = _pool_for(url), 0.0, time.monotonic() + _QUIET_AT_FIRST
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.url, self.key_variable, self.wait_seconds)
@@ -118,8 +118,8 @@ class Client:
         if seconds > self.wait_seconds:
             raise ServerError(f"{self.url} asks for a pause of {seconds:,.0f} s ({cause}), which is too long to wait.")
         self._not_before = max(self._not_before, (now := time.monotonic()) + seconds)
-        if now > self._warned_at + _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at = now
+        if now > self._quiet_until:
+            self._quiet_until = now + _QUIET_AFTER_A_WARNING
             log.warning("Trying %s again: %s.", self.url, self.shown(cause))
 
     def shown(self, text: object) -> str:

@@ -123,7 +123,7 @@ class Server:
         return load_tokenizer(self._tokenizer_dir, for_encoding=False) if self._tokenizer_dir else None
 
     def _prove_tokens(self) -> None:
-        """By the text of all the ids if the server can decode them, and by that of a sample and its top entries."""
+        """By the text of all the ids if the server can decode them, or else by a sample's and its top entries'."""
         tokenizer, size, protocol = self._tokenizer, self._vocab_size, self._protocol
         way_out = "Serve a teacher with the student's vocabulary, or have it write the answers with `nemo-kd generate`."
 

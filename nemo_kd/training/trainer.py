@@ -175,9 +175,7 @@ class PreparedDataModule(pl.LightningDataModule):
         """Adds the number of the sequence that it comes from, and what the teacher reads."""
         return self.teacher.annotate(_numbered(sample, number), number, answered)
 
-    def awaited(
-        self, batches: Iterator[Any], count: int, must_stop: Callable[[], bool] | None = None
-    ) -> tuple[Iterator[Any], float]:
+    def awaited(self, batches: Iterator[Any], count: int) -> tuple[Iterator[Any], float]:
         """The next `count` of them, once a served teacher has answered them all, and the seconds that this took.
 
         So a step never begins that a server's absence would cut short. All ranks call this together.
@@ -186,7 +184,7 @@ class PreparedDataModule(pl.LightningDataModule):
             return batches, 0.0
         ready = [each[0] if isinstance(each, tuple) else each for each in itertools.islice(batches, count)]
         columns = (column for batch in ready for column in batch.values() if isinstance(column, np.ndarray))
-        return iter(ready), await_together([reply for column in columns for reply in column if reply], must_stop)
+        return iter(ready), await_together([reply for column in columns for reply in column if reply])
 
     def prompts(self, number: int) -> list[Prompt]:
         return [] if number < 0 or number in self.skipped else self.data.sequences.prompts(number)

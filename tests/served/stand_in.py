@@ -1,4 +1,4 @@
-"""A small server on loopback that speaks as vLLM or SGLang does. `test_vllm.py` holds its replies to the real one's."""
+"""A small server on loopback that speaks as vLLM or SGLang does. `test_real_servers.py` compares it with vLLM."""
 
 import contextlib
 import json

@@ -154,6 +154,14 @@ def test_a_signal_saves_a_run_that_waits_for_its_server(keys, server, tmp_path):
     process.join(60)
     assert process.exitcode and RunFolder(run).steps() == [1]
 
+    # The resumed run asks for the teacher's own answers again, once step 3 is validated.
+    server.fault = lambda _, body: 503 if rows(run)[2:] and "stop_token_ids" in (body or ()) else None
+    process = start_train(run, keys, {"teacher.url": server.url})
+    wait_for(lambda: len(rows(run, "val")) == 2)
+    threading.Timer(1, lambda: os.kill(process.pid, signal.SIGTERM)).start()
+    process.join(60)
+    assert process.exitcode and RunFolder(run).steps()[-1] == 3
+
 
 @pytest.mark.stack
 def test_a_resumed_run_notices_another_model(job, keys, undisturbed, server, tmp_path, refused):

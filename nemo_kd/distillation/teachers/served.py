@@ -1,7 +1,9 @@
 """A teacher behind an API. One rank of each replica asks for a sequence as it is loaded, well ahead of its step."""
 
+import contextlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
@@ -28,6 +30,7 @@ from nemo_kd.served.server import Server
 
 _SECONDS_A_ROUND = 0.5
 _SILENT_SECONDS = 15  # a job that must stop gives up after these, which leaves time to save before Slurm's kill
+_must_stop: ContextVar[Callable[[], bool]] = ContextVar("must_stop", default=lambda: False)
 
 
 def make(inputs: Inputs) -> Teacher:
@@ -35,7 +38,17 @@ def make(inputs: Inputs) -> Teacher:
     return ServedTeacher(inputs.server, inputs.data)
 
 
-def await_together(replies: Sequence[AsyncResult], must_stop: Callable[[], bool] | None = None) -> float:
+@contextlib.contextmanager
+def giving_up_when(must_stop: Callable[[], bool]) -> Iterator[None]:
+    """For every wait within, be it for a batch's entries or for the teacher's own answers."""
+    before = _must_stop.set(must_stop)
+    try:
+        yield
+    finally:
+        _must_stop.reset(before)
+
+
+def await_together(replies: Sequence[AsyncResult]) -> float:
     """All ranks call this, each with the replies that it needs. Returns the seconds that it took.
 
     If one is lost, all raise here, where no collective is half done. Until then they meet in rounds, so that a rank
@@ -55,7 +68,7 @@ def await_together(replies: Sequence[AsyncResult], must_stop: Callable[[], bool]
             cause = str(error)
         pending = [reply for reply, is_ready in zip(pending, ready, strict=True) if not is_ready]
         heard = time.perf_counter() if any(ready) else heard
-        if not cause and pending and must_stop and time.perf_counter() - heard > _SILENT_SECONDS and must_stop():
+        if not cause and pending and time.perf_counter() - heard > _SILENT_SECONDS and _must_stop.get()():
             cause = "The job has to stop, and the teacher's server has not answered yet."
         made_progress()
         waiting, failed = over_ranks([bool(pending), bool(cause)])

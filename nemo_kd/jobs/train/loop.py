@@ -14,8 +14,9 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from nemo.lightning.megatron_parallel import MegatronStep
 
-from nemo_kd.architecture.tensors import forward_flops, step_flops
+from nemo_kd.architecture.tensors import forward_flops, training_flops
 from nemo_kd.distillation.teachers import make_teacher
+from nemo_kd.distillation.teachers.served import giving_up_when
 from nemo_kd.errors import LastingError, ServerError
 from nemo_kd.jobs.train.inputs import TrainingInputs
 from nemo_kd.jobs.train.model import UsersCallbacks, make_model
@@ -90,11 +91,10 @@ class Loop(pl.Callback):
     def setup(self, *_: object, **__: object) -> None:
         """Before the models load, so that the trial product never takes memory beside them."""
         ours, length = self.inputs.student, self.config.data.seq_length
-        flops = step_flops(ours.architecture, None, length, bool(self.config.student.lora.rank))
-        for name, own in self.inputs.by_teacher.items() if self.inputs.objective.balancer.uses_teacher else ():
-            flops += (
-                self.inputs.data.share_of(name) * forward_flops(own.teacher.architecture, length) if own.teacher else 0
-            )
+        flops = training_flops(ours.architecture, length, frozen=bool(self.config.student.lora.rank))
+        for name, own in self.inputs.by_teacher.items():
+            if own.teacher and self.inputs.objective.balancer.uses_teacher:
+                flops += self.inputs.data.share_of(name) * forward_flops(own.teacher.architecture, length)
         self._most_tokens = matmul_rate(ours.dtype) * self.rank.placement.world_size / flops  # a second
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
@@ -111,10 +111,8 @@ class Loop(pl.Callback):
         if self.progress.step == 0 or (data.teacher.is_served and self._lacks_its_validation()):
             self._validate(trainer, model)
         # A wish to stop this early waits for the first step, as only a step can be saved.
-        self.stopped_by_callback, trainer.should_stop = (
-            trainer.should_stop,
-            self.progress.step == self.progress.max_steps,
-        )
+        self.stopped_by_callback = trainer.should_stop
+        trainer.should_stop = self.progress.step == self.progress.max_steps
         self.announce(Phase("Training"))
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
@@ -146,7 +144,7 @@ class Loop(pl.Callback):
         if data.teacher.is_served:
             count = count or data.data_sampler.num_microbatches
             with self._saving_if_the_server_fails(trainer):
-                batches, self._of_the_step["teacher_wait_seconds"] = data.awaited(batches, count, self._must_stop)
+                batches, self._of_the_step["teacher_wait_seconds"] = data.awaited(batches, count)
         return dataclasses.replace(step, data=batches, num_microbatches=count)
 
     def on_train_batch_end(self, trainer: pl.Trainer, model: Any, *_: object) -> None:
@@ -204,7 +202,8 @@ class Loop(pl.Callback):
     def _saving_if_the_server_fails(self, trainer: pl.Trainer) -> Iterator[None]:
         """All ranks get that error together, and between two steps."""
         try:
-            yield
+            with giving_up_when(self._must_stop):
+                yield
         except ServerError as error:
             if self.progress.step > self._saved_step:
                 self._save(trainer)
@@ -257,7 +256,7 @@ class Loop(pl.Callback):
             batches, count, of_answers = self._policy.for_validation(keeps_answers=True)
         else:
             (batches, count), of_answers = trainer.datamodule.validation_batches(), {}
-        batches, _ = trainer.datamodule.awaited(batches, count, self._must_stop)
+        batches, _ = trainer.datamodule.awaited(batches, count)
         sizes = {"seq_length": self.config.data.seq_length, "micro_batch_size": self.config.data.micro_batch_size}
         with torch.no_grad():
             self._pipeline.eval().validation_step(self._announced(batches, count), num_microbatches=count, **sizes)
