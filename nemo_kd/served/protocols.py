@@ -14,7 +14,7 @@ from nemo_kd.config.keys import LARGEST_SIZE
 from nemo_kd.errors import ServerError
 from nemo_kd.served.client import Client, Refusal
 
-_Position = dict[Any, dict[str, Any]]  # by id, a `logprob` and a `decoded_token`
+_EntriesById = dict[Any, dict[str, Any]]  # each with a `logprob` and a `decoded_token`
 
 
 class Entries(NamedTuple):
@@ -79,7 +79,7 @@ class Completions:
     def _request(self, prompts: list[list[int]], k: int, with_text: bool) -> tuple[str, dict[str, Any]]:
         return "completions", {"model": self.card["id"], "prompt": prompts, "max_tokens": 1, "prompt_logprobs": k}
 
-    def _positions(self, prompts: list[list[int]], reply: Any) -> list[list[_Position]]:
+    def _positions(self, prompts: list[list[int]], reply: Any) -> list[list[_EntriesById]]:
         choices = sorted(reply["choices"], key=lambda choice: choice.get("index", 0))
         return [choice["prompt_logprobs"][1:] for choice in choices]
 
@@ -119,7 +119,7 @@ class Sglang(Completions):
         body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": k}
         return "../generate", body | {"return_text_in_logprobs": with_text}
 
-    def _positions(self, prompts: list[list[int]], reply: Any) -> list[list[_Position]]:
+    def _positions(self, prompts: list[list[int]], reply: Any) -> list[list[_EntriesById]]:
         """It reports the vocabulary's last token as id 0 where that stands in a prompt, so those ids are our own."""
         return [
             [

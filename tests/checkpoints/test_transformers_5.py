@@ -62,11 +62,18 @@ def exports(saved, tmp_path_factory):
     originals = in_transformers(4, "save_older", old)
     for source in [*(saved[0] / name for name in SAVED), *(old / name for name in FROM_4)]:
         assert run_convert(source, folder / source.name, "--to", "hf") == 0
+    return originals, folder, [in_transformers(release, "load", folder) for release in (4, 5)]
+
+
+@pytest.fixture(scope="module")
+def pruned(saved, tmp_path_factory):
+    """The folder of the pruned models, and what each release makes of it."""
+    folder = tmp_path_factory.mktemp("pruned")
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in TOKENS.tolist()))
     for name, flags in PRUNED.items():
         paths = [str(saved[0] / name.split("-")[0]), str(folder / name), "--data", str(folder / "rows.jsonl")]
         assert prune.main([*paths, "--seq-length", "16", *flags.split()]) == 0
-    return originals, folder, [in_transformers(release, "load", folder) for release in (4, 5)]
+    return folder, [in_transformers(release, "load", folder) for release in (4, 5)]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -92,10 +99,11 @@ def test_the_export_of_an_older_model_gives_the_ids_of_training_in_both(exports,
         torch.testing.assert_close(seen[name]["logits"], exports[0][name]["logits"], atol=1e-4, rtol=0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PRUNED)
-def test_a_pruned_model_loads_in_both_with_equal_logits(exports, name):
-    expected = our_logits(open_model(exports[1] / name), [sample(row) for row in TOKENS.tolist()])
-    for seen in exports[2]:
+def test_a_pruned_model_loads_in_both_with_equal_logits(pruned, name):
+    expected = our_logits(open_model(pruned[0] / name), [sample(row) for row in TOKENS.tolist()])
+    for seen in pruned[1]:
         assert_loads_in_silence(seen[name])
         torch.testing.assert_close(seen[name]["logits"].flatten(0, 1), expected, atol=1e-4, rtol=0)
 

@@ -18,9 +18,9 @@ MORE = [
 ]
 MATRIX = matrix.MATRIX | {case.name: case for case in MORE}
 ON_EVERY_CHANGE = [
-    *("bf16, TP=2, SP x PP=2", "bf16, CP=2", "bf16, CP=2, sliding window", "bf16, on-policy", "bf16, quantized"),
+    *("bf16, TP=2, SP x PP=2", "bf16, CP=2, sliding window", "bf16, on-policy", "bf16, quantized"),
     *("bf16, packed, sliding window, selective recompute", "bf16, token rows, resumed", "bf16, no teacher"),
-    *("experts, resumed with torch's layers", "from a CPU to a GPU", "on-policy, TP=2, top-p"),
+    *("from a CPU to a GPU", "on-policy, TP=2, top-p"),
     "DP, PP, EP, packed, selective recompute, bf16, tvd, top-k, pairs, matched, labels",
     "SP, CP, bf16, transformers teacher, own prompt, cross-tokenizer, jsd, top-k, top-p, temperature, static, Mamba",
     "TP, packed, selective recompute, bf16, transformers teacher, skew_reverse_kl, top-p, static, quantized",
@@ -28,7 +28,7 @@ ON_EVERY_CHANGE = [
     "full recompute, bf16, recorded teacher, reverse_kl, static, FP8",
     "served teacher, full recompute, transformers student, skew_kl, matched, labels, bf16, several teachers",
     "bf16, an FP8 teacher",
-    *(f"bf16, {name} learns, packed" for name in matrix.STUDENTS),
+    *(f"bf16, {name} learns, packed" for name in ("Qwen3.5", "GPT-OSS")),
     "both in transformers, DP=2, resumed",
 ]
 IN_THE_CONTAINER = ("bf16, TP=2, SP x PP=2", "experts, resumed with torch's layers")

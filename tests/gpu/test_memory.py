@@ -24,7 +24,7 @@ OTHERS = {
     "qwen3_5_text": {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
     "gemma4_text": {"global_head_dim": 128, "vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32},
 }
-ON_EVERY_CHANGE = ("a student in transformers, deep", "plain, wide", "LoRA, deep", "on-policy, many prompts")
+ON_EVERY_CHANGE = ("a student in transformers, deep", "plain, wide")
 RUNS = {
     "plain, wide": (WIDE, 1, ""),
     "plain, deep": (DEEP, 1, ""),

@@ -23,7 +23,9 @@ CUT = ["--num-layers", "3", "--hidden-size", "24", "--ffn-hidden-size", "20", "-
     ("family", "flags"),
     [
         ("llama", CUT),
-        ("gpt_oss", [*CUT[:2], "--num-experts", "3", "--ffn-hidden-size", "24"]),
+        pytest.param(
+            "gpt_oss", [*CUT[:2], "--num-experts", "3", "--ffn-hidden-size", "24"], marks=pytest.mark.exhaustive
+        ),
         pytest.param("qwen2_moe", [*CUT[:4], "--num-experts", "3"], marks=pytest.mark.exhaustive),
         pytest.param("llama", ["--parameters", "70%"], marks=pytest.mark.exhaustive),
         *(

@@ -29,7 +29,6 @@ def states(slurm, jobs):
     return [re.search(r"JobState=(\w+)", succeed(["scontrol", "show", "job", job], env=slurm))[1] for job, _ in jobs]
 
 
-@pytest.mark.container
 @pytest.mark.exhaustive
 def test_jobs_with_no_home_and_a_new_copy_of_the_teacher_give_the_unbroken_run(job, slurm, hub, tmp_path):
     teacher, login_home = shutil.copytree(job["teacher.path"], tmp_path / "teacher"), tmp_path / "login"

@@ -92,7 +92,7 @@ def _two_steps(store, config, rank, architectures):
         LiveTeacher(MegatronModel(nemo_config(architectures[1]), None)),
     )
     tracker, stage = (
-        LossTracker(config.objective(), has_teacher=True, has_kl=True, has_experts=False),
+        LossTracker(config.objective(), teachers=[""], has_kl=True, has_experts=False),
         parallel_state.get_pipeline_model_parallel_rank(),
     )
 

@@ -146,6 +146,7 @@ def test_a_bad_size_is_refused_without_importing_torch():
     assert " torch\n" not in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_pruning_imports_no_megatron(source, text, tmp_path):
     """Importing it unguarded compiles a CUDA extension, which fails on a login node. Its rank guards that."""
     script = "import sys, nemo_kd.prune as p; assert p.main(sys.argv[1:]) == 0 and 'megatron.core' not in sys.modules"

@@ -25,7 +25,7 @@ def ids(model, shared_data):
 @pytest.mark.parametrize(
     ("axis", "share"),
     [
-        pytest.param(axis, share, marks=[pytest.mark.exhaustive] * (axis not in ("num_layers", "hidden_size")))
+        pytest.param(axis, share, marks=[pytest.mark.exhaustive] * (axis != "hidden_size"))
         for axis, share in (SHARES | {"num_layers": (29, 30)}).items()
     ],
 )

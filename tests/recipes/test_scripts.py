@@ -51,7 +51,8 @@ def _write_corpus(store, prefix):
     builder.finalize(f"{prefix}.idx")
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
 def test_nemos_recipe_trains_with_the_scripts_trainer(job, tmp_path, devices):
     run_ranks(_write_corpus, 1, tmp_path / "data/corpus_text_document", join=False)
     models = {role.upper(): repr(str(job[f"{role}.path"])) for role in ("student", "teacher")}

@@ -113,6 +113,7 @@ def test_from_standard_input(job, finished, tmp_path):
     assert_same_run(tmp_path / "run", finished)
 
 
+@pytest.mark.exhaustive
 def test_twice_in_a_jupyter_kernel(job, finished, tmp_path, monkeypatch):
     from jupyter_client import KernelManager
 

@@ -127,7 +127,7 @@ def _fit_until_rank_1_hangs(how, rank, *job):
     [
         ("asleep", {"parallel.pp": 2}),
         pytest.param("stopped", {"trainer.devices": 2}, marks=pytest.mark.exhaustive),
-        ("signalled", {"parallel.tp": 2}),
+        pytest.param("signalled", {"parallel.tp": 2}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_rank_that_hangs_is_named_and_the_job_ends(job, tmp_path, monkeypatch, capsys, how, layout):

@@ -46,7 +46,15 @@ def whole(scored, tmp_path_factory):
     return run_train(tmp_path_factory.mktemp("whole") / "run", scored)
 
 
-@pytest.mark.parametrize("layout", [{}, {"trainer.devices": 2}, {"parallel.tp": 2}, {"parallel.pp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"trainer.devices": 2},
+        {"parallel.pp": 2},
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ({}, {"parallel.tp": 2})),
+    ],
+    ids=str,
+)
 def test_scores_are_those_of_transformers_also_after_a_resume(scored, whole, layout, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         for name, value in OUT_OF_TIME.items():

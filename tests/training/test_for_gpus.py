@@ -65,6 +65,7 @@ def test_the_api_imports_where_compiling_for_cuda_would_fail():
     assert result.returncode == 0, result.stderr[-2000:]
 
 
+@pytest.mark.exhaustive
 def test_so_does_the_plan_of_a_quantized_student(job, tmp_path):
     script = (
         "import sys, torch.utils.cpp_extension as compiler\n"

@@ -63,7 +63,11 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("device", ["as it is", pytest.param("gpu", marks=pytest.mark.simulated_gpu(2))], indirect=True)
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("as it is", marks=pytest.mark.exhaustive), pytest.param("gpu", marks=pytest.mark.simulated_gpu(2))],
+    indirect=True,
+)
 @pytest.mark.parametrize("family", ["olmo2", pytest.param("qwen3_moe", marks=pytest.mark.exhaustive)])
 def test_each_of_two_ranks_needs_at_most_six_tenths_of_it_while_loading_too(tmp_path, family):
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 2, "eos_token_id": 0}
