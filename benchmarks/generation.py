@@ -1,137 +1,134 @@
-"""Generating beside `transformers`, an on-policy step beside TRL's, and the memory of long answers.
+"""Generating with SmolLM2-135M, beside `transformers` and llama.cpp, and against the hardware's limit.
 
-Needs the `benchmarks` extra. All take the same 16 prompts, and the tables have the median of the rounds.
+No answer stops early, so all write the same tokens. A time includes the prompts, and is the median of the rounds.
 """
 
 import argparse
-import ctypes
-import json
-import shutil
-import tempfile
+import contextlib
+import socket
+import subprocess
+import time
+import timeit
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
+import httpx
 import torch
 import transformers
-from commands import MODEL, metrics
-from machine import held, now, processor, reset_peak
-from questions import conversations, write_rows
-from step import watch
+from commands import MODEL
+from generators import BATCH, with_generator
+from machine import now, processor
+from questions import uneven_prompts
 
-from nemo_kd.backends import ModelFiles, frozen_model
-from nemo_kd.config.command_line import read_command_line
-from nemo_kd.config.schema import RunConfig
-from nemo_kd.jobs.evaluate import plan_evaluation
-from nemo_kd.planning.checks import check_here
-from nemo_kd.planning.inputs import files_for_ranks
-from nemo_kd.processes.children import Rank
-
-PROMPTS, NEW_TOKENS, STEPS = 16, 64, 3
+from nemo_kd.architecture.tensors import parameter_count
+from nemo_kd.backends import ModelFiles
+from nemo_kd.backends.sampling import Generator, Request, Sampling
+from nemo_kd.training.speed import matmul_rate
 
 
-def write_prompts(file: Path) -> list[list[int]]:
-    """Up to two questions with their answers come before the one that is asked, so the lengths are uneven."""
-    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(MODEL), conversations()
-    lines = [f"{question['content']}\n{answer['content']}\n\n" for _, question, answer in rows]
-    texts = ["".join(lines[3 * n : 3 * n + n % 3]) + rows[3 * n + 2][1]["content"] + "\n" for n in range(PROMPTS)]
-    prompts = tokenizer(texts).input_ids
-    write_rows(file, [{"input_ids": ids, "labels": [-100] * len(ids)} for ids in prompts])
-    return prompts
+class Case(NamedTuple):
+    name: str
+    limits: list[int]
+    temperature: float
 
 
-def on_a_rank(rank: Rank, files: ModelFiles, config: RunConfig, prompts: list[list[int]], rounds: int) -> list[str]:
-    """No answer stops early, so both write the same number of tokens."""
-    from nemo_kd import portable
+CASES = {
+    "greedy": Case("16 answers of 64 tokens, greedy", [64] * 16, 0),
+    "sampled": Case("The same, sampled", [64] * 16, 1),
+    "varied": Case("64 answers of 8 to 256 tokens, sampled", [8 + 248 * (37 * n % 64) // 63 for n in range(64)], 1),
+}
 
-    portable.install()
-    from nemo_kd.backends.sampling import Request, Sampling
-    from nemo_kd.modeling.payload import STUDENT
+
+def least_seconds(files: ModelFiles, requests: list[Request]) -> float:
+    """Each pass takes as long as its products, or as reading the weights and the cache, whichever is longer."""
+    arch, size, weights = files.architecture, files.dtype.itemsize, parameter_count(files.architecture)
+    large = torch.ones(2**28, device=torch.cuda.current_device())
+    bandwidth = large.nbytes / min(timeit.repeat(lambda: large.sum().item(), number=1, repeat=5))
+    rate, cached = matmul_rate(files.dtype, 20), 2 * arch.num_layers * arch.num_query_groups * arch.kv_channels
+    seconds = 2 * (weights - arch.vocab_size * arch.hidden_size) * sum(len(each.prompt) - 1 for each in requests) / rate
+    for step in range(max(each.limit for each in requests)):
+        lengths = [len(each.prompt) + step for each in requests if step < each.limit]
+        seconds += max(2 * weights * len(lengths) / rate, size * (weights + cached * sum(lengths)) / bandwidth)
+    return seconds
+
+
+def compare(generator: Generator, files: ModelFiles, case: Case, rounds: int, server: str | None) -> str:
     from nemo_kd.portable.speed import faster_kernels
-    from nemo_kd.training.trainer import load_frozen
 
-    model = frozen_model(files, config, STUDENT)
-    load_frozen(rank, config, files, model)
-    generator = model.generator(files.architecture.vocab_size, (), PROMPTS)
-
-    def ours(temperature: float, limit: int = NEW_TOKENS) -> list[list[int]]:
-        requests = [Request(prompt, limit, (number,)) for number, prompt in enumerate(prompts)]
-        with faster_kernels():
-            return [answer.tokens for answer in generator.answer(requests, Sampling(temperature))]
-
-    ours(1, 2)
-    lines, arch = ["| New tokens | Growth in MB | Of that, the cache |", "|---|---|---|"], files.architecture
-    for limit in (32, 320):
-        ctypes.CDLL(None).malloc_trim(0)  # else it would reuse what loading has left in the heap
-        reset_peak()
-        before = held(peak=False)
-        ours(1, limit)
-        per_token = 2 * arch.num_layers * arch.num_query_groups * arch.kv_channels * files.dtype.itemsize
-        cache = PROMPTS * (max(map(len, prompts)) + limit - 1) * per_token
-        lines.append(f"| {limit} | {(held(peak=True) - before) / 1e6:.0f} | {cache / 1e6:.0f} |")
-
+    prompts = uneven_prompts(len(case.limits))
+    requests = [Request(*each, (number,)) for number, each in enumerate(zip(prompts, case.limits, strict=True))]
     peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=files.dtype).cuda()
     peer.generation_config.eos_token_id = None
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
     padded = {name: each.cuda() for name, each in tokenizer.pad({"input_ids": prompts}, return_tensors="pt").items()}
 
-    def theirs(temperature: float) -> list[list[int]]:
-        sampling = {"do_sample": True, "top_k": 0} if temperature else {}
-        return peer.generate(**padded, max_new_tokens=NEW_TOKENS, pad_token_id=0, **sampling)[:, -NEW_TOKENS:].tolist()
+    def theirs() -> list[list[int]]:
+        sampling = {"do_sample": True, "top_k": 0} if case.temperature else {}
+        rows = peer.generate(**padded, max_new_tokens=max(case.limits), pad_token_id=0, **sampling).tolist()
+        return [row[-max(case.limits) :][:limit] for row, limit in zip(rows, case.limits, strict=True)]
 
-    lines += ["", "| Decoding | `transformers`: seconds | Ours: seconds | Speed | Equal answers |", "|---" * 5 + "|"]
-    for name, temperature in (("Greedy", 0), ("Sampled", 1)):
-        times, answers = {theirs: [], ours: []}, {}
-        for write in [theirs, ours] * rounds:
-            started, answers[write] = now(), write(temperature)
-            times[write].append(now() - started)
-        slow, fast = map(median, times.values())
-        equal = "" if temperature else f"{sum(a == b for a, b in zip(*answers.values(), strict=True))} of {PROMPTS}"
-        lines.append(f"| {name} | {slow:.2f} | {fast:.2f} | {slow / fast:.2f}× | {equal} |")
-    return lines
+    def ours() -> list[list[int]]:
+        with faster_kernels():
+            return [answer.tokens for answer in generator.answer(requests, Sampling(case.temperature))]
+
+    def llama_cpp() -> None:
+        def ask(request: Request) -> None:
+            body = {"prompt": request.prompt, "n_predict": request.limit, "temperature": case.temperature}
+            body |= {"samplers": ["temperature"], "ignore_eos": True, "cache_prompt": False}
+            assert (
+                httpx.post(f"{server}/completion", json=body, timeout=None).json()["tokens_predicted"] == request.limit
+            )
+
+        with ThreadPoolExecutor(len(requests)) as threads:
+            list(threads.map(ask, requests))
+
+    ours()  # which compiles
+    times: dict[Any, list[float]] = {each: [] for each in (theirs, ours, llama_cpp)[: 3 if server else 2]}
+    answers = {}
+    for generate in [*times] * rounds:
+        started, answers[generate] = now(), generate()
+        times[generate].append(now() - started)
+    slow, fast, *served = map(median, times.values())
+    equal = sum(a == b for a, b in zip(answers[theirs], answers[ours], strict=True))
+    cells = [case.name, f"{slow:.1f}", "".join(f"{each:.1f}" for each in served), f"{fast:.1f}", f"{slow / fast:.2f}×"]
+    cells += [f"{least_seconds(files, requests) / fast:.0%}", "" if case.temperature else f"{equal} of {len(requests)}"]
+    return f"| {' | '.join(cells)} |"
 
 
-def step(who: str, keys: list[str], folder: Path) -> dict[str, Any]:
-    """The best of the steps after the first."""
-    log = folder / "log"
-    if who == "TRL":
-        arguments = [str(folder / "prompts.jsonl"), str(NEW_TOKENS), str(STEPS)]
-        peak = watch([str(Path(__file__).with_name("gkd.py")), *arguments], log)
-        rows = json.loads(log.read_text().splitlines()[-1])
-    else:
-        shutil.rmtree(folder / "run", ignore_errors=True)
-        peak = watch(["-m", "nemo_kd.train", *keys, f"out_dir={folder / 'run'}"], log)
-        rows = metrics(folder / "run", "train")
-    best = min(rows[1:], key=lambda row: row["step_seconds"])
-    return best | {"peak_memory_gb": max(peak, rows[-1]["peak_memory_gb"])}
+@contextlib.contextmanager
+def llama_server(gguf: Path, slots: int) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = f"llama-server --host 127.0.0.1 --port {port} --parallel {slots} --ctx-size {512 * slots} --cache-ram 0"
+    command += f" --threads {torch.get_num_threads()} --threads-http {2 * BATCH} --log-disable --model"
+    with subprocess.Popen([*command.split(), gguf]) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(httpx.ConnectError):
+                    if httpx.get(f"http://127.0.0.1:{port}/health").is_success:
+                        break
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["generating", "step"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--backend", choices=["megatron", "transformers"], default="megatron")
+    parser.add_argument("--gguf", type=Path, help="the model in F32, for llama.cpp's llama-server")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        prompts = write_prompts(folder / "prompts.jsonl")
-        print(f"{processor()}; prompts of {min(map(len, prompts))} to {max(map(len, prompts))} tokens\n")
-        keys = [f"student.path={MODEL}", f"teacher.path={MODEL}-Instruct", f"data.path={folder / 'prompts.jsonl'}"]
-        keys += ["data.seq_length=192", "data.val_fraction=0", f"data.global_batch_size={PROMPTS}", "optim.lr=1e-5"]
-        keys += [f"data.micro_batch_size={PROMPTS if torch.cuda.is_available() else 4}", f"trainer.max_steps={STEPS}"]
-        keys += ["on_policy.fraction=1", f"on_policy.max_new_tokens={NEW_TOKENS}", "loss=reverse_kl"]
-        if options.only != "step":
-            (request,) = read_command_line(keys, "train", "", RunConfig)
-            ranks, problems = check_here(config := request.config, request.mistakes, None)
-            files = files_for_ranks(plan_evaluation(config, problems).student, config)
-            print(*ranks.run(on_a_rank, files, config, prompts, options.rounds)[0], "", sep="\n")
-        if options.only != "generating":
-            rounds = [{who: step(who, keys, folder) for who in ("TRL", "Ours")} for _ in range(options.rounds)]
-            print("| Who | Seconds | Tokens in an answer | Peak GB | Speed |\n" + "|---" * 5 + "|")
-            for who in rounds[0]:
-                names = ("step_seconds", "answer_length", "peak_memory_gb")
-                cells = [f"{median(each[who][name] for each in rounds):.1f}" for name in names]
-                speed = median(each["TRL"]["step_seconds"] / each[who]["step_seconds"] for each in rounds)
-                print(f"| {who} | {' | '.join(cells)} | {speed:.2f}× |")
+    print(processor())
+    print("| Work | `transformers` | llama.cpp | Ours | Speed | Of the limit | Equal answers |\n" + "|---" * 7 + "|")
+    for case in map(CASES.get, options.cases):
+        with llama_server(options.gguf, len(case.limits)) if options.gguf else contextlib.nullcontext() as server:
+            keys = {"teacher.backend": options.backend}
+            print(with_generator(MODEL, keys, compare, case, options.rounds, server), flush=True)
 
 
 if __name__ == "__main__":

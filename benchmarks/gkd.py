@@ -1,4 +1,4 @@
-"""On-policy steps of TRL's `GKDTrainer`, for `generation.py`. Prints JSON last.
+"""On-policy steps of TRL's `GKDTrainer`, for `rollouts.py`. Prints JSON last.
 
 Arguments: a file of tokenized prompts, the most new tokens, and the number of steps.
 """

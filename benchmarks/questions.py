@@ -7,6 +7,9 @@ import random
 from pathlib import Path
 from typing import Any
 
+import transformers
+from commands import MODEL
+
 SYSTEM = {"role": "system", "content": "Answer briefly."}
 _MODULES = """argparse ast asyncio base64 bisect builtins calendar cmath codecs collections configparser contextlib csv
 datetime decimal difflib dis doctest filecmp fnmatch fractions ftplib functools gc glob gzip heapq imaplib inspect io
@@ -44,3 +47,11 @@ def write_rows(file: Path, rows: list[dict[str, Any]]) -> Path:
     if not file.exists():
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
+
+
+def uneven_prompts(count: int) -> list[list[int]]:
+    """Up to two questions with their answers come before the one that is asked."""
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(MODEL), conversations()
+    lines = [f"{question['content']}\n{answer['content']}\n\n" for _, question, answer in rows]
+    texts = ["".join(lines[3 * n : 3 * n + n % 3]) + rows[3 * n + 2][1]["content"] + "\n" for n in range(count)]
+    return tokenizer(texts).input_ids

@@ -3,22 +3,22 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from nemo_kd.errors import LastingError
 from nemo_kd.losses.chunk import cut_depth
-from nemo_kd.losses.passes import Softmax, run_plain
+from nemo_kd.losses.passes import Runner, Softmax, run_plain
 from nemo_kd.losses.vocabulary import ABSENT, Shard
-from nemo_kd.portable.transfers import to_device
+from nemo_kd.portable.transfers import gathered
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 TOKENS_PER_PASS = 2048  # of prompts. Enough for matrix products to run at full speed; more would only take memory.
-NOT_FINITE = "The model's predictions are not finite, so it can't write. Check its weights."
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
 
-    def choose(self, logits: Tensor, keys: Sequence[tuple[int, ...]], shard: Shard) -> Tensor:
-        """One id for each row of `logits`, which this overwrites. A row's key decides its random numbers.
+    def choose(self, logits: Tensor, seeds: Tensor, shard: Shard, run: Runner = run_plain) -> Tensor:
+        """One id for each row of `logits`, which this overwrites. `seeds` [rows, 1] decide the random numbers.
 
         The largest sum of a logit and Gumbel noise is a draw from the softmax, and each rank can make its own share
         of that noise.
@@ -41,17 +41,24 @@ class Sampling:
             log_sum = shard.reduce(logits.exp().sum(-1, keepdim=True)).log()
             depth = cut_depth(Softmax(logits, torch.zeros_like(peak), log_sum, 1.0), None, self.top_p, shard, run_plain)
             logits.masked_fill_(logits < -depth, ABSENT)
-        seeds = to_device(torch.tensor([[_seed(key)] for key in keys]), logits.device)
-        run_plain(_add_gumbel_noise, logits, seeds, shard.start)
+        run(_add_gumbel_noise, logits, seeds, shard.start)
         return shard.argmax(logits)
 
 
 GREEDY = Sampling(temperature=0)
 
 
-def _seed(key: tuple[int, ...]) -> int:
+def seed_of(*key: int) -> int:
+    """Of a request's key, followed by the position of the token to choose."""
     digest = hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def require_chosen(tokens: Tensor, vocab_size: int) -> list[int]:
+    """On the host. An id is beyond the vocabulary where no logit was the largest."""
+    if max(ids := tokens.tolist()) >= vocab_size:
+        raise LastingError("The model's predictions are not finite, so it can't write. Check its weights.")
+    return ids
 
 
 def _add_gumbel_noise(logits: Tensor, seeds: Tensor, first_id: int) -> None:
@@ -84,3 +91,9 @@ class Answer(NamedTuple):
 class Generator(Protocol):
     def answer(self, requests: Sequence[Request], sampling: Sampling) -> list[Answer]:
         """All ranks call this together. Each data-parallel replica has its own requests, and may have none."""
+
+
+def answer_together(generator: Generator, requests: Sequence[Request], sampling: Sampling, group: Any) -> list[Answer]:
+    """All the group's ranks give the same requests, share the work, and get all the answers."""
+    shares = gathered(generator.answer(requests[group.rank() :: group.size()], sampling), group)
+    return [shares[index % len(shares)][index // len(shares)] for index in range(len(requests))]

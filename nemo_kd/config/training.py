@@ -62,6 +62,8 @@ class OnPolicyConfig(Section):
     """The first such step. Earlier steps use the data's own answers."""
     max_new_tokens: Annotated[Size, Trait.SAMPLING, UsedBy.ALL] = 256
     """The longest answer, for `log.samples` too. An answer also ends where `data.seq_length` does."""
+    ramp_steps: PositiveInt = 1
+    """Steps, from `start_step` on, over which the longest rollout grows linearly to `max_new_tokens`."""
     temperature: Annotated[NonNegativeFloat, Trait.SAMPLING, UsedBy.ALL] = 1.0
     """The sampling temperature; 0 is greedy."""
     top_p: Annotated[float, Trait.SAMPLING, UsedBy.ALL] = Field(default=1.0, gt=0, le=1)
@@ -78,8 +80,11 @@ class OnPolicyConfig(Section):
         share, earlier = Fraction(str(self.fraction)), step - self.start_step
         return earlier >= 0 and math.ceil((earlier + 1) * share) > math.ceil(earlier * share)
 
+    def longest_rollout(self, step: int) -> int:
+        return math.ceil(self.max_new_tokens * min(step - self.start_step + 1, self.ramp_steps) / self.ramp_steps)
+
     def problems(self) -> Iterator[Problem]:
-        for name in () if self.fraction else ("start_step", "temperature", "top_p"):
+        for name in () if self.fraction else ("start_step", "ramp_steps", "temperature", "top_p"):
             if getattr(self, name) != type(self).model_fields[name].default:
                 yield unused(f"on_policy.{name}", "without on-policy steps. Set on_policy.fraction, or remove it.")
         if self.top_p < 1 and not self.temperature:

@@ -20,6 +20,7 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import ROUTER_LOSS, STUDENT, TEACHER, Payload, Slot
 from nemo_kd.modeling.quantizing import with_halves_apart
 from nemo_kd.modeling.spec import ModelChunk
+from nemo_kd.portable.transfers import gathered
 
 
 @dataclass(frozen=True)
@@ -132,9 +133,7 @@ def _sent_between_stages(held: dict[Slot, bool], tapped: list[tuple[str, str]]) 
 
     `held` has this rank's paired outputs, and for each whether it is in that last chunk.
     """
-    group = parallel_state.get_pipeline_model_parallel_group()
-    stages: list[Any] = [None] * group.size()
-    torch.distributed.all_gather_object(stages, held, group)
+    stages = gathered(held, parallel_state.get_pipeline_model_parallel_group())
     is_last = {slot: last for stage in stages for slot, last in stage.items()}
     wanted = [slot for student, teacher in tapped for slot in (Slot("student", student), Slot("teacher", teacher))]
     refuse(f"The {slot.model} has no layer {slot.layer}." for slot in wanted if slot not in is_last)

@@ -92,7 +92,9 @@ def _with_files_checked(
     from nemo_kd.jobs.train.plan import plan_training
 
     plan = plan_training(on_host(config), problems)
-    if config.trainer.max_epochs and (config.optim.warmup_steps or config.on_policy.start_step > 1):
+    if config.trainer.max_epochs and (
+        config.optim.warmup_steps or config.on_policy.start_step * config.on_policy.ramp_steps > 1
+    ):
         training_data(plan)  # which counts the steps, and warns if they are too few for these
     return config, plan
 

@@ -21,13 +21,18 @@ _LEAST_CPU_LOGITS = 2**25  # in a micro-batch. With fewer, a short run would not
 _passed: dict[tuple[object, ...], bool] = {}
 
 
-def _wants_compiling(logits: Tensor, tokens: int) -> bool:
-    """Sizes decide, and no timing, so that a resumed run rounds as it did before."""
+def compiling_choice() -> bool | None:
+    """The user's, if there is one."""
     choice = os.environ.get("NEMO_KD_COMPILE") or None
     if choice not in (None, "0", "1"):
         raise UserError(f"NEMO_KD_COMPILE={choice} must be 0 or 1.")
-    if choice:
-        return choice == "1"
+    return None if choice is None else choice == "1"
+
+
+def _wants_compiling(logits: Tensor, tokens: int) -> bool:
+    """Sizes decide, and no timing, so that a resumed run rounds as it did before."""
+    if (choice := compiling_choice()) is not None:
+        return choice
     return logits.is_cuda or (logits.is_cpu and tokens * logits.size(1) >= _LEAST_CPU_LOGITS)
 
 

@@ -18,6 +18,7 @@ from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
 _COLUMNS_PER_THREAD = 256
+_THIN_ROWS, _LARGE_WEIGHT = 256, 2**17
 ALIGNMENT = 64
 
 
@@ -34,6 +35,14 @@ def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.mm(left, right, out=out)
     out = left.new_empty(len(left), right.size(1), dtype=dtype) if out is None else out
     return torch.mm(left, right, out_dtype=dtype, out=out)
+
+
+def batched_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for factors with the same two leading dimensions."""
+    dtype, factors = wide_type(left), (left.flatten(0, 1), right.flatten(0, 1))
+    if left.is_cpu or left.dtype == dtype:
+        return torch.bmm(*(each.to(dtype) for each in factors)).unflatten(0, left.shape[:2])
+    return torch.bmm(*factors, out_dtype=dtype).unflatten(0, left.shape[:2])
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -98,6 +107,8 @@ def prefers_onednn() -> bool:
 def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right` in their own type, outside autograd."""
     with torch.no_grad():
+        if out is None and len(left) <= _THIN_ROWS and right.numel() >= _LARGE_WEIGHT and right.T.is_contiguous():
+            return thin_product(left, right)
         if out is None and _goes_to_onednn(left, right):
             return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
         if out is None:
@@ -110,6 +121,12 @@ def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tenso
             else:
                 torch.mm(left, part, out=block)
         return out
+
+
+def thin_product(rows: Tensor, right: Tensor) -> Tensor:
+    """`rows @ right`, turned round. A CPU's library would copy the right factor first, which for few rows takes longer
+    than multiplying does."""
+    return torch.addmm(rows.new_zeros(()), right.T, rows.T, beta=0).T.contiguous()
 
 
 def _goes_to_onednn(left: Tensor, right: Tensor) -> bool:

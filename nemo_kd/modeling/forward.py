@@ -1,12 +1,12 @@
 """Running a chunk of a model on a micro-batch, without ever making its logits, and reading its paired layers."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_kd.errors import UserError
@@ -66,32 +66,6 @@ def output_weight(chunk: ModelChunk) -> Tensor | None:
     return chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
 
 
-def through_stages(
-    chunks: Sequence[ModelChunk], tokens: Tensor, run: Callable[[ModelChunk, Tensor | None], Tensor]
-) -> Tensor | None:
-    """One micro-batch through the whole pipeline, with no backward pass. Returns its states on the last stage.
-
-    `run` takes a chunk and the states that it has received. `tokens` is [batch, sequence].
-    """
-    config, hidden = chunks[0].config, None
-    length = tokens.size(1) // (config.tensor_model_parallel_size if config.sequence_parallel else 1)
-    for chunk in chunks:
-        if not chunk.pre_process:
-            hidden = tokens.new_empty(length, len(tokens), config.hidden_size, dtype=config.params_dtype)
-            torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
-        hidden = run(chunk, hidden)
-        if not chunk.post_process:
-            torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
-    return hidden if chunks[-1].post_process else None
-
-
-def angles_at(chunk: ModelChunk, positions: Tensor, length: int) -> Tensor | None:
-    """The rotary angles of `positions` [batch, sequence], which are all below `length`."""
-    if chunk.position_embedding_type != "rope":
-        return None
-    return chunk.rotary_pos_emb(length, packed_seq=True)[:, 0][positions.T]
-
-
 def _mask(chunk: ModelChunk, batch: Batch) -> Tensor | None:
     if batch.example_lengths is not None and not all(
         isinstance(getattr(getattr(layer, "self_attention", None), "core_attention", None), Attention)
@@ -102,10 +76,12 @@ def _mask(chunk: ModelChunk, batch: Batch) -> Tensor | None:
 
 
 def _angles(chunk: ModelChunk, batch: Batch) -> Tensor | None:
+    if chunk.position_embedding_type != "rope":
+        return None
     length = batch.tokens.size(1) * chunk.config.context_parallel_size
-    if chunk.position_embedding_type == "rope" and batch.example_lengths is None:
+    if batch.example_lengths is None:
         return chunk.rotary_pos_emb(length)
-    return angles_at(chunk, batch.positions, length)
+    return chunk.rotary_pos_emb(length, packed_seq=True)[:, 0][batch.positions.T]
 
 
 def find_layer(chunk: nn.Module, name: str) -> nn.Module | None:

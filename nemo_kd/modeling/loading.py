@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -19,6 +18,7 @@ from nemo_kd.errors import refuse
 from nemo_kd.files.cache import default_cache_dir
 from nemo_kd.modeling.quantizing import has_halves_apart, restore_quantizers, with_halves_apart
 from nemo_kd.modeling.spec import ModelChunk, PathLike
+from nemo_kd.portable.transfers import gathered
 
 _UNFUSED_NORM = re.compile(r"(.*\.(final|q|k)_(layer)?norm)\.weight")
 
@@ -67,8 +67,7 @@ def load_weights(chunks: list[ModelChunk], source: Checked, name: object, strate
     }
     if source.is_quantized and has_halves_apart(folder / "weights", chunks[0].config):
         wanted = {key: with_halves_apart(shards, chunks[0].config) for key, shards in wanted.items()}
-    ranks: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(ranks, {key for shards in wanted.values() for key in _stored_keys(shards)})
+    ranks = gathered({key for shards in wanted.values() for key in _stored_keys(shards)})
     needed = set().union(*ranks)
     refuse(
         [f"{name} lacks the tensor {key}, which the model needs." for key in sorted(needed - stored)]

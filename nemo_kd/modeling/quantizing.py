@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import modelopt.torch.opt as mto
 import modelopt.torch.quantization as mtq
 import torch
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from torch.utils.data import default_collate
@@ -20,7 +19,7 @@ from nemo_kd.checkpoints.storage.stored import CheckpointFiles
 from nemo_kd.data import Sample
 from nemo_kd.errors import UserError
 from nemo_kd.modeling.batch import Batch
-from nemo_kd.modeling.forward import run_layers, through_stages
+from nemo_kd.modeling.forward import run_layers
 from nemo_kd.modeling.spec import ModelChunk
 
 _RANGES = re.compile(r"(.*linear_fc1\.weight)_quantizer\.(\d+\.)?_amax")
@@ -45,7 +44,14 @@ class Quantize:
     def _calibrate(self, chunk: ModelChunk) -> None:
         for sample in self.samples:
             batch = Batch.from_loader(default_collate([sample]), chunk.config.sequence_parallel)
-            through_stages([chunk], batch.tokens, partial(run_layers, batch=batch))
+            (rows, length), config, hidden = batch.tokens.shape, chunk.config, None
+            if not chunk.pre_process:
+                length //= config.tensor_model_parallel_size if config.sequence_parallel else 1
+                hidden = batch.tokens.new_empty(length, rows, config.hidden_size, dtype=config.params_dtype)
+                torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+            hidden = run_layers(chunk, hidden, batch)
+            if not chunk.post_process:
+                torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
 
 
 def _smooth_by_group(attention: Any) -> None:

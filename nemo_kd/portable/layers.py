@@ -1,6 +1,7 @@
 """Transformer Engine's norm, and `mamba_ssm`'s Mamba-2 kernels, in plain torch for where those are absent."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE
@@ -9,6 +10,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 from torch.nn import functional
+
+_SCAN_CHUNK = 64
 
 
 class Norm(torch.nn.Module):
@@ -52,13 +55,15 @@ class _RMSNorm(torch.autograd.Function):
         return (gradient * gain).addcmul_(unit, along, value=-1).mul_(scale), by_gain.flatten(0, -2).sum(0), None
 
 
-def chunked_scan(x: Tensor, decay: Tensor, into: Tensor, out_of: Tensor, chunk_size: int) -> Tensor:
-    """y = state·out_of, where each step makes state = exp(decay)·state + x ⊗ into.
+def chunked_scan(
+    x: Tensor, decay: Tensor, into: Tensor, out_of: Tensor, chunk_size: int, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """y = state·out_of and the last state, where each step makes state = exp(decay)·state + x ⊗ into.
 
     `x` is [batch, length, groups, heads, channels], `decay` lacks the channels, and the others are
     [batch, length, groups, state]. Within a chunk this is a masked attention; only the chunks follow one another.
     """
-    state, outputs = x.new_zeros(x.size(0), *x.shape[2:], into.size(-1)), []
+    state, outputs = x.new_zeros(x.size(0), *x.shape[2:], into.size(-1)) if state is None else state, []
     for xs, decays, b, c in zip(*(part.split(chunk_size, 1) for part in (x, decay, into, out_of)), strict=True):
         since_start = decays.cumsum(1)
         future = torch.ones(xs.size(1), xs.size(1), dtype=torch.bool, device=x.device).triu(1)[..., None, None]
@@ -68,24 +73,34 @@ def chunked_scan(x: Tensor, decay: Tensor, into: Tensor, out_of: Tensor, chunk_s
         outputs.append(torch.einsum("btsgh,bsghp->btghp", weights, xs) + earlier)
         added = torch.einsum("bsghp,bsgn->bghpn", xs * kept[:, -1, ..., None], b)
         state = state * since_start[:, -1, ..., None, None].exp() + added
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1), state
 
 
-def _mix(
-    projected: Tensor, filters: Tensor, bias: Tensor, dt_bias: Tensor, rates: Tensor, *, D: Tensor, **sizes: Any
-) -> Tensor:
-    """The convolution, the scan and the gate, with the arguments of `mamba_split_conv1d_scan_combined`."""
-    heads, groups, width = len(rates), sizes["ngroups"], filters.size(1)
-    inner = heads * sizes["headdim"]
-    gate, mixed, dt = projected.float().split([inner, len(filters), heads], -1)
-    mixed = functional.pad(mixed.mT, (width - 1, 0))
-    mixed = functional.silu(functional.conv1d(mixed, filters[:, None].float(), bias.float(), groups=len(filters))).mT
+class MambaState(NamedTuple):
+    inputs: Tensor  # the convolution's latest: [batch, channels, width - 1]
+    scan: Tensor  # [batch, groups, heads, channels, state]
+
+
+def mix(
+    projected: Tensor, weights: Sequence[Tensor], groups: int, head_width: int, earlier: MambaState | None = None
+) -> tuple[Tensor, MambaState]:
+    """Mamba's convolution, scan and gate, on [batch, length, channels]."""
+    filters, bias, dt_bias, rates, skips = weights
+    heads, kept = len(rates), filters.size(1) - 1
+    gate, inputs, dt = projected.float().split([inner := heads * head_width, len(filters), heads], -1)
+    inputs = functional.pad(inputs.mT, (kept, 0)) if earlier is None else torch.cat([earlier.inputs, inputs.mT], -1)
+    mixed = functional.silu(functional.conv1d(inputs, filters[:, None].float(), bias.float(), groups=len(filters))).mT
     x = mixed[..., :inner].unflatten(-1, (groups, heads // groups, -1))
     into, out_of = mixed[..., inner:].unflatten(-1, (2, groups, -1)).unbind(2)
     dt = functional.softplus(dt + dt_bias).unflatten(-1, (groups, -1))
-    y = chunked_scan(x * dt[..., None], dt * rates.view(groups, -1), into, out_of, min(sizes["chunk_size"], 64))
-    y = y + x * D.view(groups, -1, 1)
-    return (y.flatten(2) * functional.silu(gate)).to(projected.dtype)
+    scanned = (x * dt[..., None], dt * rates.view(groups, -1), into, out_of)
+    y, scan = chunked_scan(*scanned, _SCAN_CHUNK, None if earlier is None else earlier.scan)
+    y = (y + x * skips.view(groups, -1, 1)).flatten(2) * functional.silu(gate)
+    return y.to(projected.dtype), MambaState(inputs[..., -kept:], scan)
+
+
+def _as_mamba_ssm(projected: Tensor, *weights: Tensor, D: Tensor, ngroups: int, headdim: int, **_: Any) -> Tensor:
+    return mix(projected, (*weights, D), ngroups, headdim)[0]
 
 
 class _GroupNorm(torch.nn.Module):
@@ -109,4 +124,4 @@ def install() -> None:
         mamba_block.TENorm = Norm  # the stack's final norm, which no spec can choose
     if not (mamba_mixer.HAVE_MAMBA_SSM and torch.cuda.is_available()):
         mamba_mixer.HAVE_MAMBA_SSM = True
-        mamba_mixer.mamba_split_conv1d_scan_combined, mamba_mixer.ExtendedRMSNorm = _mix, _GroupNorm
+        mamba_mixer.mamba_split_conv1d_scan_combined, mamba_mixer.ExtendedRMSNorm = _as_mamba_ssm, _GroupNorm

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from nemo_kd.losses.products import cpu_product, prefers_onednn
+from nemo_kd.losses.products import cpu_product
 from nemo_kd.portable.waits import fewer_waits
 
 
@@ -25,8 +25,8 @@ def faster_kernels() -> Iterator[None]:
 
 @contextmanager
 def fastest_products() -> Iterator[None]:
-    """Within this, every layer's products on a CPU go through `cpu_product`, where that is faster."""
-    if torch.cuda.is_available() or not prefers_onednn():
+    """Within this, every layer's products on a CPU go through `cpu_product`."""
+    if torch.cuda.is_available():
         yield
         return
     with torch.library._scoped_library("aten", "IMPL") as library:  # private; it restores torch's kernel on leaving

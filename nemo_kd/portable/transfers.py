@@ -1,11 +1,13 @@
 """Numbers between the host and the device. While the host waits for a GPU, it queues no work, and the GPU runs dry."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
+
+Value = TypeVar("Value")
 
 
 def to_device(tensor: Tensor, device: torch.device | None = None) -> Tensor:
@@ -27,3 +29,11 @@ def over_ranks(numbers: Sequence[int], operation: Any = ReduceOp.SUM, group: Any
         return list(map(int, numbers))
     torch.distributed.all_reduce(reduced := to_device(torch.tensor(numbers, dtype=torch.long)), operation, group)
     return reduced.tolist()
+
+
+def gathered(value: Value, group: Any = None) -> list[Value]:
+    """Each rank's, in their order. All the ranks of the group call this, and wait."""
+    values = [value] * torch.distributed.get_world_size(group)
+    if len(values) > 1:
+        torch.distributed.all_gather_object(values, value, group)
+    return values

@@ -2,17 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_kd.backends.sampling import Answer, Request, Sampling
+from nemo_kd.backends.sampling import Answer, Request, Sampling, seed_of
 from nemo_kd.data import PreparedData, Sample
+from nemo_kd.losses.passes import Runner, run_plain
 from nemo_kd.losses.vocabulary import Shard
-from nemo_kd.portable.transfers import to_device
 from nemo_kd.pruning.progress import with_progress
 from nemo_kd.pruning.stack import Stack, require_finite
 
@@ -21,16 +20,12 @@ _ROWS = 256  # passages generated together
 _LONGEST_PROMPT, _FIRST_PROMPTS = 384, 8
 
 
-@dataclass(frozen=True, kw_only=True)
 class _ByQuantile(Sampling):
     """With one random number for each token. The ranks' noise takes one for each logit, which one rank can spare."""
 
-    draws: Tensor  # [requests, positions], uniform
-
-    def choose(self, logits: Tensor, keys: Sequence[tuple[int, ...]], shard: Shard) -> Tensor:
+    def choose(self, logits: Tensor, seeds: Tensor, shard: Shard, run: Runner = run_plain) -> Tensor:
         below = require_finite(logits[:, : shard.real]).softmax(-1).cumsum(-1)
-        draws = to_device(torch.stack([self.draws[key] for key in keys]))
-        return torch.searchsorted(below, draws[:, None] * below[:, -1:])[:, 0]
+        return torch.searchsorted(below, (seeds % 2**24) / 2**24 * below[:, -1:])[:, 0]
 
 
 def generated_samples(source: Stack, tokens: int) -> list[Sample]:
@@ -40,10 +35,9 @@ def generated_samples(source: Stack, tokens: int) -> list[Sample]:
     named = [model.generation_config.get("bos_token_id"), model.hf_settings.get("bos_token_id"), *model.stop_tokens]
     # Random tokens, for a model that names none to precede a document, give a narrower range of text.
     start = next((token for token in named if token in range(rows)), None)
-    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(0))
-    firsts = (draws[:, 0] * rows).long().tolist() if start is None else [start] * count
+    firsts = [seed_of(number) % rows if start is None else start for number in range(count)]
     requests = [Request([token], length - 1, (number,)) for number, token in enumerate(firsts)]
-    answers = _answers(source, requests, draws, (), _ROWS)
+    answers = _answers(source, requests, (), _ROWS)
     return [_sample(request.prompt + answer.tokens, 0) for request, answer in zip(requests, answers, strict=True)]
 
 
@@ -56,7 +50,7 @@ class AnsweredPrompts:
         longest, train = min(_LONGEST_PROMPT, source.arch.short_length - self._room), data.train
         in_order = (train.by_id.prompts(train.sample_id(position)) for position in range(len(train.by_id)))
         self._prompts = (prompt.tokens[-longest:].tolist() for prompts in in_order for prompt in prompts)
-        self._samples, self._generator = list[Sample](), torch.Generator().manual_seed(0)
+        self._samples = list[Sample]()
 
     def __iter__(self) -> Iterator[Sample]:
         for index in itertools.count():
@@ -69,15 +63,14 @@ class AnsweredPrompts:
     def _answer_more(self) -> bool:
         done, most = len(self._samples), _ROWS * _LENGTH // (_LONGEST_PROMPT + _LENGTH)
         prompts = itertools.islice(self._prompts, min(done + _FIRST_PROMPTS, most))
-        requests = [Request(prompt, self._room, (number,)) for number, prompt in enumerate(prompts)]
-        draws = torch.rand(len(requests), _LONGEST_PROMPT + _LENGTH, generator=self._generator)
-        for request, answer in zip(requests, _answers(self._source, requests, draws, self._stops, most), strict=True):
+        requests = [Request(prompt, self._room, (number,)) for number, prompt in enumerate(prompts, done)]
+        for request, answer in zip(requests, _answers(self._source, requests, self._stops, most), strict=True):
             self._samples.append(_sample(request.prompt + answer.tokens[:-1], len(request.prompt) - 1))
         return bool(requests)
 
 
-def _answers(source: Stack, requests: list[Request], draws: Tensor, stops: Collection[int], rows: int) -> list[Answer]:
-    generator, sampling = source.hollow.generator(source.arch.vocab_size, stops, rows), _ByQuantile(draws=draws)
+def _answers(source: Stack, requests: list[Request], stops: Collection[int], rows: int) -> list[Answer]:
+    generator, sampling = source.hollow.generator(source.arch.vocab_size, stops, rows), _ByQuantile()
     with source.keeping_what_fits():
         starts = with_progress(range(0, len(requests), rows), "Generating calibration text", "batch")
         return [answer for start in starts for answer in generator.answer(requests[start : start + rows], sampling)]

@@ -17,7 +17,7 @@ from nemo_kd.report.verdict import verdict_of
 from nemo_kd.runs.reading import Run, read_run
 
 _LONGEST_TEXT = 200
-_ON_POLICY_KEYS = ("fraction", "start_step", "max_new_tokens", "temperature", "top_p")
+_ON_POLICY_KEYS = ("fraction", "start_step", "max_new_tokens", "ramp_steps", "temperature", "top_p")
 _UNSAFE = re.compile(r"[^\w .,:+=@/*'()\[\]-]|(?<=\])\(")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
-from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request, Sampling
+from nemo_kd.backends.sampling import GREEDY, Answer, Generator, Request, Sampling, answer_together
 from nemo_kd.data import Prompt, Sample
 from nemo_kd.data.batching.examples import best_fit
 from nemo_kd.data.batching.samples import IGNORE_INDEX, make_sample
@@ -40,15 +40,6 @@ def request_for(prompt: Prompt, inputs: Inputs, key: tuple[int, ...] = ()) -> Re
     return Request(prompt.tokens.tolist(), min(inputs.config.on_policy.max_new_tokens, room), key)
 
 
-def answer_together(generator: Generator, requests: Sequence[Request], sampling: Sampling) -> list[Answer]:
-    """All ranks give the same requests, and get all the answers. The data-parallel replicas share the work."""
-    replicas = parallel_state.get_data_parallel_group()
-    shares: list[Any] = [None] * replicas.size()
-    mine = generator.answer(requests[replicas.rank() :: replicas.size()], sampling)
-    torch.distributed.all_gather_object(shares, mine, replicas)
-    return [shares[index % len(shares)][index // len(shares)] for index in range(len(requests))]
-
-
 def scored_requests(inputs: Inputs, *, of_the_teacher: bool = False) -> list[Request]:
     """These answers are not trained on, so they may go beyond `data.seq_length`, as far as the model's positions do."""
 
@@ -71,7 +62,7 @@ def teachers_answers(generator: Generator, inputs: Inputs) -> Generated:
 
 def answer_scored(generator: Generator, requests: Sequence[Request]) -> Generated:
     started = time.perf_counter()
-    answers = answer_together(generator, requests, GREEDY)
+    answers = answer_together(generator, requests, GREEDY, parallel_state.get_data_parallel_group())
     tokens = sum(len(each.tokens) for each in answers)
     return Generated([(each.tokens, each.truncated) for each in answers], tokens / (time.perf_counter() - started))
 
@@ -95,10 +86,17 @@ class Policy:
         """The student answers every validation prompt, or if it `keeps_answers`, those that have none in the data."""
         return self._rollouts(_VALIDATION, self._data.validation_numbers(), keeps_answers)
 
+    def _request(self, prompt: Prompt, step: int, position: int, index: int) -> Request:
+        config = self._inputs.config
+        request = request_for(prompt, self._inputs, (config.seed, step, position, index))
+        if step == _VALIDATION:
+            return request
+        return request._replace(limit=min(request.limit, config.on_policy.longest_rollout(step)))
+
     def _rollouts(self, step: int, numbers: Mapping[int, int], keeps_answers: bool = False) -> Rollouts:
         """`numbers` has the number of the sequence at each of this rank's positions in the order of the data."""
         asked = [
-            (position, prompt, request_for(prompt, self._inputs, (self._inputs.config.seed, step, position, index)))
+            (position, prompt, self._request(prompt, step, position, index))
             for position, number in numbers.items()
             for index, prompt in enumerate(self._data.prompts(number))
             if prompt.alone or not keeps_answers

@@ -35,6 +35,7 @@ class Sampler:
         positions = range((step - 1) * config.data.global_batch_size, step * config.data.global_batch_size)
         rows = {(position, index): row for position in positions for index, row in enumerate(self.samples[position])}
         going, length = {place: _prompt(row) for place, row in rows.items()}, 0
+        limit = settings.max_new_tokens * min((step + 1 - settings.start_step) / settings.ramp_steps, 1)
         while going:
             length += 1
             logits = student(padded(list(going.values()), 0)).logits[..., :tokens].double()
@@ -42,7 +43,7 @@ class Sampler:
                 key = " ".join(map(str, (config.seed, step, *place, len(ids))))
                 best = _winners(of_row[len(ids) - 1], settings, key)
                 ids.append(next((token for token in best if f"{step} {[*ids, token]}" in self.sampled), best[0]))
-                if ids[-1] in stops or length == settings.max_new_tokens or len(ids) > config.data.seq_length:
+                if ids[-1] in stops or length >= limit or len(ids) > config.data.seq_length:
                     plain = {"input_ids": going.pop(place), "labels": [-100] * (len(ids) - length) + ids[-length:]}
                     teacher = rows[place].get("teacher_id")
                     made = own.of(teacher).answered(rows[place], ids[-length:]) if own else plain

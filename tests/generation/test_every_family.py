@@ -47,6 +47,15 @@ def logits_together(model, examples):
     return [model.head(final[span, row], model.weight()).logits().tolist() for row, span in places]
 
 
+def _way(generator):
+    """How its shortest rows are batched."""
+    return (
+        "paged"
+        if generator.longest_paged_row
+        else generator.padded.batching + ", whole" * (not generator.padded.drops_rows)
+    )
+
+
 def _together(folders):
     from megatron.core import parallel_state
 
@@ -64,7 +73,7 @@ def _together(folders):
             results[name] = str(error)
             continue
         logits = [each[-1] for each in logits_together(model, PROMPTS)]
-        results[name] = generator.batching, [answer.tokens for answer in answers], logits
+        results[name] = _way(generator), [answer.tokens for answer in answers], logits
     return results
 
 

@@ -16,7 +16,7 @@ DESCRIPTION = {
     "is_available": lambda: True,
     "device_count": lambda: COUNT,
     "is_bf16_supported": lambda *_, **__: True,
-    "is_current_stream_capturing": lambda: False,
+    "is_current_stream_capturing": lambda: gpu.is_capturing,
     "get_device_name": lambda *_: PROPERTIES.name,
     "get_device_properties": lambda *_: PROPERTIES,
     "get_device_capability": lambda *_: (PROPERTIES.major, PROPERTIES.minor),
@@ -34,7 +34,10 @@ class _Card:
     def __init__(self):
         self.index, self.process = 0, None  # the current device, and the process that has begun to use it
         self.allocated = self.peak = self.reserved = 0
-        self.ledger = collections.Counter()  # by ("wait", "copy" or "kernel", what it was, where it was called)
+        self.ledger = (
+            collections.Counter()
+        )  # by ("wait", "copy", "kernel" or "graph", what it was, where it was called)
+        self.is_capturing, self.sync_debug_mode = False, 0
         self._unfinished, self._fused = [], 0
 
     def hold(self, tensor):
@@ -53,6 +56,10 @@ class _Card:
             raise DeviceFault("A forked process can't use CUDA once its parent has.")
         if (index := self.index if index is None else index) != (own := int(os.environ.get("LOCAL_RANK", 0))):
             raise DeviceFault(f"The rank that has GPU {own} uses GPU {index}.")
+
+    def check_no_capture(self, what):
+        if self.is_capturing:
+            raise DeviceFault(f"{what} can't be a part of a CUDA graph.")
 
     def _resize(self, held, size):
         self.allocated, held[0] = self.allocated + size - held[0], size
@@ -74,6 +81,9 @@ class _Card:
 
     def wait(self, what):
         """The host waits until the GPU has done all its work."""
+        self.check_no_capture(f"A wait for {what}")
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         self.note("wait", what)
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             while self._unfinished:
@@ -83,6 +93,7 @@ class _Card:
     def copied(self, host_tensor, *, to_gpu, non_blocking):
         """CUDA may make the host wait for any copy whose memory on the host is not pinned."""
         what = "to the GPU" if to_gpu else "to the host"
+        self.check_no_capture(f"A copy {what}")
         self.note("copy", what)
         if not (non_blocking and is_pinned(host_tensor)):
             self.wait(f"a copy {what}" + ", unpinned" * bool(non_blocking))

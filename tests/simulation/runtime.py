@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.simulation import card
 from tests.simulation.card import gpu
+from tests.simulation.graphs import Graph
 from tests.simulation.tensors import generator
 
 
@@ -60,7 +61,7 @@ def install():
     random_state = {
         "manual_seed": generator.manual_seed,
         "manual_seed_all": lambda seed: generator.manual_seed(seed),
-        "get_rng_state": lambda *_, **__: generator.get_state(),
+        "get_rng_state": lambda *_, **__: gpu.check_no_capture("Reading the random state") or generator.get_state(),
         "set_rng_state": lambda state, *_, **__: generator.set_state(state),
         "get_rng_state_all": lambda: [generator.get_state()],
         "set_rng_state_all": lambda states: generator.set_state(states[0]),
@@ -87,6 +88,9 @@ def install():
         memory_reserved=lambda *_: gpu.reserved,
         mem_get_info=lambda *_: (total - gpu.reserved, total),
         empty_cache=_empty_cache,
+        CUDAGraph=Graph,
+        get_sync_debug_mode=lambda: gpu.sync_debug_mode,
+        set_sync_debug_mode=lambda mode: setattr(gpu, "sync_debug_mode", mode),
     )
     vars(torch.cuda.nvtx).update(range_push=lambda _: 0, range_pop=_nothing)
     torch.Tensor.record_stream = lambda *_: None

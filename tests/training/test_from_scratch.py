@@ -64,7 +64,7 @@ def test_the_scan_equals_the_recurrence_across_chunks():
     for at in range(11):
         state = decay[:, at, ..., None, None].exp() * state + x[:, at, ..., None] * into[:, at, :, None, None]
         steps.append((state * out_of[:, at, :, None, None]).sum(-1))
-    ours, plain = chunked_scan(*inputs, chunk_size=4), torch.stack(steps, 1)
+    ours, plain = chunked_scan(*inputs, chunk_size=4)[0], torch.stack(steps, 1)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, plain)))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemo_kd.architecture import Architecture
 from nemo_kd.backends.hollow import Experts, HollowModel, without_weights
-from nemo_kd.backends.megatron.model import MegatronGenerator
+from nemo_kd.backends.megatron.decoder import MegatronGenerator
 from nemo_kd.backends.sampling import Generator
 from nemo_kd.config.schema import ParallelConfig
 from nemo_kd.losses.targets import CappedHead, Head
@@ -40,7 +40,7 @@ class HollowMegatron(HollowModel):
         return CappedHead(*head, self._cap) if self._cap else head
 
     def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
-        return MegatronGenerator([self.module], vocab_size, stop_tokens, batch_size)
+        return MegatronGenerator([self.module], vocab_size, stop_tokens, batch_size, holds_its_weights=False)
 
     def experts(self, layer: Any) -> Experts | None:
         return _MegatronExperts(layer.mlp) if self.module.config.num_moe_experts else None

@@ -41,7 +41,7 @@ class HollowTransformers(HollowModel):
         return self._model.head(final, self._model.weight())
 
     def generator(self, vocab_size: int, stop_tokens: Collection[int], batch_size: int) -> Generator:
-        return TransformersGenerator(self._model, vocab_size, stop_tokens, batch_size)
+        return TransformersGenerator(self._model, vocab_size, stop_tokens, batch_size, holds_its_weights=False)
 
     def experts(self, layer: Any) -> Experts | None:
         experts = layer.get_submodule(name) if (name := anatomy.experts_name(layer)) else None

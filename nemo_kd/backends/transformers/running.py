@@ -135,22 +135,35 @@ class TransformersModel:
             if state.shape[:-1] in (tokens.shape, (tokens.numel(),)):
                 found[key] = state if taps[key].module is self.output_layer else state.clone()  # it may change in place
 
-        def stop(*_: object) -> None:
-            raise _ReachedTheHead
-
         self.forget()
         with contextlib.ExitStack() as stack:
             for key, (module, is_input) in taps.items():
                 register = module.register_forward_pre_hook if is_input else module.register_forward_hook
                 stack.enter_context(register(partial(keep, key), with_kwargs=True))
-            stack.enter_context(self.output_layer.register_forward_pre_hook(stop))
-            stack.enter_context(contextlib.suppress(_ReachedTheHead))
-            self._logits(tokens)
+            stack.enter_context(without_padding())
+            self.up_to_the_head(**_as_inputs(tokens))
         if unread := [key for key in taps if key not in found]:
             raise UserError(
                 f"The {type(self.module).__name__} of {self.name} has no state for each token at {unread[0]}."
             )
         return {key: state.reshape(tokens.numel(), -1) for key, state in found.items()}
+
+    def up_to_the_head(self, **inputs: Any) -> Tensor:
+        """Calls the model, and returns what its output layer is about to read."""
+
+        def stop(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            raise _ReachedTheHead(anatomy.state_in(args, kwargs))
+
+        try:
+            with self.output_layer.register_forward_pre_hook(stop, with_kwargs=True):
+                self.module(**inputs)
+        except _ReachedTheHead as reached:
+            return reached.args[0]
+        raise UserError(f"The {type(self.module).__name__} of {self.name} never calls its output layer.")
+
+    def agrees(self, logits: Tensor, own: Tensor) -> bool:
+        """On average over the rows, since rounding alone sends a token to another expert now and then."""
+        return bool(((logits - own).std(-1) / own.std(-1)).mean() <= self.rounding)
 
     def final_states(self, tokens: Tensor) -> Tensor:
         """What the output layer reads, for rows of one length."""
@@ -181,9 +194,8 @@ class TransformersModel:
         return passes
 
     def _logits(self, tokens: Tensor) -> Tensor:
-        """With a mask, since some classes would otherwise hide each token that has the padding's id."""
         with without_padding():
-            return self.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+            return self.module(**_as_inputs(tokens)).logits
 
     def _measure_transform(self) -> tuple[float, float | None]:
         """What the model makes of a small and of a huge product shows its scale and its cap, whatever their names."""
@@ -212,6 +224,11 @@ class TransformersModel:
             )
         if own[:, : _PROBE_TOKENS // 2].diff(dim=0).abs().max() > allowed:
             raise UserError(f"The {name} isn't causal: its predictions depend on later tokens. Choose another model.")
+
+
+def _as_inputs(tokens: Tensor) -> dict[str, Any]:
+    """With a mask, since some classes would otherwise hide each token that has the padding's id."""
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
 
 
 def _round_to_fp8(model: nn.Module, width: int, shards: WeightShards, form: Fp8Format) -> None:

@@ -23,7 +23,7 @@ from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import States
 from nemo_kd.modeling.spec import ModelSpec
 from nemo_kd.planning.inputs import Inputs
-from nemo_kd.portable.transfers import over_ranks, to_device
+from nemo_kd.portable.transfers import gathered, over_ranks, to_device
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.served.client import CONNECTIONS
 from nemo_kd.served.server import Server
@@ -73,15 +73,9 @@ def await_together(replies: Sequence[AsyncResult]) -> float:
         made_progress()
         waiting, failed = over_ranks([bool(pending), bool(cause)])
         if failed:
-            raise ServerError(next(filter(None, _of_all_ranks(cause))))
+            raise ServerError(next(filter(None, gathered(cause))))
         if not waiting:
             return time.perf_counter() - started
-
-
-def _of_all_ranks(value: Any) -> list[Any]:
-    values = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,5 +133,5 @@ class _ServedGenerator:
         replies = [self.threads.apply_async(self.server.answer, each) for each in asked] if self.threads else []
         await_together(replies)
         replica = parallel_state.get_data_parallel_rank()
-        shared = _of_all_ranks((replica, [Answer(*reply.get()) for reply in replies]))
+        shared = gathered((replica, [Answer(*reply.get()) for reply in replies]))
         return [answer for owner, answers in shared if owner == replica for answer in answers]

@@ -7,12 +7,11 @@ import torch
 from megatron.core import parallel_state
 
 from nemo_kd.backends import ModelFiles, frozen_model
-from nemo_kd.backends.sampling import Request, Sampling
+from nemo_kd.backends.sampling import Request, Sampling, answer_together
 from nemo_kd.config.schema import RunConfig
 from nemo_kd.data.prompts import Prompts
 from nemo_kd.modeling.payload import STUDENT
 from nemo_kd.processes.children import Rank
-from nemo_kd.training.rollouts import answer_together
 from nemo_kd.training.trainer import load_frozen
 
 _BATCHES_IN_A_BLOCK = 8  # the batch runs empty at each block's end, which wastes less in a long block
@@ -40,7 +39,7 @@ def answer(
     for block in _blocks(range(first, len(prompts)), settings.batch_size * replicas.size() * config.parallel.cp):
         sent: list[Any] = [list(map(request, block)) if rank.index == 0 else None]
         torch.distributed.broadcast_object_list(sent, 0)
-        answers = answer_together(generator, sent[0], sampling)
+        answers = answer_together(generator, sent[0], sampling, parallel_state.get_data_parallel_group())
         if rank.index == 0:  # as plain tuples, which the journal stores
             rank.report(list(map(tuple, answers)))
 

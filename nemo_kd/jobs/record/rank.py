@@ -1,7 +1,6 @@
 """One rank of `record`."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from nemo_kd.modeling.attention import context_slice
 from nemo_kd.modeling.batch import Batch
 from nemo_kd.modeling.payload import TEACHER, States
 from nemo_kd.planning.inputs import Inputs
+from nemo_kd.portable.transfers import gathered
 from nemo_kd.processes.children import Rank
 from nemo_kd.training.trainer import PreparedDataModule, load_frozen
 
@@ -59,8 +59,7 @@ def _predictions(
         rows, where = batch.counted % size == index, places[batch.loss_mask[:, index]].numpy()
         offsets = np.random.default_rng([recording.seed, max(number, 0)]).random(data.config.seq_length)[where]
         mine = _reduced(recording, head, rows.nonzero()[:, 0], batch.labels[rows], torch.from_numpy(offsets))
-        parts: list[Any] = [None] * context.size()
-        torch.distributed.all_gather_object(parts, (where, *mine), context)
+        parts = gathered((where, *mine), context)
         where, ids, values = map(np.concatenate, zip(*parts, strict=True))
         if not np.isfinite(values).all():
             raise RunError(f"The teacher's predictions are not finite for:\n{data.blame([number])}")

@@ -24,7 +24,7 @@ from nemo_kd.jobs.train.samples import SampleGenerator
 from nemo_kd.jobs.train.saving import Saver, last_whole
 from nemo_kd.jobs.train.scoring import Scoring
 from nemo_kd.portable.startup import start_writer_queue
-from nemo_kd.portable.transfers import over_ranks
+from nemo_kd.portable.transfers import gathered, over_ranks
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.console import Phase
@@ -289,8 +289,7 @@ class Loop(pl.Callback):
 
 def _why_not_finite(seen: list[tuple[torch.Tensor, torch.Tensor]], data: PreparedDataModule) -> str:
     """The cause and the way out, from each micro-batch's sequence numbers and their flags. All ranks call it."""
-    ranks: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(ranks, [(numbers.tolist(), broken.tolist()) for numbers, broken in seen])
+    ranks = gathered([(numbers.tolist(), broken.tolist()) for numbers, broken in seen])
     flags = [flag for rank in ranks for batch in rank for flag in zip(*batch, strict=True) if flag[0] >= 0]
     everything, broken = {number for number, _ in flags}, sorted({number for number, bad in flags if bad})
     if len(broken) == len(everything) > 1:

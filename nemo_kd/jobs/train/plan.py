@@ -189,6 +189,11 @@ def warn_of_few_steps(config: RunConfig, steps: int) -> None:
             f"on_policy.start_step={config.on_policy.start_step} comes after {end}, so no step is on-policy. Lower it, "
             "unless you will extend the run."
         )
+    elif (full := config.on_policy.start_step + config.on_policy.ramp_steps - 1) > steps:
+        log.warning(
+            f"on_policy.ramp_steps={config.on_policy.ramp_steps} reaches the full length in step {full}, after {end}. "
+            "Short rollouts never teach the student to stop. Lower it, unless you will extend the run."
+        )
     if (warmup := config.optim.warmup_steps or 0) > steps:
         log.warning(
             f"optim.warmup_steps={warmup} is longer than {end}, so the learning rate only reaches "

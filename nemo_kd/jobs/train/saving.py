@@ -5,15 +5,14 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import lightning.pytorch as pl
-import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nemo_kd.errors import RunError
 from nemo_kd.files.hashing import checksums_of
 from nemo_kd.jobs.train.inputs import TrainingInputs
+from nemo_kd.portable.transfers import gathered
 from nemo_kd.processes.children import Rank
 from nemo_kd.processes.watchdog import made_progress
 from nemo_kd.runs.folder import Progress, RunFolder
@@ -39,8 +38,7 @@ class Saver:
 
         def commit() -> None:
             # Each rank hashes its own files, which its node still has in memory.
-            ranks: list[Any] = [None] * self._rank.placement.world_size
-            torch.distributed.all_gather_object(ranks, checksums_of(staged, f"weights/__{self._rank.index}_*.distcp"))
+            ranks = gathered(checksums_of(staged, f"weights/__{self._rank.index}_*.distcp"))
             if trainer.is_global_zero:
                 folder.commit(progress, self._context, dict(item for each in ranks for item in each.items()))
                 self._rank.report(progress)

@@ -1,0 +1,1 @@
+"""Generating with a paged cache and continuous batching, for any backend that offers a `Decoder`."""

@@ -1,0 +1,103 @@
+"""Decode steps on a CPU, compiled a layer at a time, so that layers of one kind share their kernels."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+from torch.utils._pytree import tree_leaves
+
+from nemo_kd.backends.decoding.cache import LayerCache, Pass
+from nemo_kd.backends.decoding.decoder import call_plainly
+from nemo_kd.backends.decoding.steps import Steps, shape_of
+from nemo_kd.losses import Head
+from nemo_kd.losses.passes import run_compiled
+from nemo_kd.losses.products import thin_product
+
+FEW_ROWS = 16  # two of AVX2's vectors
+_STREAMS = 4  # of weights, which with those two vectors make eight sums, enough to keep a core's adders busy
+# Importing NeMo has the compiler suppress its errors, and each of Megatron's row-parallel layers warns of itself.
+_TRACING = {"suppress_errors": False, "ignore_logger_methods": {warnings.warn}, "recompile_limit": 32}
+_KERNELS = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
+
+
+class CompiledSteps(Steps):
+    run = staticmethod(run_compiled)
+
+    def padded(self, count: int, most: int) -> int:
+        return max(super().padded(count, most), FEW_ROWS)
+
+    def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache]) -> Tensor:
+        """Only the first step of each shape checks all that the compiler has assumed, which takes a tenth of a step."""
+        call, is_checked = _compiled_call(), (shape := shape_of(step, caches)) in self._seen
+        if not is_checked:
+            self._seen[shape], call = None, functools.partial(_for_any_rows, len(step.slots))
+            for tensor in filter(torch.is_tensor, tree_leaves([step, [each.tensors() for each in caches]])):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with _compiling(skip_guard_eval_unsafe=is_checked):
+            # With the strides of a later layer's input, the first needs no kernels of its own.
+            return self._decoder.layers(chunk, given.flatten().view(given.shape), step, caches, call)
+
+    def logits(self, head: Head) -> Tensor:
+        if (rows := len(head.hidden)) > FEW_ROWS or head.weight.dtype != torch.float32:
+            return head.logits()
+        with _compiling():
+            return head.finish(_compiled_logits()(pad(head.hidden, (0, 0, 0, FEW_ROWS - rows)), head.weight)[:rows])
+
+
+@contextlib.contextmanager
+def _compiling(**options: bool) -> Iterator[None]:
+    """`portable` turns it off for the sake of Megatron's small functions."""
+    with torch.compiler.set_stance("default", **options), torch._dynamo.config.patch(_TRACING):
+        yield
+
+
+def _for_any_rows(rows: int, *args: Any, **kwargs: Any) -> Any:
+    for tensor in filter(torch.is_tensor, tree_leaves([args, kwargs])):
+        torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis, size in enumerate(tensor.shape[:-1]) if size == rows])
+    return _compiled_call()(*args, **kwargs)
+
+
+@functools.cache
+def _compiled_call() -> Callable[..., Any]:
+    return torch.compile(call_plainly, backend=_with_our_products, fullgraph=True)
+
+
+@functools.cache
+def _compiled_logits() -> Callable[[Tensor, Tensor], Tensor]:
+    return torch.compile(_linear, dynamic=False, options=dict(_KERNELS))
+
+
+def _with_our_products(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    def matmul(left: Tensor, right: Tensor) -> Tensor:
+        return _linear(left, right.T) if right.ndim == 2 else left @ right
+
+    for node in graph.graph.nodes:
+        node.target = {torch.matmul: matmul, linear: _linear}.get(node.target, node.target)
+    graph.recompile()
+    return torch._inductor.compile(graph, inputs, dict(_KERNELS))
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = input.flatten(0, -2)
+    suits = torch.backends.cpu.get_cpu_capability() == "AVX2" and weight.dtype == torch.float32
+    if suits and len(weight) % _STREAMS == 0 and rows.size(0) == FEW_ROWS:
+        products = _as_sums(rows, weight).view(*input.shape[:-1], -1)
+    else:
+        products = thin_product(rows, weight.T).view(*input.shape[:-1], -1)
+    return products if bias is None else products + bias
+
+
+def _as_sums(rows: Tensor, weight: Tensor) -> Tensor:
+    """The compiler fuses these into one loop, which multiplies each weight as it arrives from memory.
+
+    A library reads and multiplies in turn, and at this size the two take about equally long.
+    """
+    columns = rows.T.contiguous().as_strided((weight.size(1), FEW_ROWS), (FEW_ROWS, 1))  # which forces the copy
+    streams = weight.unflatten(0, (_STREAMS, -1))
+    sums = [torch.cat([(each[..., None] * half).sum(1) for half in columns.chunk(2, 1)], 1) for each in streams]
+    return torch.cat(sums).T.contiguous()
