@@ -41,7 +41,9 @@ class Sampling:
             log_sum = shard.reduce(logits.exp().sum(-1, keepdim=True)).log()
             depth = cut_depth(Softmax(logits, torch.zeros_like(peak), log_sum, 1.0), None, self.top_p, shard, run_plain)
             logits.masked_fill_(logits < -depth, ABSENT)
-        run(_add_gumbel_noise, logits, seeds, shard.start)
+        # Not within the pass: the compiler would multiply its loop's counter, whose overflow C++ leaves undefined.
+        strides = _STRIDE * torch.arange(shard.start, shard.start + logits.size(1), device=logits.device)
+        run(_add_gumbel_noise, logits, seeds, strides.expand_as(logits))
         return shard.argmax(logits)
 
 
@@ -61,9 +63,9 @@ def require_chosen(tokens: Tensor, vocab_size: int) -> list[int]:
     return ids
 
 
-def _add_gumbel_noise(logits: Tensor, seeds: Tensor, first_id: int) -> None:
+def _add_gumbel_noise(logits: Tensor, seeds: Tensor, strides: Tensor) -> None:
     """The token with the id n takes the n-th number of its row's stream."""
-    bits = seeds + _STRIDE * torch.arange(first_id, first_id + logits.size(1), device=logits.device)
+    bits = seeds + strides
     for shift, factor in _ROUNDS:
         bits.bitwise_xor_((bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)).mul_(factor)
     # An unlikely token wins only with a uniform number near 0, which is where floats are finest.

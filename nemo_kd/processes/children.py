@@ -20,6 +20,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from tqdm import tqdm
+
 from nemo_kd.errors import LateUserError, RunError, UserError
 from nemo_kd.portable.startup import seal_objects
 from nemo_kd.processes.placement import Placement
@@ -212,6 +214,7 @@ def _main(rank: Rank, environment: dict[str, str], order: Order) -> None:
             os.dup2(output.fileno(), 2)
             if rank.index == 0:
                 output.write(getattr(sys.modules.get(order.preload), "IMPORT_NOISE", b""))
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leave behind
         use_threads(int(environment["OMP_NUM_THREADS"]))
         if not order.on_gpu:
             keep_freed_memory()

@@ -58,9 +58,15 @@ def test_on_policy_steps_are_evenly_spread(fraction, start, steps):
     assert list(filter(OnPolicyConfig(fraction=fraction, start_step=start).includes, range(1, 11))) == steps
 
 
+def test_rollouts_grow_to_their_full_length():
+    settings = OnPolicyConfig(fraction=1, start_step=3, max_new_tokens=10, ramp_steps=4)
+    assert list(map(settings.longest_rollout, range(3, 9))) == [3, 5, 8, 10, 10, 10]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        ({"on_policy.ramp_steps": 5}, "on_policy.ramp_steps has no effect without on-policy steps"),
         ({"on_policy.temperature": 0.5}, "on_policy.temperature has no effect without on-policy steps"),
         ({"on_policy.max_new_tokens": 5, "log.samples": 0}, "on_policy.* has no effect"),
         (SAMPLED | {"on_policy.temperature": 0, "on_policy.top_p": 0.9}, "on_policy.top_p has no effect"),

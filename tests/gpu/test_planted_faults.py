@@ -22,9 +22,10 @@ def labels_on_the_host():
 
 
 def seeds_on_the_host():
-    from nemo_kd.backends import sampling
+    from nemo_kd.backends.sampling import Sampling
 
-    sampling.to_device = lambda tensor, device: tensor
+    choose = Sampling.choose
+    Sampling.choose = lambda sampling, logits, seeds, *more: choose(sampling, logits, seeds.cpu(), *more)
 
 
 def a_merge_on_the_host():

@@ -37,7 +37,7 @@ WAITS = 4
 VOTE = 1  # whether to save or stop, among several ranks. It takes a copy each way.
 ZERO = 1  # which NeMo sends as the loss of a stage before the last
 COPIES = 7  # the sums, and six numbers that are logged. Beside them, each micro-batch is sent.
-PASSES = 15  # of the model, for the answers of this step
+ROUNDS = 3  # of up to 16 decode steps, for the answers of this step
 QUANTIZED = "student.quantize={} student.calibration_sequences=1"
 
 BUDGETS = [
@@ -48,8 +48,8 @@ BUDGETS = [
     (in_bf16("a student in transformers", 1, f"{MIXED} {PACK} {FULL}", GRANITE), WAITS, COPIES + 1 + 2 * BATCHES + 3),
     # A grouped product takes each expert's count of tokens from the host.
     (in_bf16("experts", 1, "", HEADS | EXPERTS), WAITS + LAYERS * BATCHES, COPIES + 1 + BATCHES * (1 + 2 * LAYERS)),
-    # The host reads each pass's tokens, to see which answers have ended.
-    (in_bf16("on-policy", 1, SAMPLED), WAITS + PASSES, COPIES + BATCHES + 4 * PASSES),
+    # The host sends each round's prompts and its plan, and reads its tokens, to see which answers have ended.
+    (in_bf16("on-policy", 1, SAMPLED), WAITS + ROUNDS, COPIES + BATCHES + 3 * ROUNDS),
 ]
 MORE_BUDGETS = [
     (in_bf16("a sharded teacher", 2, WHOLE), WAITS + VOTE, COPIES + 2 * VOTE + 1 + BATCHES),

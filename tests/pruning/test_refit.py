@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from nemo_kd.backends import open_any
+from nemo_kd.backends.sampling import seed_of
 from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.config.prune import PruneConfig
 from nemo_kd.pruning import generating, stack
@@ -86,7 +87,7 @@ def _generated(folder, room):
 @torch.no_grad()
 def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path):
     ids = torch.tensor(on_a_rank(_generated, tiny_hf(tmp_path, family), room))
-    draws = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
+    draws = torch.tensor([[seed_of(row, at) % 2**24 / 2**24 for at in range(ids.size(1))] for row in range(len(ids))])
     model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     below = model(ids).logits.softmax(-1).cumsum(-1)[:, :-1]
     assert (ids[:, 0] == model.config.bos_token_id).all()

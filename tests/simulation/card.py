@@ -16,7 +16,7 @@ DESCRIPTION = {
     "is_available": lambda: True,
     "device_count": lambda: COUNT,
     "is_bf16_supported": lambda *_, **__: True,
-    "is_current_stream_capturing": lambda: gpu.is_capturing,
+    "is_current_stream_capturing": lambda: bool(gpu.capture),
     "get_device_name": lambda *_: PROPERTIES.name,
     "get_device_properties": lambda *_: PROPERTIES,
     "get_device_capability": lambda *_: (PROPERTIES.major, PROPERTIES.minor),
@@ -37,7 +37,7 @@ class _Card:
         self.ledger = (
             collections.Counter()
         )  # by ("wait", "copy", "kernel" or "graph", what it was, where it was called)
-        self.is_capturing, self.sync_debug_mode = False, 0
+        self.capture, self.sync_debug_mode = None, 0  # the graph that is being captured
         self._unfinished, self._fused = [], 0
 
     def hold(self, tensor):
@@ -58,7 +58,7 @@ class _Card:
             raise DeviceFault(f"The rank that has GPU {own} uses GPU {index}.")
 
     def check_no_capture(self, what):
-        if self.is_capturing:
+        if self.capture:
             raise DeviceFault(f"{what} can't be a part of a CUDA graph.")
 
     def _resize(self, held, size):

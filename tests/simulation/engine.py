@@ -38,17 +38,20 @@ class _Enum(type):
 def _on_the_gpu(kernel):
     """Only its results take memory."""
 
-    @functools.wraps(kernel)
-    def launch(*args, **kwargs):
-        if any(tensor.numel() and not on_gpu(tensor) for tensor in tensors_in(args)):
-            raise DeviceFault(f"Transformer Engine's {kernel.__name__} got a tensor on the host.")
-        gpu.ledger["kernel", kernel.__name__, "the engine"] += 1
+    def run(*args, **kwargs):
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
             results = kernel(*args, **kwargs)
         for tensor in tensors_in([results]):
             if tensor.numel() or tensor.ndim > 1:  # the engine passes an empty vector on the host for "none"
                 gpu.hold(tensor)
         return results
+
+    @functools.wraps(kernel)
+    def launch(*args, **kwargs):
+        if any(tensor.numel() and not on_gpu(tensor) for tensor in tensors_in(args)):
+            raise DeviceFault(f"Transformer Engine's {kernel.__name__} got a tensor on the host.")
+        gpu.ledger["kernel", kernel.__name__, "the engine"] += 1
+        return gpu.capture.record(run, args, kwargs, writes=True) if gpu.capture else run(*args, **kwargs)
 
     return launch
 

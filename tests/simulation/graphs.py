@@ -1,12 +1,13 @@
 """CUDA graphs. A capture changes no memory, and a replay runs no Python: it repeats operators on the same addresses."""
 
 import weakref
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from tests.simulation.card import DeviceFault, gpu, on_gpu, storage_of, tensors_in
 
@@ -23,9 +24,9 @@ class _Address:
         self.memory, self.dtype = memory, tensor.dtype
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
 
-    def tensor(self, made):
+    def tensor(self, made, operator):
         if (storage := made.get(self.memory) if self.memory.is_own else self.memory.storage()) is None:
-            raise DeviceFault("A graph uses memory that has been freed since its capture.")
+            raise DeviceFault(f"A graph's {operator} uses memory that has been freed since its capture.")
         return _view(storage, self.dtype, *self.layout)
 
 
@@ -38,6 +39,11 @@ class _Launch(NamedTuple):
 def _view(storage, dtype, *layout):
     with torch._C._DisableTorchDispatch():
         return torch.empty(0, dtype=dtype).set_(storage, *layout)
+
+
+def _copy(tensor):
+    with torch._C._DisableTorchDispatch():
+        return tensor.clone()
 
 
 def _bytes(storage):
@@ -54,12 +60,12 @@ class Graph(TorchDispatchMode):
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         gpu.note("graph", "capture")
-        gpu.is_capturing = True
+        gpu.capture = self
         self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
-        gpu.is_capturing = False
+        gpu.capture = None
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             while self._before:
                 storage, values = self._before.popitem()
@@ -68,19 +74,22 @@ class Graph(TorchDispatchMode):
                 _bytes(storage).fill_(255)  # NaN
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        if operator.is_view:
+            return operator(*args, **kwargs or {})
+        return self.record(operator, args, kwargs or {}, operator._schema.is_mutable or operator.namespace == "c10d")
+
+    def record(self, operator, args, kwargs, writes):
+        """An operator of torch's, or a kernel of Transformer Engine's."""
         with torch._C.DisableTorchFunction():
             given = list(filter(on_gpu, tensors_in([*args, *kwargs.values()])))
             # A number on the host is built into the launch, as Python's numbers are.
-            arguments = tree_map_only(Tensor, lambda x: self._address(x) if on_gpu(x) else x.clone(), (args, kwargs))
-            is_writing = operator._schema.is_mutable or operator.namespace == "c10d"
-            for storage in map(storage_of, given if is_writing else ()):
+            arguments = tree_map_only(Tensor, lambda x: self._address(x) if on_gpu(x) else _copy(x), (args, kwargs))
+            for storage in map(storage_of, given if writes else ()):
                 if not self._memories[storage].is_own and storage not in self._before:
-                    with torch._C._DisableTorchDispatch():
-                        self._before[storage] = _bytes(storage).clone()
+                    self._before[storage] = _copy(_bytes(storage))
             result = operator(*args, **kwargs)
             outputs = [self._address(each, is_own=True) for each in tensors_in([result]) if on_gpu(each)]
-        if (given or outputs) and not operator.is_view:
+        if given or outputs:
             self._launches.append(_Launch(operator, arguments, outputs))
         return result
 
@@ -92,7 +101,9 @@ class Graph(TorchDispatchMode):
         made = {}
         with gpu.fused(), torch._C.DisableTorchFunction():
             for operator, arguments, outputs in self._launches:
-                args, kwargs = tree_map(lambda x: x.tensor(made) if isinstance(x, _Address) else x, arguments)
+                args, kwargs = tree_map_only(
+                    _Address, partial(_Address.tensor, made=made, operator=operator), arguments
+                )
                 result = operator(*args, **kwargs)
                 for work in (
                     each for each in torch.utils._pytree.tree_leaves(result) if isinstance(each, torch.ScriptObject)

@@ -134,7 +134,7 @@ MORE += [
     Case(
         "on-policy after steps without a teacher, PP=2",
         2,
-        f"{SAMPLED} on_policy.start_step=2 on_policy.fraction=0.5 balancer.alpha=0 {PP}",
+        f"{SAMPLED} on_policy.start_step=2 on_policy.fraction=0.5 on_policy.ramp_steps=4 balancer.alpha=0 {PP}",
         steps=4,
     ),
 ]

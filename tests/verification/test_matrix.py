@@ -43,7 +43,7 @@ def test_following_a_bf16_runs_near_ties_hides_no_wrong_temperature(tmp_path, mo
 
 
 COMPILED = [
-    Case("forward KL, PP=2", 2, f"balancer=matched {PP}"),
+    Case("forward KL, PP=2", 2, f"balancer=matched {PP} log.samples=0 on_policy.max_new_tokens=256"),
     Case("JSD, top-p, TP=2", 2, f"loss=jsd loss.top_p=0.8 loss.temperature=2 balancer.alpha=0.5 {TP}"),
 ]
 

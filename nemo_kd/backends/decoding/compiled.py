@@ -32,15 +32,14 @@ class CompiledSteps(Steps):
         return max(super().padded(count, most), FEW_ROWS)
 
     def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache]) -> Tensor:
-        """Only the first step of each shape checks all that the compiler has assumed, which takes a tenth of a step."""
-        call, is_checked = _compiled_call(), (shape := shape_of(step, caches)) in self._seen
-        if not is_checked:
+        call = _compiled_call()
+        if (shape := shape_of(step, caches)) not in self._seen:  # only then can it be compiled anew
             self._seen[shape], call = None, functools.partial(_for_any_rows, len(step.slots))
             for tensor in filter(torch.is_tensor, tree_leaves([step, [each.tensors() for each in caches]])):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        with _compiling(skip_guard_eval_unsafe=is_checked):
+        with _compiling():
             # With the strides of a later layer's input, the first needs no kernels of its own.
-            return self._decoder.layers(chunk, given.flatten().view(given.shape), step, caches, call)
+            return self._decoder.layers(chunk, given.clone(memory_format=torch.contiguous_format), step, caches, call)
 
     def logits(self, head: Head) -> Tensor:
         if (rows := len(head.hidden)) > FEW_ROWS or head.weight.dtype != torch.float32:
@@ -50,9 +49,9 @@ class CompiledSteps(Steps):
 
 
 @contextlib.contextmanager
-def _compiling(**options: bool) -> Iterator[None]:
+def _compiling() -> Iterator[None]:
     """`portable` turns it off for the sake of Megatron's small functions."""
-    with torch.compiler.set_stance("default", **options), torch._dynamo.config.patch(_TRACING):
+    with torch.compiler.set_stance("default"), torch._dynamo.config.patch(_TRACING):
         yield
 
 

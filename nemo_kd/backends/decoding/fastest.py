@@ -15,7 +15,7 @@ from nemo_kd.backends.decoding.graphed import GraphedSteps, refusing_waits
 from nemo_kd.backends.decoding.lane import Lane
 from nemo_kd.backends.decoding.steps import Steps
 from nemo_kd.backends.sampling import Request, Sampling, seed_of
-from nemo_kd.errors import SlowPathWarning
+from nemo_kd.errors import SlowPathWarning, first_line
 from nemo_kd.losses.compiling import compiling_choice
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.portable.transfers import over_ranks, to_device
@@ -70,7 +70,7 @@ class FastestSteps:
                 self._trial(self._plain, rows, refusing_waits)
             actual = self._trial(self._fast, rows)
         except Exception as error:
-            return f"The fast way failed: {error}"
+            return f"The fast way failed: {first_line(error)}"
         precision = max(torch.finfo(each.dtype).eps for each in expected)
         for ours, theirs in zip(actual, expected, strict=True):
             if not (ours.float() - theirs.float()).norm() <= max(1e-4, 4 * precision) * theirs.float().norm():
