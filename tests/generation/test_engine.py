@@ -166,6 +166,19 @@ def test_compiled_steps_choose_the_same_tokens(tmp_path, family, keys, sizes):
         assert 1 <= compiled <= 3 + 2 * len(sizes)  # the layers of each kind, the logits and the noise
 
 
+def _without_a_compiler(folder, generator):
+    plain = tokens_of(generator(STOPS, 4), UNEVEN[1:5])
+    os.environ.update(NEMO_KD_COMPILE="1", PATH=folder, TORCHINDUCTOR_CACHE_DIR=folder)
+    with pytest.warns(SlowPathWarning, match="Decode steps run an operation at a time.* compiler"):
+        return plain, tokens_of(generator(STOPS, 4), UNEVEN[1:5])
+
+
+def test_compiled_steps_give_way_without_a_compiler(tmp_path):
+    folder = tiny_hf(tmp_path / "model", num_hidden_layers=1)
+    ((plain, given_way),) = on_ranks(functools.partial(_without_a_compiler, str(tmp_path)), folder)
+    assert given_way == plain
+
+
 def _graphs_compiled(sizes, generator):
     _plain_and_fast(generator, sizes)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -100,16 +100,16 @@ def test_each_trait_that_ties_a_row_to_its_batch(tmp_path):
     long_rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     dynamic = {"rope_scaling": {"type": "dynamic", "factor": 8.0}, "max_position_embeddings": SPAN}
     traits = {
-        "a window": ("padded", "gpt_oss", {}),
-        "a window that misplaces the mask": ("padded", "phimoe", {}),
-        "dynamic RoPE": ("padded", "olmo2", dynamic),
-        "LongRoPE": ("padded", "phi3", {"rope_scaling": long_rope, "original_max_position_embeddings": SPAN}),
-        "attention that sharpens": ("padded", "llama4", {}),
+        "attention sinks": ("padded", "gpt_oss", {}),
+        "a window that misplaces the mask": ("paged", "phimoe", {}),
+        "dynamic RoPE": ("paged", "olmo2", dynamic),
+        "LongRoPE": ("paged", "phi3", {"rope_scaling": long_rope, "original_max_position_embeddings": SPAN}),
+        "attention that sharpens": ("paged", "llama4", {}),
         "a recurrence that masks": ("padded", "bamba", {}),
         "a recurrence with biases": ("by length", "mamba2", {"use_bias": True}),
         "positions that count padding": ("by length", "trocr", {}),
-        "a state that layers keep": ("by length", "recurrent_gemma", {}),
-        "rows that mix": ("alone", "rwkv", {}),
+        "a state that layers keep": ("by length, whole", "recurrent_gemma", {}),
+        "rows that mix": ("alone, whole", "rwkv", {}),
     }
     for name, (_, family, changes) in traits.items():
         save_tiny(tmp_path / name, tiny_config(family, **changes))
@@ -122,4 +122,4 @@ def test_every_causal_family_answers_as_alone_or_is_refused(tmp_path):
     """`pytest -s` shows the families of each outcome."""
     families = show(outcomes(save_all(tmp_path)), tmp_path)
     assert not families["other answers"] and not families["other logits"]
-    assert len(families["padded"]) >= 100 and len(families["by length"]) >= 20
+    assert len(families["paged"]) >= 100 and len(families["paged"] + families["padded"]) >= 150

@@ -85,9 +85,8 @@ def test_selftest_names_a_fast_path_that_gave_way(capsys, monkeypatch, tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert selftest.main(["--cpu", "--only", "JSD"]) == 0
     assert capsys.readouterr().out.count("The loss runs uncompiled, which is slower. Compiling it failed") == 1
-    of_decoding, of_the_loss = sorted(findings()["slow_paths"])
-    assert "Decode steps run an operation at a time" in of_decoding and "The loss runs uncompiled" in of_the_loss
-    assert "/" not in of_decoding + of_the_loss
+    (slow_path,) = findings()["slow_paths"]
+    assert "The loss runs uncompiled" in slow_path and "/" not in slow_path
 
 
 @pytest.mark.simulated_gpu(1)
