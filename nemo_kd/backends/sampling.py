@@ -18,6 +18,7 @@ from nemo_kd.portable.transfers import gathered
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed numbers.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+PAGE = 32  # tokens of one row, in the cache
 TOKENS_PER_PASS = 2048  # of prompts. Enough for matrix products to run at full speed; more would only take memory.
 
 

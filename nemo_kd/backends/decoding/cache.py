@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import embedding_bag
 
+from nemo_kd.backends.sampling import PAGE
 from nemo_kd.losses.products import batched_product
 from nemo_kd.losses.vocabulary import ABSENT
 from nemo_kd.modeling.attention import FOR_ANY_LENGTH, Scoring, within_examples
-
-PAGE = 32  # tokens
 
 
 class Pages(NamedTuple):

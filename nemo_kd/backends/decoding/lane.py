@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_kd.backends.decoding.cache import PAGE, Pages, Pass
+from nemo_kd.backends.decoding.cache import Pages, Pass
 from nemo_kd.backends.decoding.decoder import Decoder
-from nemo_kd.backends.sampling import TOKENS_PER_PASS, Answer, Request, seed_of
+from nemo_kd.backends.sampling import PAGE, TOKENS_PER_PASS, Answer, Request, seed_of
 from nemo_kd.portable.transfers import indices_to_device, to_device
 
 _NOWHERE = 2**40  # the first position of a page that holds no token

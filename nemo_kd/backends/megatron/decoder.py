@@ -21,6 +21,8 @@ from nemo_kd.modeling.forward import output_weight
 from nemo_kd.modeling.spec import ModelChunk
 from nemo_kd.portable.layers import MambaState, mix
 
+_RECOMPUTING = ("recompute_mlp", "recompute_input_layernorm", "recompute_pre_mlp_layernorm")
+
 
 class MegatronGenerator:
     def __init__(
@@ -75,7 +77,10 @@ class _MegatronDecoder(Decoder):
             for layer in self._layers:
                 if isinstance(layer, MambaLayer):
                     stack.enter_context(mock.patch.object(layer.mixer, "forward", partial(_mix, layer.mixer)))
-                elif _attends(layer):
+                    continue
+                # Even without gradients, recomputing reads the random numbers' state, as no CUDA graph allows.
+                stack.enter_context(mock.patch.multiple(layer, **dict.fromkeys(_RECOMPUTING, False)))
+                if _attends(layer):
                     attention = layer.self_attention
                     stack.callback(setattr, attention, "core_attention", attention.core_attention)
                     attention.core_attention = _CachedAttention(layer)
@@ -100,7 +105,7 @@ class _MegatronDecoder(Decoder):
         return torch.empty(shape, dtype=self._config.params_dtype, device=torch.cuda.current_device())
 
     def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: Call) -> Tensor:
-        """Not by the block's own loop, which forks the random numbers' state, as no CUDA graph allows."""
+        """Not by the block's own loop, which forks the random numbers' state under sequence parallelism."""
         block, hidden = self._chunks[chunk].decoder, given
         angles = None if self._angles is None else self._angles[step.positions]
         for layer, cache in zip(block.layers, caches, strict=True):

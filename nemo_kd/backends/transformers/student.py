@@ -1,6 +1,6 @@
 """A student that `transformers` runs, inside a module that Megatron's data parallelism and optimizer take."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -58,7 +58,7 @@ class TransformersStudent(TrainedModel):
             if len(table.weight) >= self._arch.vocab_size:
                 table.padding_idx = None  # its row would get no gradient, though chats often end with that token
         for part in _recomputed(module, width, self._run.parallel.recompute):
-            part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+            part.forward = partial(_checkpointed, part.forward)
         balanced = routers(module, width) if self.balances_experts else []
         self._routers = {Slot("student", f"router {index}"): each for index, each in enumerate(balanced)}
         self._taps = taps_for(model, STUDENT, spec.paired)
@@ -136,6 +136,15 @@ def _with_tied_weights(module: nn.Module, state: dict[str, Tensor], prefix: str,
 def _scores(router: Any, inputs: Tensor) -> Tensor:
     bias = getattr(router, "bias", None)
     return linear(inputs.float(), router.weight.float(), None if bias is None else bias.float())
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Even without gradients, `checkpoint` would read the random numbers' state, as no CUDA graph allows."""
+    return (
+        checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        if torch.is_grad_enabled()
+        else forward(*args, **kwargs)
+    )
 
 
 def _recomputed(module: nn.Module, width: int, recompute: str) -> Iterator[Any]:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from nemo_kd.architecture import Architecture, tensor_shapes
+from nemo_kd.architecture.description import ATTENTION, MAMBA
 from nemo_kd.backends import backend_of
 from nemo_kd.backends.megatron import layers_on
-from nemo_kd.backends.sampling import TOKENS_PER_PASS
+from nemo_kd.backends.sampling import PAGE, TOKENS_PER_PASS
 from nemo_kd.config.layout import shard_count
 from nemo_kd.config.schema import ParallelConfig, RunConfig
 from nemo_kd.config.teachers import for_teacher
@@ -195,12 +196,13 @@ def _while_generating(
     def needed(arch: Architecture, prompts: float, length: int) -> float:
         """The cache, and either the layer that reads a pass of prompts or the choice of the next tokens."""
         rows = math.ceil(min(config.on_policy.batch_size, prompts / replicas))
-        layers = layers_on(arch, config.parallel, stage)
-        cached = 0 if arch.hybrid_override_pattern else len(layers)
-        per_token = 2 * arch.num_query_groups * arch.kv_channels / config.parallel.tp
+        blocks = "".join(map(arch.blocks, layers_on(arch, config.parallel, stage)))
+        keys_and_values = 2 * size * arch.num_query_groups * arch.kv_channels * math.ceil(length / PAGE) * PAGE
+        state = 4 * (arch.mamba_num_heads or 0) * arch.mamba_head_dim * arch.mamba_state_dim
+        cache = rows * (blocks.count(ATTENTION) * keys_and_values + blocks.count(MAMBA) * state) / config.parallel.tp
         reading = size * min(TOKENS_PER_PASS + length, rows * length) * _at_work(arch, config, size)
         choosing = _SAMPLING * rows * arch.vocab_size / config.parallel.tp
-        return size * length * rows * cached * per_token + max(reading, choosing)
+        return cache + max(reading, choosing)
 
     data, needs = config.data, [0.0]
     if config.on_policy.fraction:
