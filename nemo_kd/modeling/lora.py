@@ -229,8 +229,13 @@ def _add_token_rows(chunk: ModelChunk, tokens: Sequence[int]) -> None:
     if chunk.post_process and not (is_tied and chunk.pre_process):
         name = EMBEDDING if is_tied else OUTPUT
         chunk.token_rows = TokenRows(chunk.output_layer.weight, tokens, name, "token_rows", is_copy=is_tied)
-        # Whatever multiplies the output layer, in training or in generating, has just run the decoder.
-        chunk.decoder.register_forward_hook(partial(_refresh, chunk.token_rows))
+        chunk.decoder.register_forward_hook(lambda *_: refresh_output_rows(chunk))
+
+
+def refresh_output_rows(chunk: ModelChunk) -> None:
+    """Before its output layer is multiplied. A call of its decoder does this."""
+    if hasattr(chunk, "token_rows"):
+        chunk.token_rows()
 
 
 def output_rows(chunk: ModelChunk) -> TrainedRows | None:
@@ -243,7 +248,3 @@ def looked_up(trained: TokenRows, tokens: Tensor, frozen: Tensor, scale: Tensor 
     """What the `frozen` embedding gave, with the trained rows in their places."""
     nearest = torch.searchsorted(trained.ids, tokens.contiguous()).clamp(max=len(trained.ids) - 1)
     return (F.embedding(nearest, trained()) * scale).where((trained.ids[nearest] == tokens)[..., None], frozen)
-
-
-def _refresh(trained: TokenRows, *_: object) -> None:
-    trained()

@@ -41,7 +41,8 @@ def _rotate(rotate_as_megatron: Callable[..., Tensor], states: Tensor, angles: T
     unusual = options.get("rotary_interleaved") or options.get("multi_latent_attention")
     if unusual or options.get("mscale", 1) != 1 or angles.size(-1) != states.size(-1):
         return rotate_as_megatron(states, angles, **options)
-    return _Rotation.apply(states, angles.cos().to(states.dtype), angles.sin().to(states.dtype))
+    # In one tensor, or a compiled step would compute them again for each head.
+    return _Rotation.apply(states, *torch.stack([angles.cos(), angles.sin()]).to(states.dtype).unbind())
 
 
 class _Rotation(torch.autograd.Function):

@@ -4,6 +4,7 @@ Each matrix is fitted on the states that the student itself has reached, so it a
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,14 +19,16 @@ from nemo_kd.checkpoints import Model
 from nemo_kd.errors import UserError
 from nemo_kd.pruning.calibration import Documents
 from nemo_kd.pruning.cutting import cut_model
+from nemo_kd.pruning.merging import best_neurons, by_neuron, has_such_an_mlp, scored
 from nemo_kd.pruning.plan import Width
 from nemo_kd.pruning.progress import with_progress
 from nemo_kd.pruning.ridge import Ridge
-from nemo_kd.pruning.stack import Stack, require_finite
+from nemo_kd.pruning.stack import Flow, Stack, require_finite
 from nemo_kd.pruning.tracing import Part, calls_in, has_a_gain, parts_of
 
 Weights = dict[str, Tensor]
 _GAIN_TOKENS, _GAIN_VOCABULARY, _GAIN_STEPS = 2048, 8192, 10
+_MERGING_BATCHES = 6  # of which the source's states are held for each of a run of dropped layers
 _TOKENS_AT_ONCE = 256  # of an expert's, so that the ridge holds some of each text out
 
 
@@ -59,18 +62,20 @@ class _Refitter:
                 f"The layers of a {type(source.module).__name__} pass on several states for each token, which the "
                 "refit can't follow. Prune without it."
             )
+        self._sampled = slice(None, None, math.ceil(len(batches) / _MERGING_BATCHES))
         self._changed: Weights = {}
         self._layer: Any = None
 
     def layer(self, index: int, origin: int, dropped: range) -> Weights:
-        """Its last blocks also take on the work of the layers that were dropped after it."""
+        """Its last blocks also take on the work, and the best neurons, of the layers that were dropped after it."""
         self._index, self._changed = index, {}
         with self._student.loaded(index) as self._layer:
             parts = parts_of(self._student, index, self._ours[0])
-            seen = self._advance_source(origin, dropped, parts)
+            seen, samples = self._advance_source(origin, dropped, parts)
             for part in parts:
-                self._fit_readers(part, seen)
                 self._targets = [each[part.next_reader or ""][:, self._channels] for each in seen]
+                if not self._merge_neurons(part, samples):
+                    self._fit_readers(part, seen)
                 if part.experts:
                     self._fit_experts(part, part.experts)
                 else:
@@ -78,14 +83,52 @@ class _Refitter:
             self._student.run_all([index], self._ours)
         return self._changed
 
-    def _advance_source(self, origin: int, dropped: range, parts: list[Part]) -> list[dict[str, Tensor]]:
+    def _advance_source(
+        self, origin: int, dropped: range, parts: list[Part]
+    ) -> tuple[list[dict[str, Tensor]], dict[int, list[Flow]]]:
+        """What each batch shows in the layer that is kept, and a sample of the batches as they reach each layer."""
         names = [name for part in parts for name in (*part.readers[:1], part.next_reader) if name]
+        samples = {origin: self.theirs[self._sampled]}
         with self._source.loaded(origin):
             seen = [self._source.watch(origin, flow, names) for flow in self.theirs]
         self.theirs[:] = (flow.at(each.pop("")) for flow, each in zip(self.theirs, seen, strict=True))
-        for each, flow in zip(seen, self._source.run_all(dropped, self.theirs), strict=True):
+        for layer in dropped:
+            samples[layer] = self.theirs[self._sampled]
+            self._source.run_all([layer], self.theirs)
+        for each, flow in zip(seen, self.theirs, strict=True):
             each[""] = require_finite(flow.rows(flow.state))
-        return seen
+        return seen, samples
+
+    def _merge_neurons(self, part: Part, samples: dict[int, list[Flow]]) -> bool:
+        """Whether the MLP has taken neurons of dropped layers. Its readers are then fitted already."""
+        source, origin, flows = self._source, min(samples), self._ours[self._sampled]
+        if not part.writer or part.post_norm or part.next_reader:
+            return False
+        samples = {
+            layer: own
+            for layer, own in samples.items()
+            if layer in own[0].calls and has_such_an_mlp(source.layers[layer], part, source.hollow.width)
+        }
+        if origin not in samples or len(samples) == 1:
+            return False
+
+        def inputs(name: str, flows: list[Flow]) -> list[Tensor]:
+            return [self._student.watch(self._index, flow, (), until=name)[name] for flow in flows]
+
+        views, weights = (
+            list(by_neuron(self._layer, part)),
+            _token_weights(torch.cat(scored(self._targets[self._sampled]))),
+        )
+        ours = inputs(part.readers[0], flows)
+        neurons = best_neurons(source, part, samples, ours, weights, self._channels, len(views[0][1]))
+        if (neurons.layers == origin).all():
+            return False
+        changes = [Change(*own, new - own[1]) for own, new in zip(views, neurons.weights, strict=True)]
+        with _changed(changes, 1.0):  # a family may do more between its matrices, and differently in each layer
+            error = torch.cat(inputs(part.writer, scored(flows))) - neurons.activations.T
+        if fire_alike := bool(error.norm() <= 1e-2 * neurons.activations.norm()):
+            self._commit(changes)
+        return fire_alike
 
     def _fit_readers(self, part: Part, seen: list[dict[str, Tensor]]) -> None:
         """To what the source's matrices read from its own state."""

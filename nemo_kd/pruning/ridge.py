@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _STRENGTHS = (10, 1, 0.3, 0.1, 0.03, 0.01, 1e-3)  # times the mean of the Gram matrix's diagonal
+_LEAST_HALVED = 512  # columns
 _HELD_OUT = 8  # the last part in this many of each batch
 
 
@@ -21,7 +22,7 @@ class Ridge:
         """Both have a row for each token, already multiplied by the root of that token's weight."""
         split = [len(inputs) - len(inputs) // _HELD_OUT]
         for part, (x, y) in enumerate(zip(inputs.tensor_split(split), errors.tensor_split(split), strict=True)):
-            gram, cross = x.T @ x, x.T @ y
+            gram, cross = _gram(x), x.T @ y
             if part == len(self._gram):
                 self._gram.append(gram)
                 self._cross.append(cross)
@@ -46,6 +47,15 @@ class Ridge:
             best, lowest = strength, error
         change = None if best is None else _solved(gram + held_gram, cross + held_cross, best)
         return None if change is None else change.T
+
+
+def _gram(x: Tensor) -> Tensor:
+    """`x.T @ x`, of which the blocks above the diagonal are copies of those below."""
+    if x.size(1) < _LEAST_HALVED:
+        return x.T @ x
+    left, right = (half.contiguous() for half in x.chunk(2, 1))
+    below = right.T @ left
+    return torch.cat([torch.cat([_gram(left), below.T], 1), torch.cat([below, _gram(right)], 1)])
 
 
 def _solved(gram: Tensor, cross: Tensor, strength: float) -> Tensor | None:

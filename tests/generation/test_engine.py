@@ -143,7 +143,7 @@ def _plain_and_fast(generator, sizes=(4,)):
     for size in sizes:
         assert tokens_of(generator(STOPS, size), requests, Sampling()) == plain
     fast = generator((), 8)
-    fast.answer(UNEVEN[1:2], GREEDY)
+    fast.answer([Request([5], 1)], GREEDY)  # shorter than its trial
     gpu.ledger.clear()
     fast.answer([Request([5] * length, 48) for length in range(1, 9)], Sampling())
     return collections.Counter(what if kind == "graph" else kind for kind, what, _ in gpu.ledger.elements())

@@ -145,6 +145,20 @@ def test_a_killed_run_goes_on_with_the_same_tokens(job, tmp_path):
 
 
 @pytest.mark.stack
+def test_rollouts_use_the_latest_output_rows_of_lora(job, tmp_path):
+    """A validation or a save brings those up to date too, so a run with one after each step is the reference."""
+    keys = SAMPLED | {
+        "student.lora.rank": 2,
+        "student.lora.tokens": "[3,4,5,6]",
+        "optim.lr": 0.5,
+        "trainer.max_steps": 3,
+    }
+    runs = [run_train(tmp_path / str(each), job, keys, {"trainer.val_check_interval": each}) for each in (1, 3)]
+    often, once = ([row["loss"] for row in rows(run)] for run in runs)
+    assert once == often
+
+
+@pytest.mark.stack
 @pytest.mark.container
 def test_a_run_on_prompts_alone_validates_on_its_own_answers_with_both_models_stop_tokens(job, prompts, tmp_path):
     teacher = shutil.copytree(job["teacher.path"], tmp_path / "teacher")

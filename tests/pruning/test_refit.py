@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from nemo_kd.backends import open_any
+from nemo_kd.backends import anatomy, backend_of, open_any
 from nemo_kd.backends.sampling import seed_of
 from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.config.prune import PruneConfig
-from nemo_kd.pruning import generating, stack
+from nemo_kd.pruning import generating, ridge, stack
 from nemo_kd.pruning.ridge import Ridge
 from tests.pruning.helpers import hf_logits, on_a_rank, prune, sample
 from tests.tiny import tiny_hf
@@ -22,7 +22,7 @@ CUTS = {"num_layers": 2, "hidden_size": 24, "ffn_hidden_size": 24, "num_attentio
 
 
 def held_out_kl(source, folder, **settings):
-    write_hf(prune(source, PruneConfig(**settings), CORPUS).model, folder)
+    backend_of(source.architecture).write_hf(prune(source, PruneConfig(**settings), CORPUS).model, folder)
     ours, theirs = (hf_logits(path, HELD_OUT).log_softmax(-1) for path in (folder, source.path))
     return F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
@@ -58,6 +58,27 @@ def test_a_neuron_takes_over_from_its_twin(tmp_path):
     twins = open_model(tmp_path / "twins")
     cut, fitted = (held_out_kl(twins, tmp_path / str(flag), ffn_hidden_size=half, refit=flag) for flag in (False, True))
     assert fitted < cut / 10
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "granite"])
+def test_a_kept_layer_takes_the_neurons_of_a_dropped_one(family, tmp_path):
+    """The second layer is a weak MLP alone, and half of the first one's neurons are idle. No fit alone mends that."""
+    folder = tiny_hf(tmp_path / "source", family, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 2})
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for place, layer in enumerate(anatomy.layers_of(model)):
+        attention, mlp = (anatomy.matrix(layer.get_submodule(each.writer)) for each in anatomy.blocks(layer, 32))
+        mlp[:, place::2] = 0
+        mlp *= (0.1, 0.05)[place]
+        attention *= 1 - place
+    model.save_pretrained(folder)
+    source = open_any(folder)
+    cut, fitted = (held_out_kl(source, tmp_path / str(flag), num_layers=1, refit=flag) for flag in (False, True))
+    assert fitted < cut / 20
+
+
+def test_a_wide_gram_matrix_is_made_in_parts():
+    inputs = torch.randn(9, 1100, generator=torch.Generator().manual_seed(0))
+    assert_close(ridge._gram(inputs), inputs.T @ inputs)
 
 
 def test_the_ridge_follows_the_noise():

@@ -12,8 +12,8 @@ from torch.nn.functional import linear, pad
 from torch.utils._pytree import tree_leaves
 
 from nemo_kd.backends.decoding.cache import LayerCache, Pass
-from nemo_kd.backends.decoding.decoder import call_plainly
-from nemo_kd.backends.decoding.steps import Steps, shape_of
+from nemo_kd.backends.decoding.decoder import Decoder, call_plainly
+from nemo_kd.backends.decoding.steps import Steps
 from nemo_kd.losses import Head
 from nemo_kd.losses.passes import run_compiled
 from nemo_kd.losses.products import thin_product
@@ -22,19 +22,24 @@ FEW_ROWS = 16  # two of AVX2's vectors
 _STREAMS = 4  # of weights, which with those two vectors make eight sums, enough to keep a core's adders busy
 # Importing NeMo has the compiler suppress its errors, and each of Megatron's row-parallel layers warns of itself.
 _TRACING = {"suppress_errors": False, "ignore_logger_methods": {warnings.warn}, "recompile_limit": 32}
-_KERNELS = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
+_KERNELS: dict[str, Any] = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
 class CompiledSteps(Steps):
     run = staticmethod(run_compiled)
 
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__(decoder)
+        self._met = set[tuple[int, int]]()  # chunks with counts of rows
+
     def padded(self, count: int, most: int) -> int:
         return max(super().padded(count, most), FEW_ROWS)
 
     def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache]) -> Tensor:
-        call = _compiled_call()
-        if (shape := shape_of(step, caches)) not in self._seen:  # only then can it be compiled anew
-            self._seen[shape], call = None, functools.partial(_for_any_rows, len(step.slots))
+        call, rows = _compiled_call(), len(step.slots)
+        if (chunk, rows) not in self._met:  # it may be compiled now, and then for any count of rows and pages
+            self._met.add((chunk, rows))
+            call = functools.partial(_for_any_rows, rows)
             for tensor in filter(torch.is_tensor, tree_leaves([step, [each.tensors() for each in caches]])):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         with _compiling():
@@ -87,8 +92,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if suits and len(weight) % _STREAMS == 0 and rows.size(0) == FEW_ROWS:
         products = _as_sums(rows, weight).view(*input.shape[:-1], -1)
     else:
-        products = thin_product(rows, weight.T).view(*input.shape[:-1], -1)
+        products = _in_memory(thin_product(rows, weight.T)).view(*input.shape[:-1], -1)
     return products if bias is None else products + bias
+
+
+def _in_memory(matrix: Tensor) -> Tensor:
+    """Row by row. The compiler would otherwise read a transposed matrix where it lies, an entry at a time."""
+    return matrix.contiguous().as_strided(matrix.shape, (matrix.size(1), 1))
 
 
 def _as_sums(rows: Tensor, weight: Tensor) -> Tensor:
@@ -96,7 +106,7 @@ def _as_sums(rows: Tensor, weight: Tensor) -> Tensor:
 
     A library reads and multiplies in turn, and at this size the two take about equally long.
     """
-    columns = rows.T.contiguous().as_strided((weight.size(1), FEW_ROWS), (FEW_ROWS, 1))  # which forces the copy
+    columns = _in_memory(rows.T)
     streams = weight.unflatten(0, (_STREAMS, -1))
     sums = [torch.cat([(each[..., None] * half).sum(1) for half in columns.chunk(2, 1)], 1) for each in streams]
     return torch.cat(sums).T.contiguous()

@@ -30,6 +30,11 @@ class Decoder(ABC):
     is_static: bool  # whether a decode step is the same work on the same memory, whatever its tokens are
     size: int  # the whole model's layers times its width
 
+    @property
+    def stage(self) -> tuple[int, int]:
+        """This rank's, and how many there are."""
+        return (self.stages.rank(), self.stages.size()) if self.stages else (0, 1)
+
     @abstractmethod
     def installed(self, length: int) -> AbstractContextManager[object]:
         """Within this, its layers use a cache, for rows of up to `length` tokens."""

@@ -14,7 +14,7 @@ from nemo_kd.backends.decoding.decoder import Decoder, call_plainly
 from nemo_kd.backends.decoding.fastest import FastestSteps
 from nemo_kd.backends.decoding.lane import Lane, Work
 from nemo_kd.backends.decoding.steps import Steps
-from nemo_kd.backends.sampling import Answer, Request, Sampling, require_chosen
+from nemo_kd.backends.sampling import PAGE, Answer, Request, Sampling, require_chosen
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.portable.transfers import over_ranks
 from nemo_kd.processes.watchdog import made_progress
@@ -30,9 +30,11 @@ class Engine:
         """It generates at most `batch_size` answers at once."""
         self._decoder, self._vocab_size = decoder, vocab_size
         self._stop_tokens, self._batch_size = frozenset(stop_tokens), batch_size
-        self._stage, self._stages = (decoder.stages.rank(), decoder.stages.size()) if decoder.stages else (0, 1)
+        self._stage, self._stages = decoder.stage
         # A lone stage on a CPU has no queue of work that could run dry.
         self._steps_in_a_round = _STEPS if torch.cuda.is_available() or self._stages > 1 else 1
+        if decoder.stages:  # NCCL needs all of a group's ranks in its first exchange
+            over_ranks([0], group=decoder.stages)
         self._fastest = FastestSteps(decoder, vocab_size)
 
     @torch.inference_mode(False)  # in a validation too, or all would be compiled twice
@@ -41,7 +43,7 @@ class Engine:
         numbered, answers = list(enumerate(requests)), dict[int, Answer]()
         count = min(self._stages, self._batch_size)
         rows = math.ceil(min(len(requests), self._batch_size) / count)
-        length = max((len(each.prompt) + each.limit - 1 for each in requests), default=1)
+        length = max([PAGE, *(len(each.prompt) + each.limit for each in requests)])  # a trial stays within a page
         with self._decoder.installed(length), self._fastest.for_answering(requests, rows) as steps:
             lanes = [
                 Lane(self._decoder, dict(numbered[at::count]), len(range(at, self._batch_size, count)), steps.padded)

@@ -80,7 +80,7 @@ class FastestSteps:
     def _trial(self, steps: Steps, rows: int, watch: Callable[[], Any] = contextlib.nullcontext) -> list[Tensor]:
         """The results of a few steps through this rank's chunks, each of which reads what those before it cached."""
         decoder, vocab_size, results = self._decoder, self._vocab_size, []
-        stage, stages = (decoder.stages.rank(), decoder.stages.size()) if decoder.stages else (0, 1)
+        stage, stages = decoder.stage
         lane = Lane(decoder, dict.fromkeys(range(rows), Request([0], _TRIAL_STEPS)), rows, steps.padded)
         for index, work in enumerate(lane.next_passes(_TRIAL_STEPS)):
             step, tokens = work.step(), to_device(7 * torch.arange(work.size) + index) % vocab_size

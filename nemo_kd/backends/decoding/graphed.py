@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nemo_kd.backends.decoding.cache import LayerCache, Pass
 from nemo_kd.backends.decoding.decoder import Decoder
-from nemo_kd.backends.decoding.steps import Steps, shape_of
+from nemo_kd.backends.decoding.steps import Steps
 from nemo_kd.losses.passes import run_compiled
 
 
@@ -24,6 +24,7 @@ class GraphedSteps(Steps):
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder)
         self._stream = torch.cuda.Stream()
+        self._replays: dict[tuple[int, ...], Callable[..., Tensor] | None] = {}
         self._latest: Any = None  # keeps the pool alive, in which all the graphs have their activations
 
     def padded(self, count: int, most: int) -> int:
@@ -31,12 +32,16 @@ class GraphedSteps(Steps):
         return min(max(1 << (count - 1).bit_length(), 64), most)
 
     def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache]) -> Tensor:
+        assert step.pages
         plainly = functools.partial(super().layers, chunk, caches=caches)
-        if (shape := shape_of(step, caches)) not in self._seen:
-            self._seen[shape] = None
+        if (shape := (id(caches), len(step.slots), len(step.pages.owners))) not in self._replays:
+            self._replays[shape] = None
             return plainly(given, step)
-        self._seen[shape] = replay = self._seen[shape] or self._captured(plainly, given, step)
+        self._replays[shape] = replay = self._replays[shape] or self._captured(plainly, given, step)
         return replay(given, step)
+
+    def forget(self) -> None:
+        self._replays.clear()
 
     def _captured(self, function: Callable[..., Tensor], *like: Any) -> Callable[..., Tensor]:
         """Not by `torch.cuda.graph`, which waits for the device and empties the allocator's cache each time."""

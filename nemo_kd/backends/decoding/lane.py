@@ -80,8 +80,8 @@ class Lane:
         places = [row.place(position) for row in rows for position in range(len(row.tokens) - 1)]
         places += [self._pages * PAGE] * padding
         slots = [row.slot for row in rows] + [self._slots] * bool(padding)
-        ids, *columns = indices_to_device(*map(torch.tensor, (tokens, positions, places, slots)))
-        return Work(partial(Pass, *columns, (*lengths, *[padding] * bool(padding))), len(tokens), ids)
+        ids, at, into, kept = indices_to_device(*map(torch.tensor, (tokens, positions, places, slots)))
+        return Work(partial(Pass, at, into, kept, (*lengths, *[padding] * bool(padding))), len(tokens), ids)
 
     def _decode_steps(self, count: int) -> Iterator[Work]:
         """All that they need goes to the device at once. A row that reaches its limit stays at its last position."""
@@ -135,7 +135,7 @@ def _in_passes(rows: Sequence[_Row]) -> list[list[_Row]]:
     passes: list[list[_Row]] = []
     tokens = TOKENS_PER_PASS
     for row in (row for row in rows if row.tokens[1:]):
-        if tokens >= TOKENS_PER_PASS:
+        if tokens + len(row.tokens) - 1 > TOKENS_PER_PASS:  # a longer prompt is alone: Llama 4 counts places in a pass
             passes.append([])
             tokens = 0
         passes[-1].append(row)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +16,6 @@ class Steps:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._seen: dict[tuple[int, ...], Any] = {}  # what a faster way keeps for each `shape_of`
 
     def padded(self, count: int, most: int) -> int:
         """A CPU multiplies 16 rows sooner than 12, and two sooner than one."""
@@ -31,9 +29,3 @@ class Steps:
 
     def forget(self) -> None:
         """The caches are about to be freed."""
-        self._seen.clear()
-
-
-def shape_of(step: Pass, caches: Sequence[LayerCache]) -> tuple[int, ...]:
-    assert step.pages
-    return id(caches), len(step.positions), len(step.pages.owners)

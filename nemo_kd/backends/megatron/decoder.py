@@ -18,10 +18,13 @@ from nemo_kd.backends.sampling import Answer, Request, Sampling, answer_together
 from nemo_kd.losses import Head
 from nemo_kd.modeling.attention import Scoring
 from nemo_kd.modeling.forward import output_weight
+from nemo_kd.modeling.lora import refresh_output_rows
 from nemo_kd.modeling.spec import ModelChunk
 from nemo_kd.portable.layers import MambaState, mix
 
-_RECOMPUTING = ("recompute_mlp", "recompute_input_layernorm", "recompute_pre_mlp_layernorm")
+_NO_RECOMPUTING: dict[str, Any] = {
+    f"recompute_{part}": False for part in ("mlp", "input_layernorm", "pre_mlp_layernorm")
+}
 
 
 class MegatronGenerator:
@@ -68,9 +71,12 @@ class _MegatronDecoder(Decoder):
         self._angles = first.rotary_pos_emb(length, packed_seq=True) if is_rotary else None
         self._unrotated = {layer for layer in self._layers if no_rope and no_rope[layer.layer_number - 1]}
         with contextlib.ExitStack() as stack:
+            # Megatron replaces this buffer as it grows, and a CUDA graph would go on writing to the old one.
+            stack.enter_context(mock.patch.object(parallel_state.get_global_memory_buffer(), "get_tensor", _scratch))
             for chunk in self._chunks:
                 stack.callback(chunk.train, chunk.training)
                 chunk.eval()
+                refresh_output_rows(chunk)
                 # The fused kernel can't give each token its own position. A layer that looks up its own number would
                 # need kernels of its own.
                 stack.enter_context(mock.patch.multiple(chunk.config, apply_rope_fusion=False, no_rope_freq=None))
@@ -79,7 +85,7 @@ class _MegatronDecoder(Decoder):
                     stack.enter_context(mock.patch.object(layer.mixer, "forward", partial(_mix, layer.mixer)))
                     continue
                 # Even without gradients, recomputing reads the random numbers' state, as no CUDA graph allows.
-                stack.enter_context(mock.patch.multiple(layer, **dict.fromkeys(_RECOMPUTING, False)))
+                stack.enter_context(mock.patch.multiple(layer, **_NO_RECOMPUTING))
                 if _attends(layer):
                     attention = layer.self_attention
                     stack.callback(setattr, attention, "core_attention", attention.core_attention)
@@ -121,6 +127,10 @@ class _MegatronDecoder(Decoder):
         last = self._chunks[-1]
         # `forward` passes by ModelOpt's hook, which would keep the result for the next loss.
         return last.output_layer.forward(final, output_weight(last), rows=torch.arange(rows, device=final.device))
+
+
+def _scratch(shape: Sequence[int], dtype: torch.dtype, *_: object, **__: object) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=torch.cuda.current_device())
 
 
 def _if_several(group: Any) -> Any:

@@ -200,7 +200,7 @@ def _while_generating(
         keys_and_values = 2 * size * arch.num_query_groups * arch.kv_channels * math.ceil(length / PAGE) * PAGE
         state = 4 * (arch.mamba_num_heads or 0) * arch.mamba_head_dim * arch.mamba_state_dim
         cache = rows * (blocks.count(ATTENTION) * keys_and_values + blocks.count(MAMBA) * state) / config.parallel.tp
-        reading = size * min(TOKENS_PER_PASS + length, rows * length) * _at_work(arch, config, size)
+        reading = size * min(max(TOKENS_PER_PASS, length), rows * length) * _at_work(arch, config, size)
         choosing = _SAMPLING * rows * arch.vocab_size / config.parallel.tp
         return cache + max(reading, choosing)
 
