@@ -18,7 +18,7 @@ from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
 _COLUMNS_PER_THREAD = 256
-_THIN_ROWS, _LARGE_WEIGHT = 256, 2**17
+_THIN_ROWS, _LARGE_WEIGHT = 64, 2**17
 ALIGNMENT = 64
 
 

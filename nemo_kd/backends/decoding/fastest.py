@@ -21,6 +21,7 @@ from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.portable.transfers import over_ranks, to_device
 
 _LEAST_CPU_WORK = 2**23  # layers × width × tokens. With less, a few calls would not win back the time of compiling.
+_LEAST_GPU_STEPS = 8  # the first two of a shape are no faster for a graph
 _TRIAL_STEPS = 3
 
 
@@ -45,7 +46,7 @@ class FastestSteps:
         if not requests or not decoder.is_static or choice is False:
             return False
         if torch.cuda.is_available():
-            return True
+            return choice or max(each.limit for each in requests) >= _LEAST_GPU_STEPS
         # Under tensor parallelism, a CPU's time goes into the ranks' exchanges.
         return not decoder.vocabulary and (
             choice or decoder.size * sum(each.limit for each in requests) >= _LEAST_CPU_WORK
