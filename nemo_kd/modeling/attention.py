@@ -58,7 +58,7 @@ class _QueryRun(NamedTuple):
     keys: range  # counted from the example's start
 
 
-class Scoring(NamedTuple):
+class AttentionRule(NamedTuple):
     """How a layer's queries weigh its keys."""
 
     scale: float | None
@@ -67,7 +67,7 @@ class Scoring(NamedTuple):
     dropout: float = 0.0
 
     @classmethod
-    def of(cls, config: TransformerConfig, layer_number: int, scale: float | None) -> "Scoring":
+    def of(cls, config: TransformerConfig, layer_number: int, scale: float | None) -> "AttentionRule":
         if config.softmax_type != "vanilla":
             raise UserError(f"softmax_type={config.softmax_type} needs Transformer Engine, and unpacked data.")
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
@@ -87,7 +87,7 @@ class Attention(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.context_group = config, pg_collection.cp
-        self.scoring = Scoring.of(config, layer_number, softmax_scale)
+        self.rule = AttentionRule.of(config, layer_number, softmax_scale)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor:
         """[sequence, batch, heads, channels] in, [sequence, batch, heads * channels] out."""
@@ -95,18 +95,18 @@ class Attention(torch.nn.Module):
             key, value = self._whole_sequence(torch.cat([key, value], dim=2)).chunk(2, dim=2)
         length, batch_size = key.shape[:2]
         # Each rank's heads need their own dropout. Under sequence parallelism, the block has forked already.
-        scoring = self.scoring._replace(dropout=self.config.attention_dropout if self.training else 0.0)
-        fork = scoring.dropout and not self.config.sequence_parallel
+        rule = self.rule._replace(dropout=self.config.attention_dropout if self.training else 0.0)
+        fork = rule.dropout and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
             if attention_mask is None:
-                output = within_examples(scoring, query, key, value, [length], self._held(length, length))
+                output = within_examples(rule, query, key, value, [length], self._held(length, length))
             elif attention_mask.dtype == torch.bool:
-                output = _attend(scoring, query, key, value, ~attention_mask)
+                output = _attend(rule, query, key, value, ~attention_mask)
             else:
                 query, key, value = (end_to_end(tensor).unsqueeze(1) for tensor in (query, key, value))
                 held = self._held(len(key), length)
                 with sdpa_kernel(FOR_ANY_LENGTH):
-                    output = within_examples(scoring, query, key, value, attention_mask.tolist(), held)
+                    output = within_examples(rule, query, key, value, attention_mask.tolist(), held)
                 output = side_by_side(output.squeeze(1), batch_size)
         return output.flatten(2).contiguous()
 
@@ -121,33 +121,31 @@ class Attention(torch.nn.Module):
 
 
 def within_examples(
-    scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], held: list[range]
+    rule: AttentionRule, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], held: list[range]
 ) -> Tensor:
     """The keys are those of examples of these `lengths`, end to end. The queries have the places `held`."""
-    pieces = list(_pieces(lengths, held, scoring.reach, halved=query.is_cpu))
+    pieces = list(_pieces(lengths, held, rule.reach, halved=query.is_cpu))
     cut = frozenset(
         (piece.queries, len(piece.keys))
         for piece in pieces
-        if scoring.reach is not None and len(piece.keys) > scoring.reach + 1
+        if rule.reach is not None and len(piece.keys) > rule.reach + 1
     )
-    biases = _window_biases(cut, scoring.reach, query.dtype, query.device) if cut else {}
+    biases = _window_biases(cut, rule.reach, query.dtype, query.device) if cut else {}
     keys, values, outputs = _split(key, lengths), _split(value, lengths), []
     for piece, queries in zip(pieces, _split(query, [piece.queries for piece in pieces]), strict=True):
         seen = [_rows(examples[piece.example], piece.keys) for examples in (keys, values)]
-        outputs.append(_attend(scoring, queries, seen[0], seen[1], biases.get((piece.queries, len(piece.keys)))))
+        outputs.append(_attend(rule, queries, seen[0], seen[1], biases.get((piece.queries, len(piece.keys)))))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _attend(scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(rule: AttentionRule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """One call of the kernel. Without a `mask` it is causal, and the last query sees every key."""
     query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-    if scoring.cap:
-        return capped_attention(query, key, value, mask, scoring.cap, scoring.scale, scoring.dropout).permute(
-            2, 0, 1, 3
-        )
+    if rule.cap:
+        return capped_attention(query, key, value, mask, rule.cap, rule.scale, rule.dropout).permute(2, 0, 1, 3)
     repeats = query.size(1) // key.size(1)
     # On a GPU only the flash kernel knows query groups, and the fallback would build every score.
-    if repeats > 1 and query.is_cuda and (mask is not None or not _has_flash(query, key, value, scoring.dropout)):
+    if repeats > 1 and query.is_cuda and (mask is not None or not _has_flash(query, key, value, rule.dropout)):
         key, value = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key, value))
     if mask is None and query.size(2) < key.size(2):
         mask = causal_lower_right(query.size(2), key.size(2))  # only a marker, which the flash kernel accepts
@@ -157,8 +155,8 @@ def _attend(scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, mask: T
         value,
         attn_mask=mask,
         is_causal=mask is None,
-        dropout_p=scoring.dropout,
-        scale=scoring.scale,
+        dropout_p=rule.dropout,
+        scale=rule.scale,
         enable_gqa=key.size(1) < query.size(1),
     )
     return output.permute(2, 0, 1, 3)

@@ -43,7 +43,7 @@ class ThdAttention(Attention):
     def __init__(self, config: TransformerConfig, make_kernel: MakeKernel = _engine_kernel, **options: Any) -> None:
         super().__init__(config, **options)
         sizes = (config.num_attention_heads, config.num_query_groups, config.kv_channels)
-        kind = (make_kernel, config.params_dtype, *sizes, self.scoring.scale, self.scoring.reach is None)
+        kind = (make_kernel, config.params_dtype, *sizes, self.rule.scale, self.rule.reach is None)
         if kind not in _verdicts:
             fault = _fault_in_trial(make_kernel, config, options)
             _verdicts[kind] = fault is None

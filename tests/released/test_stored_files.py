@@ -71,8 +71,12 @@ def test_a_recording_is_completed_and_trains_a_new_student(release, stored, tmp_
     (tmp_path / "logits/shard_000001.safetensors").unlink()
     assert record.main(arguments(job, keys)) == 0
     run = run_train(tmp_path / "run", job, keys, as_released := AS_RELEASED.get(release.name, {}))
-    # The search for the refit's last gain stops before it converges, so it magnifies each release's own rounding.
-    assert_same_run(run, folder / "recorded_whole", TOLERANCE if release.name in AS_RELEASED else 5e-3)
+    if as_released:
+        assert_same_run(run, folder / "recorded_whole", TOLERANCE)
+    else:  # that release's refit merged no neurons, so its student is another, and starts further from the teacher
+        ours, theirs = (rows(each, "val")[0] for each in (run, folder / "recorded_whole"))
+        assert ours["val_teacher_lm"] == pytest.approx(theirs["val_teacher_lm"], abs=TOLERANCE)
+        assert ours["val_kd_logits"] < theirs["val_kd_logits"]
     untouched = run_train(tmp_path / "untouched", job, keys, {"teacher.logits": folder / "logits"}, as_released)
     assert_same_run(run, untouched, TOLERANCE)
 

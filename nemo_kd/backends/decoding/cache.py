@@ -11,7 +11,7 @@ from torch.nn.functional import embedding_bag
 from nemo_kd.backends.sampling import PAGE
 from nemo_kd.losses.products import batched_product
 from nemo_kd.losses.vocabulary import ABSENT
-from nemo_kd.modeling.attention import FOR_ANY_LENGTH, Scoring, within_examples
+from nemo_kd.modeling.attention import FOR_ANY_LENGTH, AttentionRule, within_examples
 
 
 class Pages(NamedTuple):
@@ -67,24 +67,24 @@ class KeyValues(LayerCache):
         for tensor in self.tensors():
             tensor[targets] = tensor[sources]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, step: Pass, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, step: Pass, rule: AttentionRule) -> Tensor:
         """Keeps the keys and values. All are [tokens, heads, channels], as the result is."""
         page, place = step.places // PAGE, step.places % PAGE
         self.keys[page, :, place], self.values[page, :, place] = key, value
         if step.pages is not None:
-            return self._over_pages(query, step.pages, scoring)
+            return self._over_pages(query, step.pages, rule)
         with sdpa_kernel(FOR_ANY_LENGTH):
             tensors = query[:, None], key[:, None], value[:, None]
-            return within_examples(scoring, *tensors, [*step.prompts], [range(len(query))])[:, 0]
+            return within_examples(rule, *tensors, [*step.prompts], [range(len(query))])[:, 0]
 
-    def _over_pages(self, query: Tensor, pages: Pages, scoring: Scoring) -> Tensor:
+    def _over_pages(self, query: Tensor, pages: Pages, rule: AttentionRule) -> Tensor:
         """Each page meets its owner's query where it lies, and a row's softmax is put together from its pages' sums."""
         keys, values = self.keys[: pages.owners.size(0)], self.values[: pages.owners.size(0)]
         grouped = query.unflatten(1, (keys.size(1), -1))[pages.owners]  # [pages, groups, heads, channels]
-        scores = batched_product(grouped, keys.mT) * (scoring.scale or query.size(2) ** -0.5)
-        if scoring.cap:
-            scores = (scores / scoring.cap).tanh() * scoring.cap
-        is_hidden = pages.ages < 0 if scoring.reach is None else (pages.ages < 0) | (pages.ages > scoring.reach)
+        scores = batched_product(grouped, keys.mT) * (rule.scale or query.size(2) ** -0.5)
+        if rule.cap:
+            scores = (scores / rule.cap).tanh() * rule.cap
+        is_hidden = pages.ages < 0 if rule.reach is None else (pages.ages < 0) | (pages.ages > rule.reach)
         scores = scores.masked_fill(is_hidden[:, None, None], ABSENT)
         weights = (scores - pages.over_rows(scores.amax(-1, keepdim=True), "max")[pages.owners]).exp()
         parts = torch.cat([batched_product(weights.to(values.dtype), values), weights.sum(-1, keepdim=True)], -1)

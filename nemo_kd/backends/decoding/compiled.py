@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_kd.backends.decoding.cache import LayerCache, Pass
 from nemo_kd.backends.decoding.decoder import Decoder, call_plainly
-from nemo_kd.backends.decoding.steps import Steps
+from nemo_kd.backends.decoding.steps import PlainSteps
 from nemo_kd.losses import Head
 from nemo_kd.losses.passes import run_compiled
 from nemo_kd.losses.products import thin_product
@@ -25,7 +25,7 @@ _TRACING = {"suppress_errors": False, "ignore_logger_methods": {warnings.warn}, 
 _KERNELS: dict[str, Any] = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
-class CompiledSteps(Steps):
+class CompiledSteps(PlainSteps):
     run = staticmethod(run_compiled)
 
     def __init__(self, decoder: Decoder) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from nemo_kd.backends.decoding.cache import LayerCache, Pass
 from nemo_kd.losses import Head
 
-Call = Callable[..., Any]
+LayerCaller = Callable[..., Any]
 """Takes a layer and its arguments, and returns what the layer does."""
 
 
@@ -52,7 +52,9 @@ class Decoder(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: Call) -> Tensor: ...
+    def layers(
+        self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: LayerCaller
+    ) -> Tensor: ...
 
     @abstractmethod
     def head(self, final: Tensor, rows: int) -> Head:

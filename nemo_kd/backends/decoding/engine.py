@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from nemo_kd.backends.decoding.decoder import Decoder, call_plainly
 from nemo_kd.backends.decoding.fastest import FastestSteps
 from nemo_kd.backends.decoding.lane import Lane, Work
-from nemo_kd.backends.decoding.steps import Steps
+from nemo_kd.backends.decoding.steps import PlainSteps
 from nemo_kd.backends.sampling import PAGE, Answer, Request, Sampling, require_chosen
 from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.portable.transfers import over_ranks
@@ -65,7 +65,7 @@ class Engine:
         return passes
 
     def _round(
-        self, lanes: list[Lane], passes: list[list[Work]], steps: Steps, sampling: Sampling
+        self, lanes: list[Lane], passes: list[list[Work]], steps: PlainSteps, sampling: Sampling
     ) -> list[list[Tensor]]:
         """On the last stage, it returns what each lane's decode steps have chosen."""
         decoder, chosen = self._decoder, [list[Tensor]() for _ in lanes]
@@ -93,7 +93,7 @@ class Engine:
             made_progress()
         return chosen
 
-    def _run(self, work: Work, chunk: int, given: Any, lane: Lane, steps: Steps) -> Tensor:
+    def _run(self, work: Work, chunk: int, given: Any, lane: Lane, steps: PlainSteps) -> Tensor:
         step = work.step()
         if self._stage == chunk == 0:
             tokens = pad(given, (0, work.size - len(given))) if work.tokens is None else work.tokens

@@ -13,7 +13,7 @@ from nemo_kd.backends.decoding.compiled import FEW_ROWS, CompiledSteps
 from nemo_kd.backends.decoding.decoder import Decoder
 from nemo_kd.backends.decoding.graphed import GraphedSteps, refusing_waits
 from nemo_kd.backends.decoding.lane import Lane
-from nemo_kd.backends.decoding.steps import Steps
+from nemo_kd.backends.decoding.steps import PlainSteps
 from nemo_kd.backends.sampling import Request, Sampling, seed_of
 from nemo_kd.errors import SlowPathWarning, first_line
 from nemo_kd.losses.compiling import compiling_choice
@@ -27,12 +27,12 @@ _TRIAL_STEPS = 3
 
 class FastestSteps:
     def __init__(self, decoder: Decoder, vocab_size: int) -> None:
-        self._decoder, self._vocab_size, self._plain = decoder, vocab_size, Steps(decoder)
+        self._decoder, self._vocab_size, self._plain = decoder, vocab_size, PlainSteps(decoder)
         self._fast = GraphedSteps(decoder) if torch.cuda.is_available() else CompiledSteps(decoder)
         self._passed: dict[int, bool] = {}  # by the rows of the trial
 
     @contextlib.contextmanager
-    def for_answering(self, requests: Sequence[Request], rows: int) -> Iterator[Steps]:
+    def for_answering(self, requests: Sequence[Request], rows: int) -> Iterator[PlainSteps]:
         """`rows` is the most that a step will have. A CPU has other kernels for many than for few."""
         trials = [FEW_ROWS] + [2 * FEW_ROWS] * (rows > FEW_ROWS and not torch.cuda.is_available())
         try:
@@ -78,7 +78,7 @@ class FastestSteps:
                 return "The fast way gave another result on a trial input."
         return None
 
-    def _trial(self, steps: Steps, rows: int, watch: Callable[[], Any] = contextlib.nullcontext) -> list[Tensor]:
+    def _trial(self, steps: PlainSteps, rows: int, watch: Callable[[], Any] = contextlib.nullcontext) -> list[Tensor]:
         """The results of a few steps through this rank's chunks, each of which reads what those before it cached."""
         decoder, vocab_size, results = self._decoder, self._vocab_size, []
         stage, stages = decoder.stage

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nemo_kd.backends.decoding.cache import LayerCache, Pass
 from nemo_kd.backends.decoding.decoder import Decoder
-from nemo_kd.backends.decoding.steps import Steps
+from nemo_kd.backends.decoding.steps import PlainSteps
 from nemo_kd.losses.passes import run_compiled
 
 
-class GraphedSteps(Steps):
+class GraphedSteps(PlainSteps):
     """The first step of each shape runs plainly, which loads its kernels. The second is captured."""
 
     run = staticmethod(run_compiled)

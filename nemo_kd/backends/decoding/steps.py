@@ -11,7 +11,7 @@ from nemo_kd.losses import Head
 from nemo_kd.losses.passes import run_plain
 
 
-class Steps:
+class PlainSteps:
     run = staticmethod(run_plain)  # for the passes over the logits
 
     def __init__(self, decoder: Decoder) -> None:

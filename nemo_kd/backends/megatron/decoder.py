@@ -12,11 +12,11 @@ from megatron.core.ssm.mamba_layer import MambaLayer
 from torch import Tensor, nn
 
 from nemo_kd.backends.decoding.cache import KeyValues, LayerCache, Pass
-from nemo_kd.backends.decoding.decoder import Call, Decoder
+from nemo_kd.backends.decoding.decoder import Decoder, LayerCaller
 from nemo_kd.backends.decoding.engine import Engine
 from nemo_kd.backends.sampling import Answer, Request, Sampling, answer_together
 from nemo_kd.losses import Head
-from nemo_kd.modeling.attention import Scoring
+from nemo_kd.modeling.attention import AttentionRule
 from nemo_kd.modeling.forward import output_weight
 from nemo_kd.modeling.lora import refresh_output_rows
 from nemo_kd.modeling.spec import ModelChunk
@@ -110,7 +110,7 @@ class _MegatronDecoder(Decoder):
         shape = (tokens // self.multiple, 1, self._config.hidden_size)
         return torch.empty(shape, dtype=self._config.params_dtype, device=torch.cuda.current_device())
 
-    def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: Call) -> Tensor:
+    def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: LayerCaller) -> Tensor:
         """Not by the block's own loop, which forks the random numbers' state under sequence parallelism."""
         block, hidden = self._chunks[chunk].decoder, given
         angles = None if self._angles is None else self._angles[step.positions]
@@ -146,7 +146,7 @@ class _CachedAttention(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self._scoring = Scoring.of(layer.config, layer.layer_number, layer.config.softmax_scale)
+        self._scoring = AttentionRule.of(layer.config, layer.layer_number, layer.config.softmax_scale)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Context, **_: Any) -> Tensor:
         step, cache = attention_mask

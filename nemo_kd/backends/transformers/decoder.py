@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from nemo_kd.backends import anatomy
 from nemo_kd.backends.decoding.cache import KeyValues, LayerCache, Pass
-from nemo_kd.backends.decoding.decoder import Call, Decoder, call_plainly
+from nemo_kd.backends.decoding.decoder import Decoder, LayerCaller, call_plainly
 from nemo_kd.backends.decoding.lane import Lane
 from nemo_kd.backends.sampling import Request
 from nemo_kd.losses import Head
-from nemo_kd.modeling.attention import Scoring
+from nemo_kd.modeling.attention import AttentionRule
 from nemo_kd.portable.transfers import to_device
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ class _Probe(LayerCache):
     """Notes what a layer asks of its cache."""
 
     def __init__(self) -> None:
-        self.asked: list[tuple[tuple[Any, ...], Scoring]] = []
+        self.asked: list[tuple[tuple[Any, ...], AttentionRule]] = []
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, _: Pass, scoring: Scoring) -> Tensor:
-        self.asked.append(((key.size(1), (key.size(2), value.size(2)), value.dtype), scoring))
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, _: Pass, rule: AttentionRule) -> Tensor:
+        self.asked.append(((key.size(1), (key.size(2), value.size(2)), value.dtype), rule))
         return value.new_zeros(*query.shape[:2], value.size(2))
 
 
@@ -52,7 +52,7 @@ class TransformersDecoder(Decoder):
         self.is_static = holds_its_weights and model.shards.count == 1
         self.size = len(self._layers) * model.output_layer.weight.size(1)
         self._probes = [_Probe() for _ in self._layers]
-        self._current: tuple[Pass, Sequence[LayerCache], Call]
+        self._current: tuple[Pass, Sequence[LayerCache], LayerCaller]
 
     @torch.no_grad()
     def longest_row(self, vocab_size: int) -> int:
@@ -71,7 +71,7 @@ class TransformersDecoder(Decoder):
         if not model.agrees(ours, own):
             return 0
         # A window that is only in the layers' masks would pass any short trial.
-        names_its_window = any(scoring.reach == model.window - 1 for each in self._probes for _, scoring in each.asked)
+        names_its_window = any(rule.reach == model.window - 1 for each in self._probes for _, rule in each.asked)
         return model.steady_length if names_its_window else min(model.steady_length, model.window)
 
     def _trial(self, requests: list[Request]) -> Tensor:
@@ -109,7 +109,7 @@ class TransformersDecoder(Decoder):
     def embed(self, tokens: Tensor, step: Pass) -> Tensor:
         return tokens[None]
 
-    def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: Call) -> Tensor:
+    def layers(self, chunk: int, given: Tensor, step: Pass, caches: Sequence[LayerCache], call: LayerCaller) -> Tensor:
         self._current = step, caches, call
         try:
             return self._model.up_to_the_head(input_ids=given, position_ids=step.positions[None], use_cache=False)
@@ -136,6 +136,6 @@ def _attend(
     """[1, heads, tokens, channels] in, and [1, tokens, heads, channels] out."""
     if attention_mask is not None or any(given is not None for name, given in others.items() if name not in _IDLE):
         raise _Unfit
-    (step, cache), scoring = paged, Scoring(scaling, softcap, sliding_window - 1 if sliding_window else None)
+    (step, cache), rule = paged, AttentionRule(scaling, softcap, sliding_window - 1 if sliding_window else None)
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    return cache.attend(query, key, value, step, scoring)[None], None
+    return cache.attend(query, key, value, step, rule)[None], None

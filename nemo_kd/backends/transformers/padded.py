@@ -128,7 +128,7 @@ class PaddedGenerator:
     def _generate(self, prompts: list[list[int]], choose: Choose, limit: int, dropping: bool) -> None:
         module, longest = self._model.module, max(map(len, prompts))
         tokens = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=module.device)
-        batch = _Batch(module.forward, len(prompts), choose, dropping)
+        batch = _LiveRows(module.forward, len(prompts), choose, dropping)
         generate = functools.partial(
             module.generate,
             input_ids=tokens.clamp(min=0),
@@ -149,7 +149,7 @@ class PaddedGenerator:
                 generate(use_cache=False)
 
 
-class _Batch:
+class _LiveRows:
     """Stands between `generate`, to which all its rows seem to go on, and the model, which gets only those that do."""
 
     def __init__(self, forward: Callable[..., Any], size: int, choose: Choose, dropping: bool) -> None:
