@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_kd.backends import anatomy
-from nemo_kd.pruning.ridge import Ridge
+from nemo_kd.pruning.ridge import Ridge, difference
 from nemo_kd.pruning.stack import Flow, Stack
 from nemo_kd.pruning.tracing import Part
 
@@ -81,9 +81,7 @@ def best_neurons(
     def of(index: int, batches: list[Flow]) -> Neurons:
         ridge = Ridge()
         for flow, state in zip(batches, ours, strict=True):
-            difference = source.watch(index, flow, (), until=reader)[reader].clone()
-            difference[:, channels] -= state
-            ridge.add(state, difference)
+            ridge.add(state, difference(source.watch(index, flow, (), until=reader)[reader], state, channels))
         into = torch.eye(source.hollow.width, device=state.device)[:, channels]
         into = into if (change := ridge.solve()) is None else into + change
         pairs = list(zip(scored(batches), scored(ours), strict=True))

@@ -22,7 +22,7 @@ from nemo_kd.pruning.cutting import cut_model
 from nemo_kd.pruning.merging import best_neurons, by_neuron, has_such_an_mlp, scored
 from nemo_kd.pruning.plan import Width
 from nemo_kd.pruning.progress import with_progress
-from nemo_kd.pruning.ridge import Ridge
+from nemo_kd.pruning.ridge import Ridge, difference
 from nemo_kd.pruning.stack import Flow, Stack, require_finite
 from nemo_kd.pruning.tracing import Part, calls_in, has_a_gain, parts_of
 
@@ -137,7 +137,7 @@ class _Refitter:
         ridge, name = Ridge(), part.readers[0]
         for flow, theirs in zip(self._ours, seen, strict=True):
             ours = self._student.watch(self._index, flow, (), until=name)[name]
-            ridge.add(ours, self._difference(theirs[name], ours))
+            ridge.add(ours, difference(theirs[name], ours, self._channels))
         readers = list(map(self._layer.get_submodule, part.readers))
         wide = [self._wide.tensors[self._student.names[each.weight]].to(ours) for each in readers]
         rows = [weight.T if anatomy.is_transposed(each) else weight for each, weight in zip(readers, wide, strict=True)]
@@ -234,7 +234,7 @@ class _Refitter:
         if output != embedding:
             ridge = Ridge()
             for final, wanted in zip(ours, theirs, strict=True):
-                ridge.add(final, self._difference(wanted, final))
+                ridge.add(final, difference(wanted, final, self._channels))
             if (change := ridge.solve()) is not None:
                 weight = student.module.get_parameter(output)
                 self._commit([Change(weight, weight, source.module.get_parameter(output) @ change)])
@@ -259,12 +259,6 @@ class _Refitter:
 
         optimizer.step(loss)
         self._commit([Change(norm.weight, norm.weight, share.detach() * _gain(norm))])
-
-    def _difference(self, theirs: Tensor, ours: Tensor) -> Tensor:
-        """In the source's channels, where those that were cut count as zero."""
-        difference = theirs.clone()
-        difference[:, self._channels] -= ours
-        return difference
 
     def _commit(self, changes: list[Change]) -> None:
         """A weight is rounded at once to the type that stores it, so that later fits correct that error too."""

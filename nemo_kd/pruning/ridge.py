@@ -49,6 +49,13 @@ class Ridge:
         return None if change is None else change.T
 
 
+def difference(theirs: Tensor, ours: Tensor, channels: list[int] | slice) -> Tensor:
+    """In the source's channels, where those that were cut count as zero."""
+    errors = theirs.clone()
+    errors[:, channels] -= ours
+    return errors
+
+
 def _gram(x: Tensor) -> Tensor:
     """`x.T @ x`, of which the blocks above the diagonal are copies of those below."""
     if x.size(1) < _LEAST_HALVED:

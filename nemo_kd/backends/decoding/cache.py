@@ -1,6 +1,5 @@
 """What a layer keeps between tokens. Keys and values lie in pages, so that no row pays for another's length."""
 
-from abc import ABC
 from typing import NamedTuple
 
 import torch
@@ -41,14 +40,14 @@ class Pass(NamedTuple):
     pages: Pages | None = None  # in a decode step
 
 
-class LayerCache(ABC):  # noqa: B024
+class LayerCache:
     """That of a layer which keeps nothing, such as an MLP."""
 
     def tensors(self) -> list[Tensor]:
         """Their first dimension is that of the pages, or of the slots."""
         return []
 
-    def move_pages(self, sources: Tensor, targets: Tensor) -> None:  # noqa: B027
+    def move_pages(self, sources: Tensor, targets: Tensor) -> None:
         pass
 
 

@@ -48,7 +48,7 @@ class Decoder(ABC):
         """What the first chunk's `layers` take."""
 
     def blank(self, tokens: int) -> Tensor:
-        """Room for what the stage before sends."""
+        """Room for what the stage before sends. Only a decoder that has `stages` is asked for it."""
         raise NotImplementedError
 
     @abstractmethod

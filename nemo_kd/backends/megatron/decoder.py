@@ -146,11 +146,11 @@ class _CachedAttention(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self._scoring = AttentionRule.of(layer.config, layer.layer_number, layer.config.softmax_scale)
+        self._rule = AttentionRule.of(layer.config, layer.layer_number, layer.config.softmax_scale)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Context, **_: Any) -> Tensor:
         step, cache = attention_mask
-        return cache.attend(query[:, 0], key[:, 0], value[:, 0], step, self._scoring).flatten(1)[:, None]
+        return cache.attend(query[:, 0], key[:, 0], value[:, 0], step, self._rule).flatten(1)[:, None]
 
 
 class _Recurrence(LayerCache):
