@@ -14,6 +14,7 @@ from machine import held, processor, reset_peak
 from torch import Tensor
 
 from nemo_kd.losses import JSD, ForwardKL, Head, LogitLoss, fused_head
+from nemo_kd.losses.cross_tokenizer import CrossTokenizerTargets
 
 if torch.cuda.is_available():
     DEVICE, DTYPE, VOCABULARY, TOKENS, WIDTHS = "cuda", torch.bfloat16, 128256, 8192, (2048, 4096)
@@ -26,6 +27,15 @@ def ours(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
     if len(counted) < len(student.hidden):
         student, teacher = (Head(head.hidden[counted], head.weight) for head in (student, teacher))
     return fused_head(student, teacher, loss=LogitLoss(JSD(beta) if beta else ForwardKL())).loss / len(counted)
+
+
+def across(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
+    """Ours between two tokenizers, which have three quarters of their tokens in common."""
+    count, everywhere = VOCABULARY * 3 // 4, torch.ones_like(counted, dtype=torch.bool)
+    classes = {f"{role}_classes": torch.randperm(VOCABULARY, device=DEVICE) % count for role in ("student", "teacher")}
+    rows = {"aligned": everywhere, "labels": counted, "labelled": everywhere}
+    targets = CrossTokenizerTargets(head=teacher, class_count=count, **classes, **rows)
+    return fused_head(student, targets, loss=LogitLoss(JSD(beta) if beta else ForwardKL())).loss / len(counted)
 
 
 def plain(student: Head, teacher: Head, counted: Tensor, beta: float) -> Tensor:
@@ -65,6 +75,7 @@ def main() -> None:
     options = parser.parse_args()
     losses = [*[liger] * bool(importlib.util.find_spec("liger_kernel")), ours, *[plain] * options.more]
     cases = [(loss, name, TOKENS, 1) for name in BETAS for loss in losses]
+    cases.append((across, "forward_kl", TOKENS, 1))
     cases += [(ours, "forward_kl", TOKENS, 4), (ours, "forward_kl", 10 * TOKENS, 1)] * options.more
     results: dict[tuple, list[tuple[float, float, float]]] = {case: [] for case in cases}
     for case in cases * options.rounds:

@@ -5,14 +5,26 @@ applies to the classes just as it does to tokens.
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nemo_kd.losses.chunk import ChunkLoss, LogitChunk
+from nemo_kd.losses.passes import exp_
+from nemo_kd.losses.products import ALIGNMENT
 from nemo_kd.losses.targets import Head, Targets
 from nemo_kd.losses.vocabulary import ABSENT, Shard
+
+
+class _Members(NamedTuple):
+    """A token's share of its class is its weight over the class's sum."""
+
+    classes: Tensor  # [tokens, columns]
+    weights: Tensor  # [tokens, columns]
+    sums: Tensor  # [tokens, classes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,44 +47,73 @@ class CrossTokenizerTargets(Targets):
     def divergence_alone(self) -> "CrossTokenizerTargets":
         return replace(self, labelled=torch.zeros_like(self.labelled))
 
+    def for_trial(self, shard: Shard, columns: int, rows: Tensor) -> "CrossTokenizerTargets":
+        theirs = self.shard(shard)
+        return replace(
+            self,
+            student_classes=self._held(self.student_classes, shard, columns),
+            teacher_classes=self._held(self.teacher_classes, theirs, theirs.real),
+            aligned=rows > 0,
+            labels=rows,
+            labelled=rows != 1,
+        )
+
     def chunk_loss(self, loss: ChunkLoss, chunk: LogitChunk, rows: slice) -> Tensor:
         student, teacher, labels, out = chunk
         assert isinstance(teacher, Tensor)
-        shard, temperature, aligned = loss.shard, loss.loss.temperature, self.aligned[rows, None]
-        real, classes = shard.real, self.student_classes[shard.start :][: shard.real]
+        aligned, own, labelled = self.aligned[rows, None], self.labels[rows], self.labelled[rows, None]
 
         def blank(like: Tensor) -> Tensor | None:
             return None if out is None else torch.empty_like(like)
 
-        theirs, _ = self._pooled(teacher, self.teacher_classes, self.shard(shard), temperature)
-        ours, shares = self._pooled(student, self.student_classes, shard, temperature)
-        whole = Shard(self.class_count, self.class_count, None)
+        theirs, _ = self._pooled(loss, teacher, self.teacher_classes, self.shard(loss.shard))
+        ours, members = self._pooled(loss, student, self.student_classes, loss.shard)
+        whole = Shard(ours.size(1), self.class_count, None)
         sums = replace(loss, shard=whole)(LogitChunk(ours, theirs, None, by_class := blank(ours))).where(aligned, 0)
 
         # -log(q(y) / Q(its class)) is the cross-entropy among the tokens of that class. Unaligned, it is among all.
-        own, labelled = self.labels[rows], self.labelled[rows, None]
-        rivals = student.clone()
-        rivals[:, :real].masked_fill_(aligned & (classes != self.student_classes[own, None]), ABSENT)
+        rivals = loss.run(_rivals, student, members.classes, self.student_classes[own, None], aligned)
         within = replace(loss, lm_weight=loss.kd_weight * labelled)(
             LogitChunk(rivals, None, own, gradient := blank(rivals))
         )
         sums[:, :1] += within[:, 1:2].where(labelled, 0)
-        if by_class is not None and gradient is not None:
-            gradient[:, :real].addcmul_(shares, by_class.mul_(aligned).gather(1, classes.expand_as(shares)))
-
         if labels is not None:
             sums[:, 1] = loss(LogitChunk(student, None, labels, out))[:, 1]
-        if out is not None and gradient is not None:
-            out.copy_(gradient if labels is None else gradient.add_(out))
+        if out is not None:
+            loss.run(_whole_gradient, gradient, by_class, members, aligned, labels is not None, out)
         return sums
 
-    def _pooled(self, logits: Tensor, classes: Tensor, shard: Shard, temperature: float) -> tuple[Tensor, Tensor]:
-        """The logits of all classes, the same on every rank, and each of this rank's tokens' share of its class."""
-        logits = logits[:, : shard.real]
-        index = classes[shard.start :][: shard.real].expand_as(logits)
-        peaks = logits.new_full((len(logits), self.class_count + 1), ABSENT)
+    def _pooled(self, loss: ChunkLoss, logits: Tensor, classes: Tensor, shard: Shard) -> tuple[Tensor, _Members]:
+        """The logits of all classes, which are the same on every rank."""
+        index, temperature = self._held(classes, shard, logits.size(1)).expand_as(logits), loss.loss.temperature
+        peaks = logits.new_full((len(logits), (self.class_count // ALIGNMENT + 1) * ALIGNMENT), ABSENT)
         shard.reduce(peaks.scatter_reduce_(1, index, logits, "amax"), dist.ReduceOp.MAX)
-        weights = (logits - peaks.gather(1, index)).div_(temperature).exp_()
+        weights = loss.run(_weights, logits, index, peaks, temperature)
         sums = shard.reduce(torch.zeros_like(peaks).scatter_add_(1, index, weights))
-        weights /= sums.gather(1, index)
-        return peaks.add_(sums.log_(), alpha=temperature)[:, : self.class_count], weights
+        pooled = loss.run(_class_logits, peaks, sums, temperature)
+        pooled[:, self.class_count :] = ABSENT
+        return pooled, _Members(index, weights, sums)
+
+    def _held(self, classes: Tensor, shard: Shard, columns: int) -> Tensor:
+        """Those of this rank's columns, whose padding is left out."""
+        return pad(classes[shard.start :][: shard.real], (0, columns - shard.real), value=self.class_count)
+
+
+def _weights(logits: Tensor, classes: Tensor, peaks: Tensor, temperature: float) -> Tensor:
+    return exp_((logits - peaks.gather(1, classes)).div_(temperature))
+
+
+def _class_logits(peaks: Tensor, sums: Tensor, temperature: float) -> Tensor:
+    return sums.clamp(min=1).log_().mul_(temperature).add_(peaks)  # only a class without a token has a sum below 1
+
+
+def _rivals(logits: Tensor, classes: Tensor, own: Tensor, aligned: Tensor) -> Tensor:
+    return logits.masked_fill(aligned & (classes != own), ABSENT)
+
+
+def _whole_gradient(
+    within: Tensor, by_class: Tensor, members: _Members, aligned: Tensor, adds: bool, out: Tensor
+) -> None:
+    """Each token takes its share of its class's gradient. It `adds` to `out`, or else overwrites it."""
+    shared = (by_class / members.sums).gather(1, members.classes).mul_(members.weights).mul_(aligned).add_(within)
+    out.copy_(shared.add_(out) if adds else shared)

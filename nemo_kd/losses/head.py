@@ -17,7 +17,7 @@ from nemo_kd.losses.targets import CappedHead, Head, Targets
 from nemo_kd.losses.vocabulary import Shard
 
 # Logits in a chunk: enough for matrix products to run at full speed.
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**27}
 _LEAST_CHUNK_TOKENS = 128
 
 
@@ -131,8 +131,8 @@ class _FusedHead(torch.autograd.Function):
 
         for rows in _even_chunks(tokens, settings.chunk_tokens):
             chunk = blank_chunk(rows)
-            if not rows.start and targets.is_plain:
-                loss = fastest(loss, chunk, tokens)
+            if not rows.start:
+                loss = fastest(loss, targets, chunk, tokens)
             ours.fill_logits(hidden[rows], capped.finish if capped else None)
             slopes = capped.slopes(chunk.student[:, :real]) if capped and any(wanted) else None
             if live and theirs:

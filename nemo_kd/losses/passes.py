@@ -21,6 +21,9 @@ _STRETCH = 512
 Runner = Callable[..., Any]
 """Takes a pass and its arguments, and returns what the pass does."""
 _CACHED_LOGITS = 2**18
+# No pool of workers for each rank, and fused multiply-adds.
+KERNELS: dict[str, Any] = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
+_LN2, _LN2_HEAD = math.log(2), 355 / 512  # whose multiples are exact in fp32
 
 
 class Softmax(NamedTuple):
@@ -77,9 +80,9 @@ def bucket_masses(teacher: Softmax, student: Softmax, depth: Tensor) -> tuple[Te
 def forward_kl(teacher: Softmax, student: Softmax, weight: Tensor, labels: Labels | None, out: Tensor | None) -> Tensor:
     """Each row's KL(t ‖ s). Its gradient is s - t, which needs no sum, so the same pass writes it to `out`."""
     log_t, log_s = teacher.log_probs(), student.log_probs()
-    sums = (log_t - log_s).mul_(t := log_t.exp_()).sum(-1, keepdim=True)
+    sums = (log_t - log_s).mul_(t := exp_(log_t)).sum(-1, keepdim=True)
     if out is not None:
-        _write(log_s.exp_().sub_(t).mul_(weight), labels, out)
+        _write(exp_(log_s).sub_(t).mul_(weight), labels, out)
     return sums
 
 
@@ -102,20 +105,20 @@ def slopes(
 
 def remainder(student: Softmax, by_log_s: Tensor, total: Tensor) -> Tensor:
     """Each row's sum of the gradient, which is 0 but for what rounding left of a large `total`."""
-    return torch.addcmul(by_log_s, student.log_probs().exp_(), total, value=-1).sum(-1, keepdim=True)
+    return torch.addcmul(by_log_s, exp_(student.log_probs()), total, value=-1).sum(-1, keepdim=True)
 
 
 def through_softmax(
     student: Softmax, by_log_s: Tensor, total: Tensor, left: Tensor, weight: Tensor, labels: Labels | None, out: Tensor
 ) -> None:
     """Writes the gradient by the logits: slope - s * Σ slope, with that sum in two parts."""
-    s = student.log_probs().exp_()
+    s = exp_(student.log_probs())
     _write(torch.addcmul(by_log_s, s, total, value=-1).addcmul_(s, left, value=-1).mul_(weight), labels, out)
 
 
 def probabilities(student: Softmax, factor: Tensor, labels: Labels | None, out: Tensor) -> None:
     """Writes each row's probabilities times its factor: the dense part of the gradient from a recorded teacher."""
-    _write(student.log_probs().exp_().mul_(factor), labels, out)
+    _write(exp_(student.log_probs()).mul_(factor), labels, out)
 
 
 def cross_entropy(labels: Labels, out: Tensor) -> None:
@@ -125,7 +128,7 @@ def cross_entropy(labels: Labels, out: Tensor) -> None:
 
 def _masses(logits: Tensor, temperatures: tuple[float, ...]) -> tuple[Tensor, ...]:
     peak = logits.amax(-1, keepdim=True)
-    return peak, *(_tempered(logits - peak, each).exp_().sum(-1, keepdim=True) for each in temperatures)
+    return peak, *(exp_(_tempered(logits - peak, each)).sum(-1, keepdim=True) for each in temperatures)
 
 
 def _write(gradient: Tensor, labels: Labels | None, out: Tensor) -> None:
@@ -133,12 +136,24 @@ def _write(gradient: Tensor, labels: Labels | None, out: Tensor) -> None:
 
 
 def _label_gradient(labels: Labels) -> Tensor:
-    s = labels.student.log_probs().exp_()
+    s = exp_(labels.student.log_probs())
     if torch.compiler.is_compiling():  # a scatter would be a kernel of its own
         s = s.where(torch.arange(s.size(1), device=s.device) != labels.column, s - 1)
     else:
         s.scatter_add_(-1, labels.column.clamp(min=0), -(labels.column >= 0).to(s.dtype))
     return s.mul_(labels.weight)
+
+
+def exp_(x: Tensor) -> Tensor:
+    """Of x below 88, which it may overwrite. In a CPU kernel, torch would call a library, and take twice as long."""
+    if not (torch.compiler.is_compiling() and x.is_cpu and x.dtype == torch.float32):
+        return x.exp_()
+    whole = (x := x.clamp(min=-127 * _LN2)).mul(1 / _LN2).round()
+    rest = x - whole * _LN2_HEAD - whole * (_LN2 - _LN2_HEAD)
+    series = 1 / math.factorial(7)
+    for power in range(6, -1, -1):
+        series = rest * series + 1 / math.factorial(power)
+    return series * ((whole.int() + 127) << 23).view(torch.float32)  # the bits of 2**whole, or of 0 at the least
 
 
 def _tempered(shifted: Tensor, temperature: float) -> Tensor:
@@ -173,7 +188,7 @@ def run_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False, options={"compile_threads": 1})  # no pool of workers for each rank
+    return torch.compile(function, dynamic=False, options=dict(KERNELS))
 
 
 def _has_rows(leaf: object) -> bool:

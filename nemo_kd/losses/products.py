@@ -17,7 +17,7 @@ from nemo_kd.errors import SlowPathWarning
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
-_COLUMNS_PER_THREAD = 256
+_COLUMNS_PER_THREAD = 512
 _THIN_ROWS, _LARGE_WEIGHT = 64, 2**17
 ALIGNMENT = 64
 
@@ -95,13 +95,14 @@ def _mixed_adder(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor, 
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """On AMD's CPUs, torch's choice of MKL runs at half the speed of oneDNN, which it also ships.
+    """On AMD's CPUs with AVX-512, torch's choice of MKL runs at half the speed of oneDNN, which it also ships. With
+    AVX2 alone, MKL is the faster by 10 to 30%.
 
-    The vendor decides, and no timing, so that a resumed run rounds as it did before.
+    The CPU decides, and no timing, so that a resumed run rounds as it did before.
     """
     info = Path("/proc/cpuinfo")
-    is_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    return is_amd and torch.backends.mkldnn.is_available() and os.environ.get("NEMO_KD_ONEDNN") != "0"
+    gains = info.exists() and "AuthenticAMD" in info.read_text() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return gains and torch.backends.mkldnn.is_available() and os.environ.get("NEMO_KD_ONEDNN") != "0"
 
 
 def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

@@ -70,6 +70,10 @@ class Targets:
         """For the chunk that holds these `rows`."""
         return loss(chunk)
 
+    def for_trial(self, shard: Shard, columns: int, rows: Tensor) -> "Targets":
+        """As this rank would have them alone, for made-up logits. `rows` has a small number for each of their rows."""
+        return self
+
     def divergence_alone(self) -> "Targets":
         """Without any further term that `chunk_loss` has."""
         return self

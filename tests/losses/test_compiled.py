@@ -9,8 +9,12 @@ from torch._dynamo.utils import counters
 from nemo_kd.config.objective import DIVERGENCES, LossConfig
 from nemo_kd.errors import SlowPathWarning, UserError
 from nemo_kd.losses import Divergence, ForwardKL, Head, LogitLoss, compiling, fused_head
+from nemo_kd.losses.cross_tokenizer import CrossTokenizerTargets
+from nemo_kd.losses.passes import exp_, run_compiled
 from nemo_kd.losses.recorded import Recorded
 from nemo_kd.losses.targets import Targets
+from nemo_kd.losses.vocabulary import ABSENT
+from nemo_kd.verification import formulas
 from tests.losses.helpers import TOKENS, assert_close, draw, exact, fused
 
 CASE = draw("jsd", 5)[1:4]
@@ -69,6 +73,37 @@ def test_a_whole_recording_gives_the_teachers_gradient():
         gradients(Targets(recorded=Recorded.of(logits, CASE[2], TOKENS, 1.0, None))), exact(LossConfig(), *CASE, 0.3)
     )
     assert_compiled_whole()
+
+
+@pytest.mark.slow
+def test_across_tokenizers():
+    """The teacher has 70 tokens, some of which are left out. One position is unaligned, and another has no label."""
+    loss, (student, teacher, labels) = LossConfig(temperature=2), draw("jsd", 0)[1:4]
+    teacher = Head(teacher.hidden, torch.cat([teacher.weight, -teacher.weight]))
+    ours, theirs, rows = torch.arange(TOKENS) % 20, torch.arange(70) * 5 % 21, torch.arange(len(labels))
+    marks = {"aligned": rows != 1, "labels": labels, "labelled": rows != 2}
+    targets = CrossTokenizerTargets(head=teacher, student_classes=ours, teacher_classes=theirs, class_count=20, **marks)
+
+    def pooled(logits, classes, temperature):
+        return torch.stack([temperature * (logits[:, classes == n] / temperature).logsumexp(1) for n in range(20)], 1)
+
+    hidden, weight = (tensor.double().requires_grad_() for tensor in student)
+    logits, taught = hidden @ weight[:TOKENS].T, teacher.hidden.double() @ teacher.weight[:70].double().T
+    between = formulas.divergence(loss, pooled(logits, ours, 2), pooled(taught, theirs, 2))
+    rivals = pooled(logits, ours, 1)[rows, ours[labels]].where(marks["aligned"], logits.logsumexp(1))
+    within, plain = rivals - logits[rows, labels], logits.logsumexp(1) - logits[rows, labels]
+    total = (between * marks["aligned"] + within * marks["labelled"] + 0.3 * plain).sum()
+
+    assert_close(fused(loss, student, targets, labels, 0.3), (total, *torch.autograd.grad(total, (hidden, weight))))
+    assert_compiled_whole()
+
+
+@pytest.mark.slow
+def test_the_compiled_exponential_is_as_exact_as_torchs():
+    x = torch.cat([torch.linspace(-87, 1, 10**5), torch.tensor([0, ABSENT, -torch.inf, torch.nan])]).view(2, -1)
+    torch.testing.assert_close(
+        run_compiled(exp_, x.clone()).double(), x.double().exp(), rtol=2e-7, atol=0, equal_nan=True
+    )
 
 
 class Scaled(Divergence):

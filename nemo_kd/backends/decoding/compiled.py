@@ -15,14 +15,13 @@ from nemo_kd.backends.decoding.cache import LayerCache, Pass
 from nemo_kd.backends.decoding.decoder import Decoder, call_plainly
 from nemo_kd.backends.decoding.steps import PlainSteps
 from nemo_kd.losses import Head
-from nemo_kd.losses.passes import run_compiled
+from nemo_kd.losses.passes import KERNELS, run_compiled
 from nemo_kd.losses.products import thin_product
 
 FEW_ROWS = 16  # two of AVX2's vectors
 _STREAMS = 4  # of weights, which with those two vectors make eight sums, enough to keep a core's adders busy
 # Importing NeMo has the compiler suppress its errors, and each of Megatron's row-parallel layers warns of itself.
 _TRACING = {"suppress_errors": False, "ignore_logger_methods": {warnings.warn}, "recompile_limit": 32}
-_KERNELS: dict[str, Any] = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
 class CompiledSteps(PlainSteps):
@@ -73,7 +72,7 @@ def _compiled_call() -> Callable[..., Any]:
 
 @functools.cache
 def _compiled_logits() -> Callable[[Tensor, Tensor], Tensor]:
-    return torch.compile(_linear, dynamic=False, options=dict(_KERNELS))
+    return torch.compile(_linear, dynamic=False, options=dict(KERNELS))
 
 
 def _with_our_products(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -83,7 +82,7 @@ def _with_our_products(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     for node in graph.graph.nodes:
         node.target = {torch.matmul: matmul, linear: _linear}.get(node.target, node.target)
     graph.recompile()
-    return torch._inductor.compile(graph, inputs, dict(_KERNELS))
+    return torch._inductor.compile(graph, inputs, KERNELS | {"size_asserts": False})  # the guards have checked them
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
