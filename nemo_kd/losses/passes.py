@@ -150,7 +150,7 @@ def exp_(x: Tensor) -> Tensor:
         return x.exp_()
     whole = (x := x.clamp(min=-127 * _LN2)).mul(1 / _LN2).round()
     rest = x - whole * _LN2_HEAD - whole * (_LN2 - _LN2_HEAD)
-    series = 1 / math.factorial(7)
+    series = torch.full_like(rest, 1 / math.factorial(7))
     for power in range(6, -1, -1):
         series = rest * series + 1 / math.factorial(power)
     return series * ((whole.int() + 127) << 23).view(torch.float32)  # the bits of 2**whole, or of 0 at the least

@@ -6,7 +6,8 @@ import importlib
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -17,9 +18,10 @@ from nemo_kd.errors import SlowPathWarning
 from nemo_kd.losses.vocabulary import ABSENT, Shard
 
 _BLOCK_ROWS = {"cpu": 2048, "cuda": 32768}
-_COLUMNS_PER_THREAD = 512
+_COLUMNS_PER_THREAD = 256
 _THIN_ROWS, _LARGE_WEIGHT = 64, 2**17
 ALIGNMENT = 64
+_ROUNDS = ContextVar("rounds", default=False)
 
 
 def wide_type(tensor: Tensor) -> torch.dtype:
@@ -105,13 +107,24 @@ def prefers_onednn() -> bool:
     return gains and torch.backends.mkldnn.is_available() and os.environ.get("NEMO_KD_ONEDNN") != "0"
 
 
+@contextlib.contextmanager
+def rounded_products() -> Iterator[None]:
+    """Within this, `cpu_product` has oneDNN multiply in bf16 if the CPU can, which takes about 0.6 of the time."""
+    before = _ROUNDS.set(torch.cpu._is_avx512_bf16_supported())
+    try:
+        yield
+    finally:
+        _ROUNDS.reset(before)
+
+
 def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right` in their own type, outside autograd."""
     with torch.no_grad():
         if out is None and len(left) <= _THIN_ROWS and right.numel() >= _LARGE_WEIGHT and right.T.is_contiguous():
             return thin_product(left, right)
         if out is None and _goes_to_onednn(left, right):
-            return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+            dtype = torch.bfloat16 if _ROUNDS.get() else left.dtype
+            return _onednn_product(left.to(dtype), right.to(dtype)).to(left.dtype)
         if out is None:
             return torch.mm(left, right, out=left.new_empty(0))
         # A library passes over its result several times, so a wide one is made in blocks that stay in the cache.
@@ -127,7 +140,13 @@ def cpu_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tenso
 def thin_product(rows: Tensor, right: Tensor) -> Tensor:
     """`rows @ right`, turned round. A CPU's library would copy the right factor first, which for few rows takes longer
     than multiplying does."""
+    if rows.dtype == right.dtype == torch.float32 and right.T.is_contiguous() and prefers_onednn():
+        return _onednn_product(right.T, rows.contiguous().T).T.contiguous()
     return torch.addmm(rows.new_zeros(()), right.T, rows.T, beta=0).T.contiguous()
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 def _goes_to_onednn(left: Tensor, right: Tensor) -> bool:

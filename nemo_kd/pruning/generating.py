@@ -15,9 +15,9 @@ from nemo_kd.losses.vocabulary import Shard
 from nemo_kd.pruning.progress import with_progress
 from nemo_kd.pruning.stack import Stack, require_finite
 
-_LENGTH = 128
+_PASSAGE = 32  # tokens. Many short passages cover more domains than a few long ones, and take fewer decode steps.
 _ROWS = 256  # passages generated together
-_LONGEST_PROMPT, _FIRST_PROMPTS = 384, 8
+_LONGEST_PROMPT, _LONGEST_ANSWER, _FIRST_PROMPTS, _MOST_PROMPTS = 384, 128, 8, 64
 
 
 class _ByQuantile(Sampling):
@@ -30,7 +30,7 @@ class _ByQuantile(Sampling):
 
 def generated_samples(source: Stack, tokens: int) -> list[Sample]:
     """The starts of documents, sampled at temperature 1."""
-    model, length = source.model, min(_LENGTH, source.arch.short_length)
+    model, length = source.model, min(_PASSAGE, source.arch.short_length)
     rows, count = source.arch.vocab_size, math.ceil(tokens / length)
     named = [model.generation_config.get("bos_token_id"), model.hf_settings.get("bos_token_id"), *model.stop_tokens]
     # Random tokens, for a model that names none to precede a document, give a narrower range of text.
@@ -46,7 +46,7 @@ class AnsweredPrompts:
 
     def __init__(self, source: Stack, data: PreparedData) -> None:
         self._source, self._stops = source, [*source.model.stop_tokens, *data.stop_token_ids]
-        self._room = min(_LENGTH, source.arch.short_length // 2)
+        self._room = min(_LONGEST_ANSWER, source.arch.short_length // 2)
         longest, train = min(_LONGEST_PROMPT, source.arch.short_length - self._room), data.train
         in_order = (train.by_id.prompts(train.sample_id(position)) for position in range(len(train.by_id)))
         self._prompts = (prompt.tokens[-longest:].tolist() for prompts in in_order for prompt in prompts)
@@ -61,10 +61,11 @@ class AnsweredPrompts:
     __reversed__ = __iter__  # training reads none of these answers, so no end of them is better
 
     def _answer_more(self) -> bool:
-        done, most = len(self._samples), _ROWS * _LENGTH // (_LONGEST_PROMPT + _LENGTH)
-        prompts = itertools.islice(self._prompts, min(done + _FIRST_PROMPTS, most))
+        done = len(self._samples)
+        prompts = itertools.islice(self._prompts, min(done + _FIRST_PROMPTS, _MOST_PROMPTS))
         requests = [Request(prompt, self._room, (number,)) for number, prompt in enumerate(prompts, done)]
-        for request, answer in zip(requests, _answers(self._source, requests, self._stops, most), strict=True):
+        answers = _answers(self._source, requests, self._stops, _MOST_PROMPTS)
+        for request, answer in zip(requests, answers, strict=True):
             self._samples.append(_sample(request.prompt + answer.tokens[:-1], len(request.prompt) - 1))
         return bool(requests)
 

@@ -63,6 +63,7 @@ class _Refitter:
                 "refit can't follow. Prune without it."
             )
         self._sampled = slice(None, None, math.ceil(len(batches) / _MERGING_BATCHES))
+        self._is_exact = True  # before the first part that was cut, there is nothing to correct
         self._changed: Weights = {}
         self._layer: Any = None
 
@@ -74,6 +75,9 @@ class _Refitter:
             seen, samples = self._advance_source(origin, dropped, parts)
             for part in parts:
                 self._targets = [each[part.next_reader or ""][:, self._channels] for each in seen]
+                self._is_exact = self._is_exact and not next(self._errors(part, []))[1].any()
+                if self._is_exact:
+                    continue
                 if not self._merge_neurons(part, samples):
                     self._fit_readers(part, seen)
                 if part.experts:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_STRENGTHS = (10, 1, 0.3, 0.1, 0.03, 0.01, 1e-3)  # times the mean of the Gram matrix's diagonal
+_STRENGTHS = (10, 1, 0.3, 0.1, 0.03, 0.01, 1e-3)  # times each input's own sum of squares
 _LEAST_HALVED = 512  # columns
 _HELD_OUT = 8  # the last part in this many of each batch
 
@@ -19,8 +19,13 @@ class Ridge:
         self._cross: list[Tensor] = []  # [inputs, outputs]
 
     def add(self, inputs: Tensor, errors: Tensor) -> None:
-        """Both have a row for each token, already multiplied by the root of that token's weight."""
-        split = [len(inputs) - len(inputs) // _HELD_OUT]
+        """Both have a row for each token, already multiplied by the root of that token's weight.
+
+        Each is also divided by the length of its error, or the few with large ones would decide the fit.
+        """
+        squares = errors.square().sum(1, keepdim=True)
+        root = (squares + 0.1 * squares.median() + 1e-12).rsqrt()
+        inputs, errors, split = inputs * root, errors * root, [len(inputs) - len(inputs) // _HELD_OUT]
         for part, (x, y) in enumerate(zip(inputs.tensor_split(split), errors.tensor_split(split), strict=True)):
             gram, cross = _gram(x), x.T @ y
             if part == len(self._gram):
@@ -68,6 +73,6 @@ def _gram(x: Tensor) -> Tensor:
 def _solved(gram: Tensor, cross: Tensor, strength: float) -> Tensor | None:
     """`None` if rounding leaves the system singular."""
     pulled = gram.clone()
-    pulled.diagonal().add_(strength * gram.diagonal().mean())
+    pulled.diagonal().add_(gram.diagonal() + 1e-3 * gram.diagonal().mean(), alpha=strength)
     factor, failed = torch.linalg.cholesky_ex(pulled)
     return None if failed else torch.cholesky_solve(cross, factor)

@@ -1,6 +1,6 @@
 """A model of either backend, run one layer at a time, with only that layer's weights in memory.
 
-Everything is fp32: bf16 products are hundreds of times slower on many CPUs, and rankings shouldn't hang on rounding.
+Weights, states and logits are fp32: bf16 is hundreds of times slower on many CPUs, and only some gain by it in layers.
 The model's own forward pass supplies each layer's other arguments, such as masks and rotary angles: it runs once for
 each batch, with a stand-in for every layer that only notes what it is given.
 """
@@ -20,6 +20,7 @@ from nemo_kd.backends import anatomy, backend_of
 from nemo_kd.backends.hollow import HollowModel
 from nemo_kd.checkpoints import Model
 from nemo_kd.errors import UserError
+from nemo_kd.losses.products import rounded_products
 from nemo_kd.portable.transfers import to_device
 from nemo_kd.pruning.calibration import Documents
 
@@ -92,7 +93,7 @@ class Stack:
 
     @contextlib.contextmanager
     def keeping_what_fits(self) -> Iterator[None]:
-        """For generating, where the other layers are read again for each token."""
+        """For many passes over a few tokens, where the other layers are read again for each pass."""
         self._resident = room() // (4 * max(sum(map(Tensor.numel, layer.parameters())) for layer in self.layers))
         try:
             yield
@@ -172,7 +173,7 @@ class Stack:
         if self._stand_in:
             state, like = self._stand_in(index, (args, kwargs)), self._returned[index]
             return state if like is None else (state, *like)
-        with self.loaded(index):
+        with self.loaded(index), rounded_products():
             result = forward(*args, **kwargs)
         self._returned.setdefault(index, None if isinstance(result, Tensor) else result[1:])
         return result

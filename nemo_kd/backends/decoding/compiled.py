@@ -18,8 +18,9 @@ from nemo_kd.losses import Head
 from nemo_kd.losses.passes import KERNELS, run_compiled
 from nemo_kd.losses.products import thin_product
 
-FEW_ROWS = 16  # two of AVX2's vectors
-_STREAMS = 4  # of weights, which with those two vectors make eight sums, enough to keep a core's adders busy
+FEW_ROWS = 16
+_VECTORS = {"AVX2": 2, "AVX512": 1}.get(torch.backends.cpu.get_cpu_capability())  # that hold an entry of each row
+_SUMS = 8  # at a time, enough to keep a core's adders busy
 # Importing NeMo has the compiler suppress its errors, and each of Megatron's row-parallel layers warns of itself.
 _TRACING = {"suppress_errors": False, "ignore_logger_methods": {warnings.warn}, "recompile_limit": 32}
 
@@ -87,9 +88,8 @@ def _with_our_products(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = input.flatten(0, -2)
-    suits = torch.backends.cpu.get_cpu_capability() == "AVX2" and weight.dtype == torch.float32
-    if suits and len(weight) % _STREAMS == 0 and rows.size(0) == FEW_ROWS:
-        products = _as_sums(rows, weight).view(*input.shape[:-1], -1)
+    if _VECTORS and weight.dtype == torch.float32 and len(weight) % _SUMS == 0 and rows.size(0) == FEW_ROWS:
+        products = _as_sums(rows, weight, _VECTORS).view(*input.shape[:-1], -1)
     else:
         products = _in_memory(thin_product(rows, weight.T)).view(*input.shape[:-1], -1)
     return products if bias is None else products + bias
@@ -100,12 +100,11 @@ def _in_memory(matrix: Tensor) -> Tensor:
     return matrix.contiguous().as_strided(matrix.shape, (matrix.size(1), 1))
 
 
-def _as_sums(rows: Tensor, weight: Tensor) -> Tensor:
+def _as_sums(rows: Tensor, weight: Tensor, vectors: int) -> Tensor:
     """The compiler fuses these into one loop, which multiplies each weight as it arrives from memory.
 
     A library reads and multiplies in turn, and at this size the two take about equally long.
     """
-    columns = _in_memory(rows.T)
-    streams = weight.unflatten(0, (_STREAMS, -1))
-    sums = [torch.cat([(each[..., None] * half).sum(1) for half in columns.chunk(2, 1)], 1) for each in streams]
+    columns, streams = _in_memory(rows.T).chunk(vectors, 1), weight.unflatten(0, (_SUMS // vectors, -1))
+    sums = [torch.cat([(each[..., None] * part).sum(1) for part in columns], 1) for each in streams]
     return torch.cat(sums).T.contiguous()
