@@ -36,7 +36,7 @@ from nemo_kd.pruning.stack import Stack
 from nemo_kd.pruning.width import choose_width
 
 _WINDOW = 1024  # the most tokens that a refit takes from one document
-_GENERATED_SHARE = 3  # one in this many of a refit's tokens
+_GENERATED_SHARE = 4  # one in this many of a refit's tokens
 _TRIAL_SHARE, _FEWEST_TRIAL_TOKENS, _SCORED_TOKENS = 8, 4096, 2048
 
 

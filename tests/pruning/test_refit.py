@@ -117,4 +117,4 @@ def test_the_source_writes_what_transformers_would_sample(family, room, tmp_path
 
 def test_the_record_counts_the_tokens_of_a_small_corpus_once(tmp_path):
     kept = prune(open_model(tiny_hf(tmp_path)), PruneConfig(num_layers=2, refit_tokens=1000), CORPUS[:3]).kept
-    assert (kept["refit"]["corpus_tokens"], kept["refit"]["written_tokens"]) == (72, 333)
+    assert (kept["refit"]["corpus_tokens"], kept["refit"]["written_tokens"]) == (72, 250)
