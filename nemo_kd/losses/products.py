@@ -146,6 +146,10 @@ def thin_product(rows: Tensor, right: Tensor) -> Tensor:
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    # As in a weight's gradient. For the forward kernel, torch would first transpose the factor, in one thread.
+    if left.stride(0) == 1 < left.stride(1) and left.dtype == torch.float32:
+        like = left.new_empty(len(left), right.size(1))
+        return torch.mkldnn_linear_backward_weights(left.T.to_mkldnn(), right.to_mkldnn(), like, False)[0]
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 

@@ -1,5 +1,7 @@
 """The head's matrix products."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -61,6 +63,22 @@ def test_a_vocabulary_with_an_odd_end(tokens, rows, onednn, monkeypatch):
     assert_close(
         (total, *torch.autograd.grad(total, student)), (expected, *torch.autograd.grad(expected, (hidden, weight)))
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("rows", [1, 16, 300], ids=["one row", "thin", "large"])
+@pytest.mark.parametrize("turned", list(itertools.product([False, True], repeat=2)), ids=str)
+def test_onednn_takes_factors_in_any_layout_and_rounds_only_where_asked(rows, turned, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    torch.manual_seed(0)
+    factors = torch.randn(rows, 400), torch.randn(400, 500)
+    left, right = (each.T.contiguous().T if turn else each for each, turn in zip(factors, turned, strict=True))
+    expected = (left.double() @ right.double()).float()
+    with products.rounded_products():
+        rounded = products.cpu_product(left, right)
+    torch.testing.assert_close(products.cpu_product(left, right), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(rounded, expected, atol=0.5, rtol=0)
+    assert rounded.equal(rounded.bfloat16().float()) == (rows == 300 and torch.cpu._is_avx512_bf16_supported())
 
 
 def test_a_library_that_cannot_add_within_a_product_is_passed_over():
