@@ -76,6 +76,7 @@ def main() -> None:
     row("Plain fine-tuning", LABELLED, *PLAIN, seeds=options.seeds)
     row("Distilling on the labelled rows", LABELLED)
     row("On-policy", PROMPTS, *ON_POLICY)
+    row("On-policy with a ramp", PROMPTS, *ON_POLICY, f"on_policy.ramp_steps={options.steps // 2}")
     row("On-policy at 3e-4 and temperature 1", PROMPTS, *ON_POLICY, "optim.lr=3e-4", "loss.temperature=1")
     for model in ("runs/payments/pruned", str(FOLDER / "OnPolicy_0/hf")):
         print(f"{on_the_teachers_path(model):.0%} of the tokens that {model} samples are on the teacher's path.")
