@@ -79,13 +79,15 @@ def best_neurons(
     reader, writer = part.readers[0], part.writer
 
     def of(index: int, batches: list[Flow]) -> Neurons:
-        ridge = Ridge()
-        for flow, state in zip(batches, ours, strict=True):
-            ridge.add(state, difference(source.watch(index, flow, (), until=reader)[reader], state, channels))
+        ridge, fired = Ridge(), []
+        for at, (flow, state) in enumerate(zip(batches, ours, strict=True)):
+            is_scored = at in scored(range(len(batches)))
+            seen = source.watch(index, flow, [reader], until=writer if is_scored else reader)
+            ridge.add(state, difference(seen[reader], state, channels))
+            fired += [seen[writer]] if is_scored else []
         into = torch.eye(source.hollow.width, device=state.device)[:, channels]
         into = into if (change := ridge.solve()) is None else into + change
-        pairs = list(zip(scored(batches), scored(ours), strict=True))
-        before = torch.cat([source.watch(index, flow, (), until=writer)[writer] for flow, _ in pairs])
+        pairs, before = zip(scored(batches), scored(ours), strict=True), torch.cat(fired)
         after = torch.cat([_activations(source, index, part, flow, state @ into.T) for flow, state in pairs])
         written, *read = (view for _, view in by_neuron(source.layers[index], part))
         weights = [written[:, channels], *(each @ into if each.ndim == 3 else each for each in read)]

@@ -228,7 +228,7 @@ def room() -> int:
 
 
 def require_finite(state: Tensor) -> Tensor:
-    if not state.isfinite().all():
+    if not torch.stack(state.aminmax()).isfinite().all():  # in one pass
         raise UserError("The model to prune computes NaN or infinity on the calibration data. Use another checkpoint.")
     return state
 
