@@ -141,7 +141,7 @@ def thin_product(rows: Tensor, right: Tensor) -> Tensor:
     """`rows @ right`, turned round. A CPU's library would copy the right factor first, which for few rows takes longer
     than multiplying does."""
     if rows.dtype == right.dtype == torch.float32 and right.T.is_contiguous() and prefers_onednn():
-        return _onednn_product(right.T, rows.contiguous().T).T.contiguous()
+        return torch.ops.nemo_kd.onednn_product(right.T, rows.contiguous().T).T.contiguous()
     return torch.addmm(rows.new_zeros(()), right.T, rows.T, beta=0).T.contiguous()
 
 
@@ -151,6 +151,12 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
         like = left.new_empty(len(left), right.size(1))
         return torch.mkldnn_linear_backward_weights(left.T.to_mkldnn(), right.to_mkldnn(), like, False)[0]
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+# Opaque to the compiler, which would demand that the right factor is a constant.
+torch.library.define("nemo_kd::onednn_product", "(Tensor left, Tensor right) -> Tensor")
+torch.library.impl("nemo_kd::onednn_product", "cpu", _onednn_product)
+torch.library.register_fake("nemo_kd::onednn_product", torch.mm)
 
 
 def _goes_to_onednn(left: Tensor, right: Tensor) -> bool:

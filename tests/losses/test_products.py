@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_kd.config.objective import LossConfig
 from nemo_kd.losses import Head, LogitLoss, fused_head, products
+from nemo_kd.losses.passes import KERNELS
 from nemo_kd.verification import formulas
 from tests.losses.helpers import assert_close
 
@@ -79,6 +80,17 @@ def test_onednn_takes_factors_in_any_layout_and_rounds_only_where_asked(rows, tu
     torch.testing.assert_close(products.cpu_product(left, right), expected, atol=2e-4, rtol=0)
     torch.testing.assert_close(rounded, expected, atol=0.5, rtol=0)
     assert rounded.equal(rounded.bfloat16().float()) == (rows == 300 and torch.cpu._is_avx512_bf16_supported())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_thin_product_in_onednn_compiles(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    torch.manual_seed(0)
+    rows, weight = torch.randn(24, 40), torch.randn(50, 40)
+    with torch.compiler.set_stance("default"), torch._dynamo.config.patch(suppress_errors=False):
+        actual = torch.compile(products.thin_product, fullgraph=True, options=dict(KERNELS))(rows, weight.T)
+    torch.testing.assert_close(actual, rows @ weight.T)
 
 
 def test_a_library_that_cannot_add_within_a_product_is_passed_over():

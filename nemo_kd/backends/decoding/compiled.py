@@ -19,7 +19,7 @@ from nemo_kd.losses.passes import KERNELS, run_compiled
 from nemo_kd.losses.products import thin_product
 
 FEW_ROWS = 16
-_VECTORS = {"AVX2": 2, "AVX512": 1}.get(torch.backends.cpu.get_cpu_capability())  # that hold an entry of each row
+_VECTORS = {"AVX2": 2, "AVX512": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)  # for an entry of each row
 _SUMS = 8  # at a time, enough to keep a core's adders busy
 # Importing NeMo has the compiler suppress its errors, and each of Megatron's row-parallel layers warns of itself.
 _TRACING = {"suppress_errors": False, "ignore_logger_methods": {warnings.warn}, "recompile_limit": 32}
@@ -47,7 +47,7 @@ class CompiledSteps(PlainSteps):
             return self._decoder.layers(chunk, given.clone(memory_format=torch.contiguous_format), step, caches, call)
 
     def logits(self, head: Head) -> Tensor:
-        if (rows := len(head.hidden)) > FEW_ROWS or head.weight.dtype != torch.float32:
+        if (rows := len(head.hidden)) > FEW_ROWS or not _suits_sums(head.weight):
             return head.logits()
         with _compiling():
             return head.finish(_compiled_logits()(pad(head.hidden, (0, 0, 0, FEW_ROWS - rows)), head.weight)[:rows])
@@ -88,8 +88,8 @@ def _with_our_products(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = input.flatten(0, -2)
-    if _VECTORS and weight.dtype == torch.float32 and len(weight) % _SUMS == 0 and rows.size(0) == FEW_ROWS:
-        products = _as_sums(rows, weight, _VECTORS).view(*input.shape[:-1], -1)
+    if _suits_sums(weight) and rows.size(0) == FEW_ROWS:
+        products = _as_sums(rows, weight).view(*input.shape[:-1], -1)
     else:
         products = _in_memory(thin_product(rows, weight.T)).view(*input.shape[:-1], -1)
     return products if bias is None else products + bias
@@ -100,11 +100,15 @@ def _in_memory(matrix: Tensor) -> Tensor:
     return matrix.contiguous().as_strided(matrix.shape, (matrix.size(1), 1))
 
 
-def _as_sums(rows: Tensor, weight: Tensor, vectors: int) -> Tensor:
+def _suits_sums(weight: Tensor) -> bool:
+    return _VECTORS > 0 and weight.dtype == torch.float32 and len(weight) % _SUMS == 0
+
+
+def _as_sums(rows: Tensor, weight: Tensor) -> Tensor:
     """The compiler fuses these into one loop, which multiplies each weight as it arrives from memory.
 
     A library reads and multiplies in turn, and at this size the two take about equally long.
     """
-    columns, streams = _in_memory(rows.T).chunk(vectors, 1), weight.unflatten(0, (_SUMS // vectors, -1))
+    columns, streams = _in_memory(rows.T).chunk(_VECTORS, 1), weight.unflatten(0, (_SUMS // _VECTORS, -1))
     sums = [torch.cat([(each[..., None] * part).sum(1) for part in columns], 1) for each in streams]
     return torch.cat(sums).T.contiguous()
