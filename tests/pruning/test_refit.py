@@ -91,10 +91,15 @@ def test_the_ridge_follows_the_noise():
             ridge.add(*part)
         return ridge.solve()
 
-    gram = (inputs.T @ inputs).double()
-    weakest = torch.linalg.solve(gram + 1e-3 * gram.diagonal().mean() * torch.eye(100), gram @ truth.double().T).T
+    squares = (inputs @ truth.T).square().sum(1).view(-1, 80)
+    weights = 1 / (squares + 0.1 * squares.median(1, keepdim=True).values)
+    gram = (inputs.T * weights.flatten() @ inputs).double()
+    pull = 1e-3 * (gram.diagonal() + 1e-3 * gram.diagonal().mean())
+    weakest = torch.linalg.solve(gram + pull.diag(), gram @ truth.double().T).T
     assert_close(solved(inputs @ truth.T).double(), weakest, atol=1e-4, rtol=0)
     assert solved(noise) is None
+    wild = inputs @ truth.T + 1e4 * noise * (torch.arange(400)[:, None] % 50 == 0)
+    assert (solved(wild) - truth).norm() < 0.1 * truth.norm()
     noisy = inputs @ truth.T + 20 * noise
     assert (solved(noisy) - truth).norm() < 0.8 * (torch.linalg.lstsq(inputs, noisy).solution.T - truth).norm()
 

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nemo_kd import record
-from nemo_kd.checkpoints import open_model
+from nemo_kd.checkpoints import open_model, write_hf
 from nemo_kd.files.owned import files_in
+from nemo_kd.pruning.plan import PruningPlan
+from nemo_kd.pruning.student import apply_plan
 from nemo_kd.runs.folder import RunFolder
 from tests import training_runs
 from tests.checkpoints.helpers import assert_same
@@ -65,20 +68,24 @@ def test_a_users_files_in_an_export_outlast_the_next(stored, tmp_path):
     assert {name: (kept.get(name, export) / name).read_text() for name in edited} == edited
 
 
+def refitted_by(release, out):
+    """The keys to start from the student in that release's cache. Today's refit would give another."""
+    (cached,) = (release / "cache/pruning").iterdir()
+    fitted = {name: each.clone for file in cached.glob("*.safetensors") for name, each in load_file(file).items()}
+    plan = PruningPlan.model_validate_json((cached / "plan.json").read_bytes())
+    write_hf(apply_plan(open_model(release / "teacher"), plan, fitted).model, out)
+    return {"student.path": out, "student.prune.num_layers": None}
+
+
 def test_a_recording_is_completed_and_trains_a_new_student(release, stored, tmp_path):
     folder, job = stored
     keys = RECORDED | {"teacher.logits": shutil.copytree(folder / "logits", tmp_path / "logits")}
     (tmp_path / "logits/shard_000001.safetensors").unlink()
     assert record.main(arguments(job, keys)) == 0
-    run = run_train(tmp_path / "run", job, keys, as_released := AS_RELEASED.get(release.name, {}))
-    if as_released:
+    as_released = AS_RELEASED.get(release.name) or refitted_by(release, tmp_path / "student")
+    for name, logits in {"completed": tmp_path / "logits", "untouched": folder / "logits"}.items():
+        run = run_train(tmp_path / name, job, keys, {"teacher.logits": logits}, as_released)
         assert_same_run(run, folder / "recorded_whole", TOLERANCE)
-    else:  # that release's refit merged no neurons, so its student is another, and starts further from the teacher
-        ours, theirs = (rows(each, "val")[0] for each in (run, folder / "recorded_whole"))
-        assert ours["val_teacher_lm"] == pytest.approx(theirs["val_teacher_lm"], abs=TOLERANCE)
-        assert ours["val_kd_logits"] < theirs["val_kd_logits"]
-    untouched = run_train(tmp_path / "untouched", job, keys, {"teacher.logits": folder / "logits"}, as_released)
-    assert_same_run(run, untouched, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", FORMATS)
