@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from nemo_kd.data.scored import ScoredPrompt
 from nemo_kd.planning.inputs import Inputs
 from nemo_kd.portable.transfers import over_ranks
 from nemo_kd.scoring.scores import Generated
+from nemo_kd.training.speed import clock_without_compiling
 from nemo_kd.training.trainer import PreparedDataModule
 
 _VALIDATION = 0  # in the place of a step's number, so that every validation draws the same random numbers
@@ -61,10 +61,11 @@ def teachers_answers(generator: Generator, inputs: Inputs) -> Generated:
 
 
 def answer_scored(generator: Generator, requests: Sequence[Request]) -> Generated:
-    started = time.perf_counter()
+    """A teacher answers once, and with its compiling would seem slow beside a student that has answered before."""
+    started = clock_without_compiling()
     answers = answer_together(generator, requests, GREEDY, parallel_state.get_data_parallel_group())
-    tokens = sum(len(each.tokens) for each in answers)
-    return Generated([(each.tokens, each.truncated) for each in answers], tokens / (time.perf_counter() - started))
+    speed = sum(len(each.tokens) for each in answers) / (clock_without_compiling() - started)
+    return Generated([(each.tokens, each.truncated) for each in answers], speed)
 
 
 class Policy:

@@ -1,7 +1,8 @@
-"""How fast this device multiplies matrices, and how much memory a process has needed."""
+"""How fast this device multiplies matrices, and how much time and memory a process has needed."""
 
 import resource
 import sys
+import time
 import timeit
 
 import torch
@@ -22,6 +23,11 @@ def _best_time(size: int, device: str, dtype: torch.dtype, repeats: int) -> floa
     # Random factors, as a GPU draws less power on constant ones, and so runs faster than it will in training.
     left, right = torch.randn(2, size, size, generator=torch.Generator(device), device=device, dtype=dtype)
     return min(timeit.repeat(lambda: torch.mm(left, right)[0, 0].item(), number=1, repeat=repeats))
+
+
+def clock_without_compiling() -> float:
+    """Seconds. It stands still while torch compiles."""
+    return time.perf_counter() - torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
 
 
 def peak_memory() -> int:
