@@ -83,9 +83,10 @@ def test_a_recording_is_completed_and_trains_a_new_student(release, stored, tmp_
     (tmp_path / "logits/shard_000001.safetensors").unlink()
     assert record.main(arguments(job, keys)) == 0
     as_released = AS_RELEASED.get(release.name) or refitted_by(release, tmp_path / "student")
-    for name, logits in {"completed": tmp_path / "logits", "untouched": folder / "logits"}.items():
-        run = run_train(tmp_path / name, job, keys, {"teacher.logits": logits}, as_released)
-        assert_same_run(run, folder / "recorded_whole", TOLERANCE)
+    run = run_train(tmp_path / "run", job, keys, as_released)
+    assert_same_run(run, folder / "recorded_whole", TOLERANCE)
+    untouched = run_train(tmp_path / "untouched", job, keys, {"teacher.logits": folder / "logits"}, as_released)
+    assert_same_run(run, untouched, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", FORMATS)
